@@ -1,0 +1,14 @@
+"""Learned optimizers and K-FAC for JAX and Equinox."""
+
+import os as _os
+
+import lazy_loader as _lazy_loader
+
+if _os.environ.get("LOPT_TYPECHECK") == "1":
+    from jaxtyping import install_import_hook as _install_import_hook
+
+    _install_import_hook("lopt", "beartype.beartype")
+
+# The exports are listed in `__init__.pyi` and load on first use, so that the command line can
+# answer `--help` without importing JAX.
+__getattr__, __dir__, __all__ = _lazy_loader.attach_stub(__name__, __file__)

@@ -1,0 +1,1 @@
+"""Optimizers: the base class, the optax bridge, learned optimizers and K-FAC."""

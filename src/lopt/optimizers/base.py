@@ -1,0 +1,70 @@
+"""What every optimizer is."""
+
+import abc
+from collections.abc import Mapping
+from typing import Any
+
+import equinox as eqx
+from jaxtyping import Array, PyTree, Shaped
+
+
+class AbstractOptimizer(eqx.Module):
+    """Turns gradients into updates.
+
+    A learned optimizer *is* its weights: its floating-point array leaves are the meta-parameters,
+    while Python numbers and static fields are settings.
+
+    `params` is any pytree of arrays and may have `None` leaves. The built-in optimizers also take
+    a whole Equinox model. Both methods must accept, and may ignore, any `**extra`.
+    """
+
+    @abc.abstractmethod
+    def init(self, params: PyTree, **extra: Any) -> PyTree:
+        """Makes the state that precedes the first update.
+
+        **Arguments:**
+
+        - `params`: The parameters to be trained.
+        - `**extra`: `num_steps`, the length of the run (`None` if it has no end); `key`; a `batch`;
+            and `predict(params, batch, key)` if the task defines it.
+        """
+
+    @abc.abstractmethod
+    def update(
+        self, grads: PyTree, state: PyTree, params: PyTree, **extra: Any
+    ) -> tuple[PyTree, PyTree]:
+        """Computes one update.
+
+        **Arguments:**
+
+        - `grads`: The gradient of the loss at `params`.
+        - `state`: What `init` or the last `update` returned.
+        - `params`: The current parameters.
+        - `**extra`: `loss`, its value at `params`; `loss_fn(params)`, the loss on the same batch;
+            `key`; the `batch`; and `predict(params, batch, key)` if the task defines it.
+
+        **Returns:**
+
+        The updates and the next state. Updates are added to the parameters, as in optax, and have
+        their shapes and dtypes.
+        """
+
+    def metrics(self, state: PyTree) -> dict[str, Shaped[Array, ""]]:
+        """Scalars to report after an update, read from its state. By default there are none."""
+        return {}
+
+
+def require(optimizer: AbstractOptimizer, extra: Mapping[str, Any], name: str) -> Any:
+    """Returns `extra[name]`, or raises an error that says how to supply it."""
+    if extra.get(name) is None:
+        raise ValueError(f"{type(optimizer).__name__} needs `{name}`. {_HINTS.get(name, '')}")
+    return extra[name]
+
+
+_HINTS = {
+    "loss": "Pass `loss=` to `update`, or `value=` if it is wrapped by `to_optax`.",
+    "num_steps": "Pass `num_steps=` to `init` or to `to_optax`; an endless schedule gives none.",
+    "predict": "Pass `predict=`, or define `predict` on the task.",
+    "batch": "Pass `batch=`.",
+    "key": "Pass `key=`.",
+}

@@ -1,0 +1,1 @@
+"""Meta-training and evaluation, free of any input and output."""
