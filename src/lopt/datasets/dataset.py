@@ -1,0 +1,91 @@
+"""Examples held on the device, and batches drawn from them."""
+
+from typing import final
+
+import equinox as eqx
+import jax.numpy as jnp
+import jax.random as jr
+from jaxtyping import Array, Integer, PRNGKeyArray, Shaped
+
+from lopt.checks import check_choice, check_count
+
+SPLITS = ("train", "valid", "test")
+
+
+@final
+class Dataset(eqx.Module):
+    """Inputs and targets, with the three splits stored one after another.
+
+    Make one with `load`, `from_arrays`, `from_file` or `from_text`.
+
+    **Arguments:**
+
+    - `x`: The inputs, one per row. An image is `(channels, height, width)`.
+    - `y`: The targets: indices into `classes`, or real values if there are no classes.
+    - `sizes`: The number of rows in `"train"`, `"valid"` and `"test"`.
+    - `classes`: The name of each class. For text, these are the characters.
+    """
+
+    x: Shaped[Array, "..."]
+    y: Shaped[Array, "..."]
+    sizes: tuple[int, int, int] = eqx.field(static=True)
+    classes: tuple[str, ...] = eqx.field(static=True, default=())
+
+    def __check_init__(self) -> None:
+        if min(self.sizes) < 0 or not self.x.shape[:1] == self.y.shape[:1] == (sum(self.sizes),):
+            raise ValueError(
+                f"`sizes` must add up to the rows of `x` and of `y`, got {self.sizes} for shapes "
+                f"{self.x.shape} and {self.y.shape}."
+            )
+
+    @property
+    def input_shape(self) -> tuple[int, ...]:
+        """The shape of one input."""
+        return self.x.shape[1:]
+
+    @property
+    def num_classes(self) -> int:
+        """The number of classes, or 0 if the targets are real values."""
+        return len(self.classes)
+
+    def sample(
+        self, key: PRNGKeyArray, batch_size: int, split: str = "train", *, length: int | None = None
+    ) -> tuple[Shaped[Array, "batch ..."], Shaped[Array, "batch ..."]]:
+        """Draws inputs and their targets from one split, uniformly and with replacement.
+
+        With `length`, each example is a run of that many consecutive rows, such as a passage of
+        text, and both arrays gain an axis after the first.
+        """
+        check_count("batch_size", batch_size)
+        span = 1 if length is None else length
+        check_count("length", span)
+        start, stop = self._bounds(split)
+        if stop - start < span:
+            raise ValueError(
+                f"The {split!r} split has {stop - start} rows, and a draw needs {span}."
+            )
+        rows = start + _indices(key, batch_size, stop - start - span + 1)
+        if length is not None:
+            rows = rows[:, None] + jnp.arange(length, dtype=rows.dtype)[None, :]
+        return _take(self.x, rows), _take(self.y, rows)
+
+    def split(self, name: str) -> tuple[Shaped[Array, "rows ..."], Shaped[Array, "rows ..."]]:
+        """A copy of all the inputs and targets of one split."""
+        start, stop = self._bounds(name)
+        return self.x[start:stop], self.y[start:stop]
+
+    def _bounds(self, split: str) -> tuple[int, int]:
+        check_choice("split", split, SPLITS)
+        index = SPLITS.index(split)
+        return sum(self.sizes[:index]), sum(self.sizes[: index + 1])
+
+
+def _indices(key: PRNGKeyArray, count: int, limit: int) -> Integer[Array, " count"]:
+    # `randint` draws twice to remove the bias of a remainder, which here is at most 1 in 4096.
+    if limit <= 2**20:
+        return jr.bits(key, (count,), jnp.uint32) % limit
+    return jr.randint(key, (count,), 0, limit, jnp.uint32)
+
+
+def _take(array: Shaped[Array, "..."], rows: Integer[Array, "..."]) -> Shaped[Array, "..."]:
+    return array.at[rows].get(mode="promise_in_bounds")
