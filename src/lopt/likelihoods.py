@@ -1,0 +1,261 @@
+"""What a model predicts: a distribution over the targets, which gives a loss and its curvature."""
+
+import abc
+import math
+from numbers import Real
+from typing import final
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import jax.random as jr
+import optax
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree, Shaped
+
+from lopt.checks import check_positive
+
+
+class AbstractLikelihood(eqx.Module):
+    """A distribution over a batch's targets, given a model's outputs z.
+
+    Gradients and noise have the structure and shapes of `outputs()`. They belong to each example's
+    own loss, so they carry no 1/B.
+    """
+
+    @abc.abstractmethod
+    def outputs(self) -> PyTree[Float[Array, "batch ..."]]:
+        """The arrays z that depend on the model. The leading axis of each is the batch."""
+
+    @abc.abstractmethod
+    def losses(self, outputs: PyTree[Array]) -> Float[Array, " batch"]:
+        """Each example's negative log-likelihood, with `outputs` in place of z."""
+
+    @abc.abstractmethod
+    def fisher_root(self, noise: PyTree[Array]) -> PyTree[Array]:
+        """Multiplies `noise` by a matrix S for which S Sᵀ is the Fisher information in z."""
+
+    def ggn_root(self, noise: PyTree[Array]) -> PyTree[Array]:
+        """The same for the loss's Hessian in z. By default that is the Fisher information."""
+        return self.fisher_root(noise)
+
+    def sample_gradient(self, key: PRNGKeyArray) -> PyTree[Array]:
+        """The gradient in z at sampled targets. By default, normal noise of the same covariance."""
+        return self.fisher_root(optax.tree.random_like(key, self.outputs()))
+
+    def loss(self) -> Float[Array, ""]:
+        """The negative log-likelihood, summed within an example and averaged over the batch."""
+        return jnp.mean(self.losses(self.outputs()))
+
+
+@final
+class Categorical(AbstractLikelihood):
+    """One of several classes: softmax cross-entropy.
+
+    **Arguments:**
+
+    - `logits`: Of shape `(batch, ..., classes)`.
+    - `labels`: Integers of shape `(batch, ...)`, or probabilities shaped like `logits`. An integer
+        that is no class makes the loss NaN, unless its weight is zero.
+    - `weight`: Multiplies each label's loss: a number, or an array such as a padding mask.
+    """
+
+    logits: Array
+    labels: Array | None
+    weight: Array
+
+    def __init__(
+        self, logits: ArrayLike, labels: ArrayLike | None = None, *, weight: ArrayLike = 1.0
+    ):
+        self.logits = _as_output("logits", logits, ("batch", "classes"))
+        self.labels = None if labels is None else jnp.asarray(labels)
+        shape = self.logits.shape
+        self.weight = _as_factor("weight", weight, shape[:-1], self.logits, or_zero=True)
+        if self.labels is not None and self.labels.shape != shape:
+            floating = jnp.issubdtype(self.labels.dtype, jnp.inexact)
+            if floating or self.labels.shape != shape[:-1]:
+                raise ValueError(
+                    f"For logits of shape {shape}, `labels` must be integers of shape {shape[:-1]} "
+                    f"or probabilities of shape {shape}, got {self.labels.dtype} of shape "
+                    f"{self.labels.shape}. Classes go on the last axis of the logits."
+                )
+
+    def outputs(self) -> Array:
+        return self.logits
+
+    def losses(self, outputs: Array) -> Float[Array, " batch"]:
+        labels, log_p = _given("labels", self.labels), jax.nn.log_softmax(outputs)
+        if labels.shape == outputs.shape:
+            # A class that is ruled out by a logit of -inf costs nothing unless it has a share.
+            terms = -jnp.sum(labels.astype(log_p.dtype) * jnp.where(labels == 0, 0, log_p), -1)
+        else:
+            labels = labels.astype(jnp.int32)
+            terms = -jnp.take_along_axis(log_p, labels[..., None], -1, mode="clip")[..., 0]
+            terms = jnp.where((labels >= 0) & (labels < log_p.shape[-1]), terms, jnp.nan)
+        return _sum_within_examples(terms, self.weight)
+
+    def fisher_root(self, noise: Array) -> Array:
+        # The exponential keeps a finite derivative where p underflows; a square root would not.
+        root_p = jnp.exp(jax.nn.log_softmax(self.logits) / 2)
+        scaled = root_p * noise
+        centred = scaled - root_p**2 * jnp.sum(scaled, -1, keepdims=True)
+        return jnp.sqrt(self.weight)[..., None] * centred
+
+    def sample_gradient(self, key: PRNGKeyArray) -> Array:
+        p = jax.nn.softmax(self.logits)
+        drawn = jax.nn.one_hot(jr.categorical(key, self.logits), p.shape[-1], dtype=p.dtype)
+        return jnp.sqrt(self.weight)[..., None] * (p - drawn)
+
+
+@final
+class Bernoulli(AbstractLikelihood):
+    """Independent yes-or-no targets: sigmoid cross-entropy.
+
+    **Arguments:**
+
+    - `logits`: Of shape `(batch, ...)`.
+    - `targets`: Between 0 and 1, shaped like `logits`.
+    - `weight`: Multiplies each target's loss: a number, or an array such as a padding mask.
+    """
+
+    logits: Array
+    targets: Array | None
+    weight: Array
+
+    def __init__(
+        self, logits: ArrayLike, targets: ArrayLike | None = None, *, weight: ArrayLike = 1.0
+    ):
+        self.logits = _as_output("logits", logits, ("batch",))
+        self.targets = _as_targets(targets, "logits", self.logits)
+        self.weight = _as_factor("weight", weight, self.logits.shape, self.logits, or_zero=True)
+
+    def outputs(self) -> Array:
+        return self.logits
+
+    def losses(self, outputs: Array) -> Float[Array, " batch"]:
+        terms = jax.nn.softplus(outputs) - _given("targets", self.targets) * outputs
+        return _sum_within_examples(terms, self.weight)
+
+    def fisher_root(self, noise: Array) -> Array:
+        # This is √(p(1 - p)), with a finite derivative where p rounds to 0 or 1.
+        half = jnp.exp(-jnp.abs(self.logits) / 2)
+        return jnp.sqrt(self.weight) * half / (1 + half**2) * noise
+
+    def sample_gradient(self, key: PRNGKeyArray) -> Array:
+        p = jax.nn.sigmoid(self.logits)
+        return jnp.sqrt(self.weight) * (p - jr.bernoulli(key, p).astype(p.dtype))
+
+
+@final
+class Normal(AbstractLikelihood):
+    """Independent real targets: (y - mean)² / (2 variance) + log(2π variance) / 2.
+
+    With a learned variance the loss is not convex in the mean and variance, so the `ggn` modes take
+    its Hessian in mean/√variance and 1/√variance, where it is. Averaged over the targets that the
+    model predicts, that is the Fisher information.
+
+    **Arguments:**
+
+    - `mean`: Of shape `(batch, ...)`.
+    - `targets`: Shaped like `mean`.
+    - `variance`: A number, or an array that broadcasts to `mean` and may be learned. At the default
+        the loss is the squared error plus a constant.
+    - `weight`: Multiplies each target's loss: a number, or an array such as a padding mask.
+    """
+
+    mean: Array
+    targets: Array | None
+    variance: Array
+    weight: Array
+    learned_variance: bool = eqx.field(static=True)
+
+    def __init__(
+        self,
+        mean: ArrayLike,
+        targets: ArrayLike | None = None,
+        variance: ArrayLike = 0.5,
+        *,
+        weight: ArrayLike = 1.0,
+    ):
+        self.mean = _as_output("mean", mean, ("batch",))
+        self.targets = _as_targets(targets, "mean", self.mean)
+        self.variance = _as_factor("variance", variance, self.mean.shape, self.mean)
+        self.weight = _as_factor("weight", weight, self.mean.shape, self.mean, or_zero=True)
+        self.learned_variance = isinstance(variance, jax.Array)
+
+    def outputs(self) -> tuple[Array, ...]:
+        return self._pack(self.mean, self.variance)
+
+    def losses(self, outputs: tuple[Array, ...]) -> Float[Array, " batch"]:
+        mean, variance = outputs if self.learned_variance else (*outputs, self.variance)
+        error = _given("targets", self.targets) - mean
+        terms = (error**2 / variance + jnp.log(2 * math.pi * variance)) / 2
+        return _sum_within_examples(terms, self.weight)
+
+    def fisher_root(self, noise: tuple[Array, ...]) -> tuple[Array, ...]:
+        return self._from_standard(noise[0], noise[-1] * math.sqrt(2))
+
+    def ggn_root(self, noise: tuple[Array, ...]) -> tuple[Array, ...]:
+        if not self.learned_variance:
+            return self.fisher_root(noise)
+        residual = (_given("targets", self.targets) - self.mean) / jnp.sqrt(self.variance)
+        residual = jnp.where(self.weight == 0, 0, residual)
+        return self._from_standard(noise[0], residual * noise[0] + noise[1])
+
+    def sample_gradient(self, key: PRNGKeyArray) -> tuple[Array, ...]:
+        residual = jr.normal(key, self.mean.shape, self.mean.dtype)
+        return self._from_standard(-residual, 1 - residual**2)
+
+    def _from_standard(self, mean: Array, log_scale: Array) -> tuple[Array, ...]:
+        """Converts a cotangent on the mean, in standard deviations, and on log √variance."""
+        root = jnp.sqrt(self.weight)
+        return self._pack(
+            root * mean / jnp.sqrt(self.variance), root * log_scale / (2 * self.variance)
+        )
+
+    def _pack(self, mean: Array, variance: Array) -> tuple[Array, ...]:
+        return (mean, variance) if self.learned_variance else (mean,)
+
+
+def _as_output(name: str, value: ArrayLike, axes: tuple[str, ...]) -> Float[Array, "..."]:
+    """A model's output, in float32 or wider."""
+    array = jnp.asarray(value)
+    if array.ndim < len(axes) or not jnp.issubdtype(array.dtype, jnp.floating):
+        raise ValueError(
+            f"`{name}` must be floating-point, with at least the axes ({', '.join(axes)}), got "
+            f"{array.dtype} of shape {array.shape}. Apply the model with `jax.vmap(model)(x)`."
+        )
+    return array.astype(jnp.float32) if array.dtype.itemsize < 4 else array
+
+
+def _as_targets(value: ArrayLike | None, name: str, output: Array) -> Float[Array, "..."] | None:
+    if value is None:
+        return None
+    if jnp.shape(value) != output.shape:
+        raise ValueError(
+            f"`targets` must have the shape of `{name}`, {output.shape}, got {jnp.shape(value)}. "
+            "Reshape one of them: they are not broadcast."
+        )
+    return jnp.asarray(value).astype(output.dtype)
+
+
+def _as_factor(
+    name: str, value: ArrayLike, shape: tuple[int, ...], output: Array, *, or_zero: bool = False
+) -> Float[Array, "..."]:
+    if isinstance(value, Real):
+        check_positive(name, value, or_zero=or_zero)
+    try:
+        return jnp.broadcast_to(jnp.asarray(value).astype(output.dtype), shape)
+    except ValueError:
+        raise ValueError(
+            f"`{name}` must broadcast to shape {shape}, got shape {jnp.shape(value)}."
+        ) from None
+
+
+def _given(name: str, value: Array | None) -> Shaped[Array, "..."]:
+    if value is None:
+        raise ValueError(f"This needs the likelihood's `{name}`, but it was made without them.")
+    return value
+
+
+def _sum_within_examples(terms: Array, weight: Array) -> Float[Array, " batch"]:
+    return jnp.sum(jnp.where(weight == 0, 0, weight * terms), tuple(range(1, terms.ndim)))
