@@ -1,0 +1,56 @@
+"""Every choice that depends on the hardware. None of them changes a result beyond rounding."""
+
+import os
+
+import jax
+
+from lopt.checks import check_count
+
+
+def use_cpu_cores(count: int | None = None) -> None:
+    """Makes one JAX device of each CPU core, so that a `Trainer` spreads its problems over them.
+
+    XLA hardly threads the small operations of an inner problem, so this is how meta-training gets
+    to use a CPU's cores. Call it before creating any array. It has no effect on accelerators.
+
+    **Arguments:**
+
+    - `count`: The number of devices. By default, the number of cores this process may use.
+    """
+    count = available_cores() if count is None else count
+    check_count("count", count)
+    try:
+        jax.config.update("jax_num_cpu_devices", count)
+    except RuntimeError as error:
+        raise RuntimeError(
+            "`use_cpu_cores` must be called before JAX creates its first array or key."
+        ) from error
+
+
+def available_cores() -> int:
+    """The number of cores this process may run on."""
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def on_cpu() -> bool:
+    """Whether programs are compiled for the CPU."""
+    return jax.default_backend() == "cpu"
+
+
+def problems_at_once(num_problems: int, state_bytes: int) -> int:
+    """How many of a device's problems to vectorise; the blocks run one after another.
+
+    An accelerator wants them all at once. A CPU core wants as many as keep its cache warm, which
+    for all but the smallest problems is one.
+    """
+    if not on_cpu():
+        return num_problems
+    fit = min(num_problems, max(1, 2**14 // max(1, state_bytes)))
+    return next(size for size in range(fit, 0, -1) if num_problems % size == 0)
+
+
+def tile_size(width: int) -> int:
+    """How many parameters go through a per-parameter network at once, given its widest layer."""
+    return max(1, (2**18 if on_cpu() else 2**26) // width)

@@ -1,0 +1,120 @@
+"""Runs a small MLP on every parameter of a tensor, which is most of what an update costs."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+from lopt import backend
+
+
+def per_parameter(
+    mlp: eqx.nn.MLP,
+    features: Callable[..., Sequence[Array]],
+    inputs: Sequence[Array],
+    *,
+    context: Float[Array, " context"],
+    head: Callable[[Array], Array],
+) -> Array:
+    """Computes `head(mlp([*normalised features, *context]))` for each parameter of one tensor.
+
+    Each feature is normalised by (1e-5 + its mean square over the tensor)^(-1/2). A large tensor
+    is worked through in tiles, so the memory needed does not grow with it.
+
+    **Arguments:**
+
+    - `mlp`: The network. Its activations must act elementwise.
+    - `features`: An elementwise function of `*inputs` that returns a list. An entry is one
+        feature, or several along an extra first axis, and may broadcast over the tensor's axes.
+    - `inputs`: The first has the tensor's shape. The others are shaped like the features.
+    - `context`: Inputs that all the parameters share, such as `time_features`. Not normalised.
+    - `head`: Maps the outputs, of shape `(mlp.out_size, n)`, to one number for each parameter.
+
+    **Returns:**
+
+    An array of the tensor's shape.
+    """
+    shape = inputs[0].shape
+    width = max(max(layer.weight.shape) for layer in mlp.layers)
+    tiled = math.prod(shape) > backend.tile_size(width)
+
+    def rows(pieces: Sequence[Array]) -> Float[Array, "features n"]:
+        return _as_rows(features(*pieces), pieces[0].shape)
+
+    if tiled:
+        mean_squares = _mean_squares(features(*inputs), len(shape))
+    else:
+        mean_squares = jnp.mean(jnp.square(rows(inputs)), axis=1)
+    layers = _fold(mlp, lax.rsqrt(1e-5 + mean_squares), context)
+
+    def apply(pieces: Sequence[Array]) -> Array:
+        x = rows(pieces)
+        for weight, bias in layers[:-1]:
+            x = mlp.activation(weight @ x + bias[:, None])
+        weight, bias = layers[-1]
+        return head(mlp.final_activation(weight @ x + bias[:, None])).reshape(pieces[0].shape)
+
+    return _map_tiles(apply, inputs, backend.tile_size(width)) if tiled else apply(inputs)
+
+
+def _with_feature_axis(feature: Array, rank: int) -> Array:
+    return feature.reshape((1,) * (rank + 1 - feature.ndim) + feature.shape)
+
+
+def _as_rows(features: Sequence[Array], shape: tuple[int, ...]) -> Float[Array, "features n"]:
+    """Parameters go on the last axis, where the processor's vectors run."""
+    blocks = [_with_feature_axis(feature, len(shape)) for feature in features]
+    blocks = [jnp.broadcast_to(block, (len(block), *shape)) for block in blocks]
+    return jnp.concatenate([block.reshape(len(block), -1) for block in blocks])
+
+
+def _mean_squares(features: Sequence[Array], rank: int) -> Float[Array, " features"]:
+    blocks = [_with_feature_axis(feature, rank) for feature in features]
+    return jnp.concatenate([jnp.mean(jnp.square(b).reshape(len(b), -1), axis=1) for b in blocks])
+
+
+def _fold(
+    mlp: eqx.nn.MLP, scales: Float[Array, " features"], context: Float[Array, " context"]
+) -> list[tuple[Array, Array]]:
+    """The weights and biases, with the scales and the context folded into the first layer's."""
+    if len(scales) + len(context) != mlp.layers[0].weight.shape[1]:
+        raise ValueError(
+            f"`mlp` takes {mlp.layers[0].weight.shape[1]} inputs, but there are {len(scales)} "
+            f"features and {len(context)} of context."
+        )
+    layers = []
+    for layer in mlp.layers:
+        bias = jnp.zeros(len(layer.weight)) if layer.bias is None else layer.bias
+        layers.append((layer.weight.astype(jnp.float32), bias.astype(jnp.float32)))
+    (weight, bias), split = layers[0], len(scales)
+    layers[0] = weight[:, :split] * scales[None], bias + weight[:, split:] @ context
+    return layers
+
+
+def _map_tiles(
+    apply: Callable[[Sequence[Array]], Array], inputs: Sequence[Array], tile: int
+) -> Array:
+    shape = inputs[0].shape
+    size = math.prod(shape)
+    # Cut along the first axis whose slices fit in a tile: they are the most contiguous.
+    axis = next((i for i, n in enumerate(shape) if size // n <= tile), shape.index(max(shape)))
+    length, axis = shape[axis], axis - len(shape)
+    count = -(-length // max(1, tile // (size // length)))
+    thickness = -(-length // count)
+
+    def cut(x: Array, start: Array) -> Array:
+        if x.ndim < -axis or x.shape[axis] == 1:
+            return x
+        return lax.dynamic_slice_in_dim(x, start, thickness, x.ndim + axis)
+
+    def fill(index: Array, result: Array) -> Array:
+        # The last tile overlaps the one before it, and writes the same values there.
+        start = jnp.minimum(index * thickness, length - thickness)
+        piece = jax.checkpoint(apply)([cut(x, start) for x in inputs])  # pyright: ignore[reportPrivateImportUsage]
+        return lax.dynamic_update_slice_in_dim(result, piece, start, len(shape) + axis)
+
+    return lax.fori_loop(0, count, fill, jnp.zeros(shape, jnp.float32))

@@ -1,0 +1,96 @@
+"""Applies a rule written for one tensor to all the tensors of a model.
+
+Small tensors of one shape are stacked and share one copy of the rule, so compile time grows with
+the number of distinct shapes and not with the depth of the model.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, PyTree
+
+# Stacking copies. Beyond this many parameters, the copy costs more than the compiling it saves.
+_LARGEST_STACK = 2**20
+
+
+def init_tensors(rule: Callable[[Array], PyTree], params: PyTree) -> list[PyTree]:
+    """Makes the state of every tensor with `rule(param)`, in the form `update_tensors` takes."""
+    return map_stacks(rule, stack(params, params))
+
+
+def update_tensors(
+    rule: Callable[[Array, Any, Array], tuple[Array, Any]],
+    grads: PyTree,
+    states: Sequence[PyTree],
+    params: PyTree,
+) -> tuple[PyTree, list[PyTree]]:
+    """Calls `update, state = rule(grad, state, param)` for every floating-point tensor.
+
+    The rule sees float32 arrays, and never an empty one. Updates get their parameters' dtypes.
+
+    **Returns:**
+
+    The updates, in the structure of `grads`, and the next states.
+    """
+    results = map_stacks(rule, stack(grads, params), states, stack(params, params))
+    updates = unstack([update for update, _ in results], grads, params)
+    return updates, [state for _, state in results]
+
+
+def map_stacks(rule: Callable[..., PyTree], *stacks: Sequence[PyTree]) -> list[PyTree]:
+    """Maps `rule` over the tensors of each stack."""
+    return [_map_stack(rule, arguments) for arguments in zip(*stacks, strict=True)]
+
+
+def stack(tree: PyTree, params: PyTree) -> list[Array]:
+    """The leaves of `tree`, which mirrors `params`, as float32 stacks. `None` counts as zero."""
+    tensors, structure = _flatten(params)
+    leaves = structure.flatten_up_to(tree)
+
+    def as_float(index: int) -> Array:
+        if leaves[index] is None:
+            return jnp.zeros(tensors[index].shape, jnp.float32)
+        return jnp.asarray(leaves[index]).astype(jnp.float32)
+
+    return [jnp.stack([as_float(index) for index in group]) for group in _groups(tensors)]
+
+
+def unstack(stacks: Sequence[Array], grads: PyTree, params: PyTree) -> PyTree:
+    """Undoes `stack`, giving an update wherever `grads` has a gradient."""
+    tensors, structure = _flatten(params)
+    updates = [None if tensor is None or tensor.size else tensor for tensor in tensors]
+    for group, stacked in zip(_groups(tensors), stacks, strict=True):
+        for index, update in zip(group, jnp.unstack(stacked), strict=True):
+            updates[index] = update.astype(tensors[index].dtype)
+    wanted = [grad is not None for grad in structure.flatten_up_to(grads)]
+    return structure.unflatten(u if keep else None for u, keep in zip(updates, wanted, strict=True))
+
+
+def _flatten(params: PyTree) -> tuple[list[Any], Any]:
+    leaves, structure = jax.tree.flatten(params, is_leaf=lambda leaf: leaf is None)
+    return [leaf if eqx.is_inexact_array(leaf) else None for leaf in leaves], structure
+
+
+def _groups(tensors: list[Any]) -> list[list[int]]:
+    groups: list[list[int]] = []
+    growing: dict[tuple[int, ...], list[int]] = {}
+    for index, tensor in enumerate(tensors):
+        if tensor is None or tensor.size == 0:
+            continue
+        group = growing.get(tensor.shape)
+        if group is None or (len(group) + 1) * tensor.size > _LARGEST_STACK:
+            group = growing[tensor.shape] = []
+            groups.append(group)
+        group.append(index)
+    return groups
+
+
+def _map_stack(rule: Callable[..., PyTree], arguments: tuple[PyTree, ...]) -> PyTree:
+    if len(jax.tree.leaves(arguments)[0]) > 1:
+        return jax.vmap(rule)(*arguments)
+    # A batch axis of one would keep XLA from its fastest matrix products.
+    result = rule(*jax.tree.map(lambda x: jnp.squeeze(x, 0), arguments))
+    return jax.tree.map(lambda x: jnp.expand_dims(x, 0), result)

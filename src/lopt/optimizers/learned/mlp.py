@@ -1,0 +1,81 @@
+"""The per-parameter MLP optimizer."""
+
+from typing import Any, final
+
+import equinox as eqx
+import jax.numpy as jnp
+from jaxtyping import Array, Int, PRNGKeyArray, PyTree
+
+from lopt import features
+from lopt.checks import check_count, check_positive
+from lopt.optimizers.base import AbstractOptimizer
+
+_MOMENTA = features.Momenta((0.1, 0.5, 0.9, 0.99, 0.999, 0.9999))
+
+
+class MLPState(eqx.Module):
+    """The number of updates made, and each tensor's moving averages."""
+
+    step: Int[Array, ""]
+    tensors: list[PyTree]
+
+
+@final
+class MLPOptimizer(AbstractOptimizer):
+    """One small MLP computes the update of every parameter.
+
+    Its 19 inputs are the gradient, the parameter and six momenta, each normalised over its tensor,
+    and the time features. Its outputs give the update -step_scale * o0 * exp(exp_scale * o1). See
+    Metz et al. 2019, "Understanding and correcting pathologies in the training of learned
+    optimizers".
+
+    **Arguments:**
+
+    - `width`, `depth`: The size and number of hidden layers.
+    - `step_scale`, `exp_scale`: The scales of the two outputs.
+    - `key`: Draws the initial weights.
+    """
+
+    mlp: eqx.nn.MLP
+    width: int = eqx.field(static=True)
+    depth: int = eqx.field(static=True)
+    step_scale: float = eqx.field(static=True)
+    exp_scale: float = eqx.field(static=True)
+
+    def __init__(
+        self,
+        width: int = 32,
+        depth: int = 2,
+        step_scale: float = 1e-3,
+        exp_scale: float = 1e-3,
+        *,
+        key: PRNGKeyArray,
+    ):
+        check_count("width", width)
+        check_count("depth", depth, minimum=0)
+        check_positive("step_scale", step_scale)
+        check_positive("exp_scale", exp_scale, or_zero=True)
+        self.mlp = eqx.nn.MLP(19, 2, width, depth, dtype=jnp.float32, key=key)
+        self.width, self.depth = width, depth
+        self.step_scale, self.exp_scale = step_scale, exp_scale
+
+    def init(self, params: PyTree, **extra: Any) -> MLPState:
+        return MLPState(jnp.zeros((), jnp.int32), features.init_tensors(_MOMENTA.init, params))
+
+    def update(
+        self, grads: PyTree, state: MLPState, params: PyTree, **extra: Any
+    ) -> tuple[PyTree, MLPState]:
+        time = features.time_features(state.step)
+
+        def head(outputs: Array) -> Array:
+            return -self.step_scale * outputs[0] * jnp.exp(self.exp_scale * outputs[1])
+
+        def rule(grad: Array, momenta: Array, param: Array) -> tuple[Array, Array]:
+            momenta = _MOMENTA.update(momenta, grad)
+            update = features.per_parameter(
+                self.mlp, lambda *inputs: inputs, [grad, param, momenta], context=time, head=head
+            )
+            return update, momenta
+
+        updates, tensors = features.update_tensors(rule, grads, state.tensors, params)
+        return updates, MLPState(state.step + 1, tensors)
