@@ -1,6 +1,9 @@
 """Data sets: named ones, and the user's own arrays, tables and text."""
 
+from lopt.datasets.arrays import from_arrays
 from lopt.datasets.dataset import Dataset
+from lopt.datasets.files import from_file
 from lopt.datasets.named import load
+from lopt.datasets.text import from_text
 
-__all__ = ["Dataset", "load"]
+__all__ = ["Dataset", "from_arrays", "from_file", "from_text", "load"]

@@ -1,44 +1,142 @@
 """The data sets that are known by name."""
 
-import gzip
 import importlib.util
 from pathlib import Path
+from typing import Literal, get_args
 
 import jax.numpy as jnp
 import numpy as np
 
-from lopt.checks import check_choice
+from lopt.checks import check_choice, check_count
+from lopt.datasets.arrays import from_arrays, split_sizes
 from lopt.datasets.dataset import Dataset
+from lopt.datasets.images import CIFAR_BATCHES, read_cifar, read_mnist, to_pixels
+from lopt.datasets.sources import Source, find
+from lopt.datasets.text import from_string
+
+Name = Literal[
+    "digits",
+    "fashion-mnist",
+    "mnist",
+    "cifar10",
+    "two-moons",
+    "breast-cancer",
+    "wine",
+    "diabetes",
+    "python-docs",
+]
 
 
-def load(name: str, size: int | None = None) -> Dataset:
-    """Loads a data set of images, as float32 pixels in [0, 1]."""
-    check_choice("name", name, ("digits", "fashion-mnist"))
+def _idx_source(name: str, url: str, *checksums: str) -> Source:
+    kinds = ("images-idx3", "labels-idx1")
+    files = tuple(f"{part}-{kind}-ubyte" for part in ("train", "t10k") for kind in kinds)
+    return Source(name, url, {f"{f}.gz": c for f, c in zip(files, checksums, strict=True)}, files)
+
+
+# The addresses and checksums are those that TensorFlow Datasets records.
+SOURCES = {
+    "fashion-mnist": _idx_source(
+        "fashion-mnist",
+        "http://fashion-mnist.s3-website.eu-central-1.amazonaws.com/",
+        "3aede38d61863908ad78613f6a32ed271626dd12800ba2636569512369268a84",
+        "a04f17134ac03560a47e3764e11b92fc97de4d1bfaf8ba1a3aa29af54cc90845",
+        "346e55b948d973a97e58d2351dde16a484bd415d4595297633bb08f03db6a073",
+        "67da17c76eaffca5446c3361aaab5c3cd6d1c2608764d35dfb1850b086bf8dd5",
+    ),
+    "mnist": _idx_source(
+        "mnist",
+        "https://storage.googleapis.com/cvdf-datasets/mnist/",
+        "440fcabf73cc546fa21475e81ea370265605f56be210a4024d2ca8f203523609",
+        "3552534a0a558bbed6aed32b30c495cca23d567ec52cac8be1a0730e8010255c",
+        "8d422c7b0a1c1c79245a5bcf07fe86e33eeafee792b84584aec276f5a2dbc4e6",
+        "f7ae60f92e00ec6debd23a6088c31dbd2371eca3ffa0defaefb259924204aec6",
+    ),
+    "cifar10": Source(
+        "cifar10",
+        "https://www.cs.toronto.edu/~kriz/",
+        {
+            "cifar-10-binary.tar.gz": (
+                "c4a38c50a1bc5f3a1c5537f2155ab9d68f9f25eb1ed8d9ddda3db29a59bca1dd"
+            )
+        },
+        CIFAR_BATCHES,
+    ),
+}
+_CLASSES = {
+    "fashion-mnist": "T-shirt/top,Trouser,Pullover,Dress,Coat,Sandal,Shirt,Sneaker,Bag,Ankle boot",
+    "mnist": "0,1,2,3,4,5,6,7,8,9",
+    "cifar10": "airplane,automobile,bird,cat,deer,dog,frog,horse,ship,truck",
+}
+
+
+def load(name: Name, size: int | None = None, *, folder: str | Path | None = None) -> Dataset:
+    """Loads a data set by name. Images are `(channels, height, width)`, float32 in [0, 1].
+
+    `"fashion-mnist"`, `"mnist"` and `"cifar10"` are looked for in a folder of that name under
+    `LOPT_DATA_DIR`, then under `/usr/share/datasets`, then in the cache, and are otherwise
+    downloaded and checked. The others come with Python or scikit-learn.
+
+    **Arguments:**
+
+    - `name`: Which data set.
+    - `size`: Resizes images to `size` by `size`, by averaging over areas.
+    - `folder`: The one place to look for the files, instead of those above.
+    """
+    check_choice("name", name, get_args(Name))
+    if size is not None:
+        check_count("size", size)
+    if name in SOURCES:
+        return _published(name, size, None if folder is None else Path(folder).expanduser())
+    if folder is not None:
+        raise ValueError(f"{name} is not read from a folder, so `folder` cannot be given.")
     if name == "digits":
-        spec = importlib.util.find_spec("sklearn")
-        assert spec is not None and spec.origin is not None
+        table = _digits_table()
+        return from_arrays(to_pixels(table[:, :-1].reshape(-1, 1, 8, 8), 16, size), table[:, -1])
+    if size is not None:
+        raise ValueError(f"`size` resizes images, and {name} has none.")
+    return _python_docs() if name == "python-docs" else _bundled_table(name)
+
+
+def _published(name: str, size: int | None, folder: Path | None) -> Dataset:
+    """Keeps the published test set, and holds out the last tenth of the rest for validation."""
+    files = find(SOURCES[name], folder)
+    parts = read_cifar(files) if name == "cifar10" else read_mnist(files)
+    images, labels = (np.concatenate(arrays) for arrays in zip(*parts, strict=True))
+    num_test = len(parts[-1][1])
+    num_train, num_valid, _ = split_sizes(len(labels) - num_test, 0.1, 0.0)
+    return Dataset(
+        jnp.asarray(to_pixels(images, 255, size)),
+        jnp.asarray(labels.astype(np.int32)),
+        (num_train, num_valid, num_test),
+        tuple(_CLASSES[name].split(",")),
+    )
+
+
+def _digits_table() -> np.ndarray:
+    # Importing scikit-learn takes about a second, so its file is read directly if it is in place.
+    spec = importlib.util.find_spec("sklearn")
+    if spec is not None and spec.origin is not None:
         path = Path(spec.origin).parent / "datasets" / "data" / "digits.csv.gz"
-        table = np.loadtxt(path, np.uint8, delimiter=",")
-        table = table[np.random.RandomState(0).permutation(len(table))]
-        x, y, white, sizes = table[:, :-1].reshape(-1, 1, 8, 8), table[:, -1], 16, (1437, 180, 180)
-    else:
-        x = _idx("images-idx3", 16).reshape(-1, 1, 28, 28)
-        y, white, sizes = _idx("labels-idx1", 8), 255, (54_000, 6_000, 10_000)
-    x = _pixels(x, white, size)
-    return Dataset(jnp.asarray(x), jnp.asarray(y, jnp.int32), sizes, tuple("0123456789"))
+        if path.is_file():
+            return np.loadtxt(path, np.uint8, delimiter=",")
+    from sklearn.datasets import load_digits
+
+    return np.column_stack(load_digits(return_X_y=True)).astype(np.uint8)
 
 
-def _idx(kind: str, header: int) -> np.ndarray:
-    folder = Path("/usr/share/datasets/fashion-mnist")
-    files = [(folder / f"{part}-{kind}-ubyte.gz").read_bytes() for part in ("train", "t10k")]
-    return np.concatenate([np.frombuffer(gzip.decompress(f), np.uint8)[header:] for f in files])
+def _bundled_table(name: str) -> Dataset:
+    from sklearn import datasets
+
+    if name == "two-moons":
+        return from_arrays(*datasets.make_moons(2000, noise=0.1, random_state=0), standardise=True)
+    read = getattr(datasets, "load_" + name.replace("-", "_"))
+    return from_arrays(*read(return_X_y=True), standardise=True)
 
 
-def _pixels(images: np.ndarray, white: int, size: int | None) -> np.ndarray:
-    side = images.shape[-1]
-    if size in (None, side):
-        return np.divide(images, white, dtype=np.float32)
-    edges, cells = np.linspace(0, side, size + 1), np.arange(side)
-    overlap = np.minimum(edges[1:, None], cells + 1) - np.maximum(edges[:-1, None], cells)
-    weights = (overlap.clip(0) * size / side).astype(np.float32)
-    return (weights @ images.astype(np.float32) @ weights.T / white).clip(0, 1)
+def _python_docs() -> Dataset:
+    """The part of the language reference that `help()` shows."""
+    from pydoc_data.topics import topics
+
+    # Topics overlap. Keeping each paragraph once keeps the held-out text out of the training text.
+    paragraphs = (part for topic in sorted(topics) for part in topics[topic].split("\n\n"))
+    return from_string("\n\n".join(dict.fromkeys(paragraphs)))

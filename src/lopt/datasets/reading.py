@@ -1,0 +1,103 @@
+"""Reading a file's bytes and characters, within limits."""
+
+import codecs
+import contextlib
+import gzip
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+from lopt.checks import suggest
+
+MAX_BYTES = 2**30
+_GZIP_MAGIC = b"\x1f\x8b"
+# UTF-32's little-endian mark begins with UTF-16's, so it is tried first.
+_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+    codecs.BOM_UTF8: "utf-8-sig",
+}
+
+
+@contextlib.contextmanager
+def blaming(path: Path) -> Iterator[None]:
+    """Puts the file's name in front of any `ValueError` about its contents."""
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None
+
+
+def read_bytes(path: Path, max_bytes: int = MAX_BYTES) -> bytes:
+    """A file's contents, unpacked if it is gzipped."""
+    _check_is_file(path)
+    check_size(path.stat().st_size, max_bytes)
+    with path.open("rb") as file:
+        if not file.peek(2).startswith(_GZIP_MAGIC):
+            return file.read()
+        chunks, size = [], 0
+        try:
+            with gzip.open(file) as unpacked:
+                while chunk := unpacked.read(2**24):
+                    chunks.append(chunk)
+                    check_size(size := size + len(chunk), max_bytes)
+        except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+            raise ValueError(f"The gzip file is damaged or cut short ({error}).") from None
+        return b"".join(chunks)
+
+
+def check_size(size: int, max_bytes: int) -> None:
+    if size > max_bytes:
+        raise ValueError(
+            f"It holds at least {size:,} bytes, and the limit is {max_bytes:,}. A data set is kept "
+            "in memory: use a part of it, or raise `max_bytes`."
+        )
+
+
+def check_memory(size: int, advice: str) -> None:
+    """Refuses to make a data set of `size` bytes if it and its copy on the device cannot fit."""
+    if 2 * size > (available := psutil.virtual_memory().available):
+        raise ValueError(
+            f"Loading the data would take {2 * size / 2**30:,.1f} GiB of memory, and "
+            f"{available / 2**30:,.1f} GiB is available. {advice}"
+        )
+
+
+def decode(content: bytes, encoding: str | None, fallback: str | None = None) -> str:
+    """Decodes by `encoding`, or else a byte-order mark, or else as UTF-8 and then `fallback`."""
+    marked = next((name for mark, name in _MARKS.items() if content.startswith(mark)), None)
+    name = encoding or marked or "utf-8"
+    try:
+        text = content.decode(name)
+    except LookupError:
+        raise ValueError(f"`encoding` must name a text encoding, got {encoding!r}.") from None
+    except UnicodeDecodeError as error:
+        if fallback and not (encoding or marked):
+            return decode(content, fallback)
+        line = content.count(b"\n", 0, error.start) + 1
+        raise ValueError(
+            f"Line {line} is not {name} text. If this is a text file, save it as UTF-8 or pass its "
+            '`encoding`, such as "cp1252".'
+        ) from None
+    if "\0" in text:
+        raise ValueError(
+            "It has zero bytes, so it is not plain text. If it is UTF-16 without a byte-order "
+            'mark, pass `encoding="utf-16-le"`.'
+        )
+    return text.lstrip("\ufeff")
+
+
+def _check_is_file(path: Path) -> None:
+    if path.is_dir():
+        raise IsADirectoryError(f"{path} is a folder, not a file.")
+    if not path.exists():
+        names = [entry.name for entry in path.parent.glob("*")]
+        hint = suggest(path.name, names)
+        hint = f" {hint}" if hint.startswith("Did you mean") else ""
+        raise FileNotFoundError(f"There is no file {path}.{hint}")
+    if not path.is_file():
+        raise OSError(f"{path} is a pipe or a device. Save its contents to a file first.")

@@ -1,0 +1,187 @@
+"""Reading a CSV file's cells as inputs and targets. An error names the line and the column."""
+
+import array
+import unicodedata
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NoReturn
+
+import numpy as np
+
+from lopt.checks import suggest
+from lopt.datasets.layout import Layout, Row, fold, is_missing, read_rows
+from lopt.datasets.numerals import is_number, parse, parse_all
+
+_LARGEST = float(np.finfo(np.float32).max)
+_SUMMARIES = {"total", "totals", "grand total", "sum", "mean", "average"}
+
+
+def choose_columns(
+    names: Sequence[str], target: str | int | None, ignore: Sequence[str | int], has_target: bool
+) -> tuple[list[int], int | None]:
+    """The indices of the input columns and of the target column, which is by default the last."""
+    ignored = {find_name("ignore", column, names) for column in ignore}
+    kept = [index for index in range(len(names)) if index not in ignored]
+    chosen = None
+    if has_target and kept:
+        chosen = kept[-1] if target is None else find_name("target", target, names)
+    if not (inputs := [index for index in kept if index != chosen]):
+        raise ValueError(
+            f"Of its {len(names)} column(s), none is left as an input. Check `delimiter` and "
+            '`ignore`, or pass `kind="none"` if there is no target.'
+        )
+    return inputs, chosen
+
+
+def find_name(argument: str, wanted: str | int, names: Sequence[str]) -> int:
+    """The index of a column or array, given by index or by name. An exact name comes first."""
+    if isinstance(wanted, int):
+        if not -len(names) <= wanted < len(names):
+            raise ValueError(f"`{argument}` is {wanted}, but indices end at {len(names) - 1}.")
+        return wanted % len(names)
+    matches = [index for index, name in enumerate(names) if name == wanted]
+    matches = matches or [index for index, name in enumerate(names) if fold(name) == fold(wanted)]
+    if len(matches) == 1:
+        return matches[0]
+    if matches:
+        raise ValueError(f"`{argument}` {wanted!r} fits indices {matches}. Give one of those.")
+    if not any(names):
+        raise ValueError(
+            f"`{argument}` is {wanted!r}, but the columns have no names. Give an index from 0."
+        )
+    raise ValueError(f"`{argument}` {wanted!r} is not in the file. {suggest(wanted, names)}")
+
+
+@dataclass(frozen=True)
+class Table:
+    """The text of a CSV file, and where its table is."""
+
+    text: str
+    layout: Layout
+
+    @property
+    def names(self) -> list[str]:
+        """The name of each column, or `""`."""
+        header = self.layout.header
+        return [header.cell(column) if header else "" for column in self.layout.columns]
+
+    def read(
+        self, inputs: list[int], target: int | None, decimal: str | None, kind: str
+    ) -> tuple[np.ndarray, np.ndarray | None]:
+        """The inputs as numbers, and the target as numbers or as text."""
+        columns = [self.layout.columns[index] for index in inputs]
+        last = None if target is None else self.layout.columns[target]
+        decimal = decimal or self._find_decimal(columns if last is None else [*columns, last])
+        numbers, labels = array.array("d"), []
+        for row in self._rows():
+            numbers.extend(self._numbers(row, columns, decimal))
+            if last is not None:
+                labels.append((row.line, row.cells[last]))
+        if not numbers:
+            raise ValueError("It has a header and no rows.")
+        x = np.frombuffer(numbers).reshape(-1, len(columns))
+        return x, None if last is None else self._targets(labels, last, decimal, kind)
+
+    def _rows(self) -> Iterator[Row]:
+        """The rows of data, each as wide as the table. Comments and repeated headers are not."""
+        delimiter, header, columns, skip_lines = self.layout
+        width = columns[-1] + 1
+        unused = set(range(1 if header else 0, width)).difference(columns)
+        for row in read_rows(self.text, delimiter, skip_lines):
+            if header and row.cells == header.cells:
+                continue
+            if len(row.cells) != width and row.cells[0].startswith("# "):
+                continue
+            if len(row.cells) > width:
+                raise ValueError(
+                    f"Line {row.line} has {len(row.cells)} cells, but the table has {width}. A "
+                    f"{delimiter!r} inside a cell needs quotes."
+                )
+            row.cells.extend([""] * (width - len(row.cells)))
+            for column in unused:
+                if row.cells[column]:
+                    self._refuse(row.line, column, "has a value, but the cells above it are empty.")
+            yield row
+
+    def _find_decimal(self, columns: list[int]) -> str:
+        """The mark of the first number that only one of the two marks can explain."""
+        # Between semicolons, 1.234 may well be a thousand. Elsewhere only 1,234 is in doubt.
+        doubtful_marks, doubt = ".," if self.layout.delimiter == ";" else ",", None
+        for row in self._rows():
+            joined = "".join(row.cells)
+            if "." not in joined and "," not in joined:
+                continue
+            for column in columns:
+                cell = row.cells[column]
+                by_point, by_comma = parse(cell, "."), parse(cell, ",")
+                if (by_point is None) != (by_comma is None):
+                    return "." if by_comma is None else ","
+                if not doubt and by_point != by_comma and any(m in cell for m in doubtful_marks):
+                    readings = f"is {cell!r}, which could be {by_point:g} or {by_comma:g}."
+                    doubt = row.line, column, f'{readings} Pass `decimal="."` or `decimal=","`.'
+        if doubt:
+            self._refuse(*doubt)
+        return "."
+
+    def _numbers(self, row: Row, columns: list[int], decimal: str) -> list[float]:
+        numbers = parse_all([row.cells[column] for column in columns], decimal)
+        if numbers is None or max(numbers) > _LARGEST or min(numbers) < -_LARGEST:
+            advice = "Correct it, or leave the column out with `ignore`."
+            if row.line == self.layout.skip_lines + 1:
+                advice += " If the line is no row of data, pass `header=True` or `skip_lines`."
+            return [self._number(row.line, c, row.cells[c], decimal, advice) for c in columns]
+        return numbers
+
+    def _number(self, line: int, column: int, cell: str, decimal: str, advice: str) -> float:
+        number = parse(cell, decimal)
+        if not cell:
+            self._refuse(line, column, "is empty. Fill it in, or delete the row.")
+        if number is None and is_number(cell):
+            self._refuse(line, column, f"is {_show(cell)}, but the decimal mark is {decimal!r}.")
+        if number is None:
+            self._refuse(line, column, f"is {_show(cell)}, which is not a number. {advice}")
+        if abs(number) > _LARGEST:
+            self._refuse(line, column, f"is {_show(cell)}, which is too large for a float32.")
+        return number
+
+    def _targets(
+        self, labels: list[tuple[int, str]], column: int, decimal: str, kind: str
+    ) -> np.ndarray:
+        first_lines = {cell: line for line, cell in reversed(labels)}
+        distinct = sorted(first_lines, key=first_lines.__getitem__)
+        numeric = {cell for cell in distinct if is_number(cell)}
+        mostly_numbers = 2 * sum(cell in numeric for _, cell in labels) >= len(labels)
+        if kind == "values" or len(numeric) == len(distinct) or (kind == "auto" and mostly_numbers):
+            advice = 'If it is the name of a class, pass `kind="classes"`.'
+            value = {c: self._number(first_lines[c], column, c, decimal, advice) for c in distinct}
+            return np.array([value[cell] for _, cell in labels])
+        value = {cell: " ".join(unicodedata.normalize("NFC", cell).split()) for cell in distinct}
+        spellings: dict[str, str] = {}
+        for cell, label in value.items():
+            line = first_lines[cell]
+            if not cell:
+                self._refuse(line, column, "is empty. Fill it in, or delete the row.")
+            if "\n" in cell or "\r" in cell:
+                self._refuse(line, column, "runs over several lines. Is a quote left open?")
+            doubt = None
+            if is_missing(cell):
+                doubt = "which marks a missing value"
+            elif cell in numeric:
+                doubt = "a number among names"
+            elif (other := spellings.setdefault(label.casefold(), label)) != label:
+                doubt = f"but an earlier line has {_show(other)}"
+            elif line == labels[-1][0] and fold(label).rstrip(":") in _SUMMARIES:
+                doubt = "so the line seems to sum up the others"
+            if doubt and kind == "auto":
+                advice = 'Correct it, or pass `kind="classes"` to keep it as a class.'
+                self._refuse(line, column, f"is {_show(cell)}, {doubt}. {advice}")
+        return np.array([value[cell] for _, cell in labels], np.dtypes.StringDType())
+
+    def _refuse(self, line: int, column: int, problem: str) -> NoReturn:
+        name = self.layout.header and self.layout.header.cell(column)
+        place = f"Line {line}, column {column + 1}" + (f" ({_show(name)})" if name else "")
+        raise ValueError(f"{place} {problem}")
+
+
+def _show(cell: str) -> str:
+    return repr(cell if len(cell) <= 40 else cell[:37] + "...")

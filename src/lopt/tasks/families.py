@@ -1,0 +1,222 @@
+"""Families that vary any task or family: each draws one of its tasks, then changes it."""
+
+import abc
+import itertools
+from collections.abc import Sequence
+from typing import Any, final
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import jax.random as jr
+from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree, Shaped
+
+from lopt.tasks.base import AbstractTask, AbstractTaskFamily
+from lopt.tasks.networks import ActivationName, activation_named
+from lopt.tasks.ranges import as_range, log_uniform
+from lopt.tasks.supervised import check_activation
+
+
+@final
+class SampledInitScale(AbstractTaskFamily):
+    """Multiplies all the initial parameters by one factor, drawn log-uniformly for each task.
+
+    **Arguments:**
+
+    - `tasks`: The task or family to vary.
+    - `scale`: The factor's range `(low, high)`, or a fixed factor.
+    """
+
+    tasks: AbstractTaskFamily
+    scale: tuple[float, float] = eqx.field(static=True)
+
+    def __init__(self, tasks: AbstractTaskFamily, scale: float | Sequence[float] = (0.3, 3.0)):
+        self.tasks = _as_family(tasks)
+        self.scale = as_range("scale", scale)
+
+    def sample(self, key: PRNGKeyArray) -> AbstractTask:
+        task_key, key = jr.split(key)
+        return ScaledInitTask(self.tasks.sample(task_key), log_uniform(key, self.scale))
+
+
+@final
+class SampledActivation(AbstractTaskFamily):
+    """Draws each task's activation function. Every choice is computed, and one is kept.
+
+    **Arguments:**
+
+    - `tasks`: A task or family whose model has a field `activation`, as `eqx.nn.MLP` and the
+        built-in networks do. The draw takes its place whenever the task applies the model.
+    - `activations`: The names of functions in `jax.nn`, all equally likely.
+    """
+
+    tasks: AbstractTaskFamily
+    activations: tuple[ActivationName, ...] = eqx.field(static=True)
+
+    def __init__(
+        self,
+        tasks: AbstractTaskFamily,
+        activations: Sequence[ActivationName] = ("relu", "tanh", "silu"),
+    ):
+        if isinstance(activations, str) or not activations:
+            raise ValueError(f"`activations` must list at least one name, got {activations!r}.")
+        for activation in activations:
+            check_activation("activations", activation)
+        self.tasks = _as_family(tasks)
+        self.activations = tuple(activations)
+        model = _model_shapes(tasks)
+        if not callable(getattr(model, "activation", None)):
+            raise ValueError(
+                "SampledActivation needs a model with a field `activation`, but that of `tasks` "
+                f"({type(tasks).__name__}) has none."
+            )
+
+    def sample(self, key: PRNGKeyArray) -> AbstractTask:
+        task_key, key = jr.split(key)
+        index = jr.randint(key, (), 0, len(self.activations), jnp.int32)
+        return ActivationTask(self.tasks.sample(task_key), index, self.activations)
+
+
+@final
+class Rescaled(AbstractTaskFamily):
+    """Hands the optimizer θ/c in place of the parameters θ, with c drawn log-uniformly.
+
+    The model computes the same function and starts at the same loss, but its gradients are c times
+    as large and it needs steps 1/c the size. Meta-training on such tasks keeps an optimizer from
+    learning one fixed scale.
+
+    **Arguments:**
+
+    - `tasks`: The task or family to vary.
+    - `scale`: The range `(low, high)` of c, or a fixed c.
+    - `per_tensor`: Whether each array of parameters draws a c of its own.
+    """
+
+    tasks: AbstractTaskFamily
+    scale: tuple[float, float] = eqx.field(static=True)
+    per_tensor: bool = eqx.field(static=True)
+
+    def __init__(
+        self,
+        tasks: AbstractTaskFamily,
+        scale: float | Sequence[float] = (1e-3, 1e3),
+        *,
+        per_tensor: bool = False,
+    ):
+        self.tasks = _as_family(tasks)
+        self.scale = as_range("scale", scale)
+        self.per_tensor = per_tensor
+
+    def sample(self, key: PRNGKeyArray) -> AbstractTask:
+        task_key, key = jr.split(key)
+        # There are no more arrays of parameters than leaves. Any factors left over go unused.
+        shape = (len(jax.tree.leaves(_model_shapes(self.tasks))),) if self.per_tensor else ()
+        return RescaledTask(self.tasks.sample(task_key), log_uniform(key, self.scale, shape))
+
+
+class AbstractWrapper(AbstractTask):
+    """A task that defers to another, after turning its own model into that task's."""
+
+    task: eqx.AbstractVar[AbstractTask]
+
+    @abc.abstractmethod
+    def unwrap(self, model: PyTree) -> PyTree:
+        """The model of `self.task` that `model` stands for."""
+
+    def loss(self, model: PyTree, batch: PyTree, key: PRNGKeyArray) -> Float[Array, ""]:
+        return self.task.loss(self.unwrap(model), batch, key)
+
+    def batch(self, key: PRNGKeyArray, split: str) -> PyTree:
+        return self.task.batch(key, split)
+
+    def normalise(self, loss: Float[Array, ""]) -> Float[Array, ""]:
+        return self.task.normalise(loss)
+
+    def init_state(self, model: PyTree) -> PyTree:
+        return self.task.init_state(self.unwrap(model))
+
+    def forward(
+        self,
+        model: PyTree,
+        state: PyTree,
+        batch: PyTree,
+        key: PRNGKeyArray,
+        *,
+        step: Int[Array, ""],
+        inference: bool,
+    ) -> tuple[Float[Array, ""], PyTree, dict[str, Shaped[Array, ""]]]:
+        model = self.unwrap(model)
+        return self.task.forward(model, state, batch, key, step=step, inference=inference)
+
+    def predict(self, model: PyTree, batch: PyTree, key: PRNGKeyArray) -> Any:
+        return self.task.predict(self.unwrap(model), batch, key)
+
+    def has_predict(self) -> bool:
+        return self.task.has_predict()
+
+
+@final
+class ScaledInitTask(AbstractWrapper):
+    """One draw from `SampledInitScale`."""
+
+    task: AbstractTask
+    scale: Float[Array, ""]
+
+    def init(self, key: PRNGKeyArray) -> PyTree:
+        return _multiply(self.task.init(key), self.scale)
+
+    def unwrap(self, model: PyTree) -> PyTree:
+        return model
+
+
+@final
+class ActivationTask(AbstractWrapper):
+    """One draw from `SampledActivation`."""
+
+    task: AbstractTask
+    index: Int[Array, ""]
+    activations: tuple[ActivationName, ...] = eqx.field(static=True)
+
+    def init(self, key: PRNGKeyArray) -> PyTree:
+        return self.task.init(key)
+
+    def unwrap(self, model: PyTree) -> PyTree:
+        def activation(x: Array) -> Array:
+            choices = [activation_named(name)(x) for name in self.activations]
+            return jax.lax.select_n(self.index, *choices)
+
+        return eqx.tree_at(lambda model: model.activation, model, activation)
+
+
+@final
+class RescaledTask(AbstractWrapper):
+    """One draw from `Rescaled`."""
+
+    task: AbstractTask
+    scale: Float[Array, "*tensors"]
+
+    def init(self, key: PRNGKeyArray) -> PyTree:
+        return _multiply(self.task.init(key), 1 / self.scale)
+
+    def unwrap(self, model: PyTree) -> PyTree:
+        return _multiply(model, self.scale)
+
+
+def _multiply(model: PyTree, scale: Float[Array, "*tensors"]) -> PyTree:
+    """Scales the parameters, by one factor or one each. Initial state is no parameter."""
+    factors = iter(scale) if scale.ndim else itertools.repeat(scale)
+
+    def multiply(leaf: Any) -> Any:
+        return leaf * next(factors).astype(leaf.dtype) if eqx.is_inexact_array(leaf) else leaf
+
+    return jax.tree.map(multiply, model, is_leaf=lambda x: isinstance(x, eqx.nn.StateIndex))
+
+
+def _model_shapes(tasks: AbstractTaskFamily) -> PyTree:
+    return eqx.filter_eval_shape(lambda tasks: tasks.sample(jr.key(0)).init(jr.key(0)), tasks)
+
+
+def _as_family(tasks: object) -> AbstractTaskFamily:
+    if not isinstance(tasks, AbstractTaskFamily):
+        raise ValueError(f"`tasks` must be one task or family, got {type(tasks).__name__}.")
+    return tasks

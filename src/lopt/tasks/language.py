@@ -1,0 +1,142 @@
+"""Language models, which predict each character of a passage from those before it."""
+
+from typing import final
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
+
+from lopt.checks import check_count
+from lopt.datasets.dataset import Dataset
+from lopt.datasets.named import load
+from lopt.tasks.networks import GRU, ActivationName, Transformer
+from lopt.tasks.supervised import AbstractClassifier, Batch, check_activation, check_data
+
+
+class AbstractLanguageModel(AbstractClassifier):
+    """A task whose loss is the mean cross-entropy per character, in nats."""
+
+    width: eqx.AbstractVar[int]
+    depth: eqx.AbstractVar[int]
+    length: eqx.AbstractVar[int]
+
+    def __check_init__(self) -> None:
+        for name in ("width", "depth", "length"):
+            check_count(name, getattr(self, name))
+        check_data(self.data)
+        if self.data.input_shape or not jnp.issubdtype(self.data.x.dtype, jnp.integer):
+            raise ValueError(
+                f"{type(self).__name__} needs text. Make `data` with `lopt.datasets.from_text`."
+            )
+        shortest = min(size for size in self.data.sizes if size)
+        if self.length > shortest:
+            raise ValueError(
+                f"`length` is {self.length}, but a split of `data` has only {shortest} characters. "
+                "Use a longer text or a shorter `length`."
+            )
+
+    def batch(self, key: PRNGKeyArray, split: str) -> Batch:
+        return self.data.sample(key, self.batch_size, split, length=self.length)
+
+    def logits(
+        self, model: PyTree, state: None, x: Int[Array, "batch length"], inference: bool
+    ) -> tuple[Float[Array, "batch length vocabulary"], None]:
+        return jax.vmap(model)(x), state
+
+
+@final
+class CharTransformer(AbstractLanguageModel):
+    """A causal transformer with LayerNorm before each branch and learned positions.
+
+    **Arguments:**
+
+    - `data`: Text, from `from_text`. By default, `load("python-docs")`.
+    - `width`: The size of the residual stream. The dense layers are four times as wide.
+    - `depth`: The number of blocks.
+    - `heads`: Attention heads per block. It must divide `width`.
+    - `length`: Characters per passage.
+    - `batch_size`: Passages per step.
+    - `activation`: The name of a function in `jax.nn`.
+    """
+
+    data: Dataset
+    width: int = eqx.field(static=True)
+    depth: int = eqx.field(static=True)
+    heads: int = eqx.field(static=True)
+    length: int = eqx.field(static=True)
+    batch_size: int = eqx.field(static=True)
+    activation: ActivationName = eqx.field(static=True)
+
+    def __init__(
+        self,
+        data: Dataset | None = None,
+        *,
+        width: int = 32,
+        depth: int = 1,
+        heads: int = 2,
+        length: int = 32,
+        batch_size: int = 16,
+        activation: ActivationName = "gelu",
+    ):
+        check_count("width", width)
+        check_count("heads", heads)
+        if width % heads:
+            raise ValueError(f"`heads` must divide `width`, got {heads} and {width}.")
+        check_activation("activation", activation)
+        self.data = load("python-docs") if data is None else data
+        self.width = width
+        self.depth = depth
+        self.heads = heads
+        self.length = length
+        self.batch_size = batch_size
+        self.activation = activation
+
+    def init(self, key: PRNGKeyArray) -> Transformer:
+        return Transformer(
+            self.data.num_classes,
+            self.length,
+            width=self.width,
+            depth=self.depth,
+            heads=self.heads,
+            activation=self.activation,
+            key=key,
+        )
+
+
+@final
+class CharGRU(AbstractLanguageModel):
+    """A recurrent network of gated units.
+
+    **Arguments:**
+
+    - `data`: Text, from `from_text`. By default, `load("python-docs")`.
+    - `width`: The size of the embedding and of each hidden state.
+    - `depth`: The number of stacked GRUs.
+    - `length`: Characters per passage.
+    - `batch_size`: Passages per step.
+    """
+
+    data: Dataset
+    width: int = eqx.field(static=True)
+    depth: int = eqx.field(static=True)
+    length: int = eqx.field(static=True)
+    batch_size: int = eqx.field(static=True)
+
+    def __init__(
+        self,
+        data: Dataset | None = None,
+        *,
+        width: int = 32,
+        depth: int = 1,
+        length: int = 32,
+        batch_size: int = 16,
+    ):
+        self.data = load("python-docs") if data is None else data
+        self.width = width
+        self.depth = depth
+        self.length = length
+        self.batch_size = batch_size
+
+    def init(self, key: PRNGKeyArray) -> GRU:
+        return GRU(self.data.num_classes, width=self.width, depth=self.depth, key=key)

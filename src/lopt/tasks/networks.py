@@ -1,0 +1,197 @@
+"""The models of the built-in tasks. Each takes one example, and is made of Equinox's own layers."""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Literal, final
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import jax.random as jr
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+ActivationName = Literal["relu", "leaky_relu", "elu", "gelu", "silu", "tanh", "sigmoid"]
+BATCH_AXIS = "batch"
+
+
+def activation_named(name: str) -> Callable:
+    """The function in `jax.nn` that an `ActivationName` stands for."""
+    return getattr(jax.nn, name)
+
+
+@final
+class MLP(eqx.Module):
+    """Dense layers on a flattened input. `sizes` runs from the input to the output.
+
+    The activation follows every layer but the last and the one whose index is `linear_layer`.
+    """
+
+    layers: tuple[eqx.nn.Linear, ...]
+    activation: Callable
+    linear_layer: int | None = eqx.field(static=True)
+
+    def __init__(
+        self,
+        sizes: Sequence[int],
+        activation: str,
+        *,
+        linear_layer: int | None = None,
+        key: PRNGKeyArray,
+    ):
+        shapes = zip(itertools.pairwise(sizes), jr.split(key, len(sizes) - 1), strict=True)
+        self.layers = tuple(eqx.nn.Linear(*shape, key=key) for shape, key in shapes)
+        self.activation = activation_named(activation)
+        self.linear_layer = linear_layer
+
+    def __call__(self, x: Float[Array, "..."]) -> Float[Array, " out"]:
+        x = x.ravel()
+        for index, layer in enumerate(self.layers[:-1]):
+            x = layer(x) if index == self.linear_layer else self.activation(layer(x))
+        return self.layers[-1](x)
+
+
+@final
+class CNN(eqx.Module):
+    """Padded 3 by 3 convolutions, then a dense layer. BatchNorm needs a `vmap` on `BATCH_AXIS`."""
+
+    convolutions: tuple[eqx.nn.Conv2d, ...]
+    norms: tuple[eqx.nn.BatchNorm, ...]
+    head: eqx.nn.Linear
+    activation: Callable
+
+    def __init__(
+        self,
+        image_shape: Sequence[int],
+        channels: Sequence[int],
+        num_classes: int,
+        *,
+        stride: int,
+        batch_norm: bool,
+        activation: str,
+        key: PRNGKeyArray,
+    ):
+        head_key, *keys = jr.split(key, 1 + len(channels))
+        shapes = itertools.pairwise((image_shape[0], *channels))
+        # BatchNorm would cancel a bias, leaving it with a gradient of pure rounding error.
+        self.convolutions = tuple(
+            eqx.nn.Conv2d(*shape, 3, stride, padding=1, use_bias=not batch_norm, key=key)
+            for shape, key in zip(shapes, keys, strict=True)
+        )
+        self.norms = tuple(
+            eqx.nn.BatchNorm(size, BATCH_AXIS, momentum=0.9, mode="batch")
+            for size in (channels if batch_norm else ())
+        )
+        sides = [math.ceil(side / stride ** len(channels)) for side in image_shape[1:]]
+        self.head = eqx.nn.Linear(channels[-1] * math.prod(sides), num_classes, key=head_key)
+        self.activation = activation_named(activation)
+
+    def __call__(
+        self,
+        x: Float[Array, "*channels height width"],
+        state: eqx.nn.State | None = None,
+        inference: bool = False,
+    ) -> tuple[Float[Array, " classes"], eqx.nn.State | None]:
+        x = x.reshape(-1, *x.shape[-2:])
+        for convolution, norm in itertools.zip_longest(self.convolutions, self.norms):
+            x = convolution(x)
+            if norm is not None:
+                # BatchNorm raises a float to the power of its integer counter.
+                with jax.numpy_dtype_promotion("standard"):
+                    x, state = norm(x, state, inference=inference)
+            x = self.activation(x)
+        return self.head(x.ravel()), state
+
+
+@final
+class TransformerBlock(eqx.Module):
+    """Causal attention, then a dense network, each behind a LayerNorm and added to its input."""
+
+    attention_norm: eqx.nn.LayerNorm
+    attention: eqx.nn.MultiheadAttention
+    dense_norm: eqx.nn.LayerNorm
+    up: eqx.nn.Linear
+    down: eqx.nn.Linear
+
+    def __init__(self, width: int, heads: int, *, key: PRNGKeyArray):
+        attention_key, up_key, down_key = jr.split(key, 3)
+        self.attention_norm = eqx.nn.LayerNorm(width)
+        self.attention = eqx.nn.MultiheadAttention(heads, width, key=attention_key)
+        self.dense_norm = eqx.nn.LayerNorm(width)
+        self.up = eqx.nn.Linear(width, 4 * width, key=up_key)
+        self.down = eqx.nn.Linear(4 * width, width, key=down_key)
+
+    def __call__(
+        self, x: Float[Array, "length width"], activation: Callable
+    ) -> Float[Array, "length width"]:
+        normed = jax.vmap(self.attention_norm)(x)
+        x = x + self.attention(normed, normed, normed, mask=jnp.tri(len(x), dtype=bool))
+        return x + jax.vmap(lambda row: self.down(activation(self.up(self.dense_norm(row)))))(x)
+
+
+@final
+class Transformer(eqx.Module):
+    """A decoder with learned positions, whose output layer is not tied to its embedding."""
+
+    embedding: eqx.nn.Embedding
+    positions: eqx.nn.Embedding
+    blocks: tuple[TransformerBlock, ...]
+    norm: eqx.nn.LayerNorm
+    head: eqx.nn.Linear
+    activation: Callable
+
+    def __init__(
+        self,
+        vocabulary: int,
+        length: int,
+        *,
+        width: int,
+        depth: int,
+        heads: int,
+        activation: str,
+        key: PRNGKeyArray,
+    ):
+        embedding_key, positions_key, head_key, *keys = jr.split(key, 3 + depth)
+        self.embedding = eqx.nn.Embedding(vocabulary, width, key=embedding_key)
+        self.positions = eqx.nn.Embedding(length, width, key=positions_key)
+        self.blocks = tuple(TransformerBlock(width, heads, key=key) for key in keys)
+        self.norm = eqx.nn.LayerNorm(width)
+        self.head = eqx.nn.Linear(width, vocabulary, key=head_key)
+        self.activation = activation_named(activation)
+
+    def __call__(self, tokens: Int[Array, " length"]) -> Float[Array, "length vocabulary"]:
+        x = jax.vmap(self.embedding)(tokens) + jax.vmap(self.positions)(jnp.arange(len(tokens)))
+        for block in self.blocks:
+            x = block(x, self.activation)
+        return jax.vmap(self.head)(jax.vmap(self.norm)(x))
+
+
+@final
+class GRU(eqx.Module):
+    """Stacked GRUs between an embedding and an output layer, each starting from a zero state."""
+
+    embedding: eqx.nn.Embedding
+    cells: tuple[eqx.nn.GRUCell, ...]
+    head: eqx.nn.Linear
+
+    def __init__(self, vocabulary: int, *, width: int, depth: int, key: PRNGKeyArray):
+        embedding_key, head_key, *keys = jr.split(key, 2 + depth)
+        self.embedding = eqx.nn.Embedding(vocabulary, width, key=embedding_key)
+        self.cells = tuple(eqx.nn.GRUCell(width, width, key=key) for key in keys)
+        self.head = eqx.nn.Linear(width, vocabulary, key=head_key)
+
+    def __call__(self, tokens: Int[Array, " length"]) -> Float[Array, "length vocabulary"]:
+        x = jax.vmap(self.embedding)(tokens)
+        for cell in self.cells:
+            x = _hidden_states(cell, x)
+        return jax.vmap(self.head)(x)
+
+
+def _hidden_states(
+    cell: eqx.nn.GRUCell, inputs: Float[Array, "length width"]
+) -> Float[Array, "length width"]:
+    def step(hidden: Array, x: Array) -> tuple[Array, Array]:
+        hidden = cell(x, hidden)
+        return hidden, hidden
+
+    return jax.lax.scan(step, jnp.zeros_like(inputs[0]), inputs)[1]
