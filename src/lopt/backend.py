@@ -39,15 +39,15 @@ def on_cpu() -> bool:
     return jax.default_backend() == "cpu"
 
 
-def problems_at_once(num_problems: int, state_bytes: int) -> int:
+def problems_at_once(num_problems: int, state_bytes: int | None) -> int:
     """How many of a device's problems to vectorise; the blocks run one after another.
 
     An accelerator wants them all at once. A CPU core wants as many as keep its cache warm, which
-    for all but the smallest problems is one.
+    for all but the smallest problems is one. `state_bytes` is one problem's size, if it is known.
     """
     if not on_cpu():
         return num_problems
-    fit = min(num_problems, max(1, 2**14 // max(1, state_bytes)))
+    fit = min(num_problems, max(1, 2**14 // state_bytes)) if state_bytes else 1
     return next(size for size in range(fit, 0, -1) if num_problems % size == 0)
 
 

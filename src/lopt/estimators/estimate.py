@@ -1,0 +1,90 @@
+"""What an estimator produces."""
+
+from collections.abc import Sequence
+from typing import final
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int, PyTree
+
+
+@final
+class Trace(eqx.Module):
+    """Every step that went into an estimate.
+
+    **Attributes:**
+
+    - `losses`: The plus and the minus member's for the ES family; backprop has one member.
+    - `steps`: Each step's number within its episode, from 0. Past the end of a full episode it is
+        -1, and the loss is NaN.
+    - `ends`: Whether the step was its episode's last.
+    """
+
+    losses: Float[Array, "*problems steps members"]
+    steps: Int[Array, "*problems steps"]
+    ends: Bool[Array, "*problems steps"]
+
+
+@final
+class Estimate(eqx.Module):
+    """An estimate of the meta-gradient. It holds no inner state, so it is cheap to send.
+
+    **Attributes:**
+
+    - `grad`: Shaped like `meta`, with `None` for the leaves that are not trained.
+    - `loss`: The mean loss per step, or the meta-loss of full episodes. NaN if nothing counted.
+    - `weight`: The number of problems that counted.
+    - `metrics`: Scalars by name. Integers are counts, and floats are means.
+    - `trace`: The `Trace`, from an estimator built with `trace=True`.
+    """
+
+    grad: PyTree
+    loss: Float[Array, "*batch"] = eqx.field(converter=jnp.asarray)
+    weight: Float[Array, "*batch"] = eqx.field(converter=lambda x: jnp.asarray(x, jnp.float32))
+    metrics: dict[str, Array] = eqx.field(default_factory=dict)
+    trace: Trace | None = None
+
+    @staticmethod
+    def combine(estimates: Sequence["Estimate"]) -> "Estimate":
+        """Averages estimates by weight, and adds up their counts. Traces are dropped.
+
+        An estimate that is not finite is left out.
+        """
+        if not estimates:
+            raise ValueError("`estimates` is empty: there is nothing to combine.")
+        if len({jax.tree.structure(estimate.grad) for estimate in estimates}) > 1:
+            raise ValueError("The estimates are of different metas, or different `trainable`.")
+        weights = [jnp.where(all_finite((e.grad, e.loss)), e.weight, 0) for e in estimates]
+
+        def mean_grad(*grads: Array) -> Array:
+            return _mean(grads, weights, empty=0)
+
+        def merge(name: str) -> Array:
+            having = [i for i, estimate in enumerate(estimates) if name in estimate.metrics]
+            values = [jnp.asarray(estimates[i].metrics[name]) for i in having]
+            if jnp.issubdtype(values[0].dtype, jnp.inexact):
+                return _mean(values, [weights[i] for i in having], empty=jnp.nan)
+            return jnp.sum(jnp.stack(values), axis=0)
+
+        names = sorted({name for estimate in estimates for name in estimate.metrics})
+        return Estimate(
+            grad=jax.tree.map(mean_grad, *[estimate.grad for estimate in estimates]),
+            loss=_mean([estimate.loss for estimate in estimates], weights, empty=jnp.nan),
+            weight=sum(weights),
+            metrics={name: merge(name) for name in names},
+        )
+
+
+def all_finite(tree: PyTree) -> Bool[Array, ""]:
+    """Whether no array of a pytree holds a NaN or an infinity."""
+    return jnp.all(jnp.stack([jnp.all(jnp.isfinite(leaf)) for leaf in jax.tree.leaves(tree)]))
+
+
+def _mean(values: Sequence[Array], weights: Sequence[Array], empty: float) -> Array:
+    total, dtype = sum(weights), values[0].dtype
+    terms = [
+        jnp.where(weight > 0, (weight / total).astype(dtype) * value.astype(dtype), 0)
+        for value, weight in zip(values, weights, strict=True)
+    ]
+    return jnp.where(total > 0, sum(terms), empty)

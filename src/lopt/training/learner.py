@@ -1,0 +1,107 @@
+"""The half of an outer step that turns estimates into an update of `meta`."""
+
+from collections.abc import Sequence
+from typing import final
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import optax
+from jax import lax
+from jaxtyping import Array, Int, PyTree
+
+from lopt.checks import check_positive
+from lopt.estimators.estimate import Estimate, all_finite
+from lopt.estimators.system import select
+from lopt.estimators.trainable import norm, partition, trainable_mask
+
+
+@final
+class LearnerState(eqx.Module):
+    """`meta` and the outer optimizer's state, after `step` outer steps."""
+
+    meta: PyTree
+    outer_state: PyTree
+    step: Int[Array, ""]
+
+
+@final
+class Learner(eqx.Module):
+    """Updates `meta` from estimates, wherever they were made.
+
+    **Arguments:**
+
+    - `outer_optimizer`: An optax optimizer. Chain optax's clipping into it to clip the estimates.
+    - `trainable`: An Equinox filter spec for the leaves of `meta` to train. By default, all its
+        floating-point arrays.
+    - `l2`: Adds `l2` times the norm (not its square) of the trained leaves to the objective.
+    """
+
+    outer_optimizer: optax.GradientTransformation = eqx.field(static=True)
+    trainable: PyTree
+    l2: float = eqx.field(static=True)
+
+    def __init__(
+        self,
+        outer_optimizer: optax.GradientTransformation,
+        *,
+        trainable: PyTree = None,
+        l2: float = 0.0,
+    ):
+        if not isinstance(outer_optimizer, optax.GradientTransformation):
+            raise ValueError(
+                "`outer_optimizer` must be an optax optimizer, such as `optax.adam(1e-3)`, "
+                f"got a {type(outer_optimizer).__name__}."
+            )
+        check_positive("l2", l2, or_zero=True)
+        self.outer_optimizer, self.trainable, self.l2 = outer_optimizer, trainable, l2
+
+    def init(self, meta: PyTree) -> LearnerState:
+        """Makes the state that precedes the first update."""
+        weights, frozen = partition(meta, trainable_mask(meta, self.trainable))
+        weights = _strongly_typed(weights)
+        outer_state = _strongly_typed(self.outer_optimizer.init(weights))
+        return LearnerState(eqx.combine(weights, frozen), outer_state, jnp.zeros((), jnp.int32))
+
+    @eqx.filter_jit
+    def update(self, state: LearnerState, estimates: Sequence[Estimate]) -> LearnerState:
+        """Takes one step along the estimates' weighted mean.
+
+        Estimates that are not finite are left out. If that leaves none, or the step would make
+        `meta` non-finite, only `step` changes.
+        """
+        estimate = Estimate.combine(estimates)
+        weights, frozen = partition(state.meta, trainable_mask(state.meta, self.trainable))
+        grad = _of_weights(estimate.grad, weights)
+        if self.l2:
+            size = norm(weights)
+            pull = jnp.where(size > 0, self.l2 / size, 0)
+            grad = jax.tree.map(lambda g, w: g + pull.astype(w.dtype) * w, grad, weights)
+        updates, outer_state = optax.with_extra_args_support(self.outer_optimizer).update(
+            grad, state.outer_state, weights, value=estimate.loss
+        )
+        updated = optax.apply_updates(weights, updates)
+        # A finite gradient whose square overflows would leave Adam's moments infinite for good.
+        sound = (estimate.weight > 0) & all_finite((norm(grad), updated))
+        weights, outer_state = select(sound, (updated, outer_state), (weights, state.outer_state))
+        return LearnerState(eqx.combine(weights, frozen), outer_state, state.step + 1)
+
+
+def _strongly_typed(tree: PyTree) -> PyTree:
+    """A weakly typed array would change type in the first update, and force a second trace."""
+    return jax.tree.map(lambda x: lax.convert_element_type(x, jnp.result_type(x)), tree)
+
+
+def _of_weights(grad: PyTree, weights: PyTree) -> PyTree:
+    """The part of `grad` that is trained: an estimator may have been given more to train."""
+    given = dict(jax.tree.leaves_with_path(grad))
+
+    def find(path: tuple[object, ...], weight: Array) -> Array:
+        if path not in given or given[path].shape != weight.shape:
+            raise ValueError(
+                f"The estimates have no gradient for `meta{jax.tree_util.keystr(path)}`. "
+                "Give the estimators the learner's `meta` and `trainable`."
+            )
+        return given[path].astype(weight.dtype)
+
+    return jax.tree.map_with_path(find, weights)

@@ -1,0 +1,171 @@
+"""One outer step as one compiled program."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import final
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import jax.random as jr
+import optax
+from jax import lax
+from jax.sharding import Mesh, Sharding
+from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree, UInt32
+
+from lopt.estimators.base import AbstractEstimator, ProblemsState
+from lopt.estimators.estimate import Estimate
+from lopt.estimators.trainable import norm
+from lopt.mesh import by_problem, make_mesh, place, replicate, replicated, use_mesh
+from lopt.training.learner import Learner, LearnerState
+
+
+@final
+class TrainerState(eqx.Module):
+    """All of meta-training after `step` outer steps. `eqx.tree_serialise_leaves` saves it whole.
+
+    **Attributes:**
+
+    - `meta`: What is being learned.
+    - `outer_state`: The outer optimizer's state.
+    - `estimator_states`, `best_losses`: One for each estimator.
+    - `step`: The number of outer steps taken.
+    - `key`: The run's key, as key data.
+    """
+
+    meta: PyTree
+    outer_state: PyTree
+    estimator_states: tuple[PyTree, ...]
+    best_losses: Float[Array, " estimators"]
+    step: Int[Array, ""]
+    key: UInt32[Array, "2"]
+
+
+@final
+class Trainer(eqx.Module):
+    """Meta-trains `meta` on the weighted mean of several estimators.
+
+    Problems are sharded over the devices, `meta` and the data are replicated, and only the
+    estimates are exchanged. One seed gives one result on any number of devices, up to rounding.
+
+    **Arguments:**
+
+    - `estimators`: One, a list, or a dictionary whose keys name them in the metrics.
+    - `outer_optimizer`, `trainable`, `l2`: As for `Learner`.
+    - `mesh`: The devices to use, along all its axes. By default, every device there is.
+    """
+
+    estimators: tuple[AbstractEstimator, ...]
+    learner: Learner
+    names: tuple[str, ...] = eqx.field(static=True)
+    mesh: Mesh = eqx.field(static=True)
+
+    def __init__(
+        self,
+        estimators: AbstractEstimator
+        | Sequence[AbstractEstimator]
+        | Mapping[str, AbstractEstimator],
+        outer_optimizer: optax.GradientTransformation,
+        mesh: Mesh | None = None,
+        *,
+        trainable: PyTree = None,
+        l2: float = 0.0,
+    ):
+        if not isinstance(estimators, Mapping):
+            listed = estimators if isinstance(estimators, Sequence) else [estimators]
+            estimators = {str(index): estimator for index, estimator in enumerate(listed)}
+        if not estimators or not all(isinstance(e, AbstractEstimator) for e in estimators.values()):
+            kinds = [type(estimator).__name__ for estimator in estimators.values()]
+            raise ValueError(f"`estimators` must be one or more estimators, got {kinds}.")
+        self.learner = Learner(outer_optimizer, trainable=trainable, l2=l2)
+        self.mesh = make_mesh(jax.devices() if mesh is None else list(mesh.devices.flat))
+        self.names = tuple(estimators)
+        # Placed now, or the data would be sent to each device again at every step.
+        self.estimators = replicate(tuple(estimators.values()), self.mesh)
+
+    def init(self, meta: PyTree, key: PRNGKeyArray) -> TrainerState:
+        """Makes the state that precedes the first step, laid out over the mesh."""
+        seed = jr.key_data(key) if jnp.issubdtype(key.dtype, jax.dtypes.prng_key) else key
+        return self._init(*replicate((meta, seed), self.mesh))
+
+    @eqx.filter_jit
+    def step(self, state: TrainerState) -> tuple[TrainerState, dict[str, Array]]:
+        """Takes one outer step, leaving `state` usable.
+
+        **Returns:**
+
+        The next state, and scalar metrics. `loss`, `grad_norm`, `weight` and the estimates' own
+        metrics are there for the whole step, and as `NAME/loss` and so on for each estimator, with
+        its `NAME/best_loss` so far. Estimators given in a list are named by their index.
+        """
+        state = self._lay_out(state, lax.with_sharding_constraint)
+        estimates, estimator_states = [], []
+        with use_mesh(self.mesh):
+            for index, estimator in enumerate(self.estimators):
+                key = jr.fold_in(jr.fold_in(_wrap(state.key), index), state.step)
+                estimate, estimator_state = estimator.estimate(
+                    state.meta, state.estimator_states[index], state.step, key
+                )
+                estimates.append(estimate)
+                estimator_states.append(estimator_state)
+        learned = self.learner.update(
+            LearnerState(state.meta, state.outer_state, state.step), estimates
+        )
+
+        losses = jnp.stack([estimate.loss.astype(jnp.float32) for estimate in estimates])
+        best = jnp.fmin(state.best_losses, losses)
+        metrics = _metrics(Estimate.combine(estimates))
+        for index, name in enumerate(self.names):
+            own = _metrics(estimates[index]) | {"best_loss": best[index]}
+            metrics |= {f"{name}/{metric}": value for metric, value in own.items()}
+        state = TrainerState(
+            learned.meta,
+            learned.outer_state,
+            tuple(estimator_states),
+            best,
+            learned.step,
+            state.key,
+        )
+        return (
+            self._lay_out(state, lax.with_sharding_constraint),
+            lax.with_sharding_constraint(metrics, replicated(self.mesh)),
+        )
+
+    def shard(self, state: TrainerState) -> TrainerState:
+        """Lays out a state, such as one just loaded from disk, over this trainer's mesh."""
+        return self._lay_out(state, place)
+
+    @eqx.filter_jit
+    def _init(self, meta: PyTree, seed: Array) -> TrainerState:
+        run_seed, init_seed = jr.bits(jr.wrap_key_data(seed), (2, 2), jnp.uint32)
+        learned = self.learner.init(meta)
+        estimator_states = tuple(
+            estimator.init(
+                learned.meta, jr.fold_in(_wrap(init_seed), index), trainable=self.learner.trainable
+            )
+            for index, estimator in enumerate(self.estimators)
+        )
+        best = jnp.full(len(self.estimators), jnp.inf, jnp.float32)
+        state = TrainerState(
+            learned.meta, learned.outer_state, estimator_states, best, learned.step, run_seed
+        )
+        return self._lay_out(state, lax.with_sharding_constraint)
+
+    def _lay_out(
+        self, state: TrainerState, put: Callable[[Array, Sharding], Array]
+    ) -> TrainerState:
+        def lay_out(node: PyTree) -> PyTree:
+            if isinstance(node, ProblemsState):
+                rows = jax.tree.map(lambda x: put(x, by_problem(self.mesh, len(x))), node.problems)
+                return ProblemsState(rows, lay_out(node.seed), node.mask)
+            return put(node, replicated(self.mesh)) if eqx.is_array(node) else node
+
+        return jax.tree.map(lay_out, state, is_leaf=lambda node: isinstance(node, ProblemsState))
+
+
+def _wrap(seed: Array) -> PRNGKeyArray:
+    return jr.wrap_key_data(seed, impl="threefry2x32")
+
+
+def _metrics(estimate: Estimate) -> dict[str, Array]:
+    whole = {"loss": estimate.loss, "grad_norm": norm(estimate.grad), "weight": estimate.weight}
+    return estimate.metrics | whole

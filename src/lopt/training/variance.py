@@ -1,0 +1,108 @@
+"""Measures how noisy an estimator is, before a long run depends on it."""
+
+import math
+from typing import final
+
+import equinox as eqx
+import jax.numpy as jnp
+import jax.random as jr
+import numpy as np
+import optax
+from jaxtyping import PRNGKeyArray, PyTree
+
+from lopt.checks import check_count
+from lopt.estimators.base import AbstractEstimator
+from lopt.estimators.trainable import ravel
+from lopt.estimators.windows import AbstractWindowEstimator
+from lopt.training.trainer import Trainer
+
+
+@final
+class GradientVariance(eqx.Module):
+    """What `gradient_variance` returns. Variances are summed over all meta-parameters.
+
+    **Attributes:**
+
+    - `mean`: The mean estimate, shaped like `Estimate.grad`.
+    - `variance`: The variance of one call's estimate. It falls as 1 / `num_tasks`.
+    - `standard_error`: The norm of the error to expect in `mean`.
+    - `signal_to_noise`: The squared norm of the true mean over `variance`. Its inverse is about the
+        number of calls that it takes for the signal to outweigh the noise.
+    - `diverged`: How many problems diverged in a call, on average.
+    """
+
+    mean: PyTree
+    variance: float
+    standard_error: float
+    signal_to_noise: float
+    diverged: float
+
+
+def gradient_variance(
+    estimator: AbstractEstimator,
+    meta: PyTree,
+    *,
+    key: PRNGKeyArray,
+    num_runs: int = 8,
+    num_calls: int = 16,
+    burn_in: int | None = None,
+    trainable: PyTree = None,
+) -> GradientVariance:
+    """Calls an estimator many times at a fixed `meta`, to choose `sigma`, `window` and `num_tasks`.
+
+    **Arguments:**
+
+    - `num_runs`: How many independent runs to make. Calls within a run are correlated, so the
+        standard error comes from the spread between runs.
+    - `num_calls`: The calls measured in each run.
+    - `burn_in`: The calls discarded before those. By default, enough for the longest episode.
+    - `trainable`: As for `Trainer`.
+    """
+    check_count("num_runs", num_runs, minimum=2)
+    check_count("num_calls", num_calls)
+    burn_in = _calls_per_episode(estimator) if burn_in is None else burn_in
+    check_count("burn_in", burn_in, minimum=0)
+    trainer = Trainer(estimator, _KEEP_GRADIENT, trainable=trainable)
+
+    runs, diverged, state = [], [], None
+    for run_key in jr.split(key, num_runs):
+        state, grads = trainer.init(meta, run_key), []
+        for call in range(burn_in + num_calls):
+            before = state.outer_state[0]
+            state, metrics = trainer.step(state)
+            if call >= burn_in:
+                diverged.append(float(metrics.get("diverged", 0)))
+                if state.outer_state[0] > before:
+                    grads.append(np.asarray(ravel(state.outer_state[1])[0], np.float64))
+        if not grads:
+            raise ValueError(f"All {num_calls} calls of a run diverged at this `meta`.")
+        runs.append(np.stack(grads))
+    assert state is not None
+
+    everything = np.concatenate(runs)
+    mean = everything.mean(axis=0)
+    squared_error = np.var([run.mean(axis=0) for run in runs], axis=0, ddof=1).sum() / num_runs
+    # The spread about the measured mean leaves out that mean's own error.
+    variance = float(everything.var(axis=0).sum() + squared_error)
+    signal = max(0.0, float(mean @ mean - squared_error))
+    like, unravel = ravel(state.outer_state[1])
+    return GradientVariance(
+        mean=unravel(jnp.asarray(mean, like.dtype)),
+        variance=variance,
+        standard_error=math.sqrt(squared_error),
+        signal_to_noise=signal / variance if variance else math.inf,
+        diverged=float(np.mean(diverged)),
+    )
+
+
+def _calls_per_episode(estimator: AbstractEstimator) -> int:
+    if not isinstance(estimator, AbstractWindowEstimator):
+        return 0
+    return math.ceil((estimator.unroll.schedule.max_length or 0) / estimator.window)
+
+
+# An outer optimizer that leaves `meta` alone, and keeps a count of its gradients and the last one.
+_KEEP_GRADIENT = optax.GradientTransformation(
+    lambda params: (jnp.zeros((), jnp.int32), optax.tree.zeros_like(params)),
+    lambda updates, state, params=None: (optax.tree.zeros_like(updates), (state[0] + 1, updates)),  # pyright: ignore[reportIndexIssue, reportOperatorIssue]
+)

@@ -1,0 +1,107 @@
+"""The unroll in which `meta` is an optimizer."""
+
+from typing import Literal, final
+
+import equinox as eqx
+import jax.numpy as jnp
+import jax.random as jr
+import optax
+from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
+
+from lopt.checks import check_choice, suggest
+from lopt.optimizers.base import AbstractOptimizer
+from lopt.optimizers.optax_bridge import FromOptax
+from lopt.tasks.base import AbstractTask, AbstractTaskFamily
+from lopt.unrolls import descent
+from lopt.unrolls.base import AbstractUnroll, Scalars
+from lopt.unrolls.descent import DescentState
+from lopt.unrolls.schedules import AbstractTruncationSchedule
+
+
+@final
+class InnerTraining(AbstractUnroll):
+    """`meta` is an optimizer, and an episode trains a sampled task with it.
+
+    A step is scored by its training loss, then by the task's `normalise`. The metrics of the task's
+    `forward` and of the optimizer's `metrics` are reported as `task/NAME` and `optimizer/NAME`.
+
+    **Arguments:**
+
+    - `tasks`: A task, or a family of them.
+    - `schedule`: The lengths of the episodes.
+    - `split`: Score by the loss after the update instead, on a fresh batch of this split.
+    - `metric`: Score by this metric of the task's `forward`, in place of the loss. Backprop needs
+        one that is differentiable, which accuracy is not.
+    - `maximise`: Whether more of `metric` is better, which makes the score one minus the metric.
+        By default, true of `"accuracy"` alone.
+    """
+
+    tasks: AbstractTaskFamily
+    schedule: AbstractTruncationSchedule
+    split: str | None = eqx.field(static=True)
+    metric: str | None = eqx.field(static=True)
+    maximise: bool = eqx.field(static=True)
+
+    def __init__(
+        self,
+        tasks: AbstractTaskFamily,
+        schedule: AbstractTruncationSchedule,
+        split: Literal["train", "valid", "test"] | None = None,
+        metric: str | None = None,
+        *,
+        maximise: bool | None = None,
+    ):
+        if not isinstance(tasks, AbstractTaskFamily):
+            raise ValueError(
+                f"`tasks` must be one task or task family, got a {type(tasks).__name__}. "
+                "To train on several, give each an estimator of its own."
+            )
+        if maximise and metric is None:
+            raise ValueError("`maximise` needs a `metric`: a loss is always minimised.")
+        self.tasks, self.schedule, self.split, self.metric = tasks, schedule, split, metric
+        self.maximise = metric == "accuracy" if maximise is None else maximise
+
+    def __check_init__(self) -> None:
+        if self.split is not None:
+            check_choice("split", self.split, ["train", "valid", "test"])
+        if self.metric is not None:
+            eqx.filter_eval_shape(self._try_a_step)
+
+    def sample(self, key: PRNGKeyArray) -> AbstractTask:
+        return self.tasks.sample(key)
+
+    def init(
+        self, meta: PyTree, problem: AbstractTask, length: Int[Array, ""] | None, key: PRNGKeyArray
+    ) -> DescentState:
+        if not isinstance(meta, AbstractOptimizer):
+            raise ValueError(
+                f"InnerTraining needs `meta` to be an AbstractOptimizer, got {type(meta).__name__}."
+            )
+        return descent.start(meta, problem, length, key)
+
+    def step(
+        self, meta: PyTree, problem: AbstractTask, state: DescentState, key: PRNGKeyArray
+    ) -> tuple[DescentState, Float[Array, ""], Scalars]:
+        key, score_key = (key, key) if self.split is None else jr.split(key)
+        state, loss, _, aux = descent.step(meta, problem, state, key)
+        healthy = jnp.isfinite(loss)
+        if self.split is not None:
+            loss, aux = descent.score(problem, state, self.split, score_key)
+        score = loss if self.metric is None else self._read_metric(aux)
+        # Neither a bounded metric nor a clipping `normalise` may hide a divergence.
+        score = jnp.where(healthy & jnp.isfinite(loss), problem.normalise(score), jnp.nan)
+        return state, score, descent.reports(meta, state, aux)
+
+    def _read_metric(self, aux: Scalars) -> Float[Array, ""]:
+        if self.metric not in aux:
+            raise ValueError(
+                f"`metric` is {self.metric!r}, which the task's `forward` does not return. "
+                + suggest(str(self.metric), aux)
+            )
+        value = jnp.asarray(aux[self.metric]).astype(jnp.float32)
+        return 1 - value if self.maximise else value
+
+    def _try_a_step(self) -> None:
+        key, optimizer = jr.key(0), FromOptax(optax.identity())
+        task = self.sample(key)
+        self.step(optimizer, task, self.init(optimizer, task, None, key), key)
