@@ -1,0 +1,6 @@
+"""Makes `python -m lopt` the `lopt` command."""
+
+from lopt.cli import main
+
+if __name__ == "__main__":
+    main()
