@@ -72,9 +72,8 @@ def find_layout(text: str, delimiter: str | None, header: bool | None, skip_line
     rows = _sample(text, delimiter, skip_lines)
     body = [row for row in rows if _has_number(row) and not _is_comment(row)]
     if not body:
-        raise ValueError(
-            f"It has no rows of numbers{f' in its first {rows[-1].line} lines' if rows else ''}."
-        )
+        where = f" in its first {rows[-1].line} lines" if len(rows) == _SAMPLE_ROWS else ""
+        raise ValueError(f"It has no rows of numbers{where}.")
     width = _usual_width(body)
     body = [row for row in body if len(row.cells) == width]
     numeric = [c for c in range(width) if 2 * sum(is_number(r.cell(c)) for r in body) >= len(body)]
@@ -113,14 +112,14 @@ def _find_delimiter(text: str, skip_lines: int) -> str:
         try:
             rows = _sample(text, delimiter, skip_lines)
         except ValueError:
-            return 0
+            return 0.0
         # Padding with tabs would otherwise turn "1,<tab>2" into the numbers "1," and "2".
         counts = [
             sum(is_number(cell) and cell[-1] != "," for cell in row.cells)
             for row in rows
             if len(row.cells) > 1
         ]
-        return sum(counts) / len(rows) if rows else 0
+        return sum(counts) / len(rows) if rows else 0.0
 
     scores = {delimiter: numbers_per_row(delimiter) for delimiter in _DELIMITERS}
     best = max(scores, key=scores.__getitem__)
@@ -147,16 +146,16 @@ def _is_title(row: Row, width: int) -> bool:
 def _find_header(rows: list[Row], body: list[Row], numeric: list[int]) -> Row | None:
     """The first row, above any data, that has a name over each column of numbers."""
     width, candidates = len(body[0].cells), []
-    labels = {cell for row in body for cell in row.cells if not is_missing(cell)}
+    seen = {entry for row in body for entry in enumerate(row.cells) if entry[1]}
     for row in rows:
         if row in body and all(is_number(row.cell(column)) for column in numeric):
             break
         # The index that pandas and R write has no name.
         named = [row.cell(column) for column in numeric if column or row.cell(0)]
         has_names = not any(is_number(cell) or not cell for cell in named)
-        is_data = all(map(is_missing, named or row.cells)) or (
-            row not in body and not labels.isdisjoint(row.cells)
-        )
+        # A single word could be a mistyped number. It is one if the row's label comes up again.
+        has_label = len(named) < 2 and not seen.isdisjoint(enumerate(row.cells))
+        is_data = has_label or all(map(is_missing, named or row.cells))
         if len(row.cells) >= width and has_names and not is_data:
             candidates.append(row)
     plain = [row for row in candidates if not _is_comment(row)]

@@ -81,7 +81,7 @@ def decode(content: bytes, encoding: str | None, fallback: str | None = None) ->
         line = content.count(b"\n", 0, error.start) + 1
         raise ValueError(
             f"Line {line} is not {name} text. If this is a text file, save it as UTF-8 or pass its "
-            '`encoding`, such as "cp1252".'
+            '`encoding`, such as "latin-1".'
         ) from None
     if "\0" in text:
         raise ValueError(

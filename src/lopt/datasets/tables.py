@@ -12,6 +12,7 @@ from lopt.checks import suggest
 from lopt.datasets.layout import Layout, Row, fold, is_missing, read_rows
 from lopt.datasets.numerals import is_number, parse, parse_all
 
+_EMPTY = "is empty. Fill it in, or delete the row."
 _LARGEST = float(np.finfo(np.float32).max)
 _SUMMARIES = {"total", "totals", "grand total", "sum", "mean", "average"}
 
@@ -72,15 +73,16 @@ class Table:
         columns = [self.layout.columns[index] for index in inputs]
         last = None if target is None else self.layout.columns[target]
         decimal = decimal or self._find_decimal(columns if last is None else [*columns, last])
-        numbers, labels = array.array("d"), []
+        numbers, cells, lines = array.array("d"), [], []
         for row in self._rows():
             numbers.extend(self._numbers(row, columns, decimal))
             if last is not None:
-                labels.append((row.line, row.cells[last]))
+                cells.append(row.cells[last])
+                lines.append(row.line)
         if not numbers:
             raise ValueError("It has a header and no rows.")
         x = np.frombuffer(numbers).reshape(-1, len(columns))
-        return x, None if last is None else self._targets(labels, last, decimal, kind)
+        return x, None if last is None else self._targets(cells, lines, last, decimal, kind)
 
     def _rows(self) -> Iterator[Row]:
         """The rows of data, each as wide as the table. Comments and repeated headers are not."""
@@ -126,7 +128,7 @@ class Table:
     def _numbers(self, row: Row, columns: list[int], decimal: str) -> list[float]:
         numbers = parse_all([row.cells[column] for column in columns], decimal)
         if numbers is None or max(numbers) > _LARGEST or min(numbers) < -_LARGEST:
-            advice = "Correct it, or leave the column out with `ignore`."
+            advice = "Correct it, or name the column in `target` or `ignore`."
             if row.line == self.layout.skip_lines + 1:
                 advice += " If the line is no row of data, pass `header=True` or `skip_lines`."
             return [self._number(row.line, c, row.cells[c], decimal, advice) for c in columns]
@@ -135,7 +137,7 @@ class Table:
     def _number(self, line: int, column: int, cell: str, decimal: str, advice: str) -> float:
         number = parse(cell, decimal)
         if not cell:
-            self._refuse(line, column, "is empty. Fill it in, or delete the row.")
+            self._refuse(line, column, _EMPTY)
         if number is None and is_number(cell):
             self._refuse(line, column, f"is {_show(cell)}, but the decimal mark is {decimal!r}.")
         if number is None:
@@ -145,37 +147,54 @@ class Table:
         return number
 
     def _targets(
-        self, labels: list[tuple[int, str]], column: int, decimal: str, kind: str
+        self, cells: list[str], lines: list[int], column: int, decimal: str, kind: str
     ) -> np.ndarray:
-        first_lines = {cell: line for line, cell in reversed(labels)}
-        distinct = sorted(first_lines, key=first_lines.__getitem__)
-        numeric = {cell for cell in distinct if is_number(cell)}
-        mostly_numbers = 2 * sum(cell in numeric for _, cell in labels) >= len(labels)
-        if kind == "values" or len(numeric) == len(distinct) or (kind == "auto" and mostly_numbers):
+        first_lines: dict[str, int] = {}
+        for cell, line in zip(cells, lines, strict=True):
+            first_lines.setdefault(cell, line)
+        numeric = {cell for cell in first_lines if is_number(cell)}
+        if kind == "auto":
+            # Quantities with units, such as "$12.50", have digits and seldom repeat.
+            with_digits = sum(any(map(str.isdigit, cell)) for cell in first_lines)
+            has_units = with_digits > max(5, len(cells) / 2)
+            as_numbers = has_units or 2 * sum(cell in numeric for cell in cells) >= len(cells)
+        else:
+            as_numbers = kind == "values" or len(numeric) == len(first_lines)
+        if as_numbers:
             advice = 'If it is the name of a class, pass `kind="classes"`.'
-            value = {c: self._number(first_lines[c], column, c, decimal, advice) for c in distinct}
-            return np.array([value[cell] for _, cell in labels])
-        value = {cell: " ".join(unicodedata.normalize("NFC", cell).split()) for cell in distinct}
+            numbers = {
+                c: self._number(n, column, c, decimal, advice) for c, n in first_lines.items()
+            }
+            return np.array([numbers[cell] for cell in cells])
+        labels = {cell: self._label(line, column, cell) for cell, line in first_lines.items()}
+        if kind == "auto":
+            self._check_labels({labels[c]: n for c, n in first_lines.items()}, column, lines[-1])
+        return np.array([labels[cell] for cell in cells], np.dtypes.StringDType())
+
+    def _label(self, line: int, column: int, cell: str) -> str:
+        if not cell:
+            self._refuse(line, column, _EMPTY)
+        if "\n" in cell or "\r" in cell:
+            self._refuse(line, column, "runs over several lines. Is a quote left open?")
+        return " ".join(unicodedata.normalize("NFC", cell).split())
+
+    def _check_labels(self, first_lines: dict[str, int], column: int, last_line: int) -> None:
+        """Refuses a label that is more likely a slip than a class of its own."""
         spellings: dict[str, str] = {}
-        for cell, label in value.items():
-            line = first_lines[cell]
-            if not cell:
-                self._refuse(line, column, "is empty. Fill it in, or delete the row.")
-            if "\n" in cell or "\r" in cell:
-                self._refuse(line, column, "runs over several lines. Is a quote left open?")
-            doubt = None
-            if is_missing(cell):
+        for label, line in first_lines.items():
+            plain = fold(label).strip(" .,;:*'\"\u200b\ufeff")
+            if is_missing(label):
                 doubt = "which marks a missing value"
-            elif cell in numeric:
+            elif is_number(label):
                 doubt = "a number among names"
-            elif (other := spellings.setdefault(label.casefold(), label)) != label:
-                doubt = f"but an earlier line has {_show(other)}"
-            elif line == labels[-1][0] and fold(label).rstrip(":") in _SUMMARIES:
+            elif spellings.setdefault(plain, label) != label:
+                doubt = f"but an earlier line has {_show(spellings[plain])}"
+            elif line == last_line and plain in _SUMMARIES:
                 doubt = "so the line seems to sum up the others"
-            if doubt and kind == "auto":
-                advice = 'Correct it, or pass `kind="classes"` to keep it as a class.'
-                self._refuse(line, column, f"is {_show(cell)}, {doubt}. {advice}")
-        return np.array([value[cell] for _, cell in labels], np.dtypes.StringDType())
+            else:
+                continue
+            advice = 'Correct it, or pass `kind="classes"` to keep it as a class.'
+            self._refuse(line, column, f"is {_show(label)}, {doubt}. {advice}")
 
     def _refuse(self, line: int, column: int, problem: str) -> NoReturn:
         name = self.layout.header and self.layout.header.cell(column)
