@@ -1,0 +1,56 @@
+"""A batch that is split over a named axis."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import jax
+import jax.random as jr
+from jax import lax
+from jaxtyping import Array, Float, PRNGKeyArray, PyTree
+
+
+@dataclass(frozen=True)
+class Shards:
+    """The parts of a batch along `axes`. With no axes the batch is whole, and nothing is sent."""
+
+    axes: tuple[str, ...] = ()
+
+    def mean(self, tree: PyTree) -> PyTree:
+        return lax.pmean(tree, self.axes) if self.axes else tree
+
+    def pool(self, total: Array) -> Array:
+        """Turns a sum over this shard, over the root of its size, into that of the whole batch."""
+        return lax.psum(total, self.axes) / math.sqrt(self._count()) if self.axes else total
+
+    def own_key(self, key: PRNGKeyArray) -> PRNGKeyArray:
+        """A key that differs from shard to shard."""
+        return jr.fold_in(key, lax.axis_index(self.axes)) if self.axes else key
+
+    def signs(self, key: PRNGKeyArray, like: Array) -> Float[Array, "..."]:
+        """A random sign for each example of `like`, the same however the batch is split."""
+        signs = jr.rademacher(key, (self._count(), len(like)), like.dtype)
+        own = signs[lax.axis_index(self.axes) if self.axes else 0]
+        return own.reshape(-1, *[1] * (like.ndim - 1))
+
+    def localise(self, tree: PyTree) -> PyTree:
+        """Marks arrays as this shard's own, or `shard_map` would sum their cotangents unasked."""
+        return vary(tree, set(self.axes) & set(jax.sharding.get_abstract_mesh().manual_axes))
+
+    def _count(self) -> int:
+        return math.prod(lax.axis_size(axis) for axis in self.axes)
+
+
+def varying_axes(*avals: jax.core.ShapedArray) -> set[str]:
+    """The axes of an enclosing `shard_map` along which any array of these types may differ."""
+    return {axis for aval in avals for axis in aval.manual_axis_type.varying}
+
+
+def vary(tree: PyTree, axes: Iterable[str]) -> PyTree:
+    """Gives every array a type that may differ along `axes`."""
+
+    def cast(array: Array) -> Array:
+        missing = set(axes) - varying_axes(jax.typeof(array))
+        return lax.pcast(array, tuple(sorted(missing)), to="varying") if missing else array
+
+    return jax.tree.map(cast, tree)
