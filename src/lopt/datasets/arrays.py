@@ -19,8 +19,8 @@ def from_arrays(
     y: Any = None,
     *,
     kind: Kind = "auto",
-    valid: float = 0.1,
-    test: float = 0.1,
+    valid: float | int = 0.1,
+    test: float | int = 0.1,
     seed: int = 0,
     standardise: bool = False,
 ) -> Dataset:
@@ -49,10 +49,11 @@ def from_arrays(
     if standardise:
         x = _standardise(x, sizes[0])
         y = y if classes or not y.size else _standardise(y, sizes[0])
-    return Dataset(jnp.asarray(x), jnp.asarray(y), sizes, classes)
+    # `jnp.asarray` would compile a program for each shape.
+    return Dataset(jax.device_put(x), jax.device_put(y), sizes, classes)
 
 
-def check_options(kind: str, valid: float, test: float, seed: int) -> None:
+def check_options(kind: str, valid: float | int, test: float | int, seed: int) -> None:
     check_choice("kind", kind, get_args(Kind))
     check_shares(valid, test)
     check_count("seed", seed, minimum=0)
@@ -60,7 +61,7 @@ def check_options(kind: str, valid: float, test: float, seed: int) -> None:
         raise ValueError(f"`seed` must be below 2**32, got {seed}.")
 
 
-def check_shares(valid: float, test: float) -> None:
+def check_shares(valid: float | int, test: float | int) -> None:
     shares = (valid, test)
     if not all(isinstance(share, Real) and share >= 0 for share in shares) or valid + test >= 1:
         raise ValueError(
@@ -69,7 +70,7 @@ def check_shares(valid: float, test: float) -> None:
         )
 
 
-def split_sizes(rows: int, valid: float, test: float) -> tuple[int, int, int]:
+def split_sizes(rows: int, valid: float | int, test: float | int) -> tuple[int, int, int]:
     """The rows in each split. A share above zero gets at least one."""
     num_valid, num_test = (max(1, round(rows * share)) if share else 0 for share in (valid, test))
     if rows <= num_valid + num_test:

@@ -1,18 +1,19 @@
 """The data sets that are known by name."""
 
-import importlib.util
+import functools
 from pathlib import Path
 from typing import Literal, get_args
 
-import jax.numpy as jnp
+import jax
 import numpy as np
 
 from lopt.checks import check_choice, check_count
-from lopt.datasets.arrays import from_arrays, split_sizes
+from lopt.datasets import bundled
+from lopt.datasets.arrays import split_sizes
 from lopt.datasets.dataset import Dataset
 from lopt.datasets.images import CIFAR_BATCHES, read_cifar, read_mnist, to_pixels
+from lopt.datasets.prepared import Arrays, cached
 from lopt.datasets.sources import Source, find
-from lopt.datasets.text import from_string
 
 Name = Literal[
     "digits",
@@ -74,7 +75,7 @@ def load(name: Name, size: int | None = None, *, folder: str | Path | None = Non
 
     `"fashion-mnist"`, `"mnist"` and `"cifar10"` are looked for in a folder of that name under
     `LOPT_DATA_DIR`, then under `/usr/share/datasets`, then in the cache, and are otherwise
-    downloaded and checked. The others come with Python or scikit-learn.
+    downloaded and checked. The others need no files: they come with Python or scikit-learn.
 
     **Arguments:**
 
@@ -90,53 +91,29 @@ def load(name: Name, size: int | None = None, *, folder: str | Path | None = Non
     if folder is not None:
         raise ValueError(f"{name} is not read from a folder, so `folder` cannot be given.")
     if name == "digits":
-        table = _digits_table()
-        return from_arrays(to_pixels(table[:, :-1].reshape(-1, 1, 8, 8), 16, size), table[:, -1])
+        return bundled.digits(size)
     if size is not None:
         raise ValueError(f"`size` resizes images, and {name} has none.")
-    return _python_docs() if name == "python-docs" else _bundled_table(name)
+    if name == "python-docs":
+        return bundled.python_docs()
+    return bundled.two_moons() if name == "two-moons" else bundled.table(name)
 
 
 def _published(name: str, size: int | None, folder: Path | None) -> Dataset:
-    """Keeps the published test set, and holds out the last tenth of the rest for validation."""
     files = find(SOURCES[name], folder)
+    prepare = functools.partial(_prepare, name, files, size)
+    # Larger images take up more room than their source, and are hardly faster to read back.
+    is_small = size is not None and size <= 16
+    arrays = cached(f"{name}-{size}", files, prepare) if is_small else prepare()
+    x, y = jax.device_put((arrays["x"], arrays["y"]))
+    return Dataset(x, y, tuple(arrays["sizes"].tolist()), tuple(_CLASSES[name].split(",")))
+
+
+def _prepare(name: str, files: list[Path], size: int | None) -> Arrays:
+    """Keeps the published test set, and holds out the last tenth of the rest for validation."""
     parts = read_cifar(files) if name == "cifar10" else read_mnist(files)
     images, labels = (np.concatenate(arrays) for arrays in zip(*parts, strict=True))
     num_test = len(parts[-1][1])
     num_train, num_valid, _ = split_sizes(len(labels) - num_test, 0.1, 0.0)
-    return Dataset(
-        jnp.asarray(to_pixels(images, 255, size)),
-        jnp.asarray(labels.astype(np.int32)),
-        (num_train, num_valid, num_test),
-        tuple(_CLASSES[name].split(",")),
-    )
-
-
-def _digits_table() -> np.ndarray:
-    # Importing scikit-learn takes about a second, so its file is read directly if it is in place.
-    spec = importlib.util.find_spec("sklearn")
-    if spec is not None and spec.origin is not None:
-        path = Path(spec.origin).parent / "datasets" / "data" / "digits.csv.gz"
-        if path.is_file():
-            return np.loadtxt(path, np.uint8, delimiter=",")
-    from sklearn.datasets import load_digits
-
-    return np.column_stack(load_digits(return_X_y=True)).astype(np.uint8)
-
-
-def _bundled_table(name: str) -> Dataset:
-    from sklearn import datasets
-
-    if name == "two-moons":
-        return from_arrays(*datasets.make_moons(2000, noise=0.1, random_state=0), standardise=True)
-    read = getattr(datasets, "load_" + name.replace("-", "_"))
-    return from_arrays(*read(return_X_y=True), standardise=True)
-
-
-def _python_docs() -> Dataset:
-    """The part of the language reference that `help()` shows."""
-    from pydoc_data.topics import topics
-
-    # Topics overlap. Keeping each paragraph once keeps the held-out text out of the training text.
-    paragraphs = (part for topic in sorted(topics) for part in topics[topic].split("\n\n"))
-    return from_string("\n\n".join(dict.fromkeys(paragraphs)))
+    sizes = np.array([num_train, num_valid, num_test])
+    return {"x": to_pixels(images, 255, size), "y": labels.astype(np.int32), "sizes": sizes}

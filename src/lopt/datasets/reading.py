@@ -3,6 +3,7 @@
 import codecs
 import contextlib
 import gzip
+import hashlib
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -48,6 +49,12 @@ def read_bytes(path: Path, max_bytes: int = MAX_BYTES) -> bytes:
         except (EOFError, gzip.BadGzipFile, zlib.error) as error:
             raise ValueError(f"The gzip file is damaged or cut short ({error}).") from None
         return b"".join(chunks)
+
+
+def checksum(path: Path) -> str:
+    """A file's SHA-256."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def check_size(size: int, max_bytes: int) -> None:

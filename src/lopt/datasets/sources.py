@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from lopt.cache import cache_dir
+from lopt.datasets.reading import checksum
 
 SYSTEM_DIR = Path("/usr/share/datasets")
 
@@ -63,13 +64,15 @@ def _look_in(folder: Path, source: Source) -> list[Path]:
 
 def _fetch(source: Source, name: str) -> Path:
     """A file in the cache, downloaded first if it is absent or does not match its checksum."""
+    folder, expected = cache_dir() / "datasets" / source.name, source.checksums[name]
+    if (folder / name).is_file() and checksum(folder / name) == expected:
+        return folder / name
     import pooch
 
     mirror = os.environ.get("LOPT_DATA_MIRROR")
     url = f"{mirror.rstrip('/')}/{source.name}/{name}" if mirror else source.url + name
-    folder, checksum = cache_dir() / "datasets" / source.name, f"sha256:{source.checksums[name]}"
     try:
-        return Path(str(pooch.retrieve(url, checksum, name, folder)))
+        return Path(str(pooch.retrieve(url, f"sha256:{expected}", name, folder)))
     except (OSError, ValueError) as error:
         raise OSError(
             f"{source.name} is not on this machine, and downloading {url} failed: {error}\n"

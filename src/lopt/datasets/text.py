@@ -3,7 +3,7 @@
 import unicodedata
 from pathlib import Path
 
-import jax.numpy as jnp
+import jax
 import numpy as np
 
 from lopt.checks import check_count
@@ -15,8 +15,8 @@ from lopt.datasets.reading import MAX_BYTES, blaming, check_memory, decode, read
 def from_text(
     path: str | Path,
     *,
-    valid: float = 0.1,
-    test: float = 0.1,
+    valid: float | int = 0.1,
+    test: float | int = 0.1,
     encoding: str | None = None,
     max_bytes: int = MAX_BYTES,
 ) -> Dataset:
@@ -39,7 +39,7 @@ def from_text(
         return from_string(decode(read_bytes(path, max_bytes), encoding), valid, test)
 
 
-def from_string(text: str, valid: float = 0.1, test: float = 0.1) -> Dataset:
+def from_string(text: str, valid: float | int = 0.1, test: float | int = 0.1) -> Dataset:
     if not text or text.isspace():
         raise ValueError("It has no text.")
     check_memory(8 * len(text), "Use a shorter text.")
@@ -49,4 +49,6 @@ def from_string(text: str, valid: float = 0.1, test: float = 0.1) -> Dataset:
     index_of = np.zeros(ord(characters[-1]) + 1, np.int32)
     index_of[[ord(character) for character in characters]] = np.arange(len(characters))
     tokens = index_of[np.frombuffer(text.encode("utf-32-le"), "<u4")]
-    return Dataset(jnp.asarray(tokens[:-1]), jnp.asarray(tokens[1:]), sizes, tuple(characters))
+    return Dataset(
+        jax.device_put(tokens[:-1]), jax.device_put(tokens[1:]), sizes, tuple(characters)
+    )

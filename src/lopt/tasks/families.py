@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree, Shaped
 
 from lopt.tasks.base import AbstractTask, AbstractTaskFamily
 from lopt.tasks.networks import ActivationName, activation_named
-from lopt.tasks.ranges import as_range, log_uniform
+from lopt.tasks.ranges import Range, as_range, log_uniform
 from lopt.tasks.supervised import check_activation
 
 
@@ -30,7 +30,7 @@ class SampledInitScale(AbstractTaskFamily):
     tasks: AbstractTaskFamily
     scale: tuple[float, float] = eqx.field(static=True)
 
-    def __init__(self, tasks: AbstractTaskFamily, scale: float | Sequence[float] = (0.3, 3.0)):
+    def __init__(self, tasks: AbstractTaskFamily, scale: Range = (0.3, 3.0)):
         self.tasks = _as_family(tasks)
         self.scale = as_range("scale", scale)
 
@@ -99,7 +99,7 @@ class Rescaled(AbstractTaskFamily):
     def __init__(
         self,
         tasks: AbstractTaskFamily,
-        scale: float | Sequence[float] = (1e-3, 1e3),
+        scale: Range = (1e-3, 1e3),
         *,
         per_tensor: bool = False,
     ):

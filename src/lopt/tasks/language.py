@@ -1,17 +1,16 @@
 """Language models, which predict each character of a passage from those before it."""
 
-from typing import final
+from typing import ClassVar, final
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
 from lopt.checks import check_count
 from lopt.datasets.dataset import Dataset
 from lopt.datasets.named import load
 from lopt.tasks.networks import GRU, ActivationName, Transformer
-from lopt.tasks.supervised import AbstractClassifier, Batch, check_activation, check_data
+from lopt.tasks.supervised import AbstractClassifier, Batch, check_activation, check_data, is_text
 
 
 class AbstractLanguageModel(AbstractClassifier):
@@ -20,12 +19,13 @@ class AbstractLanguageModel(AbstractClassifier):
     width: eqx.AbstractVar[int]
     depth: eqx.AbstractVar[int]
     length: eqx.AbstractVar[int]
+    reads_text: ClassVar[bool] = True
 
     def __check_init__(self) -> None:
         for name in ("width", "depth", "length"):
             check_count(name, getattr(self, name))
         check_data(self.data)
-        if self.data.input_shape or not jnp.issubdtype(self.data.x.dtype, jnp.integer):
+        if not is_text(self.data):
             raise ValueError(
                 f"{type(self).__name__} needs text. Make `data` with `lopt.datasets.from_text`."
             )

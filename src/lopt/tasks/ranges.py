@@ -9,8 +9,11 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from lopt.checks import check_positive
 
+Range = float | int | Sequence[float | int]
+"""A fixed number, or the ends `(low, high)` between which it is drawn."""
 
-def as_range(name: str, value: float | int | Sequence[float | int]) -> tuple[float, float]:
+
+def as_range(name: str, value: Range) -> tuple[float, float]:
     """Reads a positive number, or a pair `(low, high)` of them, as a pair."""
     ends = tuple(value) if isinstance(value, Sequence) else (value, value)
     for end in ends:

@@ -113,7 +113,7 @@ class Autoencoder(AbstractDataTask):
         *,
         code_size: int = 8,
         likelihood: Literal["bernoulli", "normal"] = "bernoulli",
-        l2: float = 0.0,
+        l2: float | int = 0.0,
         activation: ActivationName = "tanh",
     ):
         check_data(data)
@@ -134,7 +134,7 @@ class Autoencoder(AbstractDataTask):
         self.batch_size = batch_size
         self.code_size = code_size
         self.likelihood = likelihood
-        self.l2 = l2
+        self.l2 = float(l2)
         self.activation = activation
 
     def init(self, key: PRNGKeyArray) -> MLP:

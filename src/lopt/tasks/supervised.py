@@ -3,7 +3,7 @@
 import abc
 import math
 from collections.abc import Sequence
-from typing import get_args
+from typing import ClassVar, get_args
 
 import equinox as eqx
 import jax
@@ -24,10 +24,15 @@ class AbstractDataTask(AbstractTask):
 
     data: eqx.AbstractVar[Dataset]
     batch_size: eqx.AbstractVar[int]
+    reads_text: ClassVar[bool] = False
 
     def __check_init__(self) -> None:
         check_data(self.data)
         check_count("batch_size", self.batch_size)
+        if is_text(self.data) and not self.reads_text:
+            raise ValueError(
+                f"{type(self).__name__} cannot learn from text. Use CharTransformer or CharGRU."
+            )
 
     def batch(self, key: PRNGKeyArray, split: str) -> Batch:
         x, y = self.data.sample(key, self.batch_size, split)
@@ -39,6 +44,7 @@ class AbstractClassifier(AbstractDataTask):
     """A task that is scored by cross-entropy, per label, and reports its accuracy."""
 
     def __check_init__(self) -> None:
+        check_data(self.data)
         if self.data.num_classes < 2:
             found = "one class" if self.data.classes else "no classes"
             raise ValueError(
@@ -102,6 +108,11 @@ def check_data(data: object) -> None:
             f"`data` must be a Dataset, got {type(data).__name__}. Make one with "
             "`lopt.datasets.load`, `from_arrays`, `from_file` or `from_text`."
         )
+
+
+def is_text(data: Dataset) -> bool:
+    """Whether each input is one token."""
+    return not data.input_shape and jnp.issubdtype(data.x.dtype, jnp.integer)
 
 
 def as_widths(name: str, widths: Sequence[int]) -> tuple[int, ...]:

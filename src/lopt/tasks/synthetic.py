@@ -1,6 +1,5 @@
 """Tasks that need no data. The model of each is a bare vector."""
 
-from collections.abc import Sequence
 from typing import final
 
 import equinox as eqx
@@ -10,7 +9,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from lopt.checks import check_count
 from lopt.tasks.base import AbstractTask, AbstractTaskFamily
-from lopt.tasks.ranges import as_range, log_uniform
+from lopt.tasks.ranges import Range, as_range, log_uniform
 
 
 @final
@@ -59,8 +58,8 @@ class Quadratics(AbstractTaskFamily):
         self,
         dim: int = 10,
         *,
-        condition: float | Sequence[float] = 1.0,
-        noise: float | Sequence[float] = 0.0,
+        condition: Range = 1.0,
+        noise: Range = 0.0,
     ):
         check_count("dim", dim)
         self.dim = dim
