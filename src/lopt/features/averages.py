@@ -5,6 +5,7 @@ from typing import final
 
 import equinox as eqx
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Float
 
 
@@ -14,21 +15,102 @@ class Momenta(eqx.Module):
 
     **Arguments:**
 
-    - `decays`: Each between 0 and 1.
+    - `decays`: Each at least 0 and below 1.
+    - `learned`: Whether the decays are meta-learned. Each is then 1 - (1 - initial) exp(10 x),
+        clipped to [0, 1], for a meta-parameter x that starts at 0.
     """
 
     decays: tuple[float, ...] = eqx.field(static=True)
+    offsets: Float[Array, " decays"] | None
 
-    def __init__(self, decays: Sequence[float]):
-        self.decays = tuple(decays)
+    def __init__(self, decays: Sequence[float], *, learned: bool = False):
+        self.decays = checked_decays(decays)
+        self.offsets = jnp.zeros(len(self.decays), jnp.float32) if learned else None
 
-    def init(self, param: Float[Array, "*shape"]) -> Float[Array, "decays *shape"]:
+    def init(self, param: Float[Array, "*shape"]) -> Float[Array, " decays *shape"]:
         """Zeros, one for each decay and parameter."""
         return jnp.zeros((len(self.decays), *param.shape), jnp.float32)
 
     def update(
-        self, averages: Float[Array, "decays *shape"], value: Float[Array, "*shape"]
-    ) -> Float[Array, "decays *shape"]:
+        self, averages: Float[Array, " decays *shape"], value: Float[Array, "*shape"]
+    ) -> Float[Array, " decays *shape"]:
         """Takes `value` into the averages."""
-        decays = jnp.asarray(self.decays, jnp.float32).reshape((-1,) + (1,) * value.ndim)
+        decays = self.current_decays().reshape((-1,) + (1,) * value.ndim)
         return decays * averages + (1 - decays) * value[None]
+
+    def current_decays(self) -> Float[Array, " decays"]:
+        """The decays as meta-training has left them."""
+        decays = jnp.asarray(self.decays, jnp.float32)
+        if self.offsets is None:
+            return decays
+        return jnp.clip(1 - (1 - decays) * jnp.exp(10 * self.offsets), 0, 1)
+
+
+@final
+class FactoredMoments(eqx.Module):
+    """Adafactor's estimate of the gradient's second moment, at several decays.
+
+    Its state is a pair: the moving averages of g^2's mean over the tensor's longest axis, and over
+    its second longest (of equals, the later is longer). Each keeps the averaged axis with length 1,
+    so that it broadcasts. A vector or scalar is not factored, and both are the average of g^2. See
+    Shazeer and Stern 2018, "Adafactor: adaptive learning rates with sublinear memory cost".
+
+    **Arguments:**
+
+    - `decays`, `learned`: As for `Momenta`.
+    """
+
+    averages: Momenta
+
+    def __init__(self, decays: Sequence[float], *, learned: bool = False):
+        self.averages = Momenta(decays, learned=learned)
+
+    def init(self, param: Float[Array, "*shape"]) -> tuple[Array, Array]:
+        """The pair of averages, at zero."""
+        rows, columns = _factor(param)
+        return self.averages.init(rows), self.averages.init(columns)
+
+    def update(
+        self, moments: tuple[Array, Array], grad: Float[Array, "*shape"]
+    ) -> tuple[Array, Array]:
+        """Takes `grad` into the pair of averages."""
+        rows, columns = _factor(jnp.square(grad) + 1e-30)
+        return self.averages.update(moments[0], rows), self.averages.update(moments[1], columns)
+
+    def preconditioner(self, moments: tuple[Array, Array]) -> tuple[Array, Array]:
+        """Two factors whose product estimates (second moment)^(-1/2), for each decay.
+
+        They are left apart because the product is as large as the tensor: multiply them inside the
+        `features` of `per_parameter`, a tile at a time.
+        """
+        rows, columns = moments
+        shape = jnp.broadcast_shapes(rows.shape, columns.shape)[1:]
+        if len(shape) < 2:
+            return _rsqrt(rows + 1e-9), jnp.ones((1,) * rows.ndim, rows.dtype)
+        mean = jnp.mean(rows, axis=1 + _longest_axes(shape)[1], keepdims=True)
+        return _rsqrt(rows / (mean + 1e-9)), _rsqrt(columns)
+
+
+def checked_decays(decays: Sequence[float]) -> tuple[float, ...]:
+    """`decays` as a tuple, if each is at least 0 and below 1."""
+    if len(decays) == 0 or not all(0 <= decay < 1 for decay in decays):
+        raise ValueError(
+            f"`decays` must be one or more numbers, each at least 0 and below 1, got {decays!r}."
+        )
+    return tuple(float(decay) for decay in decays)
+
+
+def _factor(tensor: Array) -> tuple[Array, Array]:
+    if tensor.ndim < 2:
+        return tensor, tensor
+    longest, second = _longest_axes(tensor.shape)
+    return jnp.mean(tensor, longest, keepdims=True), jnp.mean(tensor, second, keepdims=True)
+
+
+def _longest_axes(shape: tuple[int, ...]) -> tuple[int, int]:
+    *_, second, longest = sorted(range(len(shape)), key=shape.__getitem__)
+    return longest, second
+
+
+def _rsqrt(x: Array) -> Array:
+    return lax.rsqrt(jnp.maximum(x, 1e-9))

@@ -1,5 +1,6 @@
 """The per-parameter MLP optimizer."""
 
+from collections.abc import Callable
 from typing import Any, final
 
 import equinox as eqx
@@ -51,11 +52,8 @@ class MLPOptimizer(AbstractOptimizer):
         *,
         key: PRNGKeyArray,
     ):
-        check_count("width", width)
-        check_count("depth", depth, minimum=0)
-        check_positive("step_scale", step_scale)
-        check_positive("exp_scale", exp_scale, or_zero=True)
-        self.mlp = eqx.nn.MLP(19, 2, width, depth, dtype=jnp.float32, key=key)
+        check_scales(step_scale, exp_scale)
+        self.mlp = make_mlp(19, width, depth, key)
         self.width, self.depth = width, depth
         self.step_scale, self.exp_scale = step_scale, exp_scale
 
@@ -66,9 +64,7 @@ class MLPOptimizer(AbstractOptimizer):
         self, grads: PyTree, state: MLPState, params: PyTree, **extra: Any
     ) -> tuple[PyTree, MLPState]:
         time = features.time_features(state.step)
-
-        def head(outputs: Array) -> Array:
-            return -self.step_scale * outputs[0] * jnp.exp(self.exp_scale * outputs[1])
+        head = make_head(self.step_scale, self.exp_scale)
 
         def rule(grad: Array, momenta: Array, param: Array) -> tuple[Array, Array]:
             momenta = _MOMENTA.update(momenta, grad)
@@ -79,3 +75,21 @@ class MLPOptimizer(AbstractOptimizer):
 
         updates, tensors = features.update_tensors(rule, grads, state.tensors, params)
         return updates, MLPState(state.step + 1, tensors)
+
+
+def make_mlp(in_size: int, width: int, depth: int, key: PRNGKeyArray) -> eqx.nn.MLP:
+    """A ReLU network with the two outputs that `make_head` reads."""
+    check_count("width", width)
+    check_count("depth", depth, minimum=0)
+    return eqx.nn.MLP(in_size, 2, width, depth, dtype=jnp.float32, key=key)
+
+
+def make_head(step_scale: float, exp_scale: float) -> Callable[[Array], Array]:
+    """The map from a direction and a log magnitude to an update."""
+    return lambda outputs: -step_scale * outputs[0] * jnp.exp(exp_scale * outputs[1])
+
+
+def check_scales(step_scale: float, exp_scale: float) -> None:
+    """Refuses scales that `make_head` cannot use."""
+    check_positive("step_scale", step_scale)
+    check_positive("exp_scale", exp_scale, or_zero=True)

@@ -1,0 +1,147 @@
+"""A recurrent network for each tensor, above an MLP for each parameter."""
+
+from typing import Any, final
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import jax.random as jr
+from jax import lax
+from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
+
+from lopt import features
+from lopt.checks import check_count
+from lopt.features.losses import LossHistory
+from lopt.optimizers.base import AbstractOptimizer, require
+from lopt.optimizers.learned.mlp import check_scales, make_head, make_mlp
+from lopt.optimizers.learned.rows import append_to_rows, init_memories, join_rows, split_rows
+
+_MOMENTA = features.Momenta((0.5, 0.9, 0.99))
+_SECOND_MOMENT = features.Momenta((0.99,))
+_LOSSES = features.LossFeatures()
+_NUM_FEATURES = 10
+_NUM_STATISTICS = 11
+_NUM_PROGRESS_FEATURES = 8
+_SUMMARY_SIZE = 8
+_CONTEXT_SIZE = 8
+
+_Averages = tuple[Array, Array]
+
+
+class HierarchicalState(eqx.Module):
+    """How far the run has come, the losses so far, and each tensor's memory and averages."""
+
+    step: Int[Array, ""]
+    num_steps: Int[Array, ""]
+    losses: LossHistory
+    memories: Float[Array, "tensors 2 width"]
+    averages: list[_Averages]
+
+
+@final
+class HierarchicalOptimizer(AbstractOptimizer):
+    """One LSTM, run on every tensor, steers the MLP that computes that tensor's updates.
+
+    The LSTM reads the tensor's statistics, the loss features, the fraction of the run that has
+    passed, and a summary averaged over all tensors. It gives a log scale s, and a context that
+    joins the MLP's ten normalised features. The update is
+    -step_scale * o0 * exp(exp_scale * o1 + s). See Metz et al. 2020, "Tasks, stability,
+    architecture, and compute: training more effective learned optimizers, and using them to train
+    themselves".
+
+    `init` needs `num_steps`, and `update` needs `loss`.
+
+    **Arguments:**
+
+    - `width`, `depth`: The size and number of the MLP's hidden layers.
+    - `step_scale`, `exp_scale`: The scales of the MLP's two outputs.
+    - `lstm_width`: The number of the LSTM's units.
+    - `key`: Draws the initial weights.
+    """
+
+    mlp: eqx.nn.MLP
+    lstm: features.LSTM
+    summary: eqx.nn.Linear
+    width: int = eqx.field(static=True)
+    depth: int = eqx.field(static=True)
+    step_scale: float = eqx.field(static=True)
+    exp_scale: float = eqx.field(static=True)
+    lstm_width: int = eqx.field(static=True)
+
+    def __init__(
+        self,
+        width: int = 16,
+        depth: int = 2,
+        step_scale: float = 1e-3,
+        exp_scale: float = 1e-3,
+        *,
+        lstm_width: int = 32,
+        key: PRNGKeyArray,
+    ):
+        check_scales(step_scale, exp_scale)
+        check_count("lstm_width", lstm_width)
+        mlp_key, lstm_key, summary_key = jr.split(key, 3)
+        in_size = _NUM_STATISTICS + _LOSSES.size + _NUM_PROGRESS_FEATURES + _SUMMARY_SIZE
+        self.mlp = make_mlp(_NUM_FEATURES + _CONTEXT_SIZE, width, depth, mlp_key)
+        self.lstm = features.LSTM(in_size, 1 + _CONTEXT_SIZE, lstm_width, key=lstm_key)
+        self.summary = eqx.nn.Linear(
+            _NUM_STATISTICS + lstm_width, _SUMMARY_SIZE, dtype=jnp.float32, key=summary_key
+        )
+        self.width, self.depth, self.lstm_width = width, depth, lstm_width
+        self.step_scale, self.exp_scale = step_scale, exp_scale
+
+    def init(self, params: PyTree, **extra: Any) -> HierarchicalState:
+        num_steps = require(self, extra, "num_steps")
+        if not isinstance(num_steps, Array):
+            check_count("num_steps", num_steps)
+        return HierarchicalState(
+            jnp.zeros((), jnp.int32),
+            jnp.array(num_steps, jnp.int32),
+            _LOSSES.init(),
+            init_memories(self.lstm, params),
+            features.init_tensors(lambda p: (_MOMENTA.init(p), _SECOND_MOMENT.init(p)), params),
+        )
+
+    def update(
+        self, grads: PyTree, state: HierarchicalState, params: PyTree, **extra: Any
+    ) -> tuple[PyTree, HierarchicalState]:
+        curve, losses = _LOSSES.update(state.losses, require(self, extra, "loss"))
+        grad_stacks, param_stacks = features.stack(grads, params), features.stack(params, params)
+        averages = features.map_stacks(_average, grad_stacks, state.averages)
+        tensors = grad_stacks, averages, param_stacks
+
+        rows = join_rows(features.map_stacks(_describe, *tensors), _NUM_STATISTICS)
+        progress = features.progress_features(state.step, state.num_steps)
+        inputs = append_to_rows(rows, curve, progress, self._pool(rows, state.memories))
+        orders, memories = jax.vmap(self.lstm.update)(state.memories, inputs)
+
+        stacks = features.map_stacks(self._update_tensor, *tensors, split_rows(orders, grad_stacks))
+        state = HierarchicalState(state.step + 1, state.num_steps, losses, memories, averages)
+        return features.unstack(stacks, grads, params), state
+
+    def _pool(self, rows: Array, memories: Array) -> Array:
+        summaries = jax.vmap(self.summary)(jnp.concatenate([rows, memories[:, 0]], axis=1))
+        return jnp.sum(jnp.tanh(summaries), axis=0) / max(1, len(rows))
+
+    def _update_tensor(self, grad: Array, averages: _Averages, param: Array, order: Array) -> Array:
+        head, scale = make_head(self.step_scale, self.exp_scale), jnp.exp(order[0])
+        return features.per_parameter(
+            self.mlp,
+            _features,
+            [grad, param, *averages],
+            context=order[1:],
+            head=lambda outputs: scale * head(outputs),
+        )
+
+
+def _average(grad: Array, averages: _Averages) -> _Averages:
+    return _MOMENTA.update(averages[0], grad), _SECOND_MOMENT.update(averages[1], jnp.square(grad))
+
+
+def _describe(grad: Array, averages: _Averages, param: Array) -> Array:
+    return features.tensor_statistics(grad, [param, *jnp.unstack(averages[0])])
+
+
+def _features(grad: Array, param: Array, momenta: Array, second_moment: Array) -> list[Array]:
+    inverse_rms = lax.rsqrt(second_moment + 1e-12)
+    return [grad, param, momenta, grad[None] * inverse_rms, momenta * inverse_rms, inverse_rms]
