@@ -1,5 +1,6 @@
 from . import datasets as datasets
 from . import features as features
+from . import kfac as kfac
 from . import tasks as tasks
 from .optimizers.base import AbstractOptimizer as AbstractOptimizer
 from .optimizers.optax_bridge import FromOptax as FromOptax
@@ -41,5 +42,7 @@ from .training.learner import Learner as Learner
 from .training.trainer import Trainer as Trainer
 from .training.evaluation import evaluate as evaluate
 from .training.evaluation import tune as tune
+from .runs.callbacks import AbstractCallback as AbstractCallback
+from .runs.callbacks import TensorBoard as TensorBoard
 from .storage.modules import load as load
 from .storage.modules import save as save
