@@ -39,7 +39,7 @@ def test_rows_sorted_by_label_are_shuffled_by_the_seed():
         ([True, False, True], {}, ("False", "True")),
         (["dog", "cat", "émeu"], {}, ("cat", "dog", "émeu")),
         (np.array(["dog", "cat", "dog"], object), {}, ("cat", "dog")),
-        ([2.0, 0.5, 2.0], dict(kind="classes"), ("0.5", "2")),
+        ([2.0, 0.5, 2.0], {"kind": "classes"}, ("0.5", "2")),
     ],
 )
 def test_classes_are_numbered_in_order_and_keep_their_names(labels, options, classes):
@@ -54,8 +54,8 @@ def test_classes_are_numbered_in_order_and_keep_their_names(labels, options, cla
     [
         (np.ones(10), {}, (10,)),
         (np.ones((10, 3), int), {}, (10, 3)),
-        (jnp.arange(10), dict(kind="values"), (10,)),
-        (np.arange(10), dict(kind="none"), (10, 0)),
+        (jnp.arange(10), {"kind": "values"}, (10,)),
+        (np.arange(10), {"kind": "none"}, (10, 0)),
         (None, {}, (10, 0)),
     ],
 )
@@ -83,20 +83,20 @@ def test_double_precision_is_kept_when_it_is_on(x64):
         (X, np.ones(9), {}, "`x` has 10 rows, but `y` has 9"),
         (np.where(X == 7, np.nan, X), None, {}, r"`x\[3, 1\]` is nan"),
         (X, [0] * 9 + [1e300], {}, r"`y\[9\]` is 1e\+300, which is not a finite float32"),
-        (X, [0] * 9 + [np.nan], dict(kind="classes"), r"`y\[9\]` is nan"),
+        (X, [0] * 9 + [np.nan], {"kind": "classes"}, r"`y\[9\]` is nan"),
         (X, ["a"] * 9 + [None], {}, r"`y\[9\]` is None"),
         (X, ["a"] * 9 + [""], {}, r"`y\[9\]` is an empty label"),
-        (X, X, dict(kind="classes"), "one label per row"),
-        (X, None, dict(kind="values"), "needs targets"),
+        (X, X, {"kind": "classes"}, "one label per row"),
+        (X, None, {"kind": "values"}, "needs targets"),
         (X.astype(str), None, {}, "must hold real numbers"),
         (X * 1j, None, {}, "must hold real numbers"),
         (np.ma.masked_equal(X, 3), None, {}, "masked"),
         ([[1, 2], [3]], None, {}, "differ in length"),
         ([], None, {}, "a row for each example"),
         (X[:2], None, {}, "Too few examples"),
-        (X, None, dict(valid=0.5, test=0.5), "less than 1"),
-        (X, None, dict(valid=float("nan")), "less than 1"),
-        (X, None, dict(seed=-1), "`seed`"),
+        (X, None, {"valid": 0.5, "test": 0.5}, "less than 1"),
+        (X, None, {"valid": float("nan")}, "less than 1"),
+        (X, None, {"seed": -1}, "`seed`"),
     ],
 )
 def test_bad_arrays_are_refused(x, y, options, message):

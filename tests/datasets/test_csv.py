@@ -1,8 +1,10 @@
 import gzip
 import re
+import types
 import unicodedata
 
 import numpy as np
+import psutil
 import pytest
 
 from lopt.datasets import from_arrays
@@ -115,18 +117,18 @@ def test_a_bad_cell_is_reported_with_its_line_and_column(read, cell, header, row
 @pytest.mark.parametrize(
     ("text", "message", "remedy", "first_column"),
     [
-        ("1.234;a\n2.345;b\n7;a\n", "could be 1.234 or 1234", dict(decimal=","), [7, 1234, 2345]),
-        ("1,500\ta\n2,250\tb\n7\ta\n", "could be 1500 or 1.5", dict(decimal=","), [1.5, 2.25, 7]),
-        ("0,1,2\n5,6,7\n6,7,8\n7,8,9\n", "could be a header", dict(header=True), [5, 6, 7]),
-        ("2020,kind\n5,a\n6,a\n7,a\n", "could be a header", dict(header=True), [5, 6, 7]),
-        ("x,2020\n5,1\n6,2\n7,3\n", "pass `header=True`", dict(header=True), [5, 6, 7]),
-        ("By a, b\n5,1,2\n6,1,2\n7,1,2\n", "has 2 names", dict(skip_lines=1), [5, 6, 7]),
-        ("x,y\n5,a\n6,A\n7,b\n", "an earlier line has 'a'", dict(kind="classes"), [5, 6, 7]),
-        ("x,y\n5,a\n6,a.\n7,b\n", "an earlier line has 'a'", dict(kind="classes"), [5, 6, 7]),
-        ("x,y\n5,EU\n6,NA\n7,EU\n", "marks a missing value", dict(kind="classes"), [5, 6, 7]),
-        ("x,y\n5,1\n6,2\n7,K\n", "'K', which is not a number", dict(kind="classes"), [5, 6, 7]),
-        ("x,y\n5,Q\n6,2\n7,K\n", "a number among names", dict(kind="classes"), [5, 6, 7]),
-        ("x,y\n3,a\n4,b\n7,Total\n", "sum up the others", dict(kind="classes"), [3, 4, 7]),
+        ("1.234;a\n2.345;b\n7;a\n", "could be 1.234 or 1234", {"decimal": ","}, [7, 1234, 2345]),
+        ("1,500\ta\n2,250\tb\n7\ta\n", "could be 1500 or 1.5", {"decimal": ","}, [1.5, 2.25, 7]),
+        ("0,1,2\n5,6,7\n6,7,8\n7,8,9\n", "could be a header", {"header": True}, [5, 6, 7]),
+        ("2020,kind\n5,a\n6,a\n7,a\n", "could be a header", {"header": True}, [5, 6, 7]),
+        ("x,2020\n5,1\n6,2\n7,3\n", "pass `header=True`", {"header": True}, [5, 6, 7]),
+        ("By a, b\n5,1,2\n6,1,2\n7,1,2\n", "has 2 names", {"skip_lines": 1}, [5, 6, 7]),
+        ("x,y\n5,a\n6,A\n7,b\n", "an earlier line has 'a'", {"kind": "classes"}, [5, 6, 7]),
+        ("x,y\n5,a\n6,a.\n7,b\n", "an earlier line has 'a'", {"kind": "classes"}, [5, 6, 7]),
+        ("x,y\n5,EU\n6,NA\n7,EU\n", "marks a missing value", {"kind": "classes"}, [5, 6, 7]),
+        ("x,y\n5,1\n6,2\n7,K\n", "'K', which is not a number", {"kind": "classes"}, [5, 6, 7]),
+        ("x,y\n5,Q\n6,2\n7,K\n", "a number among names", {"kind": "classes"}, [5, 6, 7]),
+        ("x,y\n3,a\n4,b\n7,Total\n", "sum up the others", {"kind": "classes"}, [3, 4, 7]),
     ],
 )
 def test_what_is_ambiguous_is_refused_until_an_option_settles_it(
@@ -140,7 +142,10 @@ def test_what_is_ambiguous_is_refused_until_an_option_settles_it(
 @pytest.mark.parametrize(
     ("text", "options", "message"),
     [
-        ("", {}, "no rows of numbers"),
+        ("", {}, "It is empty"),
+        (CLEAN.replace(",30,", ',"3"0,'), {}, 'Line 3 has a quote inside a number: "3"0'),
+        (HEADER + "\ncm,kg,\n" + BODY, {}, "Line 2, column 1 .* gives units, delete it"),
+        ("1,2\n3,1e39\n5,6\n", {}, "Line 2, column 2 .* too large for a float32"),
         (HEADER, {}, "no rows of numbers"),
         (CLEAN + "1,2\n", {}, r"Line 8, column 3 \('species'\) is empty"),
         (CLEAN + "1,2,cat,4\n", {}, "Line 8 has 4 cells, but the table has 3"),
@@ -152,21 +157,31 @@ def test_what_is_ambiguous_is_refused_until_an_option_settles_it(
         ("abc,cat\n2,cat\n3,dog\n4,dog\n", {}, "Line 1, column 1 is 'abc'"),
         ("x,y\n" + "".join(f"1,${n}.50\n" for n in range(9)), {}, r"Line 2, .* '\$0.50'"),
         ("1\n2\n3\n", {}, "none is left as an input"),
-        (CLEAN, dict(target="specie"), "Did you mean 'species'"),
-        (CLEAN, dict(target=3), "`target` is 3, but indices end at 2"),
-        (CLEAN, dict(kind="values"), "Line 2, column 3 .* not a number"),
-        (CLEAN.replace("Größe", "Length"), dict(target="LENGTH"), r"fits indices \[0, 1\]"),
-        (BODY, dict(target="species"), "columns have no names"),
+        (CLEAN, {"target": "specie"}, "Did you mean 'species'"),
+        (CLEAN, {"target": 3}, "`target` is 3, but indices end at 2"),
+        (CLEAN, {"kind": "values"}, "Line 2, column 3 .* not a number"),
+        (CLEAN.replace("Größe", "Length"), {"target": "LENGTH"}, r"fits indices \[0, 1\]"),
+        (BODY, {"target": "species"}, "columns have no names"),
         (CLEAN.encode("utf-16-le"), {}, "zero bytes"),
-        (CLEAN, dict(encoding="utf-9"), "`encoding` must name"),
-        (CLEAN, dict(delimiter="tab"), "`delimiter` must be one character"),
-        (CLEAN, dict(inputs="length"), "`inputs` names an array"),
+        (CLEAN, {"encoding": "utf-9"}, "`encoding` must name"),
+        (CLEAN, {"delimiter": "tab"}, "`delimiter` must be one character"),
+        (CLEAN, {"inputs": "length"}, "`inputs` names an array"),
         (gzip.compress(CLEAN.encode())[:-9], {}, "gzip file is damaged"),
     ],
 )
 def test_a_bad_table_is_refused_with_its_cause(read, text, options, message):
     with pytest.raises(ValueError, match=message):
         read(text, **options)
+
+
+def test_a_row_that_equals_a_header_of_numbers_is_kept(read):
+    assert sum(read("0,1,2\n5, 6, 7\n0,1,2\n7,8,9\n", header=True).sizes) == 3
+
+
+def test_a_table_too_large_for_memory_is_refused_before_it_is_parsed(read, monkeypatch):
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: types.SimpleNamespace(available=10**4))
+    with pytest.raises(ValueError, match="GiB is available"):
+        read("1,2,3\n" * 1000 + "never,read,at all\n")
 
 
 def test_faults_are_found_past_the_rows_that_decide_the_layout(read):

@@ -54,10 +54,10 @@ def test_a_batch_costs_one_draw_and_one_gather_per_array():
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (dict(split="validation"), "Did you mean 'valid'"),
-        (dict(split="test"), "'test' split has 0 rows"),
-        (dict(split="valid", length=5), "has 4 rows, and a draw needs 5"),
-        (dict(split="train", batch_size=0), "`batch_size`"),
+        ({"split": "validation"}, "Did you mean 'valid'"),
+        ({"split": "test"}, "'test' split has 0 rows"),
+        ({"split": "valid", "length": 5}, "has 4 rows, and a draw needs 5"),
+        ({"split": "train", "batch_size": 0}, "`batch_size`"),
     ],
 )
 def test_an_impossible_draw_is_refused(arguments, message):
@@ -70,13 +70,17 @@ def test_sizes_must_match_the_arrays():
         Dataset(jnp.zeros(5), jnp.zeros(4), (3, 1, 1))
 
 
-def test_importing_starts_no_backend_and_digits_need_no_scikit_learn():
+def test_importing_starts_no_backend_and_loading_neither_compiles_nor_imports_much():
     # Setting the number of devices is an error once a backend has started.
     script = """
 import sys, jax, lopt.datasets, lopt.tasks
 jax.config.update("jax_num_cpu_devices", 3)
-lopt.datasets.load("digits")
-print(jax.device_count(), [name for name in ("sklearn", "pooch") if name in sys.modules])
+slow = []
+jax.monitoring.register_event_duration_secs_listener(lambda event, *_, **__: slow.append(event))
+lopt.tasks.Autoencoder(lopt.datasets.load("digits"))
+for name in ("two-moons", "wine", "breast-cancer", "diabetes", "python-docs"):
+    lopt.datasets.load(name)
+print(jax.device_count(), slow + [name for name in ("sklearn", "pooch") if name in sys.modules])
 """
     environment = {**os.environ, "JAX_PLATFORMS": "cpu"}
     output = subprocess.check_output([sys.executable, "-c", script], env=environment, timeout=120)

@@ -19,14 +19,14 @@ IMAGES = np.arange(12 * 4, dtype=np.uint8).reshape(12, 2, 2)
     [
         (npy(TABLE), {}, (X, Y)),
         (npy(np.asfortranarray(TABLE).astype(">f8")), {}, (X, Y)),
-        (npy(TABLE), dict(target=0, ignore=[-1]), (X[:, 1:], X[:, 0])),
-        (npy(X), dict(kind="none"), (X,)),
+        (npy(TABLE), {"target": 0, "ignore": [-1]}, (X[:, 1:], X[:, 0])),
+        (npy(X), {"kind": "none"}, (X,)),
         (npy(IMAGES), {}, (IMAGES,)),
         (npz(table=TABLE), {}, (X, Y)),
         (npz(y=Y, X=X), {}, (X, Y)),
         (npz(x=X, y=Y.astype(str), notes=np.array([{}])), {}, (X, Y)),
-        (npz(x=X, y=Y), dict(ignore=[0]), (X[:, 1:], Y)),
-        (npz(np.savez_compressed, a=IMAGES, b=X), dict(inputs="a", target="b"), (IMAGES, X)),
+        (npz(x=X, y=Y), {"ignore": [0]}, (X[:, 1:], Y)),
+        (npz(np.savez_compressed, a=IMAGES, b=X), {"inputs": "a", "target": "b"}, (IMAGES, X)),
     ],
     ids=lambda value: "" if isinstance(value, bytes) else None,
 )
@@ -36,7 +36,7 @@ def test_numpy_files_give_their_arrays(read, content, options, arrays):
 
 def test_targets_may_be_in_a_file_of_their_own(read, tmp_path):
     np.save(tmp_path / "y.npy", Y)
-    options = dict(valid=0.25, test=0.0, seed=3, standardise=True)
+    options = {"valid": 0.25, "test": 0.0, "seed": 3, "standardise": True}
     data = read(npy(X), target_file=tmp_path / "y.npy", **options)
     assert_same(data, from_arrays(X, Y, **options))
 
@@ -49,11 +49,11 @@ def test_targets_may_be_in_a_file_of_their_own(read, tmp_path):
         (npy(TABLE)[:20], {}, "not a readable npy"),
         (npy(np.zeros(3, "f4,f4")), {}, "real numbers or strings"),
         (npy(np.zeros((0, 3))), {}, "a row for each example"),
-        (npy(IMAGES), dict(target=0), "no columns"),
+        (npy(IMAGES), {"target": 0}, "no columns"),
         (npz(x=X, y=Y)[:-30], {}, "not a readable npz"),
         (npz(images=X, labels=Y), {}, "`inputs` 'x' is not in the file. .* images, labels"),
         (npz(x=X, y=Y[1:]), {}, "12 rows, but `y` has 11"),
-        (npz(x=X, y=Y), dict(target="y", kind="none"), "`target` cannot be given"),
+        (npz(x=X, y=Y), {"target": "y", "kind": "none"}, "`target` cannot be given"),
     ],
     ids=lambda value: "" if isinstance(value, bytes) else None,
 )

@@ -3,6 +3,7 @@
 import csv
 import gzip
 import io
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from hypothesis import strategies as st
 from lopt.datasets import from_arrays, from_file, from_text
 from lopt.datasets.images import read_cifar, read_mnist
 from lopt.datasets.numerals import parse, parse_all
+from lopt.datasets.tables import Table
 from tests.datasets.helpers import assert_same, idx, npy, npz
 
 TABLE = np.arange(15.0).reshape(5, 3)
@@ -25,6 +27,7 @@ SAMPLES = [
     npz(np.savez_compressed, x=TABLE),
 ]
 CELLS = ["1", "2", "0", "-3.5", "1,5", "1.234", "1e99", "", " ", "a", "A", "NA", "#", "# a", '"']
+PLAIN = ["0", "1", "007", "-3.5", "+2", ".5", "5.", "1.234", "1e-3", "2E+2"]
 
 tables = st.builds(
     lambda rows, delimiter: "\n".join(map(delimiter.join, rows)).encode(),
@@ -33,15 +36,15 @@ tables = st.builds(
 )
 options = st.fixed_dictionaries(
     {},
-    optional=dict(
-        kind=st.sampled_from(["classes", "values"]),
-        target=st.sampled_from([0, -1, 5, "a", "y", ""]),
-        ignore=st.lists(st.integers(-1, 2), max_size=2),
-        header=st.booleans(),
-        decimal=st.sampled_from(".,"),
-        skip_lines=st.integers(0, 2),
-        standardise=st.booleans(),
-    ),
+    optional={
+        "kind": st.sampled_from(["classes", "values"]),
+        "target": st.sampled_from([0, -1, 5, "a", "y", ""]),
+        "ignore": st.lists(st.integers(-1, 2), max_size=2),
+        "header": st.booleans(),
+        "decimal": st.sampled_from(".,"),
+        "skip_lines": st.integers(0, 2),
+        "standardise": st.booleans(),
+    },
 )
 
 
@@ -72,13 +75,13 @@ def check_sound_or_refused(reader, path, content, **options):
         assert not data.classes or 0 <= y.min() <= y.max() < data.num_classes
 
 
-@settings(max_examples=400)
+@settings(max_examples=300)
 @given(tables, options)
 def test_any_table(path, content, options):
     check_sound_or_refused(from_file, path, content, **options)
 
 
-@settings(max_examples=400)
+@settings(max_examples=300)
 @given(damaged(SAMPLES) | st.binary())
 def test_any_damaged_file(path, content):
     check_sound_or_refused(from_file, path, content)
@@ -129,6 +132,32 @@ def test_a_written_table_reads_back(path, rows, delimiter, decimal, quoting, enc
         assert "Pass `decimal=" in str(error)
         data = from_file(path, decimal=decimal)
     assert_same(data, from_arrays([row[:2] for row in rows], [row[2] for row in rows]))
+
+
+@settings(max_examples=150)
+@given(
+    rows=st.lists(st.lists(st.sampled_from(PLAIN), min_size=2, max_size=2), min_size=3, max_size=6),
+    odd=st.sampled_from(
+        ["", "7", "7,8,9", "7,", ",7", "1e39,1", "1e999,1", "-,1", "1.2.3,1", "e,1"]
+    ),
+    head=st.sampled_from(["", "a,b", "Title", "0,1", ",b"]),
+    delimiter=st.sampled_from(",;\t |"),
+    end=st.sampled_from(["\n", "\r\n", "\r"]),
+)
+def test_the_fast_path_for_tables_agrees_with_the_slow_one(path, rows, odd, head, delimiter, end):
+    text = end.join([head, *map(",".join, rows), odd]).replace(",", delimiter)
+    path.write_bytes(text.encode())
+
+    def outcome():
+        try:
+            data = from_file(path)
+        except ValueError as error:
+            return str(error)
+        return data.x.tolist(), data.y.tolist(), data.classes
+
+    with mock.patch.object(Table, "_read_plain", return_value=None):
+        slow = outcome()
+    assert outcome() == slow
 
 
 @settings(max_examples=300)

@@ -1,3 +1,4 @@
+import errno
 import functools
 import gzip
 import hashlib
@@ -6,11 +7,12 @@ import importlib.util
 import io
 import tarfile
 import threading
+from unittest import mock
 
 import numpy as np
 import pytest
 
-from lopt.datasets import load, named, sources
+from lopt.datasets import from_arrays, load, named, sources
 from lopt.datasets.images import to_pixels
 from tests.datasets import fashion
 from tests.datasets.helpers import assert_same, idx, unchecked
@@ -137,6 +139,47 @@ def test_cifar_is_read_from_its_archive_or_its_batches(tmp_path):
         load("cifar10", folder=tmp_path)
 
 
+@pytest.fixture
+def small_mnist(tmp_path, monkeypatch):
+    """Loads a tiny MNIST through an empty cache. Gives the data, and whether it was parsed."""
+    folder = write_mnist(tmp_path / "mnist")
+    monkeypatch.setenv("LOPT_CACHE_DIR", str(tmp_path / "cache"))
+
+    def small_mnist(size=2):
+        with mock.patch.object(named, "read_mnist", wraps=named.read_mnist) as parser:
+            return load("mnist", size, folder=folder), parser.called
+
+    return small_mnist
+
+
+def test_small_images_are_prepared_once_for_each_size_and_source(small_mnist, tmp_path):
+    (first, cold), (second, warm) = small_mnist(), small_mnist()
+    assert (cold, warm) == (True, False)
+    assert_same(second, first)
+    assert small_mnist(3)[0].input_shape == (1, 3, 3) and not small_mnist()[1]
+    write_mnist(tmp_path / "mnist", np.full(13, 7))
+    assert set(small_mnist()[0].y.tolist()) == {7}
+    assert len(list((tmp_path / "cache/prepared").iterdir())) == 2
+
+
+def test_a_damaged_cache_never_changes_the_data(small_mnist, tmp_path):
+    expected, path = small_mnist()[0], tmp_path / "cache/prepared/mnist-2.npz"
+    whole = path.read_bytes()
+    for at in range(0, len(whole), 61):
+        for content in (whole[:at], whole[:at] + bytes([whole[at] ^ 16]) + whole[at + 1 :]):
+            path.write_bytes(content)
+            assert_same(small_mnist()[0], expected)
+    assert not small_mnist()[1]
+
+
+def test_a_cache_that_cannot_be_written_is_done_without(small_mnist, tmp_path):
+    with mock.patch.object(np, "savez", side_effect=OSError(errno.ENOSPC, "No space left")):
+        assert small_mnist()[0].sizes == (9, 1, 3)
+    (tmp_path / "cache/prepared").rmdir()  # This fails if a draft was left behind.
+    (tmp_path / "cache/prepared").touch()
+    assert small_mnist()[0].sizes == (9, 1, 3)
+
+
 @pytest.mark.parametrize("size", [1, 8, 14, 32])
 def test_resizing_averages_over_areas(size):
     fine = IMAGES[:2].repeat(size, 1).repeat(size, 2)
@@ -165,31 +208,44 @@ def test_missing_fashion_mnist_fails_only_in_ci(ci, outcome, tmp_path, monkeypat
     assert raised.type is outcome.Exception
 
 
-def test_digits_are_scikit_learns(monkeypatch):
+def test_digits_are_scikit_learns():
     from sklearn.datasets import load_digits
 
     x, y = load_digits(return_X_y=True)
     data = load("digits")
     assert (data.input_shape, data.sizes) == ((1, 8, 8), (1437, 180, 180))
-    rows = np.column_stack([np.asarray(data.x).reshape(-1, 64) * 16, data.y])
-    assert sorted(rows.tolist()) == sorted(np.column_stack([x, y]).tolist())
-    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
-    assert_same(load("digits"), data)
+    assert_same(data, from_arrays(x.reshape(-1, 1, 8, 8) / 16, y))
 
 
 @pytest.mark.parametrize(
     ("name", "shape", "num_classes"),
     [
-        ("two-moons", (2000, 2), 2),
+        ("digits", (1797, 1, 8, 8), 10),
         ("breast-cancer", (569, 30), 2),
         ("wine", (178, 13), 3),
         ("diabetes", (442, 10), 0),
     ],
 )
-def test_bundled_tables_are_standardised(name, shape, num_classes):
+def test_reading_scikit_learns_files_agrees_with_asking_it(name, shape, num_classes, monkeypatch):
+    importlib.import_module("sklearn.datasets")
     data = load(name)
     assert (data.x.shape, data.num_classes) == (shape, num_classes)
-    np.testing.assert_allclose(np.asarray(data.x)[: data.sizes[0]].std(0), 1, atol=1e-4)
+    if name != "digits":
+        np.testing.assert_allclose(np.asarray(data.x)[: data.sizes[0]].std(0), 1, atol=1e-4)
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
+    assert_same(load(name), data)
+
+
+def test_two_moons_are_distributed_as_scikit_learns():
+    from sklearn.datasets import make_moons
+
+    ours = load("two-moons")
+    theirs = from_arrays(*make_moons(2000, noise=0.1, random_state=0), standardise=True)
+    for label in (0, 1):
+        a, b = (np.asarray(data.x)[np.asarray(data.y) == label] for data in (ours, theirs))
+        assert len(a) == 1000
+        np.testing.assert_allclose(a.mean(0), b.mean(0), atol=0.05)
+        np.testing.assert_allclose(np.cov(a.T), np.cov(b.T), atol=0.03)
 
 
 def test_the_default_text_is_english():
@@ -201,11 +257,11 @@ def test_the_default_text_is_english():
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (dict(name="digit"), "Did you mean 'digits'"),
-        (dict(name="digits", size=0), "`size`"),
-        (dict(name="digits", size=10**6), "GiB is available. Pass a smaller `size`"),
-        (dict(name="wine", size=8), "wine has none"),
-        (dict(name="digits", folder="."), "`folder` cannot be given"),
+        ({"name": "digit"}, "Did you mean 'digits'"),
+        ({"name": "digits", "size": 0}, "`size`"),
+        ({"name": "digits", "size": 10**6}, "GiB is available. Pass a smaller `size`"),
+        ({"name": "wine", "size": 8}, "wine has none"),
+        ({"name": "digits", "folder": "."}, "`folder` cannot be given"),
     ],
 )
 def test_bad_arguments_are_refused(arguments, message):

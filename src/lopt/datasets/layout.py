@@ -42,8 +42,13 @@ class Layout(NamedTuple):
     skip_lines: int
 
 
+def read_lines(text: str, skip_lines: int) -> Iterator[str]:
+    """The lines, one at a time, whichever of the three ways they end."""
+    return (match[0] for match in itertools.islice(_LINE.finditer(text), skip_lines, None))
+
+
 def read_rows(text: str, delimiter: str, skip_lines: int) -> Iterator[Row]:
-    lines = (match[0] for match in itertools.islice(_LINE.finditer(text), skip_lines, None))
+    lines = read_lines(text, skip_lines)
     # The parser lets an open quote swallow the rest of the file. Then it swallows `_END` too.
     reader = csv.reader(itertools.chain(lines, [_END]), delimiter=delimiter, skipinitialspace=True)
     line = skip_lines + 1
@@ -66,6 +71,8 @@ def read_rows(text: str, delimiter: str, skip_lines: int) -> Iterator[Row]:
 
 
 def find_layout(text: str, delimiter: str | None, header: bool | None, skip_lines: int) -> Layout:
+    if not text or text.isspace():
+        raise ValueError("It is empty.")
     if declared := re.match(r'"?sep=([^\r\n"])"?[,;\t]*[\r\n]', text, re.IGNORECASE):
         delimiter, skip_lines = delimiter or declared[1], max(skip_lines, 1)
     delimiter = delimiter or _find_delimiter(text, skip_lines)
@@ -89,6 +96,16 @@ def find_layout(text: str, delimiter: str | None, header: bool | None, skip_line
     if not rows:
         raise ValueError("It has a header and no rows.")
     return Layout(delimiter, names, _find_columns(names, rows, width), rows[0].line - 1)
+
+
+def check_quotes(text: str, layout: Layout) -> None:
+    """Refuses a cell such as `"2"3`, which the parser would read as 23."""
+    if '"' not in text:
+        return
+    glued = re.compile(rf'(?:^|{re.escape(layout.delimiter)}) *("[+-]?\d[\d.,]*"[.eE]?\d)')
+    for number, line in enumerate(read_lines(text, layout.skip_lines), layout.skip_lines + 1):
+        if match := glued.search(line):
+            raise ValueError(f"Line {number} has a quote inside a number: {match[1][-40:]}.")
 
 
 def is_missing(cell: str) -> bool:

@@ -1,6 +1,9 @@
 """Reading a CSV file's cells as inputs and targets. An error names the line and the column."""
 
 import array
+import contextlib
+import itertools
+import re
 import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -9,8 +12,9 @@ from typing import NoReturn
 import numpy as np
 
 from lopt.checks import suggest
-from lopt.datasets.layout import Layout, Row, fold, is_missing, read_rows
+from lopt.datasets.layout import Layout, Row, check_quotes, fold, is_missing, read_lines, read_rows
 from lopt.datasets.numerals import is_number, parse, parse_all
+from lopt.datasets.reading import check_memory
 
 _EMPTY = "is empty. Fill it in, or delete the row."
 _LARGEST = float(np.finfo(np.float32).max)
@@ -72,7 +76,12 @@ class Table:
         """The inputs as numbers, and the target as numbers or as text."""
         columns = [self.layout.columns[index] for index in inputs]
         last = None if target is None else self.layout.columns[target]
+        rows = 1 + max(self.text.count("\n"), self.text.count("\r"))
+        check_memory(8 * min(rows * len(columns), len(self.text) // 2), "Use fewer examples.")
+        check_quotes(self.text, self.layout)
         decimal = decimal or self._find_decimal(columns if last is None else [*columns, last])
+        if decimal == "." and (plain := self._read_plain()) is not None:
+            return plain[:, inputs], None if target is None else plain[:, target]
         numbers, cells, lines = array.array("d"), [], []
         for row in self._rows():
             numbers.extend(self._numbers(row, columns, decimal))
@@ -84,20 +93,35 @@ class Table:
         x = np.frombuffer(numbers).reshape(-1, len(columns))
         return x, None if last is None else self._targets(cells, lines, last, decimal, kind)
 
+    def _read_plain(self) -> np.ndarray | None:
+        """The table, read much faster by NumPy, if it is nothing but rows of plain numbers."""
+        delimiter, _, columns, skip_lines = self.layout
+        start = sum(map(len, itertools.islice(read_lines(self.text, 0), skip_lines)))
+        if re.compile(rf"[^0-9eE+.\-\r\n{re.escape(delimiter)}]").search(self.text, start):
+            return None
+        with contextlib.suppress(ValueError, TypeError):
+            table = np.loadtxt(read_lines(self.text, skip_lines), delimiter=delimiter, ndmin=2)
+            fits = table.min() >= -_LARGEST and table.max() <= _LARGEST
+            if fits and columns == list(range(table.shape[1])):
+                return table
+        return None
+
     def _rows(self) -> Iterator[Row]:
         """The rows of data, each as wide as the table. Comments and repeated headers are not."""
         delimiter, header, columns, skip_lines = self.layout
         width = columns[-1] + 1
         unused = set(range(1 if header else 0, width)).difference(columns)
+        # A row that equals a header of numbers, such as "0,1,2", is data all the same.
+        names = header.cells if header and not all(map(is_number, header.cells)) else None
         for row in read_rows(self.text, delimiter, skip_lines):
-            if header and row.cells == header.cells:
+            if row.cells == names:
                 continue
             if len(row.cells) != width and row.cells[0].startswith("# "):
                 continue
             if len(row.cells) > width:
                 raise ValueError(
-                    f"Line {row.line} has {len(row.cells)} cells, but the table has {width}. A "
-                    f"{delimiter!r} inside a cell needs quotes."
+                    f"Line {row.line} has {len(row.cells)} cells, but the table has {width}. "
+                    f"Either a {delimiter!r} inside a cell needs quotes, or other rows lack a cell."
                 )
             row.cells.extend([""] * (width - len(row.cells)))
             for column in unused:
@@ -107,6 +131,8 @@ class Table:
 
     def _find_decimal(self, columns: list[int]) -> str:
         """The mark of the first number that only one of the two marks can explain."""
+        if self.layout.delimiter == "," and '"' not in self.text:
+            return "."
         # Between semicolons, 1.234 may well be a thousand. Elsewhere only 1,234 is in doubt.
         doubtful_marks, doubt = ".," if self.layout.delimiter == ";" else ",", None
         for row in self._rows():
@@ -129,7 +155,9 @@ class Table:
         numbers = parse_all([row.cells[column] for column in columns], decimal)
         if numbers is None or max(numbers) > _LARGEST or min(numbers) < -_LARGEST:
             advice = "Correct it, or name the column in `target` or `ignore`."
-            if row.line == self.layout.skip_lines + 1:
+            if not any(map(is_number, row.cells)):
+                advice = "If the line is a note or gives units, delete it."
+            if row.line == self.layout.skip_lines + 1 and not self.layout.header:
                 advice += " If the line is no row of data, pass `header=True` or `skip_lines`."
             return [self._number(row.line, c, row.cells[c], decimal, advice) for c in columns]
         return numbers
@@ -161,7 +189,7 @@ class Table:
         else:
             as_numbers = kind == "values" or len(numeric) == len(first_lines)
         if as_numbers:
-            advice = 'If it is the name of a class, pass `kind="classes"`.'
+            advice = 'Correct it or, if it is the name of a class, pass `kind="classes"`.'
             numbers = {
                 c: self._number(n, column, c, decimal, advice) for c, n in first_lines.items()
             }

@@ -49,6 +49,5 @@ def from_string(text: str, valid: float | int = 0.1, test: float | int = 0.1) ->
     index_of = np.zeros(ord(characters[-1]) + 1, np.int32)
     index_of[[ord(character) for character in characters]] = np.arange(len(characters))
     tokens = index_of[np.frombuffer(text.encode("utf-32-le"), "<u4")]
-    return Dataset(
-        jax.device_put(tokens[:-1]), jax.device_put(tokens[1:]), sizes, tuple(characters)
-    )
+    x, y = jax.device_put((tokens[:-1], tokens[1:]))
+    return Dataset(x, y, sizes, tuple(characters))

@@ -14,7 +14,7 @@ from lopt.checks import check_count
 from lopt.datasets.dataset import Dataset
 from lopt.likelihoods import Bernoulli
 from lopt.tasks.networks import BATCH_AXIS, CNN, MLP, ActivationName
-from lopt.tasks.supervised import AbstractClassifier, as_widths, check_activation
+from lopt.tasks.supervised import AbstractClassifier, as_widths, check_activation, check_data
 
 
 @final
@@ -31,7 +31,8 @@ class LogisticRegression(AbstractClassifier):
     batch_size: int = eqx.field(static=True, default=128)
 
     def __check_init__(self) -> None:
-        if isinstance(self.data, Dataset) and self.data.num_classes > 2:
+        check_data(self.data)
+        if self.data.num_classes > 2:
             raise ValueError(
                 f"LogisticRegression needs two classes, but `data` has {self.data.num_classes}. "
                 "Use SoftmaxRegression."
@@ -157,8 +158,7 @@ class ConvNet(AbstractClassifier):
     def __check_init__(self) -> None:
         if not self.channels:
             raise ValueError("`channels` must list at least one layer, got none.")
-        if not isinstance(self.data, Dataset):
-            return  # The base class reports this.
+        check_data(self.data)
         shape = self.data.input_shape
         channels_last = len(shape) == 3 and shape[-1] in (1, 3) and shape[0] == shape[1] > 4
         if len(shape) not in (2, 3) or channels_last:

@@ -22,6 +22,7 @@ from lopt.tasks.supervised import (
     check_activation,
     check_data,
     clip,
+    is_text,
 )
 
 
@@ -122,7 +123,7 @@ class Autoencoder(AbstractDataTask):
         check_positive("l2", l2, or_zero=True)
         check_activation("activation", activation)
         # Outside [0, 1] the cross-entropy has no minimum. Traced data cannot be looked at.
-        if likelihood == "bernoulli" and not isinstance(data.x, jax.core.Tracer):
+        if likelihood == "bernoulli" and not (is_text(data) or isinstance(data.x, jax.core.Tracer)):
             x = np.asarray(data.x)
             if x.min() < 0 or x.max() > 1:
                 raise ValueError(
