@@ -1,0 +1,75 @@
+"""Prints a comparison, fitted to the terminal's width."""
+
+from collections.abc import Sequence
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from lopt.runs import table as wording
+from lopt.runs.results import Comparison
+
+
+def print_comparison(comparison: Comparison, console: Console | None = None) -> None:
+    """Prints each task's table and what it shows, then how the figures were made."""
+    console = console or Console()
+
+    def say(text: str, style: str = "") -> None:
+        # A `Text` is never read as markup. What the terminal cannot encode would raise.
+        console.print(Text(_encodable(text, console), style), width=min(console.width, 100))
+
+    for task in comparison.tasks:
+        console.line()
+        say(wording.printable(task.name), "bold")
+        if task.results:
+            console.print(_fit(wording.columns(task), console), crop=False)
+        for sentence in wording.findings(comparison, task):
+            say(sentence)
+        for warning in task.warnings:
+            say(f"Warning: {wording.printable(warning)}", "yellow")
+    console.line()
+    for sentence in wording.tally(comparison):
+        say(sentence, "bold")
+    say(wording.method(comparison), "dim")
+
+
+def _fit(columns: Sequence[wording.Column], console: Console) -> Table:
+    """The fullest layout that fits. No figure is ever cut short: in the end, names are folded."""
+    essential = [column for column in columns if not column.optional]
+    unbounded = console.options.update_width(10_000)
+    layouts = [(columns, " "), (essential, " "), (columns, "\n"), (essential, "\n")]
+    for chosen, before_error in layouts:
+        table = _table(chosen, before_error, console)
+        if console.measure(table, options=unbounded).maximum <= console.width:
+            return table
+    table = _table(essential, "\n", console)
+    width = console.measure(table, options=unbounded).maximum
+    shortest = len(essential[0].heading)
+    longest = max(shortest, *(Text(cell.text).cell_len for cell in essential[0].cells))
+    table.columns[0].width = max(shortest, longest + console.width - width)
+    table.width = width - longest + table.columns[0].width
+    return table
+
+
+def _table(columns: Sequence[wording.Column], before_error: str, console: Console) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
+    table.add_column(columns[0].heading, overflow="fold")
+    for column in columns[1:]:
+        heading = "\n".join(_encodable(column.heading, console).rsplit(" ", 1))
+        table.add_column(Text(heading), justify="right", no_wrap=True)
+    for row in zip(*(column.cells for column in columns), strict=True):
+        table.add_row(*(_cell(cell, before_error, console) for cell in row))
+    return table
+
+
+def _cell(cell: wording.Cell, before_error: str, console: Console) -> Text:
+    figure = _encodable(cell.text, console), "bold green" if cell.best else ""
+    error = _encodable(cell.error and before_error + cell.error, console), "dim"
+    return Text.assemble(figure, error)
+
+
+def _encodable(text: str, console: Console) -> str:
+    if console.options.ascii_only:
+        text = text.replace("±", "+-").replace("µs", "us")
+    return text.encode(console.encoding, "replace").decode(console.encoding)

@@ -1,0 +1,63 @@
+"""Turns the raw losses of a comparison into its results."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float
+
+from lopt.runs.results import Result, TaskResults, Tuning
+from lopt.training.losses import diverged, final_loss, final_loss_so_far
+
+# The most points that are kept of one curve.
+_POINTS = 250
+
+
+class Trial(NamedTuple):
+    """One optimizer's runs on one task, with the seeds on each array's leading axis."""
+
+    name: str
+    tuning: Tuning | None
+    loss: np.ndarray
+    test: dict[str, np.ndarray]
+    seconds_per_step: float
+
+
+def summarise(name: str, trials: Sequence[Trial], warnings: list[str]) -> TaskResults:
+    """Measures every trial, against the baseline that ends lowest without diverging."""
+    finals = {
+        trial.name: float(final_loss_so_far(trial.loss.mean(axis=0))[-1])
+        for trial in trials
+        if trial.tuning is not None and not diverged(trial.loss).any()
+    }
+    reference = min(finals, key=finals.__getitem__, default=None)
+    target = None if reference is None else finals[reference]
+    results = [_result(trial, target) for trial in trials]
+    return TaskResults(name, results, reference, target, warnings)
+
+
+def thin(loss: Float[np.ndarray, "seeds steps"]) -> list[list[float]]:
+    """Averages long curves over even stretches, so that a file and a plot stay small."""
+    stretches = np.array_split(loss, min(_POINTS, loss.shape[1]), axis=1)
+    means = np.stack([stretch.mean(axis=1) for stretch in stretches], axis=1)
+    return [[float(f"{value:.7g}") for value in curve] for curve in means]
+
+
+def _result(trial: Trial, target: float | None) -> Result:
+    lost = diverged(trial.loss)
+    loss = np.where(lost[:, None], np.nan, trial.loss)
+    steps = None
+    if target is not None and not lost.all():
+        reached = np.flatnonzero(final_loss_so_far(loss[~lost].mean(axis=0)) <= target)
+        steps = int(reached[0]) + 1 if len(reached) else None
+    return Result(
+        name=trial.name,
+        tuning=trial.tuning,
+        diverged=lost.tolist(),
+        mean_loss=loss.mean(axis=1).tolist(),
+        final_loss=final_loss(loss).tolist(),
+        test={name: np.where(lost, np.nan, x).tolist() for name, x in trial.test.items()},
+        steps_to_target=steps,
+        seconds_per_step=trial.seconds_per_step,
+        curves=thin(np.where(np.isfinite(trial.loss), trial.loss, np.nan)),
+    )

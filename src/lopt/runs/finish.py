@@ -1,0 +1,38 @@
+"""The end of a run: its comparison, plot and report."""
+
+from pathlib import Path
+
+from jaxtyping import PyTree
+
+from lopt.optimizers.optax_bridge import FromOptax
+from lopt.runs.comparison import Progress
+from lopt.runs.job import Job
+from lopt.runs.record import EVALUATION, PLOT, REPORT
+from lopt.runs.report import write_report
+from lopt.runs.results import Comparison
+from lopt.storage.atomic import write_atomically
+
+
+def finish_run(
+    job: Job, meta: PyTree, folder: Path, progress: Progress | None = None
+) -> Comparison | None:
+    """Compares `meta` with the job's baselines, if it has an evaluation, and writes the report."""
+    comparison = None
+    if job.evaluation is None:
+        # A run that was extended may hold the comparison of an optimizer that is now gone.
+        for name in (EVALUATION, PLOT):
+            (folder / name).unlink(missing_ok=True)
+    else:
+        name = job.name if isinstance(meta, FromOptax) else type(meta).__name__
+        comparison = job.evaluation.compare({name: meta}, progress)
+        save_comparison(comparison, folder)
+    write_report([folder], folder / REPORT)
+    return comparison
+
+
+def save_comparison(comparison: Comparison, folder: Path) -> None:
+    """Writes the figures, and a plot of the curves."""
+    comparison.save(folder / EVALUATION)
+    from lopt.runs.plots import comparison_png
+
+    write_atomically(folder / PLOT, comparison_png(comparison))

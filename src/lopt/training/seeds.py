@@ -1,0 +1,166 @@
+"""Trains one task from several seeds, as one compiled program."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, final
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import jax.random as jr
+import numpy as np
+import optax
+from jax import lax
+from jax.sharding import Mesh
+from jaxtyping import Array, Float, PRNGKeyArray, PyTree
+
+from lopt.checks import check_choice, check_count
+from lopt.mesh import make_mesh, map_problems, replicate, use_mesh
+from lopt.optimizers.base import AbstractOptimizer
+from lopt.optimizers.optax_bridge import FromOptax
+from lopt.tasks.base import AbstractTask, AbstractTaskFamily
+from lopt.unrolls import descent
+
+AnyOptimizer = AbstractOptimizer | optax.GradientTransformation
+Record = Callable[[PyTree, PyTree, PyTree], PyTree]
+
+# How many batches a final model is scored on.
+_SCORING_BATCHES = 32
+
+
+@final
+class Curves(eqx.Module):
+    """What `evaluate` returns. Every array has the seeds on its leading axis.
+
+    **Attributes:**
+
+    - `loss`: The training loss before each update, not normalised.
+    - `params`: The floating-point arrays of the final models.
+    - `records`: What `record` returned, with the steps on the second axis.
+    - `final`: For each of `splits`, the final models' `"loss"` and metrics.
+    """
+
+    loss: Float[Array, "seeds steps"]
+    params: PyTree
+    records: PyTree
+    final: dict[str, dict[str, Float[Array, " seeds"]]]
+
+
+@final
+class Seeds(eqx.Module):
+    """A task laid out on this process's devices, ready for any optimizer to train."""
+
+    tasks: AbstractTaskFamily
+    num_steps: int = eqx.field(static=True)
+    num_seeds: int = eqx.field(static=True)
+    record: Record | None
+    splits: tuple[str, ...] = eqx.field(static=True)
+    mesh: Mesh = eqx.field(static=True)
+
+    def __init__(
+        self,
+        task: AbstractTaskFamily,
+        num_steps: int,
+        num_seeds: int,
+        record: Record | None = None,
+        splits: Sequence[str] = (),
+    ):
+        check_count("num_steps", num_steps)
+        check_count("num_seeds", num_seeds)
+        if not isinstance(task, AbstractTaskFamily):
+            raise ValueError(f"`task` must be a task or a task family, got {type(task).__name__}.")
+        self.splits = (splits,) if isinstance(splits, str) else tuple(splits)
+        for split in self.splits:
+            check_choice("splits", split, ["train", "valid", "test"])
+        self.mesh = make_mesh(jax.local_devices()[:num_seeds])
+        self.tasks = _place(task, self.mesh)
+        self.num_steps, self.num_seeds, self.record = num_steps, num_seeds, record
+
+    def run(self, optimizer: AnyOptimizer, key: PRNGKeyArray, *, score: bool = True) -> Curves:
+        """Trains from every seed. Without `score`, the same program leaves `final` as zeros."""
+        return self.run_made(as_optimizer, as_optimizer(optimizer), key, score=score)
+
+    def run_made(
+        self,
+        make: Callable[[Any], AnyOptimizer],
+        argument: PyTree,
+        key: PRNGKeyArray,
+        *,
+        score: bool = True,
+    ) -> Curves:
+        """Trains with `make(argument)`, called inside the program so that one serves all values."""
+        return self._run(make, *_place((argument, key, np.asarray(score)), self.mesh))
+
+    @eqx.filter_jit
+    def normalise(
+        self, loss: Float[Array, "seeds n"], key: PRNGKeyArray
+    ) -> Float[Array, "seeds n"]:
+        """Puts each row of `loss` through the `normalise` of the task that its seed drew."""
+
+        def one(loss: Array, key: PRNGKeyArray) -> Array:
+            return jax.vmap(self.tasks.sample(jr.split(key, 4)[0]).normalise)(loss)
+
+        return jax.vmap(one)(loss, jr.split(key, self.num_seeds))
+
+    @eqx.filter_jit
+    def _run(self, make: Callable, argument: PyTree, key: PRNGKeyArray, score: Array) -> Curves:
+        def prepare(shared: PyTree) -> PyTree:
+            seeds, make, argument, score = shared
+            optimizer = as_optimizer(make(argument))
+            return lambda key: (None, seeds._train(optimizer, key, score))
+
+        with use_mesh(self.mesh):
+            shared, keys = (self, make, argument, score), jr.split(key, self.num_seeds)
+            return Curves(*map_problems(prepare, shared, keys, vectorise=False)[1])
+
+    def _train(self, optimizer: AbstractOptimizer, key: PRNGKeyArray, score: Array) -> PyTree:
+        task_key, start_key, step_key, score_key = jr.split(key, 4)
+        task = self.tasks.sample(task_key)
+        state = descent.start(optimizer, task, self.num_steps, start_key)
+        layout = descent.find_layout(optimizer, task, state)
+
+        def step(arrays: list[Array], key: PRNGKeyArray) -> PyTree:
+            before = layout.unpack(arrays)
+            after, loss, grads, _ = descent.step(optimizer, task, before, key)
+            params = eqx.filter(before.model, eqx.is_inexact_array)
+            kept = self.record and self.record(params, grads, before.optimizer_state)
+            return layout.pack(after), (loss, eqx.filter(kept, eqx.is_array_like))
+
+        keys = jr.split(step_key, self.num_steps)
+        arrays, (losses, records) = lax.scan(step, layout.pack(state), keys)
+        state = layout.unpack(arrays)
+        final = {split: _score(task, state, split, score_key, score) for split in self.splits}
+        return losses, eqx.filter(state.model, eqx.is_inexact_array), records, final
+
+
+def as_optimizer(optimizer: Any) -> AbstractOptimizer:
+    """Wraps one of optax's optimizers, and leaves one of ours as it is."""
+    if isinstance(optimizer, optax.GradientTransformation):
+        return FromOptax(optimizer)
+    if not isinstance(optimizer, AbstractOptimizer):
+        raise ValueError(
+            "`optimizer` must be an AbstractOptimizer or one of optax's, such as "
+            f"`optax.adam(1e-3)`, got {type(optimizer).__name__}."
+        )
+    return optimizer
+
+
+def _score(
+    task: AbstractTask, state: descent.DescentState, split: str, key: PRNGKeyArray, wanted: Array
+) -> dict[str, Array]:
+    @jax.jit
+    def score() -> dict[str, Array]:
+        keys = jr.split(key, _SCORING_BATCHES)
+        loss, aux = lax.map(lambda key: descent.score(task, state, split, key), keys)
+        return {name: jnp.mean(x.astype(float)) for name, x in (aux | {"loss": loss}).items()}
+
+    return lax.cond(wanted, score, lambda: jax.tree.map(jnp.zeros_like, jax.eval_shape(score)))
+
+
+def _place(tree: PyTree, mesh: Mesh) -> PyTree:
+    """Replicates over `mesh`, even what a trainer has replicated over several processes."""
+    local = {
+        id(x): x.addressable_data(0)
+        for x in jax.tree.leaves(tree)
+        if not getattr(getattr(x, "sharding", None), "is_fully_addressable", True)
+    }
+    return replicate(jax.tree.map(lambda x: local.get(id(x), x), tree), mesh)
