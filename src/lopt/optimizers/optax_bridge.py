@@ -43,7 +43,9 @@ class FromOptax(AbstractOptimizer):
         params = eqx.filter(params, eqx.is_inexact_array)
         extra = {_OPTAX_NAMES.get(name, name): value for name, value in _given(extra).items()}
         transformation = optax.with_extra_args_support(self.transformation)
-        updates, state = transformation.update(grads, state, params, grad=grads, **extra)
+        # optax relies on JAX's default promotion rules, whichever ones the caller has chosen.
+        with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+            updates, state = transformation.update(grads, state, params, grad=grads, **extra)
         return jax.tree.map(lambda u, p: u.astype(p.dtype), updates, params), state
 
 

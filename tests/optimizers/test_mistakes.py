@@ -1,0 +1,81 @@
+"""Each mistake in using an optimizer is named."""
+
+import jax
+import numpy as np
+import optax
+import pytest
+
+import lopt
+from tests.optimizers.support import build, default, draw
+
+PARAMS = draw([(3,)], 0)
+READ_THE_LOSS = [lopt.RateController, lopt.AdamController, lopt.HierarchicalOptimizer]
+
+
+@pytest.mark.parametrize(
+    ("cls", "name", "value"),
+    [
+        (lopt.LearnableSGD, "rate", 0.0),
+        (lopt.LearnableSGD, "rate", np.nan),
+        (lopt.LearnableSGD, "weight_decay", -1.0),
+        (lopt.LearnableMomentum, "momentum", 1.0),
+        (lopt.LearnableMomentum, "momentum", 0.0),
+        (lopt.LearnableAdam, "b1", -0.1),
+        (lopt.LearnableAdam, "b2", 1.5),
+        (lopt.LearnableAdam, "eps", 0.0),
+        (lopt.RateController, "width", 0),
+        (lopt.RateController, "base_rate", np.inf),
+        (lopt.AdamController, "width", -1),
+        (lopt.AdamController, "rate", 0.0),
+        (lopt.MLPOptimizer, "width", 0),
+        (lopt.MLPOptimizer, "depth", -1),
+        (lopt.AdafactorMLPOptimizer, "step_scale", 0.0),
+        (lopt.AdafactorMLPOptimizer, "exp_scale", -1.0),
+        (lopt.HierarchicalOptimizer, "lstm_width", 0),
+        (lopt.CoordinateRNN, "width", 0),
+        (lopt.CoordinateRNN, "step_scale", -1.0),
+    ],
+)
+def test_a_bad_setting(cls, name, value):
+    with pytest.raises(ValueError, match=f"`{name}` must be .*got {value}"):
+        build(cls, **{name: value})
+
+
+def first_update(optimizer, grads=PARAMS, params=PARAMS, num_steps=5, **extra):
+    def step():
+        return optimizer.update(grads, optimizer.init(params, num_steps=num_steps), params, **extra)
+
+    return jax.eval_shape(step)
+
+
+@pytest.mark.parametrize("cls", READ_THE_LOSS)
+def test_no_loss(cls):
+    with pytest.raises(ValueError, match=f"{cls.__name__} needs `loss`.*`value=`"):
+        first_update(default(cls))
+
+
+@pytest.mark.parametrize("cls", READ_THE_LOSS)
+def test_a_loss_for_each_example(cls):
+    with pytest.raises(ValueError, match=r"`loss` must be a scalar.*\(3,\)"):
+        first_update(default(cls), loss=PARAMS[0])
+
+
+@pytest.mark.parametrize(
+    ("num_steps", "message"),
+    [(None, "HierarchicalOptimizer needs `num_steps`"), (0, "`num_steps` must be")],
+)
+def test_no_length(num_steps, message):
+    with pytest.raises(ValueError, match=message):
+        first_update(default(lopt.HierarchicalOptimizer), num_steps=num_steps, loss=1.0)
+
+
+def test_an_optax_function_that_was_not_called():
+    # With `LOPT_TYPECHECK`, as here, the annotation objects first.
+    with pytest.raises((ValueError, TypeError), match="transformation"):
+        lopt.FromOptax(optax.adam)
+
+
+def test_an_optax_update_without_params():
+    transformation = lopt.to_optax(default(lopt.LearnableSGD))
+    with pytest.raises(ValueError, match="LearnableSGD needs `params`"):
+        transformation.update(PARAMS, transformation.init(PARAMS))
