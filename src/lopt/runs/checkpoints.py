@@ -1,0 +1,102 @@
+"""When checkpoints are taken, and the folder that holds them."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import final
+
+from jaxtyping import PyTree
+
+from lopt.checks import check_count, check_positive
+from lopt.errors import UserError
+from lopt.storage.description import leaf_difference, list_leaves
+from lopt.storage.modules import save
+from lopt.storage.pairs import manifest_path, read_pair, remove_pair
+from lopt.storage.records import DamagedFile
+
+_NAME = re.compile(r"step-(\d+)\.(eqx|json)")
+
+
+@final
+@dataclass(frozen=True)
+class CheckpointPolicy:
+    """When a run saves its state. It also does so at its end, and when it is asked to stop.
+
+    **Arguments:**
+
+    - `every`: Save at each multiple of this many steps.
+    - `seconds`: Save when this long has passed since the last checkpoint.
+    - `keep`: How many of the newest checkpoints to keep.
+    """
+
+    every: int = 1000
+    seconds: float | int = 120.0
+    keep: int = 3
+
+    def __post_init__(self) -> None:
+        check_count("every", self.every)
+        check_positive("seconds", self.seconds)
+        check_count("keep", self.keep)
+
+
+class Checkpoints:
+    """A folder of states, each saved by `lopt.save` under its step."""
+
+    def __init__(self, folder: Path):
+        self.folder = folder
+
+    def path(self, step: int) -> Path:
+        return self.folder / f"step-{step:08}.eqx"
+
+    def steps(self) -> list[int]:
+        """The steps that have a checkpoint, oldest first."""
+        names = (_NAME.fullmatch(path.name) for path in self.folder.glob("step-*"))
+        return sorted({int(name[1]) for name in names if name})
+
+    def save(self, step: int, state: PyTree, keep: int) -> None:
+        """Saves `state`, and only once it is on the disk removes the oldest checkpoints."""
+        save(self.path(step), state, notes={"step": step})
+        for old in self.steps()[:-keep]:
+            remove_pair(self.path(old))
+
+    def newest(self, like: PyTree, warn: Callable[[str], None]) -> tuple[int, bytes] | None:
+        """The step and the leaves of the newest sound checkpoint. Damaged ones are set aside."""
+        faults = {}
+        for step in reversed(self.steps()):
+            try:
+                data = self._read(step, like)
+            except DamagedFile as error:
+                faults[step] = str(error)
+                continue
+            for damaged, fault in faults.items():
+                warn(f"{fault} Using the checkpoint of step {step} instead.")
+                self._set_aside(damaged)
+            return step, data
+        if faults:
+            raise UserError(
+                f"No checkpoint can be used. {' '.join(faults.values())} "
+                f"To start again from step 0, remove {self.folder}."
+            )
+        return None
+
+    def _read(self, step: int, like: PyTree) -> bytes:
+        path = self.path(step)
+        if not path.exists():
+            raise DamagedFile(f"{path} is missing.")
+        data, manifest = read_pair(path)
+        if manifest is None:
+            raise DamagedFile(f"{manifest_path(path)} is missing.")
+        if manifest.notes.get("step") != step:
+            raise DamagedFile(f"{path} was renamed: it is of step {manifest.notes.get('step')}.")
+        if difference := leaf_difference(manifest.leaves, list_leaves(like)):
+            raise UserError(
+                f"{path} does not fit the state that this recipe's code now makes, which serves as "
+                f"the template: {difference}. Resume with the code that wrote it."
+            )
+        return data
+
+    def _set_aside(self, step: int) -> None:
+        for path in (self.path(step), manifest_path(self.path(step))):
+            if path.exists():
+                path.replace(path.with_name(f"{path.name}.damaged"))

@@ -1,0 +1,150 @@
+"""Several processes running one program. With one process, nothing here touches the network."""
+
+import os
+import re
+import sys
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import jax
+import jax.random as jr
+import numpy as np
+from jax.experimental import multihost_utils
+from jaxtyping import PyTree
+
+from lopt.errors import UserError
+from lopt.storage.description import is_key
+
+# How long the others outlive a process that vanishes without closing its connections.
+_HEARTBEAT_SECONDS = 30
+_LOOPBACK = ("localhost", "127.0.0.1", "[::1]")
+
+
+@dataclass(frozen=True)
+class Cluster:
+    """How this process finds the others. With `detect`, JAX fills in what is left as `None`."""
+
+    coordinator: str | None = None
+    num_processes: int | None = None
+    process_id: int | None = None
+    detect: bool = False
+
+    def __post_init__(self) -> None:
+        flags = {
+            "--coordinator": self.coordinator,
+            "--num-processes": self.num_processes,
+            "--process-id": self.process_id,
+        }
+        missing = [flag for flag, value in flags.items() if value is None]
+        if 0 < len(missing) < len(flags) and not self.detect:
+            raise UserError(
+                f"A run on several hosts also needs {' and '.join(missing)}, or --detect-cluster."
+            )
+        if self.coordinator is not None:
+            host, _, port = self.coordinator.rpartition(":")
+            if not (host and port.isdecimal() and 0 < int(port) < 2**16):
+                raise UserError(f"--coordinator must be HOST:PORT, got {self.coordinator!r}.")
+        if self.num_processes and (self.process_id or 0) >= self.num_processes:
+            raise UserError(
+                f"--process-id must be from 0 to {self.num_processes - 1}, got {self.process_id}."
+            )
+
+    @property
+    def wanted(self) -> bool:
+        """Whether any flag asks for the distributed runtime."""
+        return self.detect or self.coordinator is not None
+
+    def join(self, devices: int | None) -> None:
+        """Waits for every process. This must come before JAX's first array."""
+        # That service would take SIGTERM for itself.
+        jax.config.update("jax_enable_preemption_service", False)
+        is_local = self.coordinator and self.coordinator.rpartition(":")[0] in _LOOPBACK
+        try:
+            jax.distributed.initialize(
+                self.coordinator,
+                self.num_processes,
+                self.process_id,
+                local_device_ids=None if devices is None or self.detect else list(range(devices)),
+                cluster_detection_method=None if self.detect else "deactivate",
+                heartbeat_timeout_seconds=_HEARTBEAT_SECONDS,
+                # By default the coordinator listens on every interface.
+                coordinator_bind_address=self.coordinator if is_local else None,
+            )
+        except (ValueError, RuntimeError) as error:
+            raise UserError(
+                f"Could not join the other processes: {error} Give each of them --coordinator, "
+                "--num-processes and --process-id."
+            ) from error
+        counts = {len(jax.local_devices(index)) for index in range(jax.process_count())}
+        if len(counts) > 1:
+            raise UserError(
+                f"The processes have different numbers of devices, {sorted(counts)}. "
+                f"Pass --devices {min(counts)} to each."
+            )
+        # Connecting times out if the processes reach their first exchange far apart.
+        multihost_utils.sync_global_devices("lopt")
+
+
+def several() -> bool:
+    """Whether other processes take part."""
+    return jax.distributed.is_initialized() and jax.process_count() > 1
+
+
+def is_leader() -> bool:
+    """Whether this is the process that writes and prints."""
+    return not several() or jax.process_index() == 0
+
+
+def largest(*numbers: int) -> list[int]:
+    """The largest value that any process has for each number. All must call it together."""
+    if not several():
+        return list(numbers)
+    return multihost_utils.process_allgather(np.array(numbers, np.int32)).max(axis=0).tolist()
+
+
+def share(data: bytes) -> bytes:
+    """The leader's `data`, so that only the leader needs to see the run folder."""
+    if not several():
+        return data
+    size = multihost_utils.broadcast_one_to_all(np.array([len(data)], np.int64).view(np.uint8))
+    size = int(size.view(np.int64)[0])
+    if size == 0:
+        return b""
+    buffer = np.frombuffer(data, np.uint8) if is_leader() else np.zeros(size, np.uint8)
+    return multihost_utils.broadcast_one_to_all(buffer).tobytes()
+
+
+def fetch(tree: PyTree) -> PyTree:
+    """A copy of `tree` in this host's memory, whole. All processes must call it together."""
+
+    def whole(leaf: Any) -> Any:
+        if not isinstance(leaf, jax.Array):
+            return leaf
+        if is_key(leaf):
+            return jr.wrap_key_data(whole(jr.key_data(leaf)), impl=jr.key_impl(leaf))
+        if leaf.is_fully_addressable or leaf.is_fully_replicated:
+            # A view would keep the next step from reusing the buffer.
+            return np.array(leaf)
+        return multihost_utils.process_allgather(leaf, tiled=True)
+
+    return jax.tree.map(whole, tree)
+
+
+def is_lost_contact(error: Exception) -> bool:
+    """Whether `error` only says that an exchange with another process broke off."""
+    return re.search(r"Gloo .*(failed|error)|NCCL operation", str(error), re.IGNORECASE) is not None
+
+
+def leave() -> None:
+    """Waits for the others and parts from them. The process keeps its own devices."""
+    if jax.distributed.is_initialized():
+        jax.distributed.shutdown()
+
+
+def abort(status: int) -> NoReturn:
+    """Ends this process at once. A normal exit would wait for the others, as they wait for it."""
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError, ValueError):
+            stream.flush()
+    os._exit(status)

@@ -1,0 +1,100 @@
+"""Rebuilds the built-in optimizers from their constructors' arguments."""
+
+import functools
+import inspect
+import json
+import math
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import jax.random as jr
+from jaxtyping import PyTree
+
+import lopt
+from lopt.storage.description import is_array, list_leaves
+
+# A name in a file is only ever looked up here, and never imported.
+BUILT_INS = (
+    "AdafactorMLPOptimizer",
+    "AdamController",
+    "CoordinateRNN",
+    "HierarchicalOptimizer",
+    "KFAC",
+    "LearnableAdam",
+    "LearnableMomentum",
+    "LearnableSGD",
+    "MLPOptimizer",
+    "RateController",
+)
+
+
+def find_arguments(module: PyTree) -> dict[str, Any] | None:
+    """The arguments, as JSON data, from which `rebuild` gets all of `module` but its weights."""
+    name = type(module).__name__
+    if name not in BUILT_INS or type(module) is not getattr(lopt, name):
+        return None
+    parameters = [key for key in _parameters(name) if key != "key" and hasattr(module, key)]
+    # A constructor takes the first value of a weight either as a number or as an array.
+    for learned in ("number", "array"):
+        try:
+            arguments = {key: _encode(getattr(module, key), learned) for key in parameters}
+            if _same_but_for_weights(rebuild(name, arguments), module):
+                return arguments
+        except (TypeError, ValueError):
+            continue
+    return None
+
+
+def rebuild(name: str, arguments: dict[str, Any]) -> PyTree:
+    """A template, with shapes in place of arrays. Nothing is drawn or allocated."""
+    if name not in BUILT_INS:
+        raise ValueError(f"{name!r} is not a built-in optimizer")
+    return _rebuild(name, json.dumps(arguments), jax.config.values["jax_enable_x64"])
+
+
+@functools.lru_cache(maxsize=16)
+def _rebuild(name: str, arguments: str, x64: bool) -> PyTree:
+    def construct() -> PyTree:
+        key = {"key": jr.key(0)} if "key" in _parameters(name) else {}
+        given = {key: _decode(value) for key, value in json.loads(arguments).items()}
+        return getattr(lopt, name)(**given, **key)
+
+    return eqx.filter_eval_shape(construct)
+
+
+def _parameters(name: str) -> list[str]:
+    return list(inspect.signature(getattr(lopt, name).__init__).parameters)[1:]
+
+
+def _same_but_for_weights(template: PyTree, module: PyTree) -> bool:
+    rest = (eqx.filter(tree, is_array, inverse=True) for tree in (template, module))
+    return list_leaves(template) == list_leaves(module) and eqx.tree_equal(*rest) is True
+
+
+def _encode(value: Any, learned: str) -> Any:
+    if is_array(value):
+        return {"learned": learned}
+    if isinstance(value, float) and not math.isfinite(value):
+        return {"float": repr(value)}
+    if value is None or isinstance(value, int | float | str):
+        return value
+    if isinstance(value, tuple):
+        return [_encode(item, learned) for item in value]
+    if isinstance(value, dict) and all(isinstance(key, str) for key in value):
+        return {"table": {key: _encode(item, learned) for key, item in value.items()}}
+    raise TypeError(f"A {type(value).__name__} has no form in JSON.")
+
+
+def _decode(value: Any) -> Any:
+    match value:
+        case {"learned": learned}:
+            return 0.5 if learned == "number" else jnp.full((), 0.5, jnp.float32)
+        case {"float": str(text)}:
+            return float(text)
+        case {"table": dict(table)}:
+            return {key: _decode(item) for key, item in table.items()}
+        case list():
+            return tuple(_decode(item) for item in value)
+    return value

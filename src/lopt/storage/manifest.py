@@ -1,0 +1,72 @@
+"""The JSON file that says what is in the file of leaves beside it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from lopt.storage.description import Leaf
+from lopt.storage.records import DamagedFile, checksum, encode_record, read_record
+
+FORMAT, VERSION = "lopt.module", 1
+
+_TYPES = {
+    "class": str,
+    "arguments": dict | None,
+    "settings": dict,
+    "leaves": list,
+    "size": int,
+    "sha256": str,
+    "notes": dict,
+}
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """docs/formats.md describes the fields. `arguments` is `None` if a template is needed."""
+
+    class_name: str
+    arguments: dict[str, Any] | None
+    settings: dict[str, str]
+    leaves: tuple[Leaf, ...]
+    size: int
+    sha256: str
+    notes: dict[str, Any]
+
+    def encode(self) -> bytes:
+        """The contents of the JSON file."""
+        fields = {
+            "class": self.class_name,
+            "arguments": self.arguments,
+            "settings": self.settings,
+            "leaves": [leaf._asdict() for leaf in self.leaves],
+            "size": self.size,
+            "sha256": self.sha256,
+            "notes": self.notes,
+        }
+        return encode_record(FORMAT, VERSION, fields)
+
+    @staticmethod
+    def read(path: Path) -> "Manifest":
+        """Reads and checks a JSON file."""
+        record = read_record(path, FORMAT, VERSION, _TYPES)
+        if not all(isinstance(value, str) for value in record["settings"].values()):
+            raise DamagedFile(f"{path} is damaged: `settings` holds something other than text.")
+        leaves = tuple(_read_leaf(path, leaf) for leaf in record["leaves"])
+        return Manifest(*(leaves if name == "leaves" else record[name] for name in _TYPES))  # pyright: ignore[reportArgumentType]
+
+    def verify(self, path: Path, data: bytes) -> None:
+        """Refuses data that is not what was saved."""
+        if len(data) < self.size:
+            raise DamagedFile(f"{path} is truncated: it has {len(data)} of its {self.size} bytes.")
+        if checksum(data) != self.sha256:
+            raise DamagedFile(
+                f"{path} was altered after it was saved: its checksum does not match."
+            )
+
+
+def _read_leaf(path: Path, entry: Any) -> Leaf:
+    match entry:
+        case {"path": str(name), "shape": list(shape), "dtype": str(dtype)}:
+            if all(type(size) is int for size in shape):
+                return Leaf(name, tuple(shape), dtype)
+    raise DamagedFile(f"{path} is damaged: an entry of `leaves` has no valid path, shape or dtype.")

@@ -1,0 +1,98 @@
+"""Saving and loading modules."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from jaxtyping import PyTree
+
+from lopt.errors import UserError
+from lopt.storage.built_ins import find_arguments, rebuild
+from lopt.storage.description import (
+    leaf_difference,
+    list_leaves,
+    list_settings,
+    setting_difference,
+)
+from lopt.storage.leaves import decode_leaves, encode_leaves
+from lopt.storage.manifest import Manifest
+from lopt.storage.pairs import leaves_path, manifest_path, read_pair, write_pair
+from lopt.storage.records import checksum
+
+
+def save(path: str | Path, module: PyTree, *, notes: Mapping[str, Any] | None = None) -> None:
+    """Saves a module, or any pytree, so that `load` can check it and give it back.
+
+    The file is exactly what `eqx.tree_serialise_leaves` writes. Beside it goes a JSON manifest with
+    the class, its settings, each leaf's path, shape and dtype, and a checksum. Whatever interrupts
+    the call, `load` finds the old module or the new one.
+
+    **Arguments:**
+
+    - `path`: Such as `"optimizer.eqx"`, whose manifest is `optimizer.json`.
+    - `module`: What to save. Typed random keys are saved as their key data.
+    - `notes`: JSON data to keep in the manifest.
+    """
+    path, data = leaves_path(path), encode_leaves(module)
+    manifest = Manifest(
+        class_name=type(module).__name__,
+        arguments=find_arguments(module),
+        settings=list_settings(module),
+        leaves=list_leaves(module),
+        size=len(data),
+        sha256=checksum(data),
+        notes=dict(notes or {}),
+    )
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_pair(path, data, manifest)
+
+
+def load(path: str | Path, like: PyTree = None) -> Any:
+    """Loads what `save` or `eqx.tree_serialise_leaves` wrote. It never unpickles or imports.
+
+    A `ValueError` names the fault if the file is truncated or altered, is in a newer format, or
+    differs from `like` in its leaves, their order or its settings.
+
+    **Arguments:**
+
+    - `path`: The file of leaves, such as `"optimizer.eqx"`.
+    - `like`: A module built as the saved one was, with any weights. A built-in optimizer needs
+        none, unless it was modified or has lost its manifest.
+    """
+    path = leaves_path(path)
+    data, manifest = read_pair(path)
+    if like is None:
+        like = _template(path, manifest)
+    elif manifest is not None:
+        check_template(path, manifest, like)
+    return decode_leaves(path, data, like)
+
+
+def check_template(path: Path, manifest: Manifest, like: PyTree) -> None:
+    """Refuses a template that is not built as the saved module was."""
+    difference = setting_difference(manifest.settings, list_settings(like))
+    if difference := difference or leaf_difference(manifest.leaves, list_leaves(like)):
+        raise UserError(f"{path} does not fit the template: {difference}.")
+
+
+def _template(path: Path, manifest: Manifest | None) -> PyTree:
+    advice = "Give a template: `lopt.load(path, like=module)`."
+    if manifest is None:
+        raise UserError(f"{path} has no {manifest_path(path).name} to say what it holds. {advice}")
+    if manifest.arguments is None:
+        raise UserError(
+            f"{path} holds a {manifest.class_name}, which is not a built-in optimizer as its "
+            f"constructor makes it. {advice}"
+        )
+    try:
+        depth = manifest.arguments.get("depth")
+        if isinstance(depth, int) and depth > len(manifest.leaves):
+            raise ValueError(f"{len(manifest.leaves)} leaves cannot make a depth of {depth}")
+        template = rebuild(manifest.class_name, manifest.arguments)
+    except (TypeError, ValueError, ArithmeticError) as error:
+        raise UserError(
+            f"{manifest_path(path)} describes nothing lopt can build: {error}"
+        ) from error
+    if difference := leaf_difference(manifest.leaves, list_leaves(template)):
+        raise UserError(f"{path} does not fit the {manifest.class_name} it names: {difference}.")
+    return template

@@ -1,0 +1,75 @@
+"""Two files that change as one: the leaves, and their manifest.
+
+Only one file can be renamed at a time. So the new manifest first goes under a hidden name, then the
+leaves move into place, and then the manifest does. A writer killed between those two moves leaves
+the new leaves with the hidden manifest, and readers look for that.
+"""
+
+from contextlib import suppress
+from pathlib import Path
+
+from lopt.errors import UserError
+from lopt.storage.atomic import move, staged, write_atomically
+from lopt.storage.manifest import Manifest
+
+
+def leaves_path(path: str | Path) -> Path:
+    """`path`, with the suffix `.eqx` if it has none, as in Equinox."""
+    path = Path(path)
+    if path.is_dir():
+        raise UserError(f"{path} is a folder. Name a file, such as {path / 'optimizer.eqx'}.")
+    return path if path.suffix else path.with_suffix(".eqx")
+
+
+def manifest_path(path: Path) -> Path:
+    """`a.json` for `a.eqx`, and `a.other.json` for `a.other`."""
+    return path.with_name(f"{path.name.removesuffix('.eqx')}.json")
+
+
+def write_pair(path: Path, data: bytes, manifest: Manifest) -> None:
+    """Replaces both files, or neither."""
+    waiting = _waiting_path(path)
+    if waiting.exists() and path.exists() and _waiting_manifest(path, path.read_bytes()):
+        move(waiting, manifest_path(path))
+    with staged(path, data) as temporary:
+        write_atomically(waiting, manifest.encode())
+        move(temporary, path)
+    move(waiting, manifest_path(path))
+
+
+def read_pair(path: Path) -> tuple[bytes, Manifest | None]:
+    """The leaves, checked against their manifest if they have one."""
+    try:
+        return _read_pair(path)
+    except UserError:
+        # A run may have saved again between the reading of the two files.
+        return _read_pair(path)
+
+
+def remove_pair(path: Path) -> None:
+    """Removes both files."""
+    for file in (path, manifest_path(path), _waiting_path(path)):
+        file.unlink(missing_ok=True)
+
+
+def _read_pair(path: Path) -> tuple[bytes, Manifest | None]:
+    data = path.read_bytes()
+    if manifest := _waiting_manifest(path, data):
+        return data, manifest
+    if not manifest_path(path).exists():
+        return data, None
+    manifest = Manifest.read(manifest_path(path))
+    manifest.verify(path, data)
+    return data, manifest
+
+
+def _waiting_path(path: Path) -> Path:
+    return path.with_name(f".{manifest_path(path).name}.next")
+
+
+def _waiting_manifest(path: Path, data: bytes) -> Manifest | None:
+    with suppress(FileNotFoundError, UserError):
+        manifest = Manifest.read(_waiting_path(path))
+        manifest.verify(path, data)
+        return manifest
+    return None
