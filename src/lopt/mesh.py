@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.core import Tracer
 from jax.flatten_util import ravel_pytree
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Bool, PyTree
@@ -43,7 +44,10 @@ def by_problem(mesh: Mesh, num_problems: int) -> NamedSharding:
 
 def place(array: Any, sharding: jax.sharding.Sharding) -> Array:
     """Lays out an array that every process holds whole."""
-    if sharding.is_fully_addressable or getattr(array, "sharding", None) == sharding:
+    if isinstance(array, Tracer):
+        return lax.with_sharding_constraint(array, sharding)
+    local = sharding.is_fully_addressable and getattr(array, "is_fully_addressable", True)
+    if local or getattr(array, "sharding", None) == sharding:
         return jax.device_put(array, sharding)
     # Across processes `device_put` compares the values, and so rejects NaN.
     return jax.make_array_from_callback(array.shape, sharding, np.asarray(array).__getitem__)
