@@ -1,5 +1,6 @@
 """Prints a comparison, fitted to the terminal's width."""
 
+import itertools
 from collections.abc import Sequence
 
 from rich import box
@@ -38,26 +39,27 @@ def _fit(columns: Sequence[wording.Column], console: Console) -> Table:
     """The fullest layout that fits. No figure is ever cut short: in the end, names are folded."""
     essential = [column for column in columns if not column.optional]
     unbounded = console.options.update_width(10_000)
-    layouts = [(columns, " "), (essential, " "), (columns, "\n"), (essential, "\n")]
-    for chosen, before_error in layouts:
-        table = _table(chosen, before_error, console)
-        if console.measure(table, options=unbounded).maximum <= console.width:
+    table, width = Table(), 0
+    for compact, chosen in itertools.product([False, True], [columns, essential]):
+        table = _table(chosen, compact, console)
+        width = console.measure(table, options=unbounded).maximum
+        if width <= console.width:
             return table
-    table = _table(essential, "\n", console)
-    width = console.measure(table, options=unbounded).maximum
     shortest = len(essential[0].heading)
     longest = max(shortest, *(Text(cell.text).cell_len for cell in essential[0].cells))
-    table.columns[0].width = max(shortest, longest + console.width - width)
-    table.width = width - longest + table.columns[0].width
+    table.columns[0].width = names = max(shortest, longest + console.width - width)
+    table.width = width - longest + names
     return table
 
 
-def _table(columns: Sequence[wording.Column], before_error: str, console: Console) -> Table:
+def _table(columns: Sequence[wording.Column], compact: bool, console: Console) -> Table:
+    """A `compact` table has one word on each line of a heading, and errors below their figures."""
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
     table.add_column(columns[0].heading, overflow="fold")
     for column in columns[1:]:
-        heading = "\n".join(_encodable(column.heading, console).rsplit(" ", 1))
-        table.add_column(Text(heading), justify="right", no_wrap=True)
+        words = _encodable(column.heading, console).rsplit(" ", -1 if compact else 1)
+        table.add_column(Text("\n".join(words)), justify="right", no_wrap=True)
+    before_error = "\n" if compact else " "
     for row in zip(*(column.cells for column in columns), strict=True):
         table.add_row(*(_cell(cell, before_error, console) for cell in row))
     return table

@@ -1,10 +1,12 @@
 """Compares optimizers with baselines that were tuned on other seeds."""
 
+import itertools
 import math
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
-from typing import Literal, final
+from typing import Any, Literal, final
 
 import equinox as eqx
 import jax
@@ -13,10 +15,11 @@ import numpy as np
 from jaxtyping import PRNGKeyArray
 
 from lopt.checks import check_choice, check_count, check_positive
+from lopt.errors import UserError
 from lopt.runs import figures
 from lopt.runs.baselines import BASELINES, Baseline, Problem
 from lopt.runs.results import Comparison, TaskResults, Tuning
-from lopt.runs.suite import has_predict, has_split, l2_penalty, name_tasks
+from lopt.runs.suite import check_start, has_predict, has_split, l2_penalty, name_tasks
 from lopt.tasks.base import AbstractTaskFamily
 from lopt.training.evaluation import Sweep
 from lopt.training.seeds import AnyOptimizer, Curves, Seeds
@@ -41,7 +44,8 @@ class Evaluation:
     - `baselines`: Any of `"sgd"`, `"adam"`, `"adamw"`, `"muon"` and `"kfac"`.
     - `tune_for`: The training loss over the whole run (`"mean"`) or its last tenth (`"final"`).
     - `rates`: One grid for all the baselines, in place of their own.
-    - `refine`: As for `tune`. Twice takes steps of half a decade to steps of a third.
+    - `refine`: As for `tune`. Twice narrows half a decade to a factor of 1.33.
+    - `reference`: The baseline whose final loss is the target. By default, the lowest.
     - `seed`: Chooses the seeds.
     """
 
@@ -55,6 +59,7 @@ class Evaluation:
         tune_for: Literal["mean", "final"] = "mean",
         rates: Sequence[float | int] | None = None,
         refine: int = 2,
+        reference: str | None = None,
         seed: int = 0,
     ):
         check_count("num_steps", num_steps)
@@ -67,47 +72,64 @@ class Evaluation:
         )
         for name in self.baselines:
             check_choice("baselines", name, BASELINES)
+        if reference is not None:
+            check_choice("reference", reference, self.baselines)
         if rates is not None and len(rates) == 0:
             raise ValueError("`rates` is empty. Leave it out for each baseline's own grid.")
         for rate in rates or ():
             check_positive("rates", rate)
         self.rates = rates and tuple(sorted({float(rate) for rate in rates}))
         self.tasks, self.num_steps, self.num_seeds = name_tasks(tasks), num_steps, num_seeds
-        self.tune_for, self.refine, self.seed = tune_for, refine, seed
+        self.tune_for, self.refine, self.reference, self.seed = tune_for, refine, reference, seed
 
     def compare(
-        self, optimizers: Mapping[str, AnyOptimizer], progress: Progress | None = None
+        self,
+        optimizers: Mapping[str, AnyOptimizer],
+        progress: Progress | None = None,
+        devices: Sequence[Any] | None = None,
     ) -> Comparison:
         """Runs `optimizers` as they are and the baselines tuned, telling `progress` of each."""
         if not optimizers and not self.baselines:
-            raise ValueError("There is nothing to compare: no optimizers and no `baselines`.")
+            raise UserError("There is nothing to compare: no optimizers and no baselines.")
         taken = {BASELINES[name].label for name in self.baselines}
         optimizers = {f"{n} (given)" if n in taken else n: o for n, o in optimizers.items()}
-        tasks = [self._on_task(n, optimizers, progress or (lambda _: None)) for n in self.tasks]
+        # A task that an optimizer cannot even start on should not wait for hours on the others.
+        for (name, optimizer), task in itertools.product(optimizers.items(), self.tasks):
+            with _blame(name, task):
+                check_start(optimizer, self.tasks[task], self.num_steps)
+        progress = progress or (lambda _: None)
+        tasks = [self._on_task(task, optimizers, progress, devices) for task in self.tasks]
         steps = figures.thin(np.arange(self.num_steps, dtype=float)[None])[0]
         return Comparison(self.num_steps, self.num_seeds, self.seed, self.tune_for, steps, tasks)
 
     def _on_task(
-        self, task: str, optimizers: Mapping[str, AnyOptimizer], progress: Progress
+        self,
+        task: str,
+        optimizers: Mapping[str, AnyOptimizer],
+        progress: Progress,
+        devices: Sequence[Any] | None,
     ) -> TaskResults:
         splits = ["test"] if has_split(self.tasks[task], "test") else []
-        seeds = Seeds(self.tasks[task], self.num_steps, self.num_seeds, None, splits)
+        seeds = Seeds(self.tasks[task], self.num_steps, self.num_seeds, None, splits, devices)
         problem = Problem(self.num_steps, l2_penalty(seeds.tasks))
         trials, warnings = [], []
         for name, optimizer in optimizers.items():
             progress(f"{task}: running {name}")
-            trials.append(self._trial(name, None, partial(seeds.run, optimizer), seeds))
+            with _blame(name, task):
+                trials.append(self._trial(name, None, partial(seeds.run, optimizer), seeds))
         for baseline in (BASELINES[name] for name in self.baselines):
             if baseline.needs_predict and not has_predict(seeds.tasks):
                 warnings.append(f"{baseline.label} is left out: this task has no `predict`.")
                 continue
             progress(f"{task}: tuning {baseline.label}")
             sweep = Sweep(seeds, eqx.Partial(baseline.make, problem))
-            tuning = self._tune(baseline, sweep)
+            with _blame(baseline.label, task):
+                tuning = self._tune(baseline, sweep)
             warnings += _doubts(baseline.label, tuning)
             run = partial(sweep.run, tuning.rate)
             trials.append(self._trial(baseline.label, tuning, run, seeds))
-        return figures.summarise(task, trials, warnings)
+        reference = None if self.reference is None else BASELINES[self.reference].label
+        return figures.summarise(task, trials, warnings, reference)
 
     def _tune(self, baseline: Baseline, sweep: Sweep) -> Tuning:
         grid = self.rates or baseline.rates
@@ -128,6 +150,14 @@ class Evaluation:
 
     def _key(self, purpose: int) -> PRNGKeyArray:
         return jr.fold_in(jr.key(self.seed), purpose)
+
+
+@contextmanager
+def _blame(optimizer: str, task: str) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise UserError(f"{optimizer} cannot train the task {task}: {error}") from error
 
 
 def _time(run: Callable[[], Curves]) -> float:

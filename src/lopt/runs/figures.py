@@ -23,14 +23,17 @@ class Trial(NamedTuple):
     seconds_per_step: float
 
 
-def summarise(name: str, trials: Sequence[Trial], warnings: list[str]) -> TaskResults:
-    """Measures every trial, against the baseline that ends lowest without diverging."""
+def summarise(
+    name: str, trials: Sequence[Trial], warnings: list[str], reference: str | None = None
+) -> TaskResults:
+    """Measures every trial against a baseline that held: `reference`, or the lowest at the end."""
     finals = {
         trial.name: float(final_loss_so_far(trial.loss.mean(axis=0))[-1])
         for trial in trials
         if trial.tuning is not None and not diverged(trial.loss).any()
     }
-    reference = min(finals, key=finals.__getitem__, default=None)
+    if reference not in finals:
+        reference = min(finals, key=finals.__getitem__, default=None)
     target = None if reference is None else finals[reference]
     results = [_result(trial, target) for trial in trials]
     return TaskResults(name, results, reference, target, warnings)

@@ -18,16 +18,17 @@ from lopt.runs.table import number, printable
 Series = tuple[Sequence[float], Sequence[float]]
 
 # Told apart by most colour-blind readers. A baseline keeps its colour from plot to plot.
-_COLOURS = ("#0b62c4", "#cc3366", "#00a6c7", "#7a3fb8", "#8a5a1e", "#101820")
+_COLOURS = ("#0b62c4", "#cc3366", "#00a6c7", "#8a8a00", "#8a5a1e", "#101820")
 _BASELINE_COLOURS = {
     "Adam": "#e08a00",
     "AdamW": "#b8430a",
     "SGD": "#7d8590",
     "Muon": "#1a9463",
-    "K-FAC": "#9a9a12",
+    "K-FAC": "#8c6bb1",
 }
 _DASHES = ("-", "--", "-.", ":")
 _STYLE = {
+    "axes.axisbelow": True,
     "axes.edgecolor": "#9aa1aa",
     "axes.grid": True,
     "axes.labelcolor": "#424a53",
@@ -39,7 +40,7 @@ _STYLE = {
     "axes.xmargin": 0.01,
     "font.size": 9.5,
     "grid.color": "#e8ebef",
-    "legend.frameon": False,
+    "legend.edgecolor": "none",
     "lines.linewidth": 1.6,
     "svg.fonttype": "none",
     "svg.hashsalt": "lopt",
@@ -59,7 +60,7 @@ def comparison_png(comparison: Comparison) -> bytes:
         for index, task in enumerate(comparison.tasks):
             axes = figure.add_subplot(down, across, index + 1)
             _draw_curves(axes, comparison, task, title=task.name)
-        note = f"Mean and range over {comparison.num_seeds} seeds."
+        note = f"Moving averages, with their mean and range over {comparison.num_seeds} seeds."
         figure.supxlabel(note if comparison.num_seeds > 1 else "", color="#57606a", fontsize=8.5)
 
     return _render(draw, (6.4 * across, 4.0 * down + 0.2), "png")
@@ -121,10 +122,12 @@ def _draw_curves(axes: Axes, comparison: Comparison, task: TaskResults, title: s
             lines += axes.plot(comparison.steps, np.median(curves, 0), **style | {"ls": ":"})
             shown.append(curves[:, 0])
         else:
-            low, high = curves[~lost].min(axis=0), curves[~lost].max(axis=0)
-            lines += axes.plot(comparison.steps, curves[~lost].mean(axis=0), **style)
+            held = _smooth(curves[~lost])
+            low, mean, high = held.min(axis=0), held.mean(axis=0), held.max(axis=0)
+            lines += axes.plot(comparison.steps, mean, **style)
             axes.fill_between(comparison.steps, low, high, color=style["color"], alpha=0.13, lw=0)
-            shown += [low, high]
+            # One lucky seed, decades below the rest, should not flatten all the curves.
+            shown += [np.where(low >= 0, np.maximum(low, mean / 2), low), high]
         rate = f", rate {number(result.tuning.rate, 2)}" if result.tuning else ""
         fate = f" ({lost.sum()} of {len(lost)} diverged)" if lost.any() else ""
         labels.append(_shorten(result.name) + rate + fate)
@@ -133,6 +136,13 @@ def _draw_curves(axes: Axes, comparison: Comparison, task: TaskResults, title: s
     _scale(axes, np.concatenate(shown))
     if lines:
         axes.legend(lines, labels)
+
+
+def _smooth(curves: np.ndarray) -> np.ndarray:
+    """A moving average over a fifteenth of the run, and over less at first, where losses plunge."""
+    count = curves.shape[1]
+    reaches = np.minimum(np.arange(count) // 8, count // 30)
+    return np.stack([curves[:, i - r : i + r + 1].mean(axis=1) for i, r in enumerate(reaches)], 1)
 
 
 def _draw_metric(
@@ -198,7 +208,8 @@ def _shorten(name: str) -> str:
 def _render(draw: Callable[[Figure], None], size: tuple[float, float], kind: str = "svg") -> bytes:
     with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from")
-        figure, file = Figure(figsize=size, layout="constrained"), io.BytesIO()
+        figure, file = Figure(figsize=size), io.BytesIO()
+        figure.set_layout_engine("constrained", w_pad=0.1, h_pad=0.08)
         draw(figure)
         metadata = {"Date": None, "Creator": None} if kind == "svg" else {"Software": None}
         figure.savefig(file, format=kind, dpi=150, metadata=metadata)

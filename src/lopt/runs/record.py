@@ -10,7 +10,7 @@ from lopt.runs.metrics import Row, read_metrics
 from lopt.runs.results import Comparison
 
 EVALUATION, PLOT, REPORT = "evaluation.json", "curves.png", "report.html"
-_RECIPE, _METRICS = "recipe.toml", "metrics.jsonl"
+RECIPE, TASKS, _METRICS = "recipe.toml", "tasks.toml", "metrics.jsonl"
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,8 @@ def _read(name: str, folder: Path) -> RunRecord:
     if not folder.is_dir():
         problem = "is not a folder" if folder.exists() else "does not exist"
         raise UserError(f"{folder} {problem}. Give the folder of a run or of an evaluation.")
-    recipe, metrics, evaluation = (folder / file for file in (_RECIPE, _METRICS, EVALUATION))
+    recipe, metrics, evaluation = (folder / file for file in (RECIPE, _METRICS, EVALUATION))
+    recipe = recipe if recipe.is_file() else folder / TASKS
     if not metrics.is_file() and not evaluation.is_file():
         inside = sorted(str(file.parent) for file in folder.glob(f"*/{_METRICS}"))
         hint = f" Did you mean a run inside it, such as {inside[0]}?" if inside else ""

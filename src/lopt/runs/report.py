@@ -59,7 +59,7 @@ def _charted(records: Sequence[RunRecord], plain: bool) -> dict[str, str]:
     logged = {name: None for record in records for row in record.rows for name in row}
     titles = {
         "loss": "Training loss" if plain else "Meta-loss",
-        "validation": "Validation score",
+        "validation/loss": "Validation score",
         "grad_norm": "Norm of the meta-gradient",
     }
     estimators = [name.removesuffix("/best_loss") for name in logged if name.endswith("/best_loss")]

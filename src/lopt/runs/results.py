@@ -53,8 +53,8 @@ class TaskResults:
 
     **Attributes:**
 
-    - `reference`, `target`: The tuned baseline with the lowest final loss, and that loss. Both are
-        `None` if there is no baseline whose every seed held.
+    - `reference`, `target`: The tuned baseline whose final loss is to be reached, and that loss.
+        Both are `None` if there is no baseline whose every seed held.
     - `warnings`: What a reader must know to trust the figures.
     """
 

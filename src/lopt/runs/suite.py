@@ -6,7 +6,10 @@ from collections.abc import Mapping, Sequence
 import equinox as eqx
 import jax.random as jr
 
+from lopt.optimizers.base import AbstractOptimizer
 from lopt.tasks.base import AbstractTaskFamily
+from lopt.training.seeds import AnyOptimizer, as_optimizer
+from lopt.unrolls import descent
 
 Tasks = AbstractTaskFamily | Sequence[AbstractTaskFamily] | Mapping[str, AbstractTaskFamily]
 
@@ -24,6 +27,15 @@ def name_tasks(tasks: Tasks) -> dict[str, AbstractTaskFamily]:
         kinds = [type(task).__name__ for task in tasks.values()]
         raise ValueError(f"`tasks` must be one or more tasks or task families, got {kinds}.")
     return dict(tasks)
+
+
+def check_start(optimizer: AnyOptimizer, tasks: AbstractTaskFamily, num_steps: int) -> None:
+    """Traces the start of a run, which raises if the optimizer needs what the task lacks."""
+
+    def start(optimizer: AbstractOptimizer, tasks: AbstractTaskFamily) -> None:
+        descent.start(optimizer, tasks.sample(jr.key(0)), num_steps, jr.key(0))
+
+    eqx.filter_eval_shape(start, as_optimizer(optimizer), tasks)
 
 
 def has_split(tasks: AbstractTaskFamily, split: str) -> bool:

@@ -63,6 +63,7 @@ class Seeds(eqx.Module):
         num_seeds: int,
         record: Record | None = None,
         splits: Sequence[str] = (),
+        devices: Sequence[Any] | None = None,
     ):
         check_count("num_steps", num_steps)
         check_count("num_seeds", num_seeds)
@@ -71,7 +72,7 @@ class Seeds(eqx.Module):
         self.splits = (splits,) if isinstance(splits, str) else tuple(splits)
         for split in self.splits:
             check_choice("splits", split, ["train", "valid", "test"])
-        self.mesh = make_mesh(jax.local_devices()[:num_seeds])
+        self.mesh = make_mesh((devices or jax.local_devices())[:num_seeds])
         self.tasks = _place(task, self.mesh)
         self.num_steps, self.num_seeds, self.record = num_steps, num_seeds, record
 
