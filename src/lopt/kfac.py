@@ -1,7 +1,9 @@
-"""K-FAC's blocks and state, for those who choose blocks or write their own."""
+"""K-FAC's blocks, state and learnable schedule."""
 
 from lopt.optimizers.kfac.blocks import AbstractBlock, Diagonal, Generic, Kronecker, Tokens
+from lopt.optimizers.kfac.factors import Symmetric
 from lopt.optimizers.kfac.layout import Layer
+from lopt.optimizers.kfac.schedules import LearnableSchedule
 from lopt.optimizers.kfac.state import KFACState, KFACStats
 
 __all__ = [
@@ -12,5 +14,7 @@ __all__ = [
     "KFACStats",
     "Kronecker",
     "Layer",
+    "LearnableSchedule",
+    "Symmetric",
     "Tokens",
 ]

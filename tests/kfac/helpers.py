@@ -5,6 +5,7 @@ import numpy as np
 from jax import lax
 
 import lopt
+from lopt.kfac import Symmetric
 from tests.kfac.models import KEY
 
 
@@ -45,7 +46,7 @@ def statistics(params, predict, batch, key=KEY, *, batch_size=None, **settings):
 
 
 def dense(factor):
-    return factor
+    return factor.dense() if isinstance(factor, Symmetric) else factor
 
 
 @eqx.filter_jit

@@ -1,4 +1,4 @@
-"""Small models that use their parameters in every way that K-FAC knows, and some that it doesn't."""
+"""Small models that use their parameters in every way that K-FAC knows, and in some others."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -177,9 +177,9 @@ def nested_scans():
 
 def ensemble():
     def apply(p, x):
-        return jax.vmap(lambda table, w: jnp.tanh(table[x] @ w))(*p)
+        return jax.vmap(lambda table, w, x: jnp.tanh(table[x] @ w))(*p, x)
 
-    return Case([normal(2, 5, 3), normal(2, 3, 4)], apply, tokens(BATCH, 2, size=5), "KK")
+    return Case([normal(2, 5, 3), normal(2, 3, 4)], apply, tokens(BATCH, 2, 4, size=5), "KK")
 
 
 def used_twice():
@@ -240,6 +240,15 @@ def dead_ends():
     return Case([normal(2, 2), normal(3)], apply, normal(BATCH, 4, 2), "KG")
 
 
+def multiples():
+    def apply(p, x):
+        hidden = (p[1] * 0.5).T @ (p[0] / 3)[x] + 2 * p[2]
+        return jnp.tanh(hidden) * (p[3] * jnp.exp(p[4]) / 7)
+
+    params = [normal(5, 3), normal(3, 2), normal(2), normal(2, seed=1), normal()]
+    return Case(params, apply, tokens(BATCH, size=5), "KKbDG")
+
+
 def tied_embedding():
     return Case(normal(5, 3), lambda table, x: table[x] @ table.T, tokens(BATCH, 2, size=5), "G")
 
@@ -267,5 +276,6 @@ CASES = [
     under_cond,
     unmerged_biases,
     dead_ends,
+    multiples,
     tied_embedding,
 ]

@@ -119,8 +119,8 @@ def test_a_generic_block_says_why(apply, reason):
 @pytest.mark.parametrize(
     ("outputs", "batch", "reason"),
     [
-        (lambda s, x: x.reshape(3, 2, 2) * s, normal(3, 4), "raises TypeError at another batch"),
-        (lambda s, x: x.reshape(-1, 2) * s, normal(3, 4), "not one axis of its own"),
+        (lambda s, x: x.reshape(3, 2, 2) * s, np.ones((3, 4)), "raises TypeError at another batch"),
+        (lambda s, x: x.reshape(-1, 2) * s, np.ones((3, 4)), "not one axis of its own"),
         (lambda s, x: jnp.ones((3, 2)) * s, None, "holds no array"),
     ],
 )

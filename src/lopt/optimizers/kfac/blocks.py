@@ -80,7 +80,7 @@ class Kronecker(AbstractBlock):
     def input_statistics(self, inputs: Float[Array, "stack rows in"] | Tokens) -> Factor:
         if isinstance(inputs, Tokens):
             return inputs.frequencies()
-        return gram(inputs, self.max_size) / inputs.shape[1]
+        return jax.tree.map(lambda x: x / inputs.shape[1], gram(inputs, self.max_size))
 
     def pass_statistics(self, signal: Float[Array, "stack rows out"]) -> Factor:
         return gram(signal, self.max_size)

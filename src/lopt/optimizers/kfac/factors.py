@@ -1,43 +1,86 @@
 """One side of a Kronecker block: a stack of symmetric matrices, or of their diagonals."""
 
+import itertools
+from typing import final
+
+import equinox as eqx
 import jax.numpy as jnp
 import jax.scipy.linalg
+from jax import lax
 from jaxtyping import Array, Float
 
-# Either (stack, n, n) or (stack, n).
-Factor = Float[Array, "stack ..."]
+
+@final
+class Symmetric(eqx.Module):
+    """Symmetric matrices, as strips of columns that run from the diagonal down.
+
+    Most of the upper triangle is thus never computed, averaged, stored or sent.
+    """
+
+    strips: tuple[Float[Array, "..."], ...]
+
+    def dense(self) -> Float[Array, "stack n n"]:
+        """The whole matrices."""
+        matrix = self.strips[-1]
+        for strip in reversed(self.strips[:-1]):
+            above = strip[:, strip.shape[2] :].mT
+            matrix = jnp.concatenate([strip, jnp.concatenate([above, matrix], 1)], 2)
+        return matrix
+
+
+Factor = Symmetric | Float[Array, "stack _"]
+Inverse = Float[Array, "stack ..."]  # (stack, n, n), or (stack, n) if it is diagonal
 
 
 def gram(rows: Float[Array, "stack rows n"], max_size: int) -> Factor:
     """Σ x xᵀ over the rows, or only its diagonal if it is larger than `max_size`."""
-    if rows.shape[-1] > max_size or rows.shape[-1] == 1:
+    size = rows.shape[-1]
+    if size > max_size or size == 1:
         return jnp.sum(rows**2, axis=1)
-    return jnp.einsum("sri,srj->sij", rows, rows)
+    pairs = [(rows[..., start:], rows[..., start:stop]) for start, stop in _strips(size)]
+    return Symmetric(tuple(jnp.einsum("sri,srj->sij", *pair) for pair in pairs))
 
 
 def diagonal(factor: Factor) -> Float[Array, "stack n"]:
-    return factor if factor.ndim == 2 else jnp.diagonal(factor, axis1=1, axis2=2)
+    if not isinstance(factor, Symmetric):
+        return factor
+    return jnp.concatenate([jnp.diagonal(strip, 0, 1, 2) for strip in factor.strips], 1)
 
 
 def damped_inverse(
     factor: Factor, scale: Float[Array, " stack"], shift: Float[Array, " stack"]
-) -> Factor:
+) -> Inverse:
     """The inverse of `scale * factor + shift * I`."""
-    if factor.ndim == 2:
+    if not isinstance(factor, Symmetric):
         return 1 / (scale[:, None] * factor + shift[:, None])
     # Rounding leaves a singular factor with negative eigenvalues of about this size, and Cholesky
     # fails unless the shift outweighs them.
-    shift = jnp.maximum(shift, 4 * jnp.finfo(factor.dtype).eps * scale * diagonal(factor).sum(1))
-    identity = jnp.broadcast_to(jnp.eye(factor.shape[-1], dtype=factor.dtype), factor.shape)
-    root = jax.lax.linalg.cholesky(
-        scale[:, None, None] * factor + shift[:, None, None] * identity, symmetrize_input=False
+    shift = jnp.maximum(shift, 4 * jnp.finfo(shift.dtype).eps * scale * diagonal(factor).sum(1))
+    matrix = scale[:, None, None] * factor.dense()
+    stack, size, _ = matrix.shape
+
+    def identity(rows: int, columns: int) -> Array:
+        return jnp.broadcast_to(jnp.eye(rows, columns, dtype=matrix.dtype), (stack, rows, columns))
+
+    matrix += shift[:, None, None] * identity(size, size)
+    root = lax.linalg.cholesky(matrix, symmetrize_input=False)
+    # A trailing block of the inverse depends only on that block of the root, which halves the work.
+    strips = (
+        jax.scipy.linalg.cho_solve((root[:, i:, i:], True), identity(size - i, stop - i))
+        for i, stop in _strips(size)
     )
-    return jax.scipy.linalg.cho_solve((root, True), identity)
+    return Symmetric(tuple(strips)).dense()
 
 
 def sandwich(
-    left: Factor, matrix: Float[Array, "stack m n"], right: Factor
+    left: Inverse, matrix: Float[Array, "stack m n"], right: Inverse
 ) -> Float[Array, "stack m n"]:
     """The product of the three."""
     matrix = left[:, :, None] * matrix if left.ndim == 2 else left @ matrix
     return matrix * right[:, None, :] if right.ndim == 2 else matrix @ right
+
+
+def _strips(size: int) -> list[tuple[int, int]]:
+    """Where each strip starts and stops. More or narrower ones would lose more than they save."""
+    count = min(4, max(1, size // 240))
+    return list(itertools.pairwise([*(size * i // count // 16 * 16 for i in range(count)), size]))

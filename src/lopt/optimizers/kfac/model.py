@@ -1,6 +1,7 @@
 """`predict` on one batch, traced as a function of the trained arrays."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -64,12 +65,25 @@ class Model:
         """The B by which the loss of the likelihood with these outputs is divided."""
         return self._batch_size or len(jax.tree.leaves(outputs)[0])
 
-    def loss(self, leaves: Sequence[Array]) -> Float[Array, ""]:
-        outputs, (likelihoods, _) = self._run(leaves)
-        pairs = zip(likelihoods, outputs, strict=True)
+    def likelihoods(self, leaves: Sequence[Array]) -> Likelihoods:
+        return self._run(leaves)[1][0]
+
+    def loss(self, likelihoods: Likelihoods) -> Float[Array, ""]:
+        pairs = [(each, each.outputs()) for each in likelihoods]
         return jnp.stack(
             [each.losses(z).sum().astype(self.dtype) / self.size_of(z) for each, z in pairs]
         ).sum()
+
+    def gain(self, use: Use) -> Float[Array, ""] | int:
+        """What the leaf has been multiplied by when it reaches this use."""
+        if not use.gains:
+            return 1
+        values, powers = zip(*use.gains, strict=True)
+        numbers, _ = replay(self._graph.only(values), self.shards.localise(self.leaves), {})
+        return math.prod(
+            jnp.asarray(x).astype(self.dtype) ** power
+            for x, power in zip(numbers, powers, strict=True)
+        )
 
     def tap(self, uses: Sequence[Use]) -> tuple[list[PyTree], Likelihoods, list[Array], Callable]:
         """Returns the outputs, the likelihoods, each use's other operand, and a pullback.
@@ -112,7 +126,8 @@ class Model:
     @functools.cached_property
     def _doubled(self) -> tuple[int, list[Role] | str]:
         """The batch's size, and the roles at twice that size or the reason that there are none."""
-        shapes = [x.shape for x in jax.tree.leaves(self._batch) if eqx.is_array(x) and x.ndim]
+        leaves, structure = jax.tree.flatten(self._batch, lambda x: isinstance(x, eqx.nn.State))
+        shapes = [x.shape for x in leaves if eqx.is_array(x) and x.ndim]
         if not shapes:
             return 0, "`batch` holds no array in which to look for the batch axis"
         size = self._batch_size or shapes[0][0]
@@ -123,10 +138,9 @@ class Model:
             return jnp.concatenate([x, x], x.shape.index(size))
 
         try:
-            return size, self._trace(lambda: jax.tree.map(double, self._batch))[2]
-        except (
-            Exception
-        ) as error:  # It is the user's code, on a batch that it never promised to take.
+            return size, self._trace(lambda: jax.tree.unflatten(structure, map(double, leaves)))[2]
+        except Exception as error:
+            # It is the user's code, on a batch that it never promised to take.
             return size, f"`predict` raises {type(error).__name__} at another batch size"
 
     def _trace(self, batch: Callable[[], PyTree]) -> tuple[Graph, Callable, list[Role]]:

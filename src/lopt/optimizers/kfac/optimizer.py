@@ -1,7 +1,7 @@
 """The K-FAC optimizer."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, final, get_args
 
 import equinox as eqx
@@ -120,9 +120,12 @@ class KFAC(AbstractOptimizer):
         - `rate`, `momentum`, `damping`: The value, for this call, of a setting left as `None`.
         - `batch_size`: What the loss is divided by, if not the likelihood's leading axis.
         - `loss_fn`: The loss that adaptive damping watches, if not the likelihoods' plus L2.
+            `loss`, its value at `params`, then saves a call.
         """
         inputs = {name: extra.get(name) for name in ("predict", "key", "batch_size")}
-        inputs["loss_fn"] = extra.get("loss_fn") if self.adapt_damping else None
+        if self.adapt_damping and extra.get("loss_fn") is not None:
+            loss = None if extra.get("loss") is None else jnp.asarray(extra["loss"])
+            inputs |= {"loss_fn": extra["loss_fn"], "loss": loss}
         if "batch" in extra:
             inputs["batch"] = extra["batch"]
         for name, setting in self._settings().items():
@@ -185,9 +188,10 @@ class KFAC(AbstractOptimizer):
         updates = [jnp.where(started & finite, x, 0) for x in updates]
         rho = old.rho
         if self.adapt_damping:
+            change = step.watch(model, self.l2, extra.get("loss_fn"), extra.get("loss"))
             damping, rho = replace_if(
                 started & ((t + 1) % quadratic.DAMPING_PERIOD == 0),
-                lambda: self._adapt_damping(model, gradient, taken, damping, extra["loss_fn"]),
+                lambda: self._adapt_damping(model, gradient, taken, damping, change(taken.delta)),
                 (damping, rho),
             )
         steps, skipped = (
@@ -217,9 +221,10 @@ class KFAC(AbstractOptimizer):
         gradient: Vector,
         taken: step.Step,
         damping: Scalar,
-        loss_fn: Callable | None,
+        change: Scalar,
     ) -> tuple[Scalar, Scalar]:
-        rho = step.assess(model, self.mode, gradient, taken, self.l2, loss_fn)
+        predicted = step.predicted_change(model, self.mode, gradient, taken, self.l2)
+        rho = quadratic.reduction_ratio(change, predicted)
         # Even with no upper limit, a long run of bad batches must not make it infinite.
         ceiling = min(self.max_damping, float(jnp.finfo(model.dtype).max) ** 0.5)
         return jnp.clip(quadratic.adapt(damping, rho), self.min_damping, ceiling), rho

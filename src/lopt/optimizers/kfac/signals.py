@@ -24,6 +24,9 @@ class Signals:
         self._products = [site for site in sites if isinstance(site, Product)]
         self._elementwise = [site for site in sites if isinstance(site, Elementwise)]
         self.uses = [site.use for site in sites]
+        self._gains = {use: model.gain(use) for use in self.uses}
+        # What a merged bias is multiplied by: the input of the matrix's last column.
+        self._constants = [model.gain(model.roles[leaf].sites[0].use) for leaf in layer.leaves[1:]]
 
     def inputs(self, records: PerUse) -> Array | Tokens:
         """The rows a of all uses."""
@@ -42,21 +45,29 @@ class Signals:
         if self._products:
             return self._product_squares(records, cotangents, axes)
         total = sum(
-            _example_gradients(site, records[site.use], cotangents[site.use], axis)
+            self._gains[site.use]
+            * _example_gradients(site, records[site.use], cotangents[site.use], axis)
             for site, axis in zip(self._elementwise, axes, strict=True)
         )
         return jnp.sum(total**2, axis=0).reshape(self._layer.shape)
 
     def _inputs(self, records: PerUse) -> list[Array]:
-        rows = [site.inputs(records[site.use]) for site in self._products]
-        if self._layer.kind != "embedding":
-            rows = [a.astype(self._model.dtype) for a in rows]
-        if self._layer.leaves[1:]:
-            rows = [jnp.concatenate([a, jnp.ones_like(a[..., :1])], -1) for a in rows]
+        if self._layer.kind == "embedding":
+            return [site.inputs(records[site.use]) for site in self._products]
+        rows = [
+            self._gains[site.use] * site.inputs(records[site.use]).astype(self._model.dtype)
+            for site in self._products
+        ]
+        for constant in self._constants:
+            rows = [jnp.concatenate([a, constant * jnp.ones_like(a[..., :1])], -1) for a in rows]
         return rows
 
     def _outputs(self, cotangents: PerUse) -> list[Array]:
-        return [site.outputs(cotangents[site.use]) for site in self._products]
+        # Row numbers cannot carry an embedding's gain, so its cotangents do.
+        gains = self._gains if self._layer.kind == "embedding" else {}
+        return [
+            gains.get(site.use, 1) * site.outputs(cotangents[site.use]) for site in self._products
+        ]
 
     def _product_squares(self, records: PerUse, cotangents: PerUse, axes: list[int]) -> Array:
         def by_example(arrays: list[Array]) -> Array:

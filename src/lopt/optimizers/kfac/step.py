@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, PyTree
+from jaxtyping import Array, ArrayLike, Float, PyTree
 
 from lopt.optimizers.kfac import quadratic
-from lopt.optimizers.kfac.model import Model
+from lopt.optimizers.kfac.model import Likelihoods, Model
 from lopt.optimizers.kfac.modes import Mode
 from lopt.optimizers.kfac.quadratic import Scalar, Vector, dot, inner_products
 
@@ -54,25 +54,38 @@ def choose(
     return Step(delta, rate, momentum, curvature)
 
 
-def assess(
+def watch(
     model: Model,
-    mode: Mode,
-    gradient: Vector,
-    step: Step,
     l2: float | int,
     loss_fn: Callable[[PyTree], Float[Array, ""]] | None,
-) -> Scalar:
-    """The change in the loss on this batch, over the change that the undamped model predicts."""
+    loss: ArrayLike | None,
+) -> Callable[[Vector], Scalar]:
+    """Returns the change in this batch's loss, as a function of the step.
 
-    def loss(leaves: Vector) -> Scalar:
-        if loss_fn is not None:
-            return loss_fn(model.with_leaves(leaves)).astype(model.dtype)
+    Call this outside any `cond`, where the compiler merges its forward pass with the gradient's.
+    """
+
+    def objective(likelihoods: Likelihoods, leaves: Vector) -> Scalar:
         wide = [leaf.astype(model.dtype) for leaf in leaves]
-        return model.loss(leaves) + (l2 / 2 * dot(wide, wide) if l2 else 0)
+        return model.loss(likelihoods) + (l2 / 2 * dot(wide, wide) if l2 else 0)
 
+    def change(delta: Vector) -> Scalar:
+        moved = [p + x.astype(p.dtype) for p, x in zip(model.leaves, delta, strict=True)]
+        if loss_fn is None:
+            return objective(model.likelihoods(moved), moved) - objective(now, model.leaves)
+        before = loss_fn(model.with_leaves(model.leaves)) if loss is None else loss
+        after = loss_fn(model.with_leaves(moved))
+        return jnp.asarray(after, model.dtype) - jnp.asarray(before, model.dtype)
+
+    now = model.likelihoods(model.leaves) if loss_fn is None else ()
+    return lambda delta: model.shards.mean(change(delta))
+
+
+def predicted_change(
+    model: Model, mode: Mode, gradient: Vector, step: Step, l2: float | int
+) -> Scalar:
+    """The change in this batch's loss according to the undamped quadratic model."""
     curvature = step.curvature
     if curvature is None:
         curvature = quadratic.curvature_products(model, mode, [step.delta])[0, 0]
-    predicted = dot(gradient, step.delta) + (curvature + l2 * dot(step.delta, step.delta)) / 2
-    moved = [p + delta.astype(p.dtype) for p, delta in zip(model.leaves, step.delta, strict=True)]
-    return quadratic.reduction_ratio(model.shards.mean(loss(moved) - loss(model.leaves)), predicted)
+    return dot(gradient, step.delta) + (curvature + l2 * dot(step.delta, step.delta)) / 2

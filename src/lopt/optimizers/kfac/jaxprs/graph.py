@@ -25,7 +25,7 @@ class Value:
 
     aval: Any
     constant: Any = None
-    is_parameter: bool = False  # or a rearrangement of one
+    is_parameter: bool = False  # or a rearrangement or multiple of one
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -70,6 +70,15 @@ class Graph:
     nodes: list[Node]
     outputs: list[Value]
 
+    def only(self, outputs: Sequence[Value]) -> "Graph":
+        """The part that computes these values."""
+        needed, nodes = set(outputs), []
+        for node in reversed(self.nodes):
+            if not needed.isdisjoint(node.outputs):
+                needed.update(node.inputs)
+                nodes.append(node)
+        return Graph(self.inputs, nodes[::-1], list(outputs))
+
     def holds(self, name: str) -> bool:
         """Whether a primitive of this name occurs at any depth."""
         return any(name in _primitives(node.eqn) for node in self.nodes)
@@ -86,6 +95,13 @@ def trace(
         return eqx.combine(jax.tree.unflatten(structure, outputs), static)
 
     return _build(jaxpr, [True] * len(leaves)), rebuild
+
+
+def is_multiple(name: str, operands: Sequence[Value], index: int) -> bool:
+    """Whether an operation multiplies or divides the array `operands[index]` by one number."""
+    if (name, index) not in {("mul", 0), ("mul", 1), ("div", 0)}:
+        return False
+    return operands[index].shape != () and operands[1 - index].shape == ()
 
 
 def live_values(graph: Graph, outputs: Sequence[Value]) -> set[Value]:
@@ -137,9 +153,11 @@ def _inline(jaxpr: Any, inputs: list[Value], nodes: list[Node]) -> list[Value]:
             callee = eqn.params["jaxpr" if "jaxpr" in eqn.params else "call_jaxpr"]
             outputs = _inline(callee, operands, nodes)
         else:
-            outputs = [
-                Value(v.aval, None, any(flags) and name in REARRANGEMENTS) for v in eqn.outvars
-            ]
+            follows = any(
+                flag and (name in REARRANGEMENTS or is_multiple(name, operands, i))
+                for i, flag in enumerate(flags)
+            )
+            outputs = [Value(v.aval, None, follows) for v in eqn.outvars]
             body = _build(eqn.params["jaxpr"], flags) if any(flags) and name == "scan" else None
             nodes.append(Node(eqn, operands, outputs, body))
         values.update(zip(eqn.outvars, outputs, strict=True))

@@ -188,7 +188,7 @@ def _align(
         prepare,
         [axis.inputs for axis in stack + rows + ins if axis.inputs is not None],
         output_shape,
-        [axis.output for axis in stack + rows + outs],
+        [int(axis.output) for axis in stack + rows + outs],
     )
 
 

@@ -95,7 +95,9 @@ def _bias(usage: Usage, products: list[Product]) -> tuple[int, View] | None:
     # If both factors of a product are parameters, one bias cannot go to both.
     if any(product.use.other.is_parameter for product in products):
         return None
-    return bias if len(usage.uses[bias[0]]) == len(products) else None
+    shifts = usage.uses[bias[0]]
+    alike = len(shifts) == len(products) and len({shift.gains for shift in shifts}) == 1
+    return bias if alike else None
 
 
 def _added_to(usage: Usage, product: Product) -> tuple[int, View] | None:

@@ -5,7 +5,14 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, SupportsInt
 
-from lopt.optimizers.kfac.jaxprs.graph import REARRANGEMENTS, Graph, Node, Value, live_values
+from lopt.optimizers.kfac.jaxprs.graph import (
+    REARRANGEMENTS,
+    Graph,
+    Node,
+    Value,
+    is_multiple,
+    live_values,
+)
 from lopt.optimizers.kfac.views import IrregularViewError, View
 
 KINDS = {
@@ -22,7 +29,8 @@ class Use:
     """One operand that is a parameter.
 
     A use inside scans is described as if all steps ran at once: `view`, and every array that is
-    recorded for it, has a leading axis for each of `loops`, outermost first.
+    recorded for it, has a leading axis for each of `loops`, outermost first. `gains` are the
+    numbers that the leaf was multiplied by on its way, each with its power: 1, or -1 for a divisor.
     """
 
     leaf: int
@@ -30,6 +38,7 @@ class Use:
     operand: int
     view: View
     loops: tuple[int, ...]
+    gains: tuple[tuple[Value, int], ...]
 
     @property
     def kind(self) -> str:
@@ -58,8 +67,8 @@ class Usage:
         self.obstacles: dict[int, str] = {}
         self.consumers: dict[Value, list[Node | None]] = defaultdict(list)
         self._live = live_values(graph, outputs)
-        self._views = {
-            value: (leaf, View.of(value.shape))
+        self._views: dict[Value, tuple[int, View, tuple[tuple[Value, int], ...]]] = {
+            value: (leaf, View.of(value.shape), ())
             for leaf, value in enumerate(graph.inputs)
             if 0 not in value.shape
         }
@@ -82,14 +91,17 @@ class Usage:
                 self.obstacles.setdefault(self._views[value][0], f"{source} returns it as it is")
 
     def _meet(self, node: Node, operand: int, loops: tuple[int, ...]) -> None:
-        leaf, view = self._views[node.inputs[operand]]
+        leaf, view, gains = self._views[node.inputs[operand]]
         if any(0 in loops + output.shape for output in node.outputs[:1]) and node.body is None:
             return  # Nothing flows through an empty array.
-        if node.name in KINDS:
-            self.uses[leaf].append(Use(leaf, node, operand, view, loops))
+        if not loops and is_multiple(node.name, node.inputs, operand):
+            gain = node.inputs[1 - operand], -1 if node.name == "div" else 1
+            self._views[node.outputs[0]] = leaf, view, (*gains, gain)
+        elif node.name in KINDS:
+            self.uses[leaf].append(Use(leaf, node, operand, view, loops, gains))
         elif node.name in REARRANGEMENTS:
             try:
-                self._views[node.outputs[0]] = leaf, _rearrange(view, node, loops)
+                self._views[node.outputs[0]] = leaf, _rearrange(view, node, loops), gains
             except IrregularViewError:
                 self.obstacles.setdefault(leaf, "it is reshaped across axes that were transposed")
         elif node.body is not None:
@@ -98,15 +110,15 @@ class Usage:
             self.obstacles.setdefault(leaf, f"it is used by `{node.name}`")
 
     def _enter_scan(self, node: Node, operand: int, loops: tuple[int, ...]) -> None:
-        leaf, view = self._views[node.inputs[operand]]
+        leaf, view, gains = self._views[node.inputs[operand]]
         constants, carries = node.scan_counts()
         inner = node.body.inputs[operand]
         if operand < constants:
             shape = (*loops, node.params["length"], *inner.shape)
             kept = [axis for axis in range(len(shape)) if axis != len(loops)]
-            self._views[inner] = leaf, view.broadcast(shape, kept)
+            self._views[inner] = leaf, view.broadcast(shape, kept), gains
         elif operand >= constants + carries:
-            self._views[inner] = leaf, view
+            self._views[inner] = leaf, view, gains
         elif inner in self._live:
             self.obstacles.setdefault(leaf, "it is carried by a scan")
 
