@@ -171,7 +171,11 @@ class ConvNet(AbstractClassifier):
         return self._model_and_state(key)[0]
 
     def init_state(self, model: CNN) -> eqx.nn.State | None:
-        return self._model_and_state(jr.key(0))[1] if self.batch_norm else None
+        if not self.batch_norm:
+            return None
+        # Equinox starts the running variance at 1 but debiases it as if it had started at 0, which
+        # would overstate it for the whole of a short episode.
+        return jax.tree.map(jnp.zeros_like, self._model_and_state(jr.key(0))[1])
 
     def logits(
         self, model: CNN, state: eqx.nn.State | None, x: Float[Array, "batch ..."], inference: bool
