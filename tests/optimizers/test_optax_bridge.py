@@ -60,7 +60,8 @@ def nested(transformation):
 
 @every_optimizer
 def test_fits_in_chain_multi_transform_and_multi_steps(cls, standard_promotion):
-    updates = jax.eval_shape(lambda: optax_loop(nested(lopt.to_optax(default(cls), 3))))
+    transformation = nested(lopt.to_optax(default(cls), num_steps=3))
+    updates = jax.eval_shape(lambda: optax_loop(transformation))
     assert signature(updates) == signature(GRADS)
 
 
@@ -121,7 +122,7 @@ def test_flax_nnx_applies_our_updates(cls, standard_promotion):
     assert_close(moved, np.asarray(expected).sum(0), 1e-3)
 
 
-def test_from_optax_is_the_transformation():
+def test_from_optax_is_the_transformation(standard_promotion):
     transformation = optax.adamw(0.1, weight_decay=0.2)
     assert_close(replay(lopt.FromOptax(transformation), PARAMS, GRADS, LOSSES), run(transformation))
 
