@@ -45,6 +45,7 @@ class Validation:
         check_count("seed", seed, 0)
         check_choice("measure", measure, ["mean", "final", "valid"])
         self.tasks, self.every, self.measure, self.seed = name_tasks(tasks), every, measure, seed
+        self.num_steps, self.num_seeds = num_steps, num_seeds
         splits = ["valid"] if measure == "valid" else []
         self._seeds = [Seeds(t, num_steps, num_seeds, None, splits) for t in self.tasks.values()]
         for name, task in self.tasks.items():
