@@ -120,7 +120,8 @@ def _estimate(
         return run
 
     # A problem's key depends on its index among all problems, and not on the device it is on.
-    keys = jr.split(jr.fold_in(jr.fold_in(key, state.seed), outer_step), estimator.num_tasks)
+    key = jr.fold_in(key, state.seed + outer_step.astype(jnp.uint32))
+    keys = jr.split(key, estimator.num_tasks)
     (means, counts), (problems, trace) = map_problems(
         prepare,
         (estimator, meta, outer_step),

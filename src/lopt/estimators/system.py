@@ -1,6 +1,5 @@
 """An unroll bound to its meta-parameters, for the length of one trace."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import equinox as eqx
@@ -68,7 +67,7 @@ class System:
         def start_member(weights: PyTree) -> list[Array]:
             return self._state.pack(self._init(weights, problem, length, state_key))
 
-        return Particles(self._problem.pack(problem), _map_members(start_member, members))
+        return Particles(self._problem.pack(problem), jax.vmap(start_member)(members))
 
     def step(
         self, members: PyTree, particles: Particles, key: PRNGKeyArray
@@ -80,7 +79,7 @@ class System:
             state, loss, scalars = self._step(weights, problem, self._state.unpack(arrays), key)
             return self._state.pack(state), loss, scalars
 
-        states, losses, scalars = _map_members(step_member, members, particles.states)
+        states, losses, scalars = jax.vmap(step_member)(members, particles.states)
         return Particles(particles.problem, states), losses, scalars
 
     def _init(self, weights: PyTree, problem: PyTree, length: Array, key: PRNGKeyArray) -> PyTree:
@@ -120,10 +119,6 @@ class System:
 
         jax.eval_shape(probe, weights)
         return found[0]
-
-
-def _map_members(run: Callable[..., PyTree], *arguments: PyTree) -> PyTree:
-    return jax.vmap(run)(*arguments)
 
 
 def select(flag: Array, chosen: PyTree, otherwise: PyTree) -> PyTree:

@@ -16,6 +16,7 @@ from lopt.estimators.estimate import Trace
 from lopt.estimators.options import Remat, rematerialise
 from lopt.estimators.system import Particles, System, select
 from lopt.mesh import anywhere
+from lopt.unrolls.keys import side_key
 
 
 class Episode(NamedTuple):
@@ -79,11 +80,11 @@ class AbstractWindowEstimator(AbstractProblemEstimator):
 
         def restart(carry: PyTree, key: PRNGKeyArray) -> PyTree:
             episode, _ = carry
-            length_key, cut_key, seed_key, start_key = jr.split(jr.fold_in(key, _RESTART), 4)
+            length_key, cut_key, seed_key, start_key = jr.split(side_key(key, "restart"), 4)
             end = length = system.draw_length(length_key)
             if self.stagger and system.unroll.schedule.max_length is not None:
-                cut = jr.randint(cut_key, (), 0, length, jnp.int32) + 1
-                end = jnp.where(episode.end == 0, cut, length)
+                cut = 1 + jr.bits(cut_key, (), jnp.uint32) % length.astype(jnp.uint32)
+                end = jnp.where(episode.end == 0, cut.astype(jnp.int32), length)
             seed = jr.bits(seed_key, (2,), jnp.uint32)
             drawn = members(seed) if per_episode else None
             particles = system.start(drawn if per_episode else members, length, start_key)
@@ -106,10 +107,6 @@ class AbstractWindowEstimator(AbstractProblemEstimator):
         window = _score(Trace(*trace), began, seeds, scalars, divergence_loss)
         end = jnp.where(window.observed.diverged, episode.step, episode.end)
         return window, episode._replace(end=end)
-
-
-# Far from the indices that `jr.split` uses, so a restart shares no key with the step after it.
-_RESTART = 0x7FFF_FFFF
 
 
 def _score(

@@ -99,11 +99,11 @@ class Trainer(eqx.Module):
         """
         state = self._lay_out(state, lax.with_sharding_constraint)
         estimates, estimator_states = [], []
+        keys = jr.split(jr.fold_in(_wrap(state.key), state.step), len(self.estimators))
         with use_mesh(self.mesh):
             for index, estimator in enumerate(self.estimators):
-                key = jr.fold_in(jr.fold_in(_wrap(state.key), index), state.step)
                 estimate, estimator_state = estimator.estimate(
-                    state.meta, state.estimator_states[index], state.step, key
+                    state.meta, state.estimator_states[index], state.step, keys[index]
                 )
                 estimates.append(estimate)
                 estimator_states.append(estimator_state)
@@ -136,17 +136,15 @@ class Trainer(eqx.Module):
 
     @eqx.filter_jit
     def _init(self, meta: PyTree, seed: Array) -> TrainerState:
-        run_seed, init_seed = jr.bits(jr.wrap_key_data(seed), (2, 2), jnp.uint32)
+        seeds = jr.bits(jr.wrap_key_data(seed), (1 + len(self.estimators), 2), jnp.uint32)
         learned = self.learner.init(meta)
         estimator_states = tuple(
-            estimator.init(
-                learned.meta, jr.fold_in(_wrap(init_seed), index), trainable=self.learner.trainable
-            )
+            estimator.init(learned.meta, _wrap(seeds[1 + index]), trainable=self.learner.trainable)
             for index, estimator in enumerate(self.estimators)
         )
         best = jnp.full(len(self.estimators), jnp.inf, jnp.float32)
         state = TrainerState(
-            learned.meta, learned.outer_state, estimator_states, best, learned.step, run_seed
+            learned.meta, learned.outer_state, estimator_states, best, learned.step, seeds[0]
         )
         return self._lay_out(state, lax.with_sharding_constraint)
 

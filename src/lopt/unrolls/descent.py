@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 from lopt.optimizers.base import AbstractOptimizer
 from lopt.tasks.base import AbstractTask
 from lopt.unrolls.base import Scalars
+from lopt.unrolls.keys import side_key
 from lopt.unrolls.layout import Layout, array_ids
 
 
@@ -48,8 +49,8 @@ def step(
     optimizer: AbstractOptimizer, task: AbstractTask, state: DescentState, key: PRNGKeyArray
 ) -> tuple[DescentState, Float[Array, ""], PyTree, Scalars]:
     """Makes one update. Returns the next state, and the loss, gradient and metrics before it."""
-    batch_key, loss_key, optimizer_key = jr.split(key, 3)
-    batch = task.batch(batch_key, "train")
+    loss_key, optimizer_key = jr.split(side_key(key, "step"))
+    batch = task.batch(key, "train")
     params, rest = eqx.partition(state.model, eqx.is_inexact_array)
 
     def forward(params: PyTree) -> tuple[Array, tuple[PyTree, Scalars]]:
