@@ -58,7 +58,7 @@ class Estimate(eqx.Module):
         weights = [jnp.where(all_finite((e.grad, e.loss)), e.weight, 0) for e in estimates]
 
         def mean_grad(*grads: Array) -> Array:
-            return _mean(grads, weights, empty=0)
+            return _mean(grads, weights, empty=0.0)
 
         def merge(name: str) -> Array:
             having = [i for i, estimate in enumerate(estimates) if name in estimate.metrics]
