@@ -21,6 +21,7 @@ from lopt.runs import hosts
 from lopt.runs.folder import RunFolder, default_folder
 from lopt.runs.job import Job
 from lopt.runs.loop import train
+from lopt.runs.memory import MemoryBudget
 from lopt.runs.program import Program
 from lopt.runs.signals import Stopped, StopRequest
 from lopt.runs.start import Start
@@ -66,7 +67,7 @@ class Launch:
         return status
 
     def _run(self, stop: StopRequest, stack: ExitStack) -> None:
-        job = self._build()
+        job = self._build(stop)
         if hosts.is_leader():
             path = self.out or default_folder(self.recipe.file, resume=self.resume)
             self._folder = stack.enter_context(RunFolder(path, resume=self.resume))
@@ -76,9 +77,9 @@ class Launch:
                 warn(f"There is no run in {path} to resume, so one starts there.")
         start = Start(job, self._folder, self.init)
         if self._folder is not None:
-            say(
-                f"Compiling {job.name} for {_describe(job.trainer.mesh)}. Folder: {self._folder.path}"
-            )
+            devices = _describe(job.trainer.mesh)
+            say(f"Compiling {job.name} for {devices}. The run's folder is {self._folder.path}.")
+            _warn_of_uneven_shares(job)
         with Builder(self.recipe).blame(("fit" if "fit" in job.table else "trainer",)):
             program = Program(job)
         start.apply(program, warn)
@@ -87,13 +88,14 @@ class Launch:
         if self._folder is not None:
             self._finish(job, meta, self._folder.path)
 
-    def _build(self) -> Job:
+    def _build(self, stop: StopRequest) -> Job:
         start_jax(self.devices)
         if not self.cluster.wanted:
             return build_job(self.recipe, self.devices)
         if "fit" in self.recipe.table:
             raise self.recipe.error(("fit",), "It trains on one device, so run it on one host.")
-        self.cluster.join(self.devices)
+        with stop.fatal():
+            self.cluster.join(self.devices)
         return build_job(self.recipe)
 
     def _train(self, job: Job, program: Program, stop: StopRequest) -> PyTree:
@@ -119,7 +121,9 @@ class Launch:
 
         if job.evaluation is not None:
             say("Comparing with tuned baselines, on fresh seeds.")
-        if (comparison := finish_run(job, meta, folder)) is not None:
+        with MemoryBudget(job.trainer.mesh, job.table, ["evaluation"]).guard():
+            comparison = finish_run(job, meta, folder)
+        if comparison is not None:
             print_comparison(comparison)
         names = ("optimizer.eqx", "best.eqx", "model.eqx", "report.html")
         say(f"Saved in {folder}: {', '.join(x for x in names if (folder / x).exists())}")
@@ -152,6 +156,16 @@ class Launch:
 def _describe(mesh: jax.sharding.Mesh) -> str:
     devices = f"{mesh.size} {mesh.devices.flat[0].platform.upper()} device{'s' * (mesh.size > 1)}"
     return f"{devices} in {jax.process_count()} processes" if hosts.several() else devices
+
+
+def _warn_of_uneven_shares(job: Job) -> None:
+    devices = job.trainer.mesh.size
+    for estimator in getattr(job.trainer, "estimators", ()) if hosts.several() else ():
+        if (count := getattr(estimator, "num_tasks", 0)) % devices:
+            warn(
+                f"{devices} devices do not divide `num_tasks`, {count}, so the hosts exchange "
+                f"those problems' states at every step. Make it a multiple of {devices}."
+            )
 
 
 def _complain(message: str) -> None:

@@ -1,6 +1,6 @@
 """A run's folder: who may write it, and whether a run may start or carry on in it."""
 
-import itertools
+import re
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ from lopt.errors import UserError
 from lopt.runs.checkpoints import Checkpoints
 from lopt.runs.identity import HARMLESS, Identity
 from lopt.storage.atomic import PARTIAL, write_atomically
+from lopt.storage.pairs import tidy_up
 from lopt.storage.records import encode_record, read_record
 
 FORMAT, VERSION = "lopt.run", 1
@@ -20,15 +21,14 @@ _TYPES = {"name": str, "recipe": str, "data": dict, "init": str | None}
 
 
 def default_folder(recipe: Path, *, resume: bool) -> Path:
-    """The first free one of `runs/NAME`, `runs/NAME-2`, ..., or on resuming the last one in use."""
+    """The next of `runs/NAME`, `runs/NAME-2`, and so on; or, on resuming, the last there is."""
     if resume and recipe.name == "recipe.toml" and (recipe.parent / _RECORD).exists():
         return recipe.parent
-
-    def numbered(number: int) -> Path:
-        return Path("runs", recipe.stem if number == 1 else f"{recipe.stem}-{number}")
-
-    free = next(number for number in itertools.count(1) if not numbered(number).exists())
-    return numbered(max(1, free - 1) if resume else free)
+    pattern = re.compile(re.escape(recipe.stem) + r"(?:-([1-9]\d*))?")
+    names = (pattern.fullmatch(path.name) for path in Path("runs").glob("*"))
+    last = max((int(name[1] or 1) for name in names if name), default=0)
+    number = last if resume else last + 1
+    return Path("runs", recipe.stem if number <= 1 else f"{recipe.stem}-{number}")
 
 
 class RunFolder:
@@ -65,8 +65,8 @@ class RunFolder:
         except BaseException:
             self._lock.release()
             raise
-        for leftover in [*self.path.glob(PARTIAL), *self.checkpoints.folder.glob(PARTIAL)]:
-            leftover.unlink(missing_ok=True)
+        tidy_up(self.path)
+        tidy_up(self.checkpoints.folder)
         return self
 
     def __exit__(self, *exception: object) -> None:

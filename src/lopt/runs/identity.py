@@ -63,6 +63,7 @@ def _digest(leaf: Any) -> str:
 def _essentials(table: dict[str, Any]) -> dict[str, Any]:
     """The recipe without its harmless sections, or the definitions that only they use."""
     kept = {name: x for name, x in table.items() if name not in (*HARMLESS, "define")}
+    kept.setdefault("validation", False)
     used, pending = {}, list(_references(kept))
     while pending:
         name = pending.pop()

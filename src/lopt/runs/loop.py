@@ -60,6 +60,8 @@ def train(
             saved_at = time.monotonic()
         if signal:
             return signal
+    if wasted and writer is not None:
+        writer.warn(f"Everything diverged from step {job.steps - wasted + 1} to the end.")
     return 0
 
 
@@ -76,6 +78,6 @@ def _count_wasted(rows: list[Row], wasted: int, steps: int) -> int:
         last = int(rows[-1]["step"])
         raise UserError(
             f"Everything diverged on every step from {last - wasted + 1} to {last}, so nothing is "
-            "being learned. Try a smaller learning rate, step scale or `sigma`, or shorter episodes."
+            "being learned. Try a smaller rate, step scale or `sigma`, or shorter episodes."
         )
     return wasted

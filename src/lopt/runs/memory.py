@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -12,10 +12,18 @@ import psutil
 from jaxtyping import PyTree
 
 from lopt.errors import UserError
+from lopt.runs.job import Job
 
 # A container's limit, under either version of Linux's control groups.
 _LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
-_NO_SIZE = re.compile(r"steps|seed|every|period|burn_in|optimizer\.|schedule\.")
+# Counts that take no memory.
+_NO_SIZE = re.compile(
+    r"(\.(seed|every|burn_in|outer_steps|\w*_period)|^fit\.num_steps)$|\.outer_optimizer\."
+)
+# Even a problem that keeps no state has a key, a loss and a gradient.
+_BYTES_PER_PROBLEM = 32
+# A curve is kept in float32, and summarised in float64.
+_BYTES_PER_LOSS = 12
 
 
 def capacity(device: Any) -> int:
@@ -34,11 +42,31 @@ def tree_bytes(tree: PyTree) -> int:
     return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
 
-class MemoryBudget:
-    """Compares what a run needs on each device of `mesh` with what there is."""
+def check_counts(job: Job) -> None:
+    """Refuses counts so large that even tracing, or the comparison hours later, would fail."""
+    mesh, estimators = job.trainer.mesh, getattr(job.trainer, "estimators", ())
+    problems = sum(getattr(estimator, "num_tasks", 0) for estimator in estimators)
+    MemoryBudget(mesh, job.table).check(problems * _BYTES_PER_PROBLEM // mesh.size, "The run")
+    for name, part in {"evaluation": job.evaluation, "validation": job.validation}.items():
+        losses = part.num_seeds * part.num_steps if part else 0
+        budget = MemoryBudget(mesh, job.table, [name])
+        budget.check(losses * _BYTES_PER_LOSS // len(mesh.local_devices), f"The {name}")
 
-    def __init__(self, mesh: jax.sharding.Mesh, table: Mapping[str, Any]):
-        device, self._table = mesh.local_devices[0], table
+
+class MemoryBudget:
+    """Compares what is needed on each device of `mesh` with what there is.
+
+    Its advice names the largest counts in some `sections` of the recipe `table`.
+    """
+
+    def __init__(
+        self,
+        mesh: jax.sharding.Mesh,
+        table: Mapping[str, Any],
+        sections: Sequence[str] = ("trainer", "fit", "meta", "define"),
+    ):
+        device = mesh.local_devices[0]
+        self._sections = {name: table.get(name) for name in sections}
         self._sharing = len(mesh.local_devices) if device.platform == "cpu" else 1
         self._holder = "this machine" if device.platform == "cpu" else "each device"
         self._capacity = capacity(device)
@@ -63,8 +91,7 @@ class MemoryBudget:
             raise UserError(f"Memory ran out: {detail}. {self._advice()}") from error
 
     def _advice(self) -> str:
-        sections = {name: self._table.get(name) for name in ("trainer", "fit", "meta", "define")}
-        sizes = [(key, n) for key, n in _counts("", sections) if n > 1 and not _NO_SIZE.search(key)]
+        sizes = [(k, n) for k, n in _counts("", self._sections) if n > 1 and not _NO_SIZE.search(k)]
         sizes.sort(key=lambda size: -size[1])
         largest = [f"{key} = {n}" for key, n in sizes[:3] if 100 * n > sizes[0][1]]
         return f"Lower {', or '.join(largest) or 'the number of tasks, or the size of the model'}."

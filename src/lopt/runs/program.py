@@ -1,6 +1,7 @@
 """A job's `init` and `step`, each traced and compiled once, ahead of any allocation."""
 
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
@@ -12,11 +13,9 @@ from jaxtyping import Array, PyTree
 
 from lopt.mesh import place, replicate, replicated
 from lopt.runs.job import Job
-from lopt.runs.memory import MemoryBudget, tree_bytes
+from lopt.runs.memory import MemoryBudget, check_counts, tree_bytes
 from lopt.runs.metrics import Row
 
-# Even a problem that keeps no state has a key, a loss and a gradient.
-_LEAST_BYTES_PER_PROBLEM = 32
 # Several CPU devices deadlock if more than 32 programs with an exchange in them are queued.
 _LONGEST_QUEUE = 24
 
@@ -32,11 +31,16 @@ class Program:
     - `step`: The number of steps that the state has had.
     """
 
+    # Both are found while tracing.
+    _make_state: Callable[[list[Any]], PyTree]
+    _names: list[str]
+
     def __init__(self, job: Job):
         self._job, self._mesh, self.step = job, job.trainer.mesh, 0
         self._arrays: list[Array] = []
         self._trainer_arrays, self._make_trainer = _flatten(job.trainer)
         self._budget = MemoryBudget(self._mesh, job.table)
+        check_counts(job)
         with self._budget.guard():
             self._compile_step(self._compile_init())
 
@@ -86,9 +90,6 @@ class Program:
         return self._trainer_arrays, *replicate((_flatten(meta)[0], seed), self._mesh)
 
     def _compile_init(self) -> list[jax.ShapeDtypeStruct]:
-        estimators = getattr(self._job.trainer, "estimators", ())
-        problems = sum(getattr(estimator, "num_tasks", 0) for estimator in estimators)
-        self._budget.check(problems * _LEAST_BYTES_PER_PROBLEM // self._mesh.size, "The run")
         make_meta = _flatten(self._job.meta)[1]
 
         def init(trainer: list[Array], meta: list[Array], seed: Array) -> list[Array]:
@@ -127,7 +128,7 @@ class Program:
             self._budget.check(needed + tree_bytes(data), what)
 
 
-def _flatten(tree: PyTree) -> tuple[list[Any], Any]:
+def _flatten(tree: PyTree) -> tuple[list[Any], Callable[[list[Any]], PyTree]]:
     """A pytree's arrays, and the function that puts others in their places."""
     arrays, rest = eqx.partition(tree, eqx.is_array)
     leaves, structure = jax.tree.flatten(arrays)

@@ -43,6 +43,17 @@ class StopRequest:
         finally:
             self._deferring = False
 
+    @contextmanager
+    def fatal(self) -> Iterator[None]:
+        """Within this, a signal kills: for a wait during which Python's handlers cannot run."""
+        for number in self._previous:
+            signal.signal(number, signal.SIG_DFL)
+        try:
+            yield
+        finally:
+            for number in self._previous:
+                signal.signal(number, self._handle)
+
     def _handle(self, number: int, frame: FrameType | None) -> None:
         if not self.number:
             self.number, self._arrived = number, time.monotonic()

@@ -22,7 +22,7 @@ class Writer:
     """Writes a run's metrics, checkpoints and weights, from `step` on, while it is entered."""
 
     def __init__(self, job: Job, folder: RunFolder, step: int, warn: Callable[[str], None]):
-        self._job, self._folder, self._step, self._warn = job, folder, step, warn
+        self._job, self._folder, self._step, self.warn = job, folder, step, warn
 
     def __enter__(self) -> "Writer":
         path, step = self._folder.path, self._step
@@ -30,7 +30,7 @@ class Writer:
             self._log = MetricsLog(path / "metrics.jsonl", step)
             stack.callback(self._log.close)
             if self._log.found_step < step:
-                self._warn(
+                self.warn(
                     f"{self._log.path} has lost steps {self._log.found_step + 1} to {step}. "
                     "Training is not affected."
                 )
@@ -83,7 +83,7 @@ class Writer:
         try:
             manifest = read_pair(path)[1]
         except UserError as error:
-            self._warn(f"{error} The next validation will replace it.")
+            self.warn(f"{error} The next validation will replace it.")
             return math.inf
         return manifest.notes.get("validation/loss", math.inf) if manifest else math.inf
 

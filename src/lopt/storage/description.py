@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import jax.random as jr
 import numpy as np
 from jaxtyping import PyTree
@@ -38,7 +39,7 @@ def is_stored(leaf: object) -> bool:
 
 def is_key(leaf: Any) -> bool:
     """Whether `leaf` is a typed random key."""
-    return is_array(leaf) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+    return is_array(leaf) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
 def list_leaves(tree: PyTree) -> tuple[Leaf, ...]:
@@ -62,13 +63,14 @@ def leaf_difference(saved: Sequence[Leaf], given: Sequence[Leaf]) -> str | None:
     """The first difference between a file's leaves and a template's, in words."""
     saved_paths, given_paths = {leaf.path for leaf in saved}, {leaf.path for leaf in given}
     for ours, theirs in zip_longest(saved, given):
-        if ours is not None and (theirs is None or ours.path not in given_paths):
+        if ours and theirs and {ours.path, theirs.path} <= saved_paths & given_paths:
+            if ours != theirs:
+                order = "the leaves are in another order: " if ours.path != theirs.path else ""
+                return f"{order}the file has {ours} where the template has {theirs}"
+        elif ours and (not theirs or ours.path not in given_paths):
             return f"the file has the leaf {ours}, and the template does not"
-        if theirs is not None and (ours is None or theirs.path not in saved_paths):
+        else:
             return f"the template has the leaf {theirs}, and the file does not"
-        if ours != theirs:
-            order = "the leaves are in another order: " if ours.path != theirs.path else ""
-            return f"{order}the file has {ours} where the template has {theirs}"
     return None
 
 
@@ -77,11 +79,13 @@ def setting_difference(saved: Mapping[str, str], given: Mapping[str, str]) -> st
 
     A field that only one of them has is no difference: classes gain fields between releases.
     """
-    for path in {**saved, **given}:
+    # The outermost first: a `width` says more than the size of a layer that follows from it.
+    for path in sorted({**saved, **given}, key=lambda path: path.count(".")):
         ours, theirs = saved.get(path), given.get(path)
         if ours != theirs and (None not in (ours, theirs) or path.endswith("]")):
             name = f"the setting `{path}`" if path else "the class"
-            return f"{name} is {ours or 'absent'} in the file, and {theirs or 'absent'} in the template"
+            ours, theirs = ours or "absent", theirs or "absent"
+            return f"{name} is {ours} in the file, and {theirs} in the template"
     return None
 
 

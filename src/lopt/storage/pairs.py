@@ -5,12 +5,13 @@ leaves move into place, and then the manifest does. A writer killed between thos
 the new leaves with the hidden manifest, and readers look for that.
 """
 
+import json
 from contextlib import suppress
 from pathlib import Path
 
 from lopt.errors import UserError
-from lopt.storage.atomic import move, staged, write_atomically
-from lopt.storage.manifest import Manifest
+from lopt.storage.atomic import PARTIAL, move, staged, write_atomically
+from lopt.storage.manifest import FORMAT, Manifest
 
 
 def leaves_path(path: str | Path) -> Path:
@@ -28,13 +29,20 @@ def manifest_path(path: Path) -> Path:
 
 def write_pair(path: Path, data: bytes, manifest: Manifest) -> None:
     """Replaces both files, or neither."""
-    waiting = _waiting_path(path)
-    if waiting.exists() and path.exists() and _waiting_manifest(path, path.read_bytes()):
-        move(waiting, manifest_path(path))
+    _refuse_stranger(manifest_path(path))
+    _settle(path)
     with staged(path, data) as temporary:
-        write_atomically(waiting, manifest.encode())
+        write_atomically(_waiting_path(path), manifest.encode())
         move(temporary, path)
-    move(waiting, manifest_path(path))
+    move(_waiting_path(path), manifest_path(path))
+
+
+def tidy_up(folder: Path) -> None:
+    """Finishes or undoes the writes of a killed process. Nobody else may be writing `folder`."""
+    for partial in folder.glob(PARTIAL):
+        partial.unlink(missing_ok=True)
+    for waiting in folder.glob(".*.json.next"):
+        _settle(folder / f"{waiting.name[1:].removesuffix('.json.next')}.eqx")
 
 
 def read_pair(path: Path) -> tuple[bytes, Manifest | None]:
@@ -61,6 +69,23 @@ def _read_pair(path: Path) -> tuple[bytes, Manifest | None]:
     manifest = Manifest.read(manifest_path(path))
     manifest.verify(path, data)
     return data, manifest
+
+
+def _settle(path: Path) -> None:
+    waiting = _waiting_path(path)
+    if waiting.exists() and path.exists() and _waiting_manifest(path, path.read_bytes()):
+        move(waiting, manifest_path(path))
+    waiting.unlink(missing_ok=True)
+
+
+def _refuse_stranger(path: Path) -> None:
+    """A `model.json` of the user's own may well lie beside `model.eqx`."""
+    try:
+        found = json.loads(path.read_bytes())
+    except (FileNotFoundError, ValueError):
+        return
+    if not (isinstance(found, dict) and (found.get("format") == FORMAT or "leaves" in found)):
+        raise UserError(f"{path} is not lopt's, and saving would replace it. Choose another name.")
 
 
 def _waiting_path(path: Path) -> Path:

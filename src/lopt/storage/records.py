@@ -37,12 +37,13 @@ def read_record(path: Path, kind: str, version: int, types: Mapping[str, Any]) -
     found = record.get("version")
     if type(found) is not int or found < 1:
         raise DamagedFile(f"{path} is damaged: it has no valid format version.")
+    sealed = record.pop("checksum", None) == _seal(record)
     if found > version:
-        raise UserError(
-            f"{path} has format version {found}, and this lopt reads versions up to {version}. "
-            "Upgrade lopt to read it."
-        )
-    if record.pop("checksum", None) != _seal(record):
+        newer = f"{path} has format version {found}, newer than this lopt's {version}"
+        if sealed:
+            raise UserError(f"{newer}. Upgrade lopt to read it.")
+        raise DamagedFile(f"{newer}, or else it was altered: its checksum does not match.")
+    if not sealed:
         raise DamagedFile(f"{path} was altered after it was written: its checksum does not match.")
     for name, expected in types.items():
         if name not in record or not isinstance(record[name], expected):

@@ -16,15 +16,20 @@ from lopt.mesh import make_mesh, replicate, replicated
 from lopt.optimizers.base import AbstractOptimizer
 from lopt.tasks.base import AbstractTask, AbstractTaskFamily
 from lopt.unrolls import descent
-from lopt.unrolls.layout import Layout
+from lopt.unrolls.layout import Layout, array_ids
 
 
 @final
 class FitterState(eqx.Module):
-    """The optimizer, as `meta`, and the packed model and optimizer state after `step` steps."""
+    """The optimizer, as `meta`, and all that it has trained after `step` steps.
+
+    `task` holds the arrays that a family drew, and `descent` those of the model and of its and the
+    optimizer's states. `Fitter.model` puts the model together.
+    """
 
     meta: AbstractOptimizer
-    arrays: list[Array]
+    task: list[Array]
+    descent: list[Array]
     step: Int[Array, ""]
     key: UInt32[Array, "2"]
 
@@ -55,18 +60,17 @@ class Fitter(eqx.Module):
     @eqx.filter_jit
     def step(self, state: FitterState) -> tuple[FitterState, dict[str, Array]]:
         """Makes one update. The metric `weight` is 1, or 0 if the loss was not finite."""
-        task, _, layout, key = self._start(state.meta, state.key)
-        before = layout.unpack(state.arrays)
-        after, loss, _, aux = descent.step(state.meta, task, before, jr.fold_in(key, state.step))
+        task, before, layout = self._unpack(state)
+        key = jr.fold_in(_keys(state.key)[2], state.step)
+        after, loss, _, aux = descent.step(state.meta, task, before, key)
         healthy = all_finite(loss)
         metrics = descent.reports(state.meta, after, aux) | {
             "loss": loss,
             "weight": healthy.astype(jnp.float32),
             "diverged": (~healthy).astype(jnp.int32),
         }
-        return self._pin(
-            FitterState(state.meta, layout.pack(after), state.step + 1, state.key)
-        ), metrics
+        state = FitterState(state.meta, state.task, layout.pack(after), state.step + 1, state.key)
+        return self._pin(state), metrics
 
     def shard(self, state: FitterState) -> FitterState:
         """Puts a state, such as one just loaded from disk, on this fitter's device."""
@@ -75,22 +79,37 @@ class Fitter(eqx.Module):
     @eqx.filter_jit
     def model(self, state: FitterState) -> PyTree:
         """The model as trained so far: alone, or with its state in a pair if it has one."""
-        now = self._start(state.meta, state.key)[2].unpack(state.arrays)
+        now = self._unpack(state)[1]
         return now.model if now.model_state is None else (now.model, now.model_state)
 
     @eqx.filter_jit
     def _init(self, meta: AbstractOptimizer, seed: Array) -> FitterState:
-        _, first, layout, _ = self._start(meta, seed)
-        return self._pin(FitterState(meta, layout.pack(first), jnp.zeros((), jnp.int32), seed))
+        task, task_layout = self._draw(seed)
+        first, layout = self._start(meta, task, seed)
+        step = jnp.zeros((), jnp.int32)
+        return self._pin(FitterState(meta, task_layout.pack(task), layout.pack(first), step, seed))
+
+    def _unpack(self, state: FitterState) -> tuple[AbstractTask, descent.DescentState, Layout]:
+        """Only the layouts are taken from these draws, so the compiler drops them."""
+        task = self._draw(state.key)[1].unpack(state.task)
+        layout = self._start(state.meta, task, state.key)[1]
+        return task, layout.unpack(state.descent), layout
+
+    def _draw(self, seed: Array) -> tuple[AbstractTask, Layout]:
+        task = self.task.sample(_keys(seed)[0])
+        return task, Layout.of(task, task, array_ids(self.task))
 
     def _start(
-        self, meta: AbstractOptimizer, seed: Array
-    ) -> tuple[AbstractTask, descent.DescentState, Layout, PRNGKeyArray]:
-        task_key, start_key, key = jr.split(jr.wrap_key_data(seed, impl="threefry2x32"), 3)
-        task = self.task.sample(task_key)
-        first = descent.start(meta, task, self.num_steps, start_key)
-        return task, first, descent.find_layout(meta, task, first), key
+        self, meta: AbstractOptimizer, task: AbstractTask, seed: Array
+    ) -> tuple[descent.DescentState, Layout]:
+        first = descent.start(meta, task, self.num_steps, _keys(seed)[1])
+        return first, descent.find_layout(meta, task, first)
 
     def _pin(self, state: FitterState) -> FitterState:
         arrays, rest = eqx.partition(state, eqx.is_array)
         return eqx.combine(lax.with_sharding_constraint(arrays, replicated(self.mesh)), rest)
+
+
+def _keys(seed: Array) -> tuple[PRNGKeyArray, ...]:
+    """The keys of the task, the model and the steps."""
+    return tuple(jr.split(jr.wrap_key_data(seed, impl="threefry2x32"), 3))
