@@ -6,15 +6,14 @@ from jax import lax
 
 import lopt
 from lopt.kfac import Symmetric
+from lopt.optimizers.kfac import curvature, layout
+from lopt.optimizers.kfac.devices import Shards
+from lopt.optimizers.kfac.model import Model
 from tests.kfac.models import KEY
 
 
 def kfac(**settings):
     return lopt.KFAC(**({"rate": 0.1, "momentum": 0.5, "damping": 0.1, "burn_in": 0} | settings))
-
-
-def classify(model, batch, key):
-    return lopt.Categorical(jax.vmap(model)(batch[0]), batch[1])
 
 
 def total_loss(params, predict, batch, key=KEY, l2=0.0):
@@ -38,11 +37,14 @@ def first_step(optimizer, params, predict, batch, key=KEY, **extra):
     return step(optimizer, params, state, predict, batch, key, **extra)
 
 
-@eqx.filter_jit
-def statistics(params, predict, batch, key=KEY, *, batch_size=None, **settings):
+def estimate(params, predict, batch, mode, batch_size=None, key=KEY):
     """One batch's (A, G) for each Kronecker block, and (None, diagonal) for the others."""
-    _, state = first_step(kfac(**settings), params, predict, batch, key, batch_size=batch_size)
-    return [tuple(map(dense, pair)) for pair in state.average.statistics]
+    model = Model(params, predict, batch, key, batch_size, Shards())
+    pairs = curvature.estimate(model, layout.plan(model, {}, 100, False), mode, key)
+    return [tuple(map(dense, pair)) for pair in pairs]
+
+
+statistics = eqx.filter_jit(estimate)
 
 
 def dense(factor):
@@ -61,10 +63,6 @@ def train(optimizer, params, predict, batches):
     state = optimizer.init(params, predict=predict, batch=jax.tree.map(lambda x: x[0], batches))
     (trained, state), stats = lax.scan(body, (trained, state), batches)
     return eqx.combine(trained, static), state, stats
-
-
-def repeat(batch, times):
-    return jax.tree.map(lambda x: jnp.asarray(np.stack([x] * times)), batch)
 
 
 def arrays(tree):

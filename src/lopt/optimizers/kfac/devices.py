@@ -16,6 +16,16 @@ class Shards:
 
     axes: tuple[str, ...] = ()
 
+    def check_bound(self) -> None:
+        for axis in self.axes:
+            try:
+                lax.axis_size(axis)
+            except NameError:
+                raise ValueError(
+                    f"`axis_name` is {axis!r}, but `update` was called outside any `shard_map`, "
+                    "`pmap` or `vmap` with that axis. A sharded batch under `jit` needs no name."
+                ) from None
+
     def mean(self, tree: PyTree) -> PyTree:
         return lax.pmean(tree, self.axes) if self.axes else tree
 

@@ -63,13 +63,15 @@ def damped_inverse(
         return jnp.broadcast_to(jnp.eye(rows, columns, dtype=matrix.dtype), (stack, rows, columns))
 
     matrix += shift[:, None, None] * identity(size, size)
-    root = lax.linalg.cholesky(matrix, symmetrize_input=False)
+    # LAPACK reads by columns. Without the two transposes, which change no value, that order would
+    # spread to the state, and every step would copy the factors into it and the inverses out.
+    root = lax.linalg.cholesky(matrix.mT, symmetrize_input=False)
     # A trailing block of the inverse depends only on that block of the root, which halves the work.
     strips = (
         jax.scipy.linalg.cho_solve((root[:, i:, i:], True), identity(size - i, stop - i))
         for i, stop in _strips(size)
     )
-    return Symmetric(tuple(strips)).dense()
+    return Symmetric(tuple(strips)).dense().mT
 
 
 def sandwich(

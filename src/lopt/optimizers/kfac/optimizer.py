@@ -151,6 +151,7 @@ class KFAC(AbstractOptimizer):
         self, grads: PyTree, state: KFACState, params: PyTree, extra: dict[str, Any]
     ) -> tuple[PyTree, KFACState]:
         model = self._trace(params, extra)
+        model.shards.check_bound()
         layers = self._plan(model)
         curvature.check_fits(layers, state.average, model.dtype)
         gradient = model.shards.mean(model.flatten_gradient(grads))
