@@ -19,7 +19,8 @@ def run(task):
     rng = np.random.default_rng(0)
 
     def fill(leaf):
-        return leaf if callable(leaf) else rng.normal(0, 0.4, leaf.shape).astype(leaf.dtype)
+        is_array = isinstance(leaf, jax.ShapeDtypeStruct)
+        return rng.normal(0, 0.4, leaf.shape).astype(leaf.dtype) if is_array else leaf
 
     def run(task, model):
         batch = task.batch(KEY, "train")

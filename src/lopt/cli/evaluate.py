@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from lopt.cli.common import DevicesOption, SetOption, plain_errors, start_jax
+from lopt.cli.common import DevicesOption, plain_errors, start_jax
 from lopt.errors import UserError
 
 
@@ -13,7 +13,7 @@ def evaluate(
     sources: Annotated[
         list[Path] | None,
         typer.Argument(
-            metavar="RUN_OR_FILE...",
+            metavar="RUN_OR_FILE",
             help="Run folders or saved optimizers. With none, only the baselines run.",
         ),
     ] = None,
@@ -41,7 +41,10 @@ def evaluate(
     rates: Annotated[
         str | None, typer.Option(metavar="X,Y,Z", help="A grid in place of each baseline's own.")
     ] = None,
-    overrides: SetOption = None,
+    overrides: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="KEY=VALUE", help="Override a key of the tasks' recipe."),
+    ] = None,
     devices: DevicesOption = None,
     out: Annotated[
         Path | None,

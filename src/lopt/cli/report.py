@@ -11,7 +11,7 @@ from lopt.errors import UserError
 
 def report(
     runs: Annotated[
-        list[Path], typer.Argument(metavar="RUN...", help="Folders of runs or of evaluations.")
+        list[Path], typer.Argument(metavar="RUN", help="Folders of runs or of evaluations.")
     ],
     out: Annotated[
         Path | None,

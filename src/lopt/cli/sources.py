@@ -18,7 +18,12 @@ def find_optimizers(sources: Sequence[Path]) -> dict[str, Path]:
     """The file that each source stands for, by a name that tells it from the others."""
     files = [_optimizer_file(source) for source in sources]
     named_by = [file.parent if file.name == _OPTIMIZER else file for file in files]
-    return dict(zip(short_names(named_by), files, strict=True))
+    found = {}
+    for name, file in zip(short_names(named_by), files, strict=True):
+        # A bare "best.eqx" would not say of which run.
+        bare = name == file.name and recipe_of(file) is not None
+        found[f"{file.resolve().parent.name}/{name}" if bare else name] = file
+    return found
 
 
 def find_tasks(

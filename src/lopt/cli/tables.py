@@ -57,7 +57,8 @@ def _table(columns: Sequence[wording.Column], compact: bool, console: Console) -
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
     table.add_column(columns[0].heading, overflow="fold")
     for column in columns[1:]:
-        words = _encodable(column.heading, console).rsplit(" ", -1 if compact else 1)
+        heading = _encodable(column.heading, console)
+        words = heading.replace("accuracy", "acc.").split() if compact else heading.rsplit(" ", 1)
         table.add_column(Text("\n".join(words)), justify="right", no_wrap=True)
     before_error = "\n" if compact else " "
     for row in zip(*(column.cells for column in columns), strict=True):

@@ -6,7 +6,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import jax.random as jr
-from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
+from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, PyTree
 
 from lopt.estimators import trainable
 from lopt.unrolls.base import AbstractUnroll, Scalars
@@ -96,7 +96,7 @@ class System:
             raise ValueError(f"{name} must return (state, loss) or (state, loss, scalars).")
         state, loss, scalars = result if len(result) == 3 else (*result, {})
 
-        def as_scalar(label: str, value: Array) -> Array:
+        def as_scalar(label: str, value: ArrayLike) -> Array:
             if jnp.shape(value) != ():
                 raise ValueError(f"{name} must give a scalar as {label}, got {jnp.shape(value)}.")
             return jnp.asarray(value).astype(self.weights.dtype)

@@ -2,14 +2,13 @@
 
 import itertools
 import math
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
+from time import perf_counter
 from typing import Any, Literal, final
 
 import equinox as eqx
-import jax
 import jax.random as jr
 import numpy as np
 from jaxtyping import PRNGKeyArray
@@ -164,9 +163,9 @@ def _time(run: Callable[[], Curves]) -> float:
     """The least of up to five runs of a compiled program; of just one, if it is long."""
     times: list[float] = []
     while len(times) < 5 and sum(times) < 0.5:
-        start = time.perf_counter()
-        jax.block_until_ready(run())
-        times.append(time.perf_counter() - start)
+        start = perf_counter()
+        run()
+        times.append(perf_counter() - start)
     return min(times)
 
 

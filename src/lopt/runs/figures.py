@@ -50,8 +50,8 @@ def _result(trial: Trial, target: float | None) -> Result:
     lost = diverged(trial.loss)
     loss = np.where(lost[:, None], np.nan, trial.loss)
     steps = None
-    if target is not None and not lost.all():
-        reached = np.flatnonzero(final_loss_so_far(loss[~lost].mean(axis=0)) <= target)
+    if target is not None and not lost.any():
+        reached = np.flatnonzero(final_loss_so_far(loss.mean(axis=0)) <= target)
         steps = int(reached[0]) + 1 if len(reached) else None
     return Result(
         name=trial.name,

@@ -18,14 +18,13 @@ def finish_run(
 ) -> Comparison | None:
     """Compares `meta` with the job's baselines, if it has an evaluation, and writes the report."""
     comparison = None
-    if job.evaluation is None:
-        # A run that was extended may hold the comparison of an optimizer that is now gone.
-        for name in (EVALUATION, PLOT):
-            (folder / name).unlink(missing_ok=True)
-    else:
+    if job.evaluation is not None:
         name = job.name if isinstance(meta, FromOptax) else type(meta).__name__
         comparison = job.evaluation.compare({name: meta}, progress)
         save_comparison(comparison, folder)
+    elif not (folder / EVALUATION).exists():
+        # A run that was extended may hold the plot of weights that have since been replaced.
+        (folder / PLOT).unlink(missing_ok=True)
     write_report([folder], folder / REPORT)
     return comparison
 

@@ -83,7 +83,9 @@ def tuning_svg(comparison: Comparison, task: TaskResults) -> bytes:
                 axes.plot(tuning.rates, tuning.scores, marker=".", ms=4, lw=1.1, **style)
                 chosen = np.where(np.equal(tuning.rates, tuning.rate), tuning.scores, np.nan)
                 axes.plot(tuning.rates, chosen, "o", ms=7, mec="white", color=style["color"])
-                scores += tuning.scores
+                # Rates that are far too high would squash the valley. The lowest barely trains.
+                ceiling = 3 * tuning.scores[0] if tuning.scores[0] > 0 else math.inf
+                scores += [s for s in tuning.scores if s <= ceiling]
         axes.set(xscale="log", xlabel="Rate", title="Tuning")
         axes.set_ylabel(f"{comparison.tuned_for.capitalize()} loss")
         _label_log_axis(axes.xaxis, (1.0,))
@@ -148,13 +150,16 @@ def _smooth(curves: np.ndarray) -> np.ndarray:
 def _draw_metric(
     axes: Axes, steps: Sequence[float], values: Sequence[float], style: dict[str, Any]
 ) -> tuple[Any, np.ndarray]:
-    """Draws a long series as the means of 100 stretches, over a band of their ranges."""
+    """Draws a long series as a moving average, over a band of its range."""
     x, y = np.array(steps, float), np.ma.masked_invalid(np.array(values, float))
     if len(x) < 200:
         marker = "." if len(x) <= 30 else ""
         return axes.plot(x, y, marker=marker, **style)[0], y.filled(np.nan)
-    parts = np.array_split(np.arange(len(x)), 100)
-    middle = [x[part].mean() for part in parts]
+    reach = max(5, len(x) // 100)
+    centres = np.linspace(0, len(x) - 1, 200).round().astype(int)
+    # The window starts narrow, so that the first value is shown as it was.
+    parts = [slice(max(0, i - reach), i + min(i + 1, reach)) for i in centres]
+    middle = x[centres]
     mean, low, high = (
         np.array([reduce(y[part]) if y[part].count() else np.nan for part in parts])
         for reduce in (np.ma.mean, np.ma.min, np.ma.max)

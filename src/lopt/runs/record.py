@@ -34,7 +34,8 @@ class RunRecord:
     def series(self, metric: str) -> tuple[list[float], list[float]] | None:
         """The steps at which `metric` was logged and its values, or `None` if it never was."""
         rows = [row for row in self.rows if metric in row]
-        return ([row["step"] for row in rows], [row[metric] for row in rows]) if rows else None
+        steps, values = ([float(row[name]) for row in rows] for name in ("step", metric))
+        return (steps, values) if rows else None
 
 
 def read_records(folders: Sequence[Path]) -> list[RunRecord]:

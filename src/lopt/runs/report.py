@@ -36,7 +36,7 @@ def write_report(folders: Sequence[Path], path: Path) -> None:
     plain = all(record.plain for record in trained)
     x_label = "Step" if plain else "Outer step"
     charts = [
-        _Chart(title, plots.metric_svg(title, x_label, {r.name: r.series(name) for r in trained}))
+        _Chart(title, plots.metric_svg(title, x_label, {r.name: r.series(name) for r in records}))
         for name, title in _charted(trained, plain).items()
     ]
     page = environment.get_template("report.html").render(

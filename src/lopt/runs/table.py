@@ -57,7 +57,7 @@ def findings(comparison: Comparison, task: TaskResults) -> list[str]:
     for result in task.results:
         name, lost = printable(result.name), sum(result.diverged)
         if lost:
-            rest = "" if lost == len(result.diverged) else "; its figures are those of the rest"
+            rest = "" if lost == len(result.diverged) else "; its losses are those of the rest"
             sentences.append(f"{name} diverged on {lost} of {len(result.diverged)} seeds{rest}.")
         elif result.tuning is None and rival is not None:
             gap = _gap(_measure(result, measure), _measure(rival, measure))
@@ -142,6 +142,8 @@ def _average(values: Sequence[float]) -> Cell:
 
 
 def _steps(result: Result) -> Cell:
+    if any(result.diverged):
+        return _NOTHING
     return Cell("never" if result.steps_to_target is None else f"{result.steps_to_target:,}")
 
 

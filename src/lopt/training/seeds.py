@@ -73,7 +73,7 @@ class Seeds(eqx.Module):
         for split in self.splits:
             check_choice("splits", split, ["train", "valid", "test"])
         self.mesh = make_mesh((devices or jax.local_devices())[:num_seeds])
-        self.tasks = _place(task, self.mesh)
+        self.tasks = replicate(task, self.mesh)
         self.num_steps, self.num_seeds, self.record = num_steps, num_seeds, record
 
     def run(self, optimizer: AnyOptimizer, key: PRNGKeyArray, *, score: bool = True) -> Curves:
@@ -89,7 +89,9 @@ class Seeds(eqx.Module):
         score: bool = True,
     ) -> Curves:
         """Trains with `make(argument)`, called inside the program so that one serves all values."""
-        return self._run(make, *_place((argument, key, np.asarray(score)), self.mesh))
+        curves = self._run(make, *replicate((argument, key, np.asarray(score)), self.mesh))
+        # CPU devices deadlock once a few dozen programs that exchange data are queued.
+        return jax.block_until_ready(curves)
 
     @eqx.filter_jit
     def normalise(
@@ -155,13 +157,3 @@ def _score(
         return {name: jnp.mean(x.astype(float)) for name, x in (aux | {"loss": loss}).items()}
 
     return lax.cond(wanted, score, lambda: jax.tree.map(jnp.zeros_like, jax.eval_shape(score)))
-
-
-def _place(tree: PyTree, mesh: Mesh) -> PyTree:
-    """Replicates over `mesh`, even what a trainer has replicated over several processes."""
-    local = {
-        id(x): x.addressable_data(0)
-        for x in jax.tree.leaves(tree)
-        if not getattr(getattr(x, "sharding", None), "is_fully_addressable", True)
-    }
-    return replicate(jax.tree.map(lambda x: local.get(id(x), x), tree), mesh)
