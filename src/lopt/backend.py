@@ -3,6 +3,7 @@
 import os
 
 import jax
+from jax.core import Tracer
 
 from lopt.checks import check_count
 
@@ -37,6 +38,15 @@ def available_cores() -> int:
 def on_cpu() -> bool:
     """Whether programs are compiled for the CPU."""
     return jax.default_backend() == "cpu"
+
+
+def keep_queue_short(earlier_result: object) -> None:
+    """Waits for the program before the one just queued, on the CPU.
+
+    Several CPU devices deadlock once more than 32 programs with an exchange in them are queued.
+    """
+    if on_cpu() and not isinstance(earlier_result, Tracer):
+        jax.block_until_ready(earlier_result)
 
 
 def problems_at_once(num_problems: int, state_bytes: int | None) -> int:

@@ -12,6 +12,13 @@ def check_count(name: str, value: object, minimum: int = 1) -> None:
         raise ValueError(f"`{name}` must be a whole number of at least {minimum}, got {value!r}.")
 
 
+def check_depth(depth: int, minimum: int = 1) -> None:
+    """Refuses more layers than could be built and compiled one by one."""
+    check_count("depth", depth, minimum)
+    if depth > 500:
+        raise ValueError(f"`depth` must be at most 500, got {depth}.")
+
+
 def check_positive(name: str, value: object, *, or_zero: bool = False) -> None:
     """Refuses anything but a finite number above zero."""
     number = float(value) if isinstance(value, Real) and not isinstance(value, bool) else math.nan

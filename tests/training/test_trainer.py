@@ -90,7 +90,16 @@ def test_a_whole_run_has_one_trace_and_one_compilation(caplog):
     weakly_typed = linear_meta() | {"s0": jnp.asarray(1.0)}
     with jax.log_compiles():
         train(trainer, weakly_typed)
-    assert caplog.text.count("Compiling jit(step)") == 1
+    assert caplog.text.count("Compiling jit(_step)") == 1
+
+
+def test_a_loop_that_never_reads_a_result_does_not_run_ahead():
+    """If it did, the devices would deadlock."""
+    trainer = lopt.Trainer(lopt.PES(linear(), num_tasks=4, window=2000), optax.sgd(0.0))
+    states = [trainer.init(linear_meta(), jr.key(0))]
+    for _ in range(8):
+        states.append(trainer.step(states[-1])[0])
+        assert states[-2].step.is_ready()
 
 
 def test_metrics_are_given_for_each_estimator_and_for_the_whole():
@@ -147,7 +156,7 @@ def test_data_is_in_neither_the_state_nor_the_program():
     trainer = lopt.Trainer(lopt.PES(unroll, num_tasks=4, window=2), optax.adam(0.1))
     state = trainer.init(lopt.LearnableSGD(0.1), jr.key(0))
     assert sum(leaf.size for leaf in jax.tree.leaves(state)) < 500
-    assert len(lopt.Trainer.step.lower(trainer, state).as_text()) < data.x.size * 4
+    assert len(eqx.filter_jit(lopt.Trainer.step).lower(trainer, state).as_text()) < data.x.size * 4
 
 
 def test_a_trainer_needs_estimators():

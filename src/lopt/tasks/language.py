@@ -6,7 +6,7 @@ import equinox as eqx
 import jax
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
-from lopt.checks import check_count
+from lopt.checks import check_count, check_depth
 from lopt.datasets.dataset import Dataset
 from lopt.datasets.named import load
 from lopt.tasks.networks import GRU, ActivationName, Transformer
@@ -22,7 +22,8 @@ class AbstractLanguageModel(AbstractClassifier):
     reads_text: ClassVar[bool] = True
 
     def __check_init__(self) -> None:
-        for name in ("width", "depth", "length"):
+        check_depth(self.depth)
+        for name in ("width", "length"):
             check_count(name, getattr(self, name))
         check_data(self.data)
         if not is_text(self.data):

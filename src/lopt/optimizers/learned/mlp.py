@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Int, PRNGKeyArray, PyTree
 
 from lopt import features
-from lopt.checks import check_count, check_positive
+from lopt.checks import check_count, check_depth, check_positive
 from lopt.optimizers.base import AbstractOptimizer
 
 _MOMENTA = features.Momenta((0.1, 0.5, 0.9, 0.99, 0.999, 0.9999))
@@ -80,7 +80,7 @@ class MLPOptimizer(AbstractOptimizer):
 def make_mlp(in_size: int, width: int, depth: int, key: PRNGKeyArray) -> eqx.nn.MLP:
     """A ReLU network with the two outputs that `make_head` reads."""
     check_count("width", width)
-    check_count("depth", depth, minimum=0)
+    check_depth(depth, minimum=0)
     return eqx.nn.MLP(in_size, 2, width, depth, dtype=jnp.float32, key=key)
 
 

@@ -1,0 +1,72 @@
+"""What a run's logging, progress and checkpoints cost, over bare steps of the same program.
+
+python -m tests.benchmarks.host_loop [RECIPE]
+
+Each turn of the run ends with a checkpoint, which is more often than a real run takes them.
+"""
+
+import argparse
+import contextlib
+import dataclasses
+import io
+import tempfile
+from pathlib import Path
+
+import jax
+
+import lopt
+from lopt.cli.progress import Display
+from lopt.recipes.jobs import build_job
+from lopt.recipes.reading import read_recipe
+from lopt.runs.folder import RunFolder
+from lopt.runs.loop import train
+from lopt.runs.program import Program
+from lopt.runs.signals import StopRequest
+from lopt.runs.start import Start
+from lopt.runs.writer import Writer
+from tests.benchmarks.timing import interleave, machine
+
+
+class Terminal(io.StringIO):
+    def isatty(self):
+        return True
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("recipe", nargs="?", default="fashion-mnist")
+    parser.add_argument("--steps", type=int, default=96, help="in each turn")
+    parser.add_argument("--rounds", type=int, default=9)
+    options = parser.parse_args()
+    lopt.use_cpu_cores()
+    job = build_job(read_recipe(options.recipe))
+    program = Program(job)
+
+    def bare():
+        for step in range(options.steps):
+            program._arrays, metrics = program._step(program._trainer_arrays, program._arrays)
+            if step % 24 == 23:  # A longer queue would deadlock.
+                jax.block_until_ready(metrics)
+        return program._arrays
+
+    def run():
+        turn = dataclasses.replace(job, steps=program.step + options.steps)
+        train(turn, program, writer, stop, display.show)
+
+    with contextlib.ExitStack() as stack:
+        path = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        folder = stack.enter_context(RunFolder(path, resume=False))
+        Start(job, folder, None).apply(program, print)
+        stack.enter_context(contextlib.redirect_stdout(Terminal()))
+        stop = stack.enter_context(StopRequest())
+        writer = stack.enter_context(Writer(job, folder, 0, print))
+        display = stack.enter_context(Display(0, 10**6))
+        seconds = interleave({"bare": bare, "run": run}, options.rounds, warm_up=1)
+    print(machine())
+    for name, total in seconds.items():
+        print(f"{name:5}{1e3 * total / options.steps:7.2f} ms a step")
+    print(f"The host loop costs {seconds['run'] / seconds['bare'] - 1:+.1%}.")
+
+
+if __name__ == "__main__":
+    main()

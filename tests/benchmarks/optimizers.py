@@ -1,0 +1,67 @@
+"""Each learned optimizer's size and cost, and its loss before and after its recipe.
+
+python -m tests.benchmarks.optimizers [RECIPE ...]
+"""
+
+import argparse
+import time
+
+import equinox as eqx
+import jax
+import jax.random as jr
+import numpy as np
+import optax
+
+import lopt
+from lopt.recipes.jobs import build_job
+from lopt.recipes.reading import read_recipe
+from tests.benchmarks.apply import draw, our_side
+from tests.benchmarks.timing import interleave, machine
+
+RECIPES = [
+    *("learnable-sgd", "learnable-momentum", "learnable-adam", "rate-controller"),
+    *("adam-controller", "quickstart", "adafactor-mlp", "hierarchical", "coordinate-rnn"),
+]
+# A network of a million parameters, on which size and cost are measured.
+SHAPES = [(700, 784), (700,), (700, 700), (700,), (10, 700), (10,)]
+
+
+def count(tree):
+    return sum(leaf.size for leaf in jax.tree.leaves(eqx.filter(tree, eqx.is_inexact_array)))
+
+
+def loss_of(optimizer, task):
+    return lopt.evaluate(optimizer, task, num_steps=100, num_seeds=16, key=jr.key(11)).loss.mean()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("recipes", nargs="*", default=RECIPES)
+    names = parser.parse_args().recipes
+    lopt.use_cpu_cores()
+    print(machine())
+    grads = draw(SHAPES, 1, 0.01)
+    adam = our_side(lopt.FromOptax(optax.adam(1e-3)), SHAPES, grads)
+    for name in names:
+        job = build_job(read_recipe(name))
+        task = job.trainer.estimators[0].unroll.tasks
+        side = our_side(job.meta, SHAPES, grads)
+        seconds = interleave({"ours": side, "adam": adam})
+        start, state = time.perf_counter(), job.trainer.init(job.meta, jr.key(job.seed))
+        for _ in range(job.steps):
+            state, _ = job.trainer.step(state)
+        print(
+            f"{type(job.meta).__name__:22}{count(job.meta):6} meta-parameters, "
+            f"{count(side.carry[1]) / count(grads):5.2f} floats a parameter, "
+            f"{seconds['ours'] / seconds['adam']:5.1f} x Adam's update; {name} takes "
+            f"{time.perf_counter() - start:.0f} s, from {loss_of(job.meta, task):.3f} to "
+            f"{loss_of(state.meta, task):.3f}",
+            flush=True,
+        )
+    grid = np.logspace(-3, 0, 7)
+    tuned = lopt.tune(optax.adam, grid, task, num_steps=100, key=jr.key(10), refine=2)
+    print(f"Adam at its best rate, {tuned.best:.3g}: {loss_of(tuned.optimizer, task):.3f}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,76 @@
+"""Whatever a recipe holds, it gives a job or a clean message."""
+
+import contextlib
+import tomllib
+
+import pytest
+import tomli_w
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from lopt.errors import UserError
+from lopt.recipes.jobs import build_job
+from lopt.recipes.reading import read_recipe
+from tests.recipes.conftest import RECIPE
+
+
+def keys_of(node, key=()):
+    for name, child in node.items() if isinstance(node, dict) else ():
+        yield (*key, name)
+        yield from keys_of(child, (*key, name))
+
+
+SECTIONS = ["seed", "define", "fit", "evaluation", "validation", "checkpoints", "callbacks"]
+KEYS = st.sampled_from([*keys_of(tomllib.loads(RECIPE)), *((name,) for name in SECTIONS)])
+# No dots or colons in free text, so that it names no file or module to run.
+TEXT = st.text(st.characters(codec="utf-8", exclude_characters=".:"), max_size=5)
+WORDS = st.sampled_from(["type", "ref", "every", "tasks", "PES", "Quadratics", "optax.sgd", "*"])
+VALUES = st.recursive(
+    st.booleans() | st.integers() | st.floats() | st.dates() | WORDS | TEXT,
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(WORDS | TEXT, inner, max_size=2),
+    max_leaves=4,
+)
+
+
+@pytest.fixture(scope="module")
+def attempt(tmp_path_factory):
+    file = tmp_path_factory.mktemp("fuzz") / "recipe.toml"
+
+    def attempt(data, overrides=()):
+        file.write_bytes(data)
+        try:
+            assert build_job(read_recipe(file, overrides)).steps >= 1
+        except UserError as error:
+            assert str(error).startswith((str(file), "--set "))
+
+    return attempt
+
+
+@settings(max_examples=150)
+@given(st.integers(0, len(RECIPE)), st.integers(0, 6), st.binary(max_size=6))
+def test_damaged_bytes(attempt, start, length, insert):
+    data = RECIPE.encode()
+    attempt(data[:start] + insert + data[start + length :])
+
+
+@settings(max_examples=300)
+@given(KEYS, st.none() | VALUES)
+def test_any_value_at_any_key(attempt, key, value):
+    table = node = tomllib.loads(RECIPE)
+    for name in key[:-1]:
+        node = node[name]
+    with contextlib.suppress(KeyError):
+        del node[key[-1]]
+    if value is not None:
+        node[key[-1]] = value
+    attempt(tomli_w.dumps(table).encode())
+
+
+@settings(max_examples=200)
+@given(
+    KEYS,
+    st.lists(WORDS | TEXT, max_size=2),
+    TEXT | VALUES.map(lambda value: tomli_w.dumps({"x": [value]})[5:].strip()[:-1].strip(", \n")),
+)
+def test_any_override(attempt, key, more, value):
+    attempt(RECIPE.encode(), [f"{'.'.join([*key, *more])}={value}"])
