@@ -27,4 +27,5 @@ def machine():
     lines = info.read_text().splitlines() if info.exists() else []
     names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
     processor = next(names, platform.machine())
-    return f"{available_cores()} cores of {processor}, JAX {jax.__version__} on {jax.default_backend()}"
+    software = f"JAX {jax.__version__} on {jax.default_backend()}"
+    return f"{available_cores()} cores of {processor}, {software}"

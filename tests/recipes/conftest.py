@@ -25,6 +25,11 @@ schedule = { type = "ConstantSchedule", length = 5 }
 """
 
 
+@pytest.fixture(autouse=True)
+def as_users_run_them(standard_promotion):
+    """Recipes use optax's optimizers, which rely on JAX's default promotion."""
+
+
 @pytest.fixture
 def write(tmp_path):
     """Writes the recipe above, with one piece of it replaced."""

@@ -104,11 +104,16 @@ def test_a_wrong_override_is_named(write, command, override, words):
     assert words in command("recipe", "check", write(), "--set", override, status=1)
 
 
-def test_a_definition_is_built_once():
-    first, second = built(
-        "fashion-mnist", "trainer.estimators.images.unroll.tasks={type='Quadratics'}"
-    ).trainer.estimators
-    assert first.unroll.schedule == second.unroll.schedule == lopt.LogUniformSchedule(100, 300)
+def test_references_to_a_definition_share_one_object(write):
+    digits = '{type = "datasets.load", name = "digits"}'
+    tasks = '{type = "ImageMLP", data = {ref = "data"}}'
+    job = built(
+        write(),
+        f"define.data={digits}",
+        f"trainer.estimators.bowl.unroll.tasks={tasks}",
+        f"evaluation.tasks={{a = {tasks}, b = {tasks}}}",
+    )
+    assert job.evaluation.tasks["a"].data is job.evaluation.tasks["b"].data
 
 
 def test_the_seed_draws_the_weights(write):

@@ -13,6 +13,8 @@ from lopt.runs.program import Program
 from tests.runs.exchanges import exchanged_bytes
 from tests.runs.processes import TOY
 
+pytestmark = pytest.mark.usefixtures("standard_promotion")  # for optax's Adam
+
 DRIFT = "trainer.estimators.drift"
 
 

@@ -17,6 +17,8 @@ from lopt.recipes.reading import read_recipe
 from lopt.runs.metrics import read_metrics
 from tests.runs.processes import TOY, Run, last_step, results
 
+pytestmark = pytest.mark.usefixtures("standard_promotion")  # for optax's Adam
+
 RECIPE = TOY / "toy.toml"
 
 

@@ -1,5 +1,6 @@
 """`lopt.save` and `lopt.load`."""
 
+import inspect
 import io
 import json
 import math
@@ -39,7 +40,8 @@ def rewrite(path, **changes):
     """Changes a manifest as a faulty writer might: with a checksum that matches."""
     record = json.loads(path.with_suffix(".json").read_text()) | changes
     kind, version, _ = (record.pop(name, None) for name in ("format", "version", "checksum"))
-    path.with_suffix(".json").write_bytes(encode_record(kind, version, record))
+    unchecked = inspect.unwrap(encode_record)
+    path.with_suffix(".json").write_bytes(unchecked(kind, version, record))
 
 
 @pytest.fixture

@@ -5,6 +5,8 @@ import pytest
 
 import lopt
 
+pytestmark = pytest.mark.usefixtures("standard_promotion")  # for optax's Adam
+
 
 def estimate(grad, weight=1.0):
     return lopt.Estimate({"a": jnp.array(grad, float), "b": jnp.float32(1)}, 0.0, weight)

@@ -12,6 +12,8 @@ from jax.sharding import Mesh
 import lopt
 from tests.estimators.support import ALL, exact_gradient, flat, linear, linear_meta, make
 
+pytestmark = pytest.mark.usefixtures("standard_promotion")  # for optax's Adam
+
 TRACES = []
 
 

@@ -114,5 +114,5 @@ def test_evolution_can_follow_accuracy_which_has_no_gradient(standard_promotion)
     unroll = lopt.InnerTraining(task, lopt.ConstantSchedule(10), "valid", "accuracy")
     estimator, meta = lopt.FullES(unroll, num_tasks=8, sigma=0.3), lopt.LearnableSGD(0.1)
     estimate, _ = estimator.estimate(meta, estimator.init(meta, jr.key(0)), 0, jr.key(1))
-    assert estimate.loss == pytest.approx(1 - estimate.metrics["task/accuracy"], abs=1e-5)
+    assert estimate.loss == pytest.approx(1 - float(estimate.metrics["task/accuracy"]), abs=1e-5)
     assert jax.tree.leaves(estimate.grad)[0] < 0, "a larger rate learns more in ten steps"

@@ -5,6 +5,7 @@ import re
 import sys
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NoReturn
 
 import jax
@@ -82,6 +83,10 @@ class Cluster:
                 f"The processes have different numbers of devices, {sorted(counts)}. "
                 f"Pass --devices {min(counts)} to each."
             )
+        if not is_leader():
+            # The libraries under JAX print there too. Errors go to the other stream.
+            with Path(os.devnull).open("w") as nowhere:
+                os.dup2(nowhere.fileno(), 1)
         # Connecting times out if the processes reach their first exchange far apart.
         multihost_utils.sync_global_devices("lopt")
 

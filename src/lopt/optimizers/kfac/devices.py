@@ -1,12 +1,14 @@
-"""A batch that is split over a named axis."""
+"""A batch that is split over devices."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
+import equinox as eqx
 import jax
 import jax.random as jr
 from jax import lax
+from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 
@@ -49,6 +51,21 @@ class Shards:
 
     def _count(self) -> int:
         return math.prod(lax.axis_size(axis) for axis in self.axes)
+
+
+def shard_automatically(function: Callable[..., PyTree], *arguments: PyTree) -> PyTree:
+    """Calls `function` with the mesh's explicit axes left to the compiler. Results are replicated.
+
+    Along an explicit axis, every sum over the batch would have to be told its result's sharding.
+    """
+    if not (axes := jax.sharding.get_abstract_mesh().explicit_axes):
+        return function(*arguments)
+    arrays, rest = eqx.partition(arguments, eqx.is_array)
+    return jax.sharding.auto_axes(
+        lambda arrays: function(*eqx.combine(arrays, rest)),
+        axes=axes,
+        out_sharding=PartitionSpec(),
+    )(arrays)
 
 
 def varying_axes(*avals: jax.core.ShapedArray) -> set[str]:

@@ -1,5 +1,6 @@
 """The K-FAC optimizer."""
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any, final, get_args
@@ -14,7 +15,7 @@ from lopt.checks import check_choice, check_count, check_positive
 from lopt.optimizers.base import AbstractOptimizer, require
 from lopt.optimizers.kfac import curvature, layout, quadratic, step
 from lopt.optimizers.kfac.control import all_finite, replace_if, select
-from lopt.optimizers.kfac.devices import Shards, vary, varying_axes
+from lopt.optimizers.kfac.devices import Shards, shard_automatically, vary, varying_axes
 from lopt.optimizers.kfac.layout import Choice, Layer
 from lopt.optimizers.kfac.model import Model
 from lopt.optimizers.kfac.modes import Mode
@@ -257,4 +258,4 @@ class KFAC(AbstractOptimizer):
 
 
 _SAMPLING = 0x6B666163  # Sets our keys apart from any that `predict` derives from the same one.
-_compiled_update = eqx.filter_jit(KFAC._update)
+_compiled_update = eqx.filter_jit(functools.partial(shard_automatically, KFAC._update))
