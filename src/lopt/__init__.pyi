@@ -1,3 +1,5 @@
+# The public interface.
+
 from . import datasets as datasets
 from . import features as features
 from . import kfac as kfac

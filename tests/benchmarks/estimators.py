@@ -65,7 +65,7 @@ def gradients():
         along, variance = np.array(rows[kind]).T
         print(
             f"{kind.__name__:18}{1e3 * seconds:5.0f} ms a call; share of the gradient "
-            f"{along.round(2)}; relative variance of a second's calls {(variance * seconds).round(4)}"
+            f"{along.round(2)}; relative variance after a second {(variance * seconds).round(4)}"
         )
 
 

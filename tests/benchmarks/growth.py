@@ -61,7 +61,7 @@ def main():
     for name, (_, other) in CASES.items():
         case, base = cases[name], cases[other]
         print(
-            f"{name:16} step {1e3 * seconds[name]:6.1f} ms ({seconds[name] / seconds[other]:5.2f} x)"
+            f"{name:16}{1e3 * seconds[name]:6.1f} ms ({seconds[name] / seconds[other]:5.2f} x)"
             f"  memory {case.bytes / 1e6:6.2f} MB ({case.bytes / base.bytes:5.2f} x)  compile "
             f"{case.compile_seconds:5.1f} s ({case.compile_seconds / base.compile_seconds:4.2f} x)"
         )

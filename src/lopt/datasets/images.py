@@ -51,7 +51,7 @@ def to_pixels(
 ) -> Float32[np.ndarray, "count channels size size"]:
     """Scales images to [0, 1]. With `size`, each new pixel is the mean of the area it covers."""
     count, channels, side, _ = images.shape
-    size = side if size is None else size
+    size = int(side) if size is None else size
     check_memory(4 * count * channels * size**2, "Pass a smaller `size`.")
     if size == side:
         return np.divide(images, white, dtype=np.float32)

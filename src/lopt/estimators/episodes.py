@@ -91,10 +91,10 @@ class AbstractEpisodeEstimator(AbstractProblemEstimator):
             particles, summary, totals = carry
             # Vectorised with a longer episode, a finished one steps on. Whatever comes of that,
             # NaN included, must reach neither its result nor its gradient.
-            inputs = select(
+            current, particles = select(
                 step < end, (members, particles), lax.stop_gradient((members, particles))
             )
-            particles, losses, scalars = system.step(*inputs, jr.fold_in(key, step))
+            particles, losses, scalars = system.step(current, particles, jr.fold_in(key, step))
             totals = jax.tree.map(jnp.add, totals, scalars)
             taken = particles, summary.add(step, losses, divergence_loss), totals
             return select(step < end, taken, carry)

@@ -54,7 +54,7 @@ def to_optax(
 ) -> optax.GradientTransformationExtraArgs:
     """Wraps an optimizer for use in an optax training loop.
 
-    Its `update` needs `params`, takes the loss as optax's `value=`, and passes on any other keyword.
+    Its `update` needs `params`, takes the loss as optax's `value=`, and passes on other keywords.
 
     **Arguments:**
 

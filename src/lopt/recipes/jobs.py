@@ -58,7 +58,8 @@ def check_job(recipe: Recipe, job: Job) -> None:
     """Traces one step without compiling it, which finds the faults that lie between the parts."""
 
     def first_step() -> PyTree:
-        return job.trainer.step(job.trainer.init(job.meta, jr.key(0)))
+        state = job.trainer.init(job.meta, jr.key(0))
+        return job.trainer.step(state)  # pyright: ignore[reportArgumentType]
 
     with Builder(recipe).blame(("fit" if "fit" in recipe.table else "trainer",)):
         eqx.filter_eval_shape(first_step)

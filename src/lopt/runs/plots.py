@@ -121,7 +121,8 @@ def _draw_curves(axes: Axes, comparison: Comparison, task: TaskResults, title: s
             "zorder": 3 - bool(result.tuning) / 2,
         }
         if lost.all():
-            lines += axes.plot(comparison.steps, np.median(curves, 0), **style | {"ls": ":"})
+            style["ls"] = ":"
+            lines += axes.plot(comparison.steps, np.median(curves, 0), **style)
             shown.append(curves[:, 0])
         else:
             held = _smooth(curves[~lost])

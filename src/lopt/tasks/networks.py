@@ -98,7 +98,7 @@ class CNN(eqx.Module):
             if norm is not None:
                 # BatchNorm raises a float to the power of its integer counter.
                 with jax.numpy_dtype_promotion("standard"):
-                    x, state = norm(x, state, inference=inference)
+                    x, state = norm(x, state, inference=inference)  # pyright: ignore[reportArgumentType]
             x = self.activation(x)
         return self.head(x.ravel()), state
 

@@ -8,6 +8,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import jax.random as jr
+from jax.core import Tracer
 from jaxtyping import Array, PyTree
 
 
@@ -81,14 +82,14 @@ def array_ids(tree: PyTree) -> set[int]:
 
 def _is_fixed(old: Any, new: Any, shared: Collection[int]) -> bool:
     if eqx.is_array(old):
-        return old is new and (id(old) in shared or not isinstance(old, jax.core.Tracer))  # pyright: ignore[reportAttributeAccessIssue]
+        return old is new and (id(old) in shared or not isinstance(old, Tracer))
     if eqx.is_array_like(old):
         return not eqx.is_array(new) and old == new
     return True
 
 
 def _slot(path: str, old: Any, new: Any) -> Slot:
-    if eqx.is_array(new) and jax.dtypes.issubdtype(new.dtype, jax.dtypes.prng_key):
+    if eqx.is_array(new) and jnp.issubdtype(new.dtype, jax.dtypes.prng_key):
         data = jr.key_data(new)
         return Slot(data.shape, data.dtype, jr.key_impl(new))
     old, new = jnp.asarray(old), jnp.asarray(new)

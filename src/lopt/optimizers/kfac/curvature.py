@@ -61,7 +61,7 @@ def check_fits(layers: Sequence[Layer], average: Average, dtype: jnp.dtype) -> N
 
 
 def estimate(
-    model: Model, layers: Sequence[Layer], mode: modes.Mode, key: PRNGKeyArray
+    model: Model, layers: Sequence[Layer], mode: str, key: PRNGKeyArray
 ) -> Statistics:
     """The statistics of one batch."""
     signals = [Signals(model, layer) for layer in layers]

@@ -8,6 +8,7 @@ import equinox as eqx
 import jax
 import jax.random as jr
 from jax import lax
+from jax.core import ShapedArray
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
@@ -68,7 +69,7 @@ def shard_automatically(function: Callable[..., PyTree], *arguments: PyTree) -> 
     )(arrays)
 
 
-def varying_axes(*avals: jax.core.ShapedArray) -> set[str]:
+def varying_axes(*avals: ShapedArray) -> set[str]:
     """The axes of an enclosing `shard_map` along which any array of these types may differ."""
     return {axis for aval in avals for axis in aval.manual_axis_type.varying}
 

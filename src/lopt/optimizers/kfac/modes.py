@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Literal
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -13,28 +13,28 @@ from jaxtyping import Array, Int, PRNGKeyArray, PyTree
 from lopt.likelihoods import AbstractLikelihood
 from lopt.optimizers.kfac.devices import Shards
 
-Mode = Literal[
+MODES = (
     "fisher_gradients",
     "fisher_empirical",
     "fisher_exact",
     "fisher_curvature_prop",
     "ggn_exact",
     "ggn_curvature_prop",
-]
+)
 
 
-def root(mode: Mode, likelihood: AbstractLikelihood) -> Callable[[PyTree], PyTree]:
+def root(mode: str, likelihood: AbstractLikelihood) -> Callable[[PyTree], PyTree]:
     """Multiplication by S, where S Sᵀ is the curvature in the outputs that `mode` stands for."""
     return likelihood.ggn_root if mode.startswith("ggn") else likelihood.fisher_root
 
 
-def count_passes(mode: Mode, outputs: list[PyTree]) -> int:
+def count_passes(mode: str, outputs: list[PyTree]) -> int:
     """The exact modes make a pass for each number that the model outputs for one example."""
     return sum(math.prod(z.shape[1:]) for z in jax.tree.leaves(outputs)) if "exact" in mode else 1
 
 
 def cotangents(
-    mode: Mode,
+    mode: str,
     likelihoods: tuple[AbstractLikelihood, ...],
     index: Int[Array, ""],
     key: PRNGKeyArray,
@@ -46,7 +46,7 @@ def cotangents(
         keys = jr.split(shards.own_key(key), len(likelihoods))
         return [each.sample_gradient(key) for each, key in zip(likelihoods, keys, strict=True)]
     if mode.endswith("curvature_prop"):
-        signs = optax.tree.random_like(shards.own_key(key), outputs, jr.rademacher)
+        signs = cast(list, optax.tree.random_like(shards.own_key(key), outputs, jr.rademacher))
         return [root(mode, each)(noise) for each, noise in zip(likelihoods, signs, strict=True)]
     if mode == "fisher_empirical":
         v = [_gradient(likelihood) for likelihood in likelihoods]

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, final, get_args
+from typing import Any, final
 
 import equinox as eqx
 import jax
@@ -18,7 +18,7 @@ from lopt.optimizers.kfac.control import all_finite, replace_if, select
 from lopt.optimizers.kfac.devices import Shards, shard_automatically, vary, varying_axes
 from lopt.optimizers.kfac.layout import Choice, Layer
 from lopt.optimizers.kfac.model import Model
-from lopt.optimizers.kfac.modes import Mode
+from lopt.optimizers.kfac.modes import MODES
 from lopt.optimizers.kfac.quadratic import Scalar, Vector
 from lopt.optimizers.kfac.settings import (
     Setting,
@@ -82,7 +82,7 @@ class KFAC(AbstractOptimizer):
         check_positive("l2", self.l2, or_zero=True)
         for name, setting in self._settings().items():
             check_setting(name, setting, or_zero=self._may_be_zero(name))
-        check_choice("mode", self.mode, get_args(Mode))
+        check_choice("mode", self.mode, MODES)
         if not 0 <= self.curvature_ema <= 1:
             raise ValueError(f"`curvature_ema` must be from 0 to 1, got {self.curvature_ema!r}.")
         for name in ("curvature_period", "inverse_period", "max_factor_size"):
@@ -157,14 +157,13 @@ class KFAC(AbstractOptimizer):
         curvature.check_fits(layers, state.average, model.dtype)
         gradient = model.shards.mean(model.flatten_gradient(grads))
         t, started = jnp.maximum(state.calls - self.burn_in, 0), state.calls >= self.burn_in
-        rate, momentum, damping = (
+        rate, momentum, given = (
             None
             if is_adaptive(setting)
             else value_at(name, extra.get(name, setting), t, model.dtype)
             for name, setting in self._settings().items()
         )
-        if self.adapt_damping or damping is None:
-            damping = state.stats.damping
+        damping = state.stats.damping if self.adapt_damping or given is None else given
 
         average = self._gather(model, layers, state, t)
         inverses = replace_if(

@@ -27,7 +27,7 @@ def inner_products(vectors: Sequence[Vector]) -> Float[Array, "n n"]:
 
 
 def curvature_products(
-    model: Model, mode: modes.Mode, vectors: Sequence[Vector]
+    model: Model, mode: str, vectors: Sequence[Vector]
 ) -> Float[Array, "n n"]:
     """uᵀFv for each pair of `vectors`, with the batch's exact F, from one JVP for each vector."""
     outputs, likelihoods, jacobian = model.linearize()

@@ -9,7 +9,6 @@ from jaxtyping import Array, ArrayLike, Float, PyTree
 
 from lopt.optimizers.kfac import quadratic
 from lopt.optimizers.kfac.model import Likelihoods, Model
-from lopt.optimizers.kfac.modes import Mode
 from lopt.optimizers.kfac.quadratic import Scalar, Vector, dot, inner_products
 
 
@@ -30,7 +29,7 @@ def constrain(direction: Vector, gradient: Vector, rate: Scalar, limit: float | 
 
 def choose(
     model: Model,
-    mode: Mode,
+    mode: str,
     gradient: Vector,
     direction: Vector,
     velocity: Vector,
@@ -82,7 +81,7 @@ def watch(
 
 
 def predicted_change(
-    model: Model, mode: Mode, gradient: Vector, step: Step, l2: float | int
+    model: Model, mode: str, gradient: Vector, step: Step, l2: float | int
 ) -> Scalar:
     """The change in this batch's loss according to the undamped quadratic model."""
     curvature = step.curvature
