@@ -61,6 +61,13 @@ def problems_at_once(num_problems: int, state_bytes: int | None) -> int:
     return next(size for size in range(fit, 0, -1) if num_problems % size == 0)
 
 
-def tile_size(width: int) -> int:
-    """How many parameters go through a per-parameter network at once, given its widest layer."""
-    return max(1, (2**18 if on_cpu() else 2**26) // width)
+def tile_size(size: int, width: int) -> int:
+    """How many of a tensor's `size` parameters go through a network of this width at once.
+
+    On a CPU, a large tensor's tiles are big enough to share among threads. A small tensor's are
+    smaller, so that they do not push the rest of a small problem out of the core's cache.
+    """
+    if not on_cpu():
+        return max(1, 2**26 // max(width, 32))
+    large = 2**18 // max(width, 32)
+    return max(1, large if size > large else 2**14 // width)

@@ -39,8 +39,8 @@ def per_parameter(
     An array of the tensor's shape.
     """
     shape = inputs[0].shape
-    width = max(max(layer.weight.shape) for layer in mlp.layers)
-    tiled = math.prod(shape) > backend.tile_size(width)
+    tile = backend.tile_size(math.prod(shape), max(len(layer.weight) for layer in mlp.layers))
+    tiled = math.prod(shape) > tile
 
     def rows(pieces: Sequence[Array]) -> Float[Array, "features n"]:
         return _as_rows(features(*pieces), pieces[0].shape)
@@ -58,7 +58,7 @@ def per_parameter(
         weight, bias = layers[-1]
         return head(mlp.final_activation(weight @ x + bias[:, None])).reshape(pieces[0].shape)
 
-    return _map_tiles(apply, inputs, backend.tile_size(width)) if tiled else apply(inputs)
+    return _map_tiles(apply, inputs, tile) if tiled else apply(inputs)
 
 
 def _with_feature_axis(feature: Array, rank: int) -> Array:
