@@ -72,7 +72,7 @@ def test_tiles_match_the_plain_form(cls, small_tiles):
 
 @both
 def test_gradients_through_stacked_tiles_match_the_plain_form(cls, small_tiles):
-    compare_with_plain(cls, [(7, 4), (7, 4)], gradients=True)
+    compare_with_plain(cls, [(13, 4), (13, 4)], gradients=True)
 
 
 @both

@@ -4,12 +4,12 @@ import math
 from collections.abc import Callable, Sequence
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
 from lopt import backend
+from lopt.features import tiles
 
 
 def per_parameter(
@@ -45,8 +45,12 @@ def per_parameter(
     def rows(pieces: Sequence[Array]) -> Float[Array, "features n"]:
         return _as_rows(features(*pieces), pieces[0].shape)
 
+    def squares(pieces: Sequence[Array]) -> list[Array]:
+        return [jnp.square(_with_feature_axis(x, len(shape))) for x in features(*pieces)]
+
     if tiled:
-        mean_squares = _mean_squares(features(*inputs), len(shape))
+        # With no hidden layer to hold, these tiles can be larger.
+        mean_squares = tiles.means(squares, inputs, 4 * tile)
     else:
         mean_squares = jnp.mean(jnp.square(rows(inputs)), axis=1)
     layers = _fold(mlp, lax.rsqrt(1e-5 + mean_squares), context)
@@ -58,7 +62,7 @@ def per_parameter(
         weight, bias = layers[-1]
         return head(mlp.final_activation(weight @ x + bias[:, None])).reshape(pieces[0].shape)
 
-    return _map_tiles(apply, inputs, tile) if tiled else apply(inputs)
+    return tiles.fill(apply, inputs, tile) if tiled else apply(inputs)
 
 
 def _with_feature_axis(feature: Array, rank: int) -> Array:
@@ -70,11 +74,6 @@ def _as_rows(features: Sequence[Array], shape: tuple[int, ...]) -> Float[Array, 
     blocks = [_with_feature_axis(feature, len(shape)) for feature in features]
     blocks = [jnp.broadcast_to(block, (len(block), *shape)) for block in blocks]
     return jnp.concatenate([block.reshape(len(block), -1) for block in blocks])
-
-
-def _mean_squares(features: Sequence[Array], rank: int) -> Float[Array, " features"]:
-    blocks = [_with_feature_axis(feature, rank) for feature in features]
-    return jnp.concatenate([jnp.mean(jnp.square(b).reshape(len(b), -1), axis=1) for b in blocks])
 
 
 def _fold(
@@ -93,28 +92,3 @@ def _fold(
     (weight, bias), split = layers[0], len(scales)
     layers[0] = weight[:, :split] * scales[None], bias + weight[:, split:] @ context
     return layers
-
-
-def _map_tiles(
-    apply: Callable[[Sequence[Array]], Array], inputs: Sequence[Array], tile: int
-) -> Array:
-    shape = inputs[0].shape
-    size = math.prod(shape)
-    # Cut along the first axis whose slices fit in a tile: they are the most contiguous.
-    axis = next((i for i, n in enumerate(shape) if size // n <= tile), shape.index(max(shape)))
-    length, axis = shape[axis], axis - len(shape)
-    count = -(-length // max(1, tile // (size // length)))
-    thickness = -(-length // count)
-
-    def cut(x: Array, start: Array) -> Array:
-        if x.ndim < -axis or x.shape[axis] == 1:
-            return x
-        return lax.dynamic_slice_in_dim(x, start, thickness, x.ndim + axis)
-
-    def fill(index: Array, result: Array) -> Array:
-        # The last tile overlaps the one before it, and writes the same values there.
-        start = jnp.minimum(index * thickness, length - thickness)
-        piece = jax.checkpoint(apply)([cut(x, start) for x in inputs])  # pyright: ignore[reportPrivateImportUsage]
-        return lax.dynamic_update_slice_in_dim(result, piece, start, len(shape) + axis)
-
-    return lax.fori_loop(0, count, fill, jnp.zeros(shape, jnp.float32))

@@ -18,7 +18,10 @@ _LARGEST_STACK = 2**20
 
 def init_tensors(rule: Callable[[Array], PyTree], params: PyTree) -> list[PyTree]:
     """Makes the state of every tensor with `rule(param)`, in the form `update_tensors` takes."""
-    return map_stacks(rule, stack(params, params))
+    return [
+        jax.vmap(rule)(tensors) if len(tensors) > 1 else rule(jnp.squeeze(tensors, 0))
+        for tensors in stack(params, params)
+    ]
 
 
 def update_tensors(
@@ -35,7 +38,16 @@ def update_tensors(
 
     The updates, in the structure of `grads`, and the next states.
     """
-    results = map_stacks(rule, stack(grads, params), states, stack(params, params))
+
+    def update_stack(grads: Array, state: PyTree, tensors: Array) -> tuple[Array, PyTree]:
+        if len(tensors) > 1:
+            return jax.vmap(rule)(grads, state, tensors)
+        # A lone tensor's state has no axis for the stack, or XLA would not update it in place.
+        update, state = rule(jnp.squeeze(grads, 0), state, jnp.squeeze(tensors, 0))
+        return update[None], state
+
+    stacks = zip(stack(grads, params), states, stack(params, params), strict=True)
+    results = [update_stack(*arguments) for arguments in stacks]
     updates = unstack([update for update, _ in results], grads, params)
     return updates, [state for _, state in results]
 

@@ -60,9 +60,7 @@ def check_fits(layers: Sequence[Layer], average: Average, dtype: jnp.dtype) -> N
         )
 
 
-def estimate(
-    model: Model, layers: Sequence[Layer], mode: str, key: PRNGKeyArray
-) -> Statistics:
+def estimate(model: Model, layers: Sequence[Layer], mode: str, key: PRNGKeyArray) -> Statistics:
     """The statistics of one batch."""
     signals = [Signals(model, layer) for layer in layers]
     uses = [use for each in signals for use in each.uses]

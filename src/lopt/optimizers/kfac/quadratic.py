@@ -26,9 +26,7 @@ def inner_products(vectors: Sequence[Vector]) -> Float[Array, "n n"]:
     return jnp.array([[lower[max(i, j), min(i, j)] for j in indices] for i in indices])
 
 
-def curvature_products(
-    model: Model, mode: str, vectors: Sequence[Vector]
-) -> Float[Array, "n n"]:
+def curvature_products(model: Model, mode: str, vectors: Sequence[Vector]) -> Float[Array, "n n"]:
     """uᵀFv for each pair of `vectors`, with the batch's exact F, from one JVP for each vector."""
     outputs, likelihoods, jacobian = model.linearize()
 

@@ -10,7 +10,12 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 from lopt import features
 from lopt.features.losses import LossHistory
 from lopt.optimizers.base import AbstractOptimizer, require
-from lopt.optimizers.learned.hyperparameters import AdamMoments, LearnableAdam, adam_update
+from lopt.optimizers.learned.hyperparameters import (
+    AdamMoments,
+    LearnableAdam,
+    adam_update,
+    init_moments,
+)
 from lopt.optimizers.learned.rows import append_to_rows, init_memories, join_rows, split_rows
 
 _LOSSES = features.LossFeatures()
@@ -62,7 +67,8 @@ class AdamController(AbstractOptimizer):
 
     def init(self, params: PyTree, **extra: Any) -> AdamControllerState:
         step, memories = jnp.zeros((), jnp.int32), init_memories(self.lstm, params)
-        return AdamControllerState(step, _LOSSES.init(), memories, self.base.init(params))
+        moments = features.map_stacks(init_moments, features.stack(params, params))
+        return AdamControllerState(step, _LOSSES.init(), memories, moments)
 
     def update(
         self, grads: PyTree, state: AdamControllerState, params: PyTree, **extra: Any

@@ -99,7 +99,9 @@ class HierarchicalOptimizer(AbstractOptimizer):
             jnp.array(num_steps, jnp.int32),
             _LOSSES.init(),
             init_memories(self.lstm, params),
-            features.init_tensors(lambda p: (_MOMENTA.init(p), _SECOND_MOMENT.init(p)), params),
+            features.map_stacks(
+                lambda p: (_MOMENTA.init(p), _SECOND_MOMENT.init(p)), features.stack(params, params)
+            ),
         )
 
     def update(
