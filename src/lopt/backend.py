@@ -1,9 +1,11 @@
 """Every choice that depends on the hardware. None of them changes a result beyond rounding."""
 
 import os
+from collections.abc import Callable
+from typing import Any
 
 import jax
-from jax.core import Tracer
+from jax.custom_batching import sequential_vmap
 
 from lopt.checks import check_count
 
@@ -40,13 +42,12 @@ def on_cpu() -> bool:
     return jax.default_backend() == "cpu"
 
 
-def keep_queue_short(earlier_result: object) -> None:
-    """Waits for the program before the one just queued, on the CPU.
+def unbatched(factorise: Callable[..., Any]) -> Callable[..., Any]:
+    """Makes `vmap` loop over a function that calls LAPACK. Reverse mode cannot go through it.
 
-    Several CPU devices deadlock once more than 32 programs with an exchange in them are queued.
+    On the CPU a batched call waits on the thread pool that it runs in, so two can deadlock.
     """
-    if on_cpu() and not isinstance(earlier_result, Tracer):
-        jax.block_until_ready(earlier_result)
+    return sequential_vmap(factorise) if on_cpu() else factorise
 
 
 def problems_at_once(num_problems: int, state_bytes: int | None) -> int:

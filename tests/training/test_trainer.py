@@ -92,16 +92,7 @@ def test_a_whole_run_has_one_trace_and_one_compilation(caplog):
     weakly_typed = linear_meta() | {"s0": jnp.asarray(1.0)}
     with jax.log_compiles():
         train(trainer, weakly_typed)
-    assert caplog.text.count("Compiling jit(_step)") == 1
-
-
-def test_a_loop_that_never_reads_a_result_does_not_run_ahead():
-    """If it did, the devices would deadlock."""
-    trainer = lopt.Trainer(lopt.PES(linear(), num_tasks=4, window=2000), optax.sgd(0.0))
-    states = [trainer.init(linear_meta(), jr.key(0))]
-    for _ in range(8):
-        states.append(trainer.step(states[-1])[0])
-        assert states[-2].step.is_ready()
+    assert caplog.text.count("Compiling jit(step)") == 1
 
 
 def test_metrics_are_given_for_each_estimator_and_for_the_whole():

@@ -16,7 +16,7 @@ from lopt.runs.job import Job
 from lopt.runs.memory import MemoryBudget, check_counts, tree_bytes
 from lopt.runs.metrics import Row
 
-# Short of the deadlock that `backend.keep_queue_short` describes.
+# Several CPU devices deadlock if more than 32 programs with an exchange in them are queued.
 _LONGEST_QUEUE = 24
 
 

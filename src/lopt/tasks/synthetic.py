@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import jax.random as jr
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from lopt import backend
 from lopt.checks import check_count
 from lopt.tasks.base import AbstractTask, AbstractTaskFamily
 from lopt.tasks.ranges import Range, as_range, log_uniform
@@ -75,7 +76,8 @@ class Quadratics(AbstractTaskFamily):
         matrix = noise = None
         if self.condition[1] > 1:
             roots = log_uniform(condition_key, self.condition) ** jnp.linspace(0, -0.5, self.dim)
-            matrix = roots[:, None] * jr.orthogonal(axes_key, self.dim)
+            axes = backend.unbatched(lambda key: jr.orthogonal(key, self.dim))(axes_key)
+            matrix = roots[:, None] * axes
         if isinstance(self.noise, tuple):
             noise = log_uniform(noise_key, self.noise)
         return Quadratic(jr.normal(target_key, (self.dim,)), matrix, noise)

@@ -12,7 +12,6 @@ from jax import lax
 from jax.sharding import Mesh, Sharding
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree, UInt32
 
-from lopt import backend
 from lopt.estimators.base import AbstractEstimator, ProblemsState
 from lopt.estimators.estimate import Estimate
 from lopt.estimators.trainable import norm
@@ -88,8 +87,9 @@ class Trainer(eqx.Module):
         seed = jr.key_data(key) if jnp.issubdtype(key.dtype, jax.dtypes.prng_key) else key
         return self._init(*replicate((meta, seed), self.mesh))
 
+    @eqx.filter_jit
     def step(self, state: TrainerState) -> tuple[TrainerState, dict[str, Array]]:
-        """Takes one outer step, as one compiled program, leaving `state` usable.
+        """Takes one outer step, leaving `state` usable.
 
         **Returns:**
 
@@ -97,16 +97,6 @@ class Trainer(eqx.Module):
         metrics are there for the whole step, and as `NAME/loss` and so on for each estimator, with
         its `NAME/best_loss` so far. Estimators given in a list are named by their index.
         """
-        result = self._step(state)
-        backend.keep_queue_short(state.step)
-        return result
-
-    def shard(self, state: TrainerState) -> TrainerState:
-        """Lays out a state, such as one just loaded from disk, over this trainer's mesh."""
-        return self._lay_out(state, place)
-
-    @eqx.filter_jit
-    def _step(self, state: TrainerState) -> tuple[TrainerState, dict[str, Array]]:
         state = self._lay_out(state, lax.with_sharding_constraint)
         estimates, estimator_states = [], []
         keys = jr.split(jr.fold_in(_wrap(state.key), state.step), len(self.estimators))
@@ -139,6 +129,10 @@ class Trainer(eqx.Module):
             self._lay_out(state, lax.with_sharding_constraint),
             lax.with_sharding_constraint(metrics, replicated(self.mesh)),
         )
+
+    def shard(self, state: TrainerState) -> TrainerState:
+        """Lays out a state, such as one just loaded from disk, over this trainer's mesh."""
+        return self._lay_out(state, place)
 
     @eqx.filter_jit
     def _init(self, meta: PyTree, seed: Array) -> TrainerState:

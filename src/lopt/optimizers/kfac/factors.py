@@ -9,6 +9,8 @@ import jax.scipy.linalg
 from jax import lax
 from jaxtyping import Array, Float
 
+from lopt import backend
+
 
 @final
 class Symmetric(eqx.Module):
@@ -57,21 +59,32 @@ def damped_inverse(
     # fails unless the shift outweighs them.
     shift = jnp.maximum(shift, 4 * jnp.finfo(shift.dtype).eps * scale * diagonal(factor).sum(1))
     matrix = scale[:, None, None] * factor.dense()
-    stack, size, _ = matrix.shape
+    matrix += shift[:, None, None] * jnp.eye(matrix.shape[1], dtype=matrix.dtype)[None]
+    return _invert(matrix[0])[None] if len(matrix) == 1 else jax.vmap(_invert)(matrix)
 
-    def identity(rows: int, columns: int) -> Array:
-        return jnp.broadcast_to(jnp.eye(rows, columns, dtype=matrix.dtype), (stack, rows, columns))
 
-    matrix += shift[:, None, None] * identity(size, size)
+@jax.custom_jvp
+def _invert(matrix: Float[Array, "n n"]) -> Float[Array, "n n"]:
+    return backend.unbatched(_invert_by_cholesky)(matrix)
+
+
+@_invert.defjvp
+def _invert_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    inverse = _invert(*primals)
+    return inverse, -inverse @ tangents[0] @ inverse
+
+
+def _invert_by_cholesky(matrix: Float[Array, "n n"]) -> Float[Array, "n n"]:
     # LAPACK reads by columns. Without the two transposes, which change no value, that order would
     # spread to the state, and every step would copy the factors into it and the inverses out.
-    root = lax.linalg.cholesky(matrix.mT, symmetrize_input=False)
-    # A trailing block of the inverse depends only on that block of the root, which halves the work.
-    strips = (
-        jax.scipy.linalg.cho_solve((root[:, i:, i:], True), identity(size - i, stop - i))
-        for i, stop in _strips(size)
-    )
-    return Symmetric(tuple(strips)).dense().mT
+    root, size = lax.linalg.cholesky(matrix.T, symmetrize_input=False), len(matrix)
+
+    def strip(start: int, stop: int) -> Array:
+        # A trailing block of the inverse depends only on that of the root, which halves the work.
+        identity = jnp.eye(size - start, stop - start, dtype=matrix.dtype)
+        return jax.scipy.linalg.cho_solve((root[start:, start:], True), identity)[None]
+
+    return Symmetric(tuple(strip(*ends) for ends in _strips(size))).dense()[0].T
 
 
 def sandwich(
