@@ -13,6 +13,7 @@ import jax.random as jr
 from jaxtyping import PyTree
 
 import lopt
+from lopt.optimizers.kfac.schedules import LearnableSchedule
 from lopt.storage.description import is_array, list_leaves
 
 # A name in a file is only ever looked up here, and never imported.
@@ -76,6 +77,8 @@ def _same_but_for_weights(template: PyTree, module: PyTree) -> bool:
 def _encode(value: Any, learned: str) -> Any:
     if is_array(value):
         return {"learned": learned}
+    if isinstance(value, LearnableSchedule):
+        return {"schedule": [value.num_steps, value.num_knots]}
     if isinstance(value, float) and not math.isfinite(value):
         return {"float": repr(value)}
     if value is None or isinstance(value, int | float | str):
@@ -91,6 +94,8 @@ def _decode(value: Any) -> Any:
     match value:
         case {"learned": learned}:
             return 0.5 if learned == "number" else jnp.full((), 0.5, jnp.float32)
+        case {"schedule": [num_steps, num_knots]}:
+            return LearnableSchedule(1.0, num_steps, num_knots)
         case {"float": str(text)}:
             return float(text)
         case {"table": dict(table)}:
