@@ -1,7 +1,9 @@
 """The models of the built-in tasks. Each takes one example, and is made of Equinox's own layers."""
 
+import functools
 import itertools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Literal, final
 
@@ -9,6 +11,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import jax.random as jr
+import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 ActivationName = Literal["relu", "leaky_relu", "elu", "gelu", "silu", "tanh", "sigmoid"]
@@ -39,8 +42,7 @@ class MLP(eqx.Module):
         linear_layer: int | None = None,
         key: PRNGKeyArray,
     ):
-        shapes = zip(itertools.pairwise(sizes), jr.split(key, len(sizes) - 1), strict=True)
-        self.layers = tuple(eqx.nn.Linear(*shape, key=key) for shape, key in shapes)
+        self.layers = _draw_layers(list(itertools.pairwise(sizes)), key)
         self.activation = activation_named(activation)
         self.linear_layer = linear_layer
 
@@ -49,6 +51,17 @@ class MLP(eqx.Module):
         for index, layer in enumerate(self.layers[:-1]):
             x = layer(x) if index == self.linear_layer else self.activation(layer(x))
         return self.layers[-1](x)
+
+
+def _draw_layers(shapes: list[tuple[int, int]], key: PRNGKeyArray) -> tuple[eqx.nn.Linear, ...]:
+    """Layers of one shape are drawn together, since each draw is slow to compile."""
+    keys, layers = jr.split(key, len(shapes)), {}
+    for shape in dict.fromkeys(shapes):
+        places = [place for place, other in enumerate(shapes) if other == shape]
+        stack = jax.vmap(functools.partial(eqx.nn.Linear, *shape))(key=keys[np.array(places)])
+        for index, place in enumerate(places):
+            layers[place] = jax.tree.map(operator.itemgetter(index), stack)
+    return tuple(layers[place] for place in range(len(shapes)))
 
 
 @final
