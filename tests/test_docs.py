@@ -11,6 +11,8 @@ import pytest
 import typer.main
 
 from lopt.cli import app
+from lopt.recipes.jobs import build_job, check_job
+from lopt.recipes.reading import read_recipe
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -35,10 +37,7 @@ def test_the_python_of_a_page_runs_as_one_script(page, tmp_path):
 
 
 @pages_with("toml")
-def test_toml_parses_and_whole_recipes_check(page, tmp_path):
-    from lopt.recipes.jobs import build_job, check_job
-    from lopt.recipes.reading import read_recipe
-
+def test_toml_parses_and_whole_recipes_check(page, tmp_path, standard_promotion):
     for text in blocks(page, "toml"):
         if "steps" in tomllib.loads(text):
             (file := tmp_path / "recipe.toml").write_text(text, "utf-8")
@@ -48,7 +47,7 @@ def test_toml_parses_and_whole_recipes_check(page, tmp_path):
 @pages_with("sh")
 def test_commands_take_the_flags_that_they_are_shown_with(page):
     text = "\n".join(blocks(page, "sh")).replace("\\\n", " ")
-    for line in re.findall(r"\blopt ((?:recipe|evaluate|report)[^&\n]*)", text):
+    for line in re.findall(r"\blopt ((?:recipe|evaluate|report)[^&>\n]*)", text):
         command, words = typer.main.get_command(app), shlex.split(line, comments=True)
         while hasattr(command, "commands"):
             command = command.commands[words.pop(0)]

@@ -10,6 +10,8 @@ import contextlib
 import dataclasses
 import io
 import tempfile
+import time
+from collections import Counter
 from pathlib import Path
 
 import jax
@@ -35,8 +37,8 @@ class Terminal(io.StringIO):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("recipe", nargs="?", default="fashion-mnist")
-    parser.add_argument("--steps", type=int, default=96, help="in each turn")
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--steps", type=int, default=48, help="in each turn")
+    parser.add_argument("--rounds", type=int, default=15)
     options = parser.parse_args()
     lopt.use_cpu_cores()
     job = build_job(read_recipe(options.recipe))
@@ -49,9 +51,19 @@ def main():
                 jax.block_until_ready(metrics)
         return program._arrays
 
+    def advance(count, advance=program.advance):
+        start = time.perf_counter()
+        rows = advance(count)
+        spent["stepping"] += time.perf_counter() - start
+        return rows
+
+    program.advance, spent = advance, Counter()
+
     def run():
+        start = time.perf_counter()
         turn = dataclasses.replace(job, steps=program.step + options.steps)
         train(turn, program, writer, stop, display.show)
+        spent["all"] += time.perf_counter() - start
 
     with contextlib.ExitStack() as stack:
         path = Path(stack.enter_context(tempfile.TemporaryDirectory()))
@@ -66,6 +78,7 @@ def main():
     for name, total in seconds.items():
         print(f"{name:5}{1e3 * total / options.steps:7.2f} ms a step")
     print(f"The host loop costs {seconds['run'] / seconds['bare'] - 1:+.1%}.")
+    print(f"The run spends {1 - spent['stepping'] / spent['all']:.1%} of its time between steps.")
 
 
 if __name__ == "__main__":
