@@ -34,7 +34,7 @@ SAVED = {
     "bom": CLEAN.encode("utf-8-sig"),
     "utf-16 with tabs": CLEAN.replace(",", "\t").encode("utf-16"),
     "windows code page": CLEAN.encode("cp1252"),
-    "gzip": gzip.compress(CLEAN.encode()),
+    "gzip": gzip.compress(CLEAN.encode(), mtime=0),
     "crlf": CLEAN.replace("\n", "\r\n"),
     "cr": CLEAN.replace("\n", "\r"),
     "no final newline": CLEAN.rstrip(),
@@ -166,7 +166,7 @@ def test_what_is_ambiguous_is_refused_until_an_option_settles_it(
         (CLEAN, {"encoding": "utf-9"}, "`encoding` must name"),
         (CLEAN, {"delimiter": "tab"}, "`delimiter` must be one character"),
         (CLEAN, {"inputs": "length"}, "`inputs` names an array"),
-        (gzip.compress(CLEAN.encode())[:-9], {}, "gzip file is damaged"),
+        (gzip.compress(CLEAN.encode(), mtime=0)[:-9], {}, "gzip file is damaged"),
     ],
 )
 def test_a_bad_table_is_refused_with_its_cause(read, text, options, message):

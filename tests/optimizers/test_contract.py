@@ -182,7 +182,7 @@ def test_improves_under_meta_training(cls):
 def test_eager_steps_match_compiled_ones_and_the_state_can_be_donated(cls):
     optimizer, params, grads = jostle(default(cls)), draw(SMALL, 0), draw(SMALL, 1)
     state = optimizer.init(params, num_steps=2)
-    expected = optimizer.update(grads, state, params, loss=2.0)
+    expected = jax.tree.map(np.array, optimizer.update(grads, state, params, loss=2.0))
     step = jax.jit(lambda state: optimizer.update(grads, state, params, loss=2.0), donate_argnums=0)
     assert_close(step(state), expected, 1e-4)
     assert all_finite(eqx.filter((optimizer, params), eqx.is_array))
