@@ -27,6 +27,7 @@ def pages_with(language):
     return pytest.mark.parametrize("page", pages, ids=lambda page: page.name)
 
 
+@pytest.mark.slow
 @pages_with("python")
 def test_the_python_of_a_page_runs_as_one_script(page, tmp_path):
     (script := tmp_path / "page.py").write_text("\n".join(blocks(page, "python")), "utf-8")

@@ -21,6 +21,9 @@ from tests.estimators.support import (
 
 NUM_TASKS = 512
 TRUNCATED = [lopt.TruncatedES, lopt.TruncatedBackprop]
+both_starts = pytest.mark.parametrize(
+    "start", [pytest.param(0.0, marks=pytest.mark.slow), 1.0], ids=["fixed start", "learned start"]
+)
 
 
 def measure(estimator, skip=0, num_calls=7, num_runs=24):
@@ -49,7 +52,7 @@ def test_the_oracle_is_the_gradient_of_a_plain_loop(start):
     np.testing.assert_allclose(exact_gradient(start=start), expected, rtol=1e-4)
 
 
-@pytest.mark.parametrize("start", [0.0, 1.0], ids=["fixed start", "learned start"])
+@both_starts
 @pytest.mark.parametrize("window", [1, 3, 7, 16])
 @over([lopt.PES, lopt.NRES])
 def test_persistent_estimators_are_unbiased(kind, window, start):
@@ -58,14 +61,14 @@ def test_persistent_estimators_are_unbiased(kind, window, start):
     assert_agrees(*measure(estimator, skip=-(-7 // window)), exact_gradient(start=start))
 
 
-@pytest.mark.parametrize("start", [0.0, 1.0], ids=["fixed start", "learned start"])
+@both_starts
 @over(FULL)
 def test_full_estimators_are_unbiased(kind, start):
     estimator = make(kind, linear(start=start), num_tasks=NUM_TASKS)
     assert_agrees(*measure(estimator, num_calls=2), exact_gradient(start=start))
 
 
-@pytest.mark.parametrize("start", [0.0, 1.0], ids=["fixed start", "learned start"])
+@both_starts
 @pytest.mark.parametrize("window", [1, 3, 7, 16])
 @over(TRUNCATED)
 def test_truncated_estimators_have_exactly_the_bias_of_their_window(kind, window, start):
@@ -78,6 +81,7 @@ def test_truncated_estimators_have_exactly_the_bias_of_their_window(kind, window
 
 
 @over([lopt.PES, lopt.NRES, *FULL])
+@pytest.mark.slow
 def test_random_lengths_weigh_steps_in_windows_and_episodes_in_full(kind):
     unroll = linear(schedule=lopt.LogUniformSchedule(1, 7))
     lengths = np.arange(1, 8)

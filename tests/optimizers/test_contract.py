@@ -125,6 +125,7 @@ def test_takes_a_whole_equinox_model(cls):
 
 @every_optimizer
 @pytest.mark.parametrize("scale", [0, 1], ids=["zero parameters", "other parameters"])
+@pytest.mark.slow
 def test_zero_gradients_give_finite_meta_gradients(cls, scale):
     for optimizer in default(cls), jostle(default(cls)):
         assert all_finite(meta_gradient(optimizer, draw(SMALL, 0, scale=scale), array(0)))

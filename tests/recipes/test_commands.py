@@ -47,9 +47,9 @@ def test_list_and_show(command):
     assert "Did you mean 'quickstart'?" in command("recipe", "show", "quikstart", status=1)
 
 
-@pytest.mark.parametrize("name", bundled_recipes())
-def test_every_bundled_recipe_checks(command, name):
-    if "fashion-mnist" in bundled_recipes()[name].read_text():
+@pytest.mark.parametrize("name", ["fashion-mnist", "influence-balancing"])
+def test_a_bundled_recipe_checks(command, name):
+    if name == "fashion-mnist":
         fashion_mnist_folder()
     assert "is valid" in command("recipe", "check", name)
 

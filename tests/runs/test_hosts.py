@@ -83,7 +83,7 @@ def _after_step_20(fault):
     ("process", "fault"),
     [
         (0, "SIGKILL"),
-        (1, "raise"),
+        pytest.param(1, "raise", marks=pytest.mark.slow),
         (1, "SIGTERM"),
         pytest.param(1, "SIGKILL", marks=pytest.mark.slow),
         pytest.param(0, "raise", marks=pytest.mark.slow),

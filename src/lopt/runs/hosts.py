@@ -60,6 +60,8 @@ class Cluster:
         """Waits for every process. This must come before JAX's first array."""
         # That service would take SIGTERM for itself.
         jax.config.update("jax_enable_preemption_service", False)
+        # With JAX 0.12, a program from the cache and a freshly compiled one wait for each other.
+        jax.config.update("jax_enable_compilation_cache", False)
         is_local = self.coordinator and self.coordinator.rpartition(":")[0] in _LOOPBACK
         try:
             jax.distributed.initialize(
