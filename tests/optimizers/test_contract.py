@@ -167,13 +167,15 @@ def test_improves_under_meta_training(cls):
         problems = [draw(SMALL, seed, scale=0.1) for seed in range(1000, 1008)]
         return np.mean([meta_gradient(optimizer, params, array(1))[0][0] for params in problems])
 
-    # Sign descent in NumPy: it needs no compiling, and one step size suits every architecture.
+    # Sign descent in NumPy needs no compiling, and one falling step size suits every architecture.
     weights, rest = eqx.partition(default(cls), eqx.is_inexact_array)
-    for seed in range(150):
+    for seed, size in enumerate(np.linspace(0.02, 0, 300)):
         params = draw(SMALL, seed, scale=0.1)
         _, gradient = meta_gradient(eqx.combine(weights, rest), params, array(1))
         weights = jax.tree.map(
-            lambda w, g: array(np.asarray(w) - 0.02 * np.sign(np.asarray(g))), weights, gradient
+            lambda w, g, size=size: array(np.asarray(w) - size * np.sign(np.asarray(g))),
+            weights,
+            gradient,
         )
     assert held_out_loss(eqx.combine(weights, rest)) < 0.5 * held_out_loss(default(cls))
 
