@@ -119,8 +119,3 @@ class System:
 
         jax.eval_shape(probe, weights)
         return found[0]
-
-
-def select(flag: Array, chosen: PyTree, otherwise: PyTree) -> PyTree:
-    """`jnp.where` over two pytrees."""
-    return jax.tree.map(lambda a, b: jnp.where(flag, a, b), chosen, otherwise)

@@ -12,8 +12,8 @@ from jaxtyping import Array, Int, PyTree
 
 from lopt.checks import check_positive
 from lopt.estimators.estimate import Estimate, all_finite
-from lopt.estimators.system import select
 from lopt.estimators.trainable import norm, partition, trainable_mask
+from lopt.trees import select
 
 
 @final

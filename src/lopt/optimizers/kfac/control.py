@@ -8,15 +8,13 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, PyTree
 
+from lopt.trees import select
+
 
 def all_finite(tree: PyTree) -> Bool[Array, ""]:
     """False if any array holds a NaN or an infinity, or is so large that its sum overflows."""
     # A sum is several times as fast as a test of every element.
     return jnp.all(jnp.array([jnp.isfinite(jnp.sum(x)) for x in jax.tree.leaves(tree)], bool))
-
-
-def select(condition: Bool[Array, ""], new: PyTree, old: PyTree) -> PyTree:
-    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), new, old)
 
 
 def replace_if(condition: Bool[Array, ""], compute: Callable[[], PyTree], old: PyTree) -> PyTree:
