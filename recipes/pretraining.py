@@ -1,0 +1,83 @@
+"""The data, the objective and the weighting of tasks that `pretrained.toml` uses."""
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from scipy import ndimage
+
+import lopt
+
+
+def distorted_digits(size: int = 8, count: int = 60_000, seed: int = 0):
+    """The handwritten digits, turned, stretched, moved and blotted: too many to learn by heart."""
+    random = np.random.RandomState(seed)
+    images, labels = (np.asarray(x) for x in lopt.datasets.load("digits").split("train"))
+    chosen = random.randint(len(labels), size=count)
+    grid = (np.mgrid[:size, :size].reshape(2, -1) + 0.5) * 8 / size - 4
+    maps = np.eye(2) + random.normal(0, 0.2, (count, 2, 2))
+    points = maps @ grid + random.normal(3.5, 0.7, (count, 2, 1))
+    where = [np.broadcast_to(chosen[:, None], points[:, 0].shape), points[:, 0], points[:, 1]]
+    pixels = ndimage.map_coordinates(images[:, 0], where, order=1, mode="grid-constant")
+    pixels = np.clip(pixels + random.normal(0, 0.1, pixels.shape), 0, 1)
+    return lopt.datasets.from_arrays(pixels.reshape(count, 1, size, size), labels[chosen])
+
+
+def teacher(dim: int, outputs: int, noise: float = 0.0, classes: bool = False, seed: int = 0):
+    """What a random network makes of correlated normal inputs: its outputs, or the greatest."""
+    random = np.random.RandomState(seed)
+    x = random.normal(size=(60_000, dim)) @ _correlate(random, dim)
+    y = x
+    for size in (32, 32):
+        y = np.tanh(1.5 * y @ random.normal(0, y.shape[1] ** -0.5, (y.shape[1], size)))
+    y = y @ random.normal(size=(32, outputs))
+    y = y / y.std() + random.normal(0, noise, y.shape)
+    return lopt.datasets.from_arrays(x, y.argmax(1) if classes else y)
+
+
+def _correlate(random, dim):
+    """Mixes a spectrum of variances that falls as 1/k, as those of natural data do."""
+    deviations = np.arange(1, dim + 1) ** -0.5
+    axes = np.linalg.qr(random.normal(size=(dim, dim)))[0]
+    return deviations[:, None] / np.sqrt(np.mean(deviations**2)) * axes
+
+
+def varied(task: lopt.AbstractTask):
+    """Starts a task at a range of scales, and gives each of its tensors a unit of its own."""
+    started = lopt.tasks.SampledInitScale(task, (0.5, 2.0))
+    return lopt.tasks.Rescaled(started, (0.4, 4.0), per_tensor=True)
+
+
+def final_log_loss():
+    """The meta-loss: the log of the mean loss over an episode's last tenth."""
+
+    def meta_loss(curve, length):
+        steps = jnp.arange(len(curve))
+        final = jnp.mean(curve, where=(steps >= length - length // 10) & (steps < length))
+        # Once a task is learned by heart there is nothing more to gain from it.
+        return jnp.log(final + 1e-4 * curve[0])
+
+    return meta_loss
+
+
+class Balanced(lopt.AbstractEstimator):
+    """Divides another estimator's gradients by their usual size, so that each task counts alike.
+
+    A better optimizer halves the loss of a regression but takes 2% off a language model's. Left
+    as they are, the regressions would decide everything.
+    """
+
+    estimator: lopt.AbstractEstimator
+
+    def init(self, meta, key, trainable=None):
+        return self.estimator.init(meta, key, trainable), jnp.zeros(2, jnp.float32)
+
+    def estimate(self, meta, state, outer_step, key):
+        inner, average = state
+        estimate, inner = self.estimator.estimate(meta, inner, outer_step, key)
+        size = optax.tree.norm(estimate.grad)
+        total, weight = average = 0.9 * average + jnp.stack([size, jnp.ones_like(size)])
+        divisor = jnp.maximum(total / weight, size / 3) + 1e-12
+        grad = jax.tree.map(lambda g: g / divisor, estimate.grad)
+        return eqx.tree_at(lambda e: e.grad, estimate, grad), (inner, average)
