@@ -1,4 +1,4 @@
-"""The data, the objective and the weighting of tasks that `pretrained.toml` uses."""
+"""The data, the objective and the weighting of tasks that `pretrain.toml` uses."""
 
 import equinox as eqx
 import jax

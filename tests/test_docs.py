@@ -1,7 +1,10 @@
 """The manual's examples run, and its links lead somewhere."""
 
+import importlib.util
+import json
 import re
 import shlex
+import statistics
 import subprocess
 import sys
 import tomllib
@@ -22,6 +25,18 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text("utf-8"), re.M | re.S)
 
 
+def write_files(page, folder):
+    """Writes out each block that begins with its file's name. Returns the rest of the Python."""
+    rest = []
+    for language in "python", "toml":
+        for text in blocks(page, language):
+            if named := re.match(r"# (\w+\.(py|toml))\n", text):
+                (folder / named[1]).write_text(text, "utf-8")
+            elif language == "python":
+                rest.append(text)
+    return "\n".join(rest)
+
+
 def pages_with(language):
     pages = [page for page in PAGES if blocks(page, language)]
     return pytest.mark.parametrize("page", pages, ids=lambda page: page.name)
@@ -30,7 +45,7 @@ def pages_with(language):
 @pytest.mark.slow
 @pages_with("python")
 def test_the_python_of_a_page_runs_as_one_script(page, tmp_path):
-    (script := tmp_path / "page.py").write_text("\n".join(blocks(page, "python")), "utf-8")
+    (script := tmp_path / "page.py").write_text(write_files(page, tmp_path), "utf-8")
     done = subprocess.run(
         [sys.executable, script], cwd=tmp_path, capture_output=True, text=True, timeout=400
     )
@@ -39,10 +54,24 @@ def test_the_python_of_a_page_runs_as_one_script(page, tmp_path):
 
 @pages_with("toml")
 def test_toml_parses_and_whole_recipes_check(page, tmp_path, standard_promotion):
+    write_files(page, tmp_path)
     for text in blocks(page, "toml"):
         if "steps" in tomllib.loads(text):
             (file := tmp_path / "recipe.toml").write_text(text, "utf-8")
             check_job(read_recipe(file), build_job(read_recipe(file)))
+
+
+@pytest.mark.slow
+def test_fine_tuning_improves_on_the_pretrained_optimizer(tmp_path):
+    write_files(page := ROOT / "docs/pretrained.md", tmp_path)
+    (commands,) = (text for text in blocks(page, "sh") if "--init" in text)
+    for line in commands.splitlines():
+        command = [sys.executable, "-m", *shlex.split(line)]
+        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=600)
+        assert done.returncode == 0, done.stderr
+    (task,) = json.loads((tmp_path / "runs/evaluation/evaluation.json").read_text())["tasks"]
+    pretrained, tuned = (statistics.fmean(result["final_loss"]) for result in task["results"][:2])
+    assert tuned < 0.8 * pretrained
 
 
 @pages_with("sh")
@@ -61,4 +90,4 @@ def test_links_and_benchmarks_exist(page):
     for target in re.findall(r"\]\((?!https?:)([^)#]+)", text):
         assert (page.parent / target).exists()
     for name in re.findall(r"tests\.benchmarks\.(\w+)", text):
-        assert (ROOT / f"tests/benchmarks/{name}.py").exists()
+        assert importlib.util.find_spec(f"tests.benchmarks.{name}")

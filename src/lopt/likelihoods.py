@@ -14,6 +14,9 @@ from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree, Shaped
 
 from lopt.checks import check_positive
 
+# A mean, and then a variance if that is learned.
+_Moments = tuple[Float[Array, " batch *shape"], ...]
+
 
 class AbstractLikelihood(eqx.Module):
     """A distribution over a batch's targets, given a model's outputs z.
@@ -59,9 +62,9 @@ class Categorical(AbstractLikelihood):
     - `weight`: Multiplies each label's loss: a number, or an array such as a padding mask.
     """
 
-    logits: Array
-    labels: Array | None
-    weight: Array
+    logits: Float[Array, "batch *positions classes"]
+    labels: Shaped[Array, "batch ..."] | None
+    weight: Float[Array, " batch *positions"]
 
     def __init__(
         self, logits: ArrayLike, labels: ArrayLike | None = None, *, weight: ArrayLike = 1.0
@@ -79,10 +82,10 @@ class Categorical(AbstractLikelihood):
                     f"{self.labels.shape}. Classes go on the last axis of the logits."
                 )
 
-    def outputs(self) -> Array:
+    def outputs(self) -> Float[Array, "batch *positions classes"]:
         return self.logits
 
-    def losses(self, outputs: Array) -> Float[Array, " batch"]:
+    def losses(self, outputs: Float[Array, "batch *positions classes"]) -> Float[Array, " batch"]:
         labels, log_p = _given("labels", self.labels), jax.nn.log_softmax(outputs)
         if labels.shape == outputs.shape:
             # A class that is ruled out by a logit of -inf costs nothing unless it has a share.
@@ -93,14 +96,16 @@ class Categorical(AbstractLikelihood):
             terms = jnp.where((labels >= 0) & (labels < log_p.shape[-1]), terms, jnp.nan)
         return _sum_within_examples(terms, self.weight)
 
-    def fisher_root(self, noise: Array) -> Array:
+    def fisher_root(
+        self, noise: Float[Array, "batch *positions classes"]
+    ) -> Float[Array, "batch *positions classes"]:
         # The exponential keeps a finite derivative where p underflows; a square root would not.
         root_p = jnp.exp(jax.nn.log_softmax(self.logits) / 2)
         scaled = root_p * noise
         centred = scaled - root_p**2 * jnp.sum(scaled, -1, keepdims=True)
         return jnp.sqrt(self.weight)[..., None] * centred
 
-    def sample_gradient(self, key: PRNGKeyArray) -> Array:
+    def sample_gradient(self, key: PRNGKeyArray) -> Float[Array, "batch *positions classes"]:
         p = jax.nn.softmax(self.logits)
         drawn = jax.nn.one_hot(jr.categorical(key, self.logits), p.shape[-1], dtype=p.dtype)
         return jnp.sqrt(self.weight)[..., None] * (p - drawn)
@@ -117,9 +122,9 @@ class Bernoulli(AbstractLikelihood):
     - `weight`: Multiplies each target's loss: a number, or an array such as a padding mask.
     """
 
-    logits: Array
-    targets: Array | None
-    weight: Array
+    logits: Float[Array, " batch *shape"]
+    targets: Float[Array, " batch *shape"] | None
+    weight: Float[Array, " batch *shape"]
 
     def __init__(
         self, logits: ArrayLike, targets: ArrayLike | None = None, *, weight: ArrayLike = 1.0
@@ -128,19 +133,19 @@ class Bernoulli(AbstractLikelihood):
         self.targets = _as_targets(targets, "logits", self.logits)
         self.weight = _as_factor("weight", weight, self.logits.shape, self.logits, or_zero=True)
 
-    def outputs(self) -> Array:
+    def outputs(self) -> Float[Array, " batch *shape"]:
         return self.logits
 
-    def losses(self, outputs: Array) -> Float[Array, " batch"]:
+    def losses(self, outputs: Float[Array, " batch *shape"]) -> Float[Array, " batch"]:
         terms = jax.nn.softplus(outputs) - _given("targets", self.targets) * outputs
         return _sum_within_examples(terms, self.weight)
 
-    def fisher_root(self, noise: Array) -> Array:
+    def fisher_root(self, noise: Float[Array, " batch *shape"]) -> Float[Array, " batch *shape"]:
         # This is √(p(1 - p)), with a finite derivative where p rounds to 0 or 1.
         half = jnp.exp(-jnp.abs(self.logits) / 2)
         return jnp.sqrt(self.weight) * half / (1 + half**2) * noise
 
-    def sample_gradient(self, key: PRNGKeyArray) -> Array:
+    def sample_gradient(self, key: PRNGKeyArray) -> Float[Array, " batch *shape"]:
         p = jax.nn.sigmoid(self.logits)
         return jnp.sqrt(self.weight) * (p - jr.bernoulli(key, p).astype(p.dtype))
 
@@ -162,10 +167,10 @@ class Normal(AbstractLikelihood):
     - `weight`: Multiplies each target's loss: a number, or an array such as a padding mask.
     """
 
-    mean: Array
-    targets: Array | None
-    variance: Array
-    weight: Array
+    mean: Float[Array, " batch *shape"]
+    targets: Float[Array, " batch *shape"] | None
+    variance: Float[Array, " batch *shape"]
+    weight: Float[Array, " batch *shape"]
     learned_variance: bool = eqx.field(static=True)
 
     def __init__(
@@ -182,37 +187,37 @@ class Normal(AbstractLikelihood):
         self.weight = _as_factor("weight", weight, self.mean.shape, self.mean, or_zero=True)
         self.learned_variance = isinstance(variance, jax.Array)
 
-    def outputs(self) -> tuple[Array, ...]:
+    def outputs(self) -> _Moments:
         return self._pack(self.mean, self.variance)
 
-    def losses(self, outputs: tuple[Array, ...]) -> Float[Array, " batch"]:
+    def losses(self, outputs: _Moments) -> Float[Array, " batch"]:
         mean, variance = outputs if self.learned_variance else (*outputs, self.variance)
         error = _given("targets", self.targets) - mean
         terms = (error**2 / variance + jnp.log(2 * math.pi * variance)) / 2
         return _sum_within_examples(terms, self.weight)
 
-    def fisher_root(self, noise: tuple[Array, ...]) -> tuple[Array, ...]:
+    def fisher_root(self, noise: _Moments) -> _Moments:
         return self._from_standard(noise[0], noise[-1] * math.sqrt(2))
 
-    def ggn_root(self, noise: tuple[Array, ...]) -> tuple[Array, ...]:
+    def ggn_root(self, noise: _Moments) -> _Moments:
         if not self.learned_variance:
             return self.fisher_root(noise)
         residual = (_given("targets", self.targets) - self.mean) / jnp.sqrt(self.variance)
         residual = jnp.where(self.weight == 0, 0, residual)
         return self._from_standard(noise[0], residual * noise[0] + noise[1])
 
-    def sample_gradient(self, key: PRNGKeyArray) -> tuple[Array, ...]:
+    def sample_gradient(self, key: PRNGKeyArray) -> _Moments:
         residual = jr.normal(key, self.mean.shape, self.mean.dtype)
         return self._from_standard(-residual, 1 - residual**2)
 
-    def _from_standard(self, mean: Array, log_scale: Array) -> tuple[Array, ...]:
+    def _from_standard(self, mean: Array, log_scale: Array) -> _Moments:
         """Converts a cotangent on the mean, in standard deviations, and on log √variance."""
         root = jnp.sqrt(self.weight)
         return self._pack(
             root * mean / jnp.sqrt(self.variance), root * log_scale / (2 * self.variance)
         )
 
-    def _pack(self, mean: Array, variance: Array) -> tuple[Array, ...]:
+    def _pack(self, mean: Array, variance: Array) -> _Moments:
         return (mean, variance) if self.learned_variance else (mean,)
 
 

@@ -50,7 +50,7 @@ def gradients():
                 estimator_of(kind, unroll),
                 meta,
                 key=jr.key(seed),
-                num_runs=4,
+                num_seeds=4,
                 num_calls=60 if kind in EVOLVING else 15,
             )
             along = flat(found.mean) @ truth / (truth @ truth)

@@ -7,10 +7,10 @@ from jax import lax
 from numpy.testing import assert_allclose
 
 import lopt
+from lopt.optimizers.optax_bridge import as_optimizer
 from lopt.runs.baselines import BASELINES, Problem
 from lopt.runs.comparison import Evaluation
 from lopt.runs.suite import l2_penalty
-from lopt.training.seeds import as_optimizer
 from tests.comparison.toys import Bowl
 
 

@@ -56,7 +56,7 @@ def test_the_measure_that_is_asked_for_is_tuned():
     by_final = min(rates, key=lambda rate: heavy_ball(rate)[18:].mean())
     assert by_mean != by_final
     for measure, best in {"mean": by_mean, "final": by_final}.items():
-        assert compare(rates=rates, refine=0, tune_for=measure).results[0].tuning.rate == best
+        assert compare(rates=rates, refine=0, measure=measure).results[0].tuning.rate == best
 
 
 def test_tuning_reporting_and_validation_share_no_seeds():

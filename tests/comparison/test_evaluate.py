@@ -10,7 +10,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import lopt
-from lopt.training.seeds import Seeds, as_optimizer
+from lopt.optimizers.optax_bridge import as_optimizer
+from lopt.training.seeds import Seeds
 from tests.comparison.toys import Bowl, Bowls, Descent
 
 KEY = jr.key(0)
@@ -96,8 +97,8 @@ def test_the_score_decides_the_winner():
         return optax.sgd(lambda count: jnp.where(count.astype(float) >= 10 * rate, rate, 0.0))
 
     settings = make, [1e-3, 0.2, 0.5, 0.8], Bowl()
-    assert lopt.tune(*settings, **RUNS, score="mean").best == 0.2
-    assert lopt.tune(*settings, **RUNS, score="final").best == 0.5
+    assert lopt.tune(*settings, **RUNS, measure="mean").best == 0.2
+    assert lopt.tune(*settings, **RUNS, measure="final").best == 0.5
 
 
 def test_refining_closes_in_on_the_optimum():

@@ -146,7 +146,7 @@ def test_the_file_is_strict_json_and_reads_back(tmp_path):
     path = tmp_path / "evaluation.json"
     example().save(path)
     data = json.loads(path.read_text(), parse_constant=pytest.fail)
-    assert data["format"] == 1
+    assert (data["format"], data["version"]) == ("lopt.evaluation", 1)
     assert data["tasks"][0]["results"][1]["mean_loss"][1] is None
     assert repr(Comparison.load(path)) == repr(example())
 
@@ -158,7 +158,8 @@ def test_the_file_is_strict_json_and_reads_back(tmp_path):
         (lambda text: "[]", "is damaged"),
         (lambda text: text.replace('"mean_loss"', '"mean"'), "is damaged"),
         (lambda text: text.replace('"num_seeds": 2', '"num_seeds": 3'), "expected 3 numbers"),
-        (lambda text: text.replace('"format": 1', '"format": 2'), "has format 2"),
+        (lambda text: text.replace('"version": 1', '"version": 2'), "version 2, newer"),
+        (lambda text: text.replace("lopt.evaluation", "other"), "its format is 'other'"),
     ],
 )
 def test_a_bad_file_is_named(tmp_path, damage, message):

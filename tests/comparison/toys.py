@@ -73,12 +73,12 @@ def trial(name, loss, *, rate=None, test=None, seconds=1e-3):
     return figures.Trial(name, tuning, np.array(loss, float), test, seconds)
 
 
-def comparison_of(tasks, warnings=(), tuned_for="mean"):
+def comparison_of(tasks, warnings=(), measure="mean"):
     """`tasks` maps names to lists of trials."""
     num_seeds, num_steps = next(iter(tasks.values()))[0].loss.shape
     steps = figures.thin(np.arange(float(num_steps))[None])[0]
     results = [figures.summarise(name, trials, list(warnings)) for name, trials in tasks.items()]
-    return Comparison(num_steps, num_seeds, 0, tuned_for, steps, results)
+    return Comparison(num_steps, num_seeds, 0, measure, steps, results)
 
 
 def falling(factor, starts=(1.0, 3.0), num_steps=20):

@@ -5,9 +5,9 @@ import numpy as np
 from jax import lax
 
 import lopt
-from lopt.kfac import Symmetric
 from lopt.optimizers.kfac import curvature, layout
 from lopt.optimizers.kfac.devices import Shards
+from lopt.optimizers.kfac.factors import Symmetric
 from lopt.optimizers.kfac.model import Model
 from tests.kfac.models import KEY
 

@@ -24,6 +24,7 @@ LEARNED = [
     lopt.AdafactorMLPOptimizer,
     lopt.HierarchicalOptimizer,
     lopt.CoordinateRNN,
+    lopt.MuonController,
 ]
 every_optimizer = pytest.mark.parametrize("cls", LEARNED)
 

@@ -24,7 +24,7 @@ READ_THE_LOSS = [lopt.RateController, lopt.AdamController, lopt.HierarchicalOpti
         (lopt.LearnableAdam, "b2", 1.5),
         (lopt.LearnableAdam, "eps", 0.0),
         (lopt.RateController, "width", 0),
-        (lopt.RateController, "base_rate", np.inf),
+        (lopt.RateController, "rate", np.inf),
         (lopt.AdamController, "width", -1),
         (lopt.AdamController, "rate", 0.0),
         (lopt.MLPOptimizer, "width", 0),
@@ -34,6 +34,8 @@ READ_THE_LOSS = [lopt.RateController, lopt.AdamController, lopt.HierarchicalOpti
         (lopt.HierarchicalOptimizer, "lstm_width", 0),
         (lopt.CoordinateRNN, "width", 0),
         (lopt.CoordinateRNN, "step_scale", -1.0),
+        (lopt.MuonController, "step_scale", 0.0),
+        (lopt.MuonController, "weight_decay", -0.1),
     ],
 )
 def test_a_bad_setting(cls, name, value):
@@ -60,13 +62,13 @@ def test_a_loss_for_each_example(cls):
         first_update(default(cls), loss=PARAMS[0])
 
 
+@pytest.mark.parametrize("cls", [lopt.HierarchicalOptimizer, lopt.MuonController])
 @pytest.mark.parametrize(
-    ("num_steps", "message"),
-    [(None, "HierarchicalOptimizer needs `num_steps`"), (0, "`num_steps` must be")],
+    ("num_steps", "message"), [(None, "needs `num_steps`"), (0, "`num_steps` must be")]
 )
-def test_no_length(num_steps, message):
+def test_no_length(cls, num_steps, message):
     with pytest.raises(ValueError, match=message):
-        first_update(default(lopt.HierarchicalOptimizer), num_steps=num_steps, loss=1.0)
+        first_update(default(cls), num_steps=num_steps, loss=1.0)
 
 
 def test_an_optax_function_that_was_not_called():

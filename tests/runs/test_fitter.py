@@ -40,7 +40,7 @@ def test_gradient_descent_on_a_drawn_task_follows_its_closed_form(tmp_path):
     state, rows = fitter.init(lopt.FromOptax(optax.sgd(0.25)), jr.key(0)), []
     for _ in range(4):
         eqx.tree_serialise_leaves(tmp_path / "state.eqx", state)
-        state = fitter.shard(eqx.tree_deserialise_leaves(tmp_path / "state.eqx", state))
+        state = eqx.tree_deserialise_leaves(tmp_path / "state.eqx", state)
         state, metrics = fitter.step(state)
         rows.append(metrics)
 

@@ -10,6 +10,7 @@ import typer
 from rich.console import Console
 from rich.text import Text
 
+from lopt.atomic import write_atomically
 from lopt.cli.sources import recipe_of
 from lopt.cli.tables import print_comparison
 from lopt.errors import UserError
@@ -17,12 +18,11 @@ from lopt.optimizers.base import AbstractOptimizer
 from lopt.recipes.jobs import build_evaluation, build_meta
 from lopt.recipes.reading import Recipe, read_recipe
 from lopt.runs.comparison import Progress
+from lopt.runs.files import EVALUATION, PLOT, REPORT, TASKS
 from lopt.runs.finish import save_comparison
 from lopt.runs.folder import default_folder
-from lopt.runs.record import EVALUATION, PLOT, REPORT, TASKS
 from lopt.runs.report import write_report
 from lopt.runs.table import printable
-from lopt.storage.atomic import write_atomically
 from lopt.storage.modules import load
 from lopt.storage.pairs import read_pair
 

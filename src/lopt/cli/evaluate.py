@@ -14,7 +14,7 @@ def evaluate(
         list[Path] | None,
         typer.Argument(
             metavar="RUN_OR_FILE",
-            help="Run folders or saved optimizers. With none, only the baselines run.",
+            help="Run folders, saved optimizers, or: pretrained. With none, the baselines alone.",
         ),
     ] = None,
     tasks: Annotated[
@@ -34,7 +34,7 @@ def evaluate(
     steps: Annotated[int | None, typer.Option(min=1, help="The length of each run.")] = None,
     seeds: Annotated[int | None, typer.Option(min=1, help="How many runs of each.")] = None,
     seed: Annotated[int | None, typer.Option(min=0, help="Chooses other seeds.")] = None,
-    tune_for: Annotated[
+    measure: Annotated[
         Literal["mean", "final"] | None,
         typer.Option(help="Tune for the loss over the whole run, or over its last tenth."),
     ] = None,
@@ -60,7 +60,7 @@ def evaluate(
             "num_steps": steps,
             "num_seeds": seeds,
             "seed": seed,
-            "tune_for": tune_for,
+            "measure": measure,
             "rates": None if rates is None else _numbers(rates),
         }
         settings = {name: value for name, value in settings.items() if value is not None}

@@ -18,6 +18,7 @@ from lopt.recipes.building import Builder
 from lopt.recipes.jobs import build_job
 from lopt.recipes.reading import Recipe
 from lopt.runs import hosts
+from lopt.runs.files import BEST, MODEL, OPTIMIZER, RECIPE, REPORT
 from lopt.runs.folder import RunFolder, default_folder
 from lopt.runs.job import Job
 from lopt.runs.loop import train
@@ -125,7 +126,7 @@ class Launch:
             comparison = finish_run(job, meta, folder)
         if comparison is not None:
             print_comparison(comparison)
-        names = ("optimizer.eqx", "best.eqx", "model.eqx", "report.html")
+        names = (OPTIMIZER, BEST, MODEL, REPORT)
         say(f"Saved in {folder}: {', '.join(x for x in names if (folder / x).exists())}")
 
     def _explain(self, error: Exception) -> str:
@@ -142,7 +143,7 @@ class Launch:
         folder, cluster = self._folder, self.cluster
         if folder is None or folder.record is None:
             return ""
-        recipe = folder.path.resolve() / "recipe.toml"
+        recipe = folder.path.resolve() / RECIPE
         command = ["lopt", "recipe", "run", str(recipe), "--resume"]
         if not recipe.exists():
             return " To carry on, repeat the command with --resume."

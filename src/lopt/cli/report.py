@@ -7,6 +7,7 @@ import typer
 
 from lopt.cli.common import plain_errors
 from lopt.errors import UserError
+from lopt.runs.files import REPORT
 
 
 def report(
@@ -23,7 +24,6 @@ def report(
 ) -> None:
     """Write one self-contained HTML page about one or several runs."""
     with plain_errors():
-        from lopt.runs.record import REPORT
         from lopt.runs.report import is_report, write_report
 
         out = out or (runs[0] / REPORT if len(runs) == 1 else Path(REPORT))

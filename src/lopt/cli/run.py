@@ -7,6 +7,7 @@ import typer
 
 from lopt.cli.common import DevicesOption, RecipeArgument, SetOption, plain_errors
 from lopt.recipes.reading import read_recipe
+from lopt.storage.shipped import resolve_weights
 
 _HOSTS = "Several hosts"
 
@@ -26,7 +27,9 @@ def run(
     ] = False,
     init: Annotated[
         Path | None,
-        typer.Option(metavar="FILE", help="Start from saved weights, or from another run's."),
+        typer.Option(
+            metavar="FILE", help="Start from saved weights, another run's, or: pretrained."
+        ),
     ] = None,
     coordinator: Annotated[
         str | None,
@@ -56,4 +59,5 @@ def run(
         from lopt.runs.hosts import Cluster
 
         cluster = Cluster(coordinator, num_processes, process_id, detect_cluster)
-    raise typer.Exit(Launch(read, out, devices, resume, init, cluster).run())
+    weights = init and resolve_weights(init)
+    raise typer.Exit(Launch(read, out, devices, resume, weights, cluster).run())

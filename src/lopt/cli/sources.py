@@ -8,17 +8,18 @@ from typing import Any
 from lopt.errors import UserError
 from lopt.recipes.catalogue import bundled_recipes
 from lopt.recipes.reading import Recipe, read_recipe
-from lopt.runs.record import RECIPE, short_names
+from lopt.runs.files import OPTIMIZER, RECIPE
+from lopt.runs.record import short_names
+from lopt.storage.shipped import resolve_weights
 
-_OPTIMIZER = "optimizer.eqx"
 _BASELINES = ["sgd", "adam", "adamw", "muon"]
 
 
 def find_optimizers(sources: Sequence[Path]) -> dict[str, Path]:
     """The file that each source stands for, by a name that tells it from the others."""
-    files = [_optimizer_file(source) for source in sources]
-    named_by = [file.parent if file.name == _OPTIMIZER else file for file in files]
-    found = {}
+    found = {str(x): resolve_weights(x) for x in sources if resolve_weights(x) != x}
+    files = [_optimizer_file(source) for source in sources if str(source) not in found]
+    named_by = [file.parent if file.name == OPTIMIZER else file for file in files]
     for name, file in zip(short_names(named_by), files, strict=True):
         # A bare "best.eqx" would not say of which run.
         bare = name == file.name and recipe_of(file) is not None
@@ -64,11 +65,11 @@ def recipe_of(file: Path) -> Path | None:
 
 def _optimizer_file(source: Path) -> Path:
     if source.is_dir():
-        if not (source / _OPTIMIZER).is_file():
-            inside = sorted(str(file.parent) for file in source.glob(f"*/{_OPTIMIZER}"))
+        if not (source / OPTIMIZER).is_file():
+            inside = sorted(str(file.parent) for file in source.glob(f"*/{OPTIMIZER}"))
             hint = f" Did you mean a run inside it, such as {inside[0]}?" if inside else ""
-            raise UserError(f"{source} has no {_OPTIMIZER}.{hint}")
-        return source / _OPTIMIZER
+            raise UserError(f"{source} has no {OPTIMIZER}.{hint}")
+        return source / OPTIMIZER
     if source.suffix == ".toml" or (not source.exists() and str(source) in bundled_recipes()):
         raise UserError(f"{source} is a recipe, not an optimizer. For its tasks: --tasks {source}")
     if not source.exists():

@@ -1,12 +1,13 @@
 """A cache of arrays that are slow to prepare. It only ever saves time: any fault is a miss."""
 
 import contextlib
-import uuid
+import io
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
 
+from lopt.atomic import write_atomically
 from lopt.cache import cache_dir
 from lopt.datasets.numpy_files import parse_npy, unzip_npz
 from lopt.datasets.reading import MAX_BYTES, checksum
@@ -28,18 +29,9 @@ def cached(name: str, files: Sequence[Path], prepare: Callable[[], Arrays]) -> A
         if arrays.pop("origin").tolist() == [*origin, *arrays]:
             return arrays
     arrays = prepare()
+    packed = io.BytesIO()
+    np.savez(packed, allow_pickle=False, **arrays, origin=np.array([*origin, *arrays]))
     with contextlib.suppress(OSError):
-        _write(path, {**arrays, "origin": np.array([*origin, *arrays])})
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(path, packed.getvalue())
     return arrays
-
-
-def _write(path: Path, arrays: Arrays) -> None:
-    """Other processes may be reading or writing `path`. They see a whole file or none."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
-    try:
-        with draft.open("wb") as file:
-            np.savez(file, allow_pickle=False, **arrays)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)

@@ -10,10 +10,11 @@ import jax.random as jr
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, PyTree, UInt32
 
 from lopt.checks import check_count
-from lopt.estimators.estimate import Estimate, Trace, all_finite
+from lopt.estimators.estimate import Estimate, Trace
 from lopt.estimators.system import System
 from lopt.estimators.trainable import Mask, partition, ravel, trainable_mask
-from lopt.mesh import map_problems
+from lopt.problems import map_problems
+from lopt.trees import all_finite
 from lopt.unrolls.base import AbstractUnroll
 
 

@@ -16,7 +16,7 @@ from lopt.estimators.base import AbstractProblemEstimator, Observed
 from lopt.estimators.estimate import Trace
 from lopt.estimators.options import Remat, rematerialise
 from lopt.estimators.system import System
-from lopt.mesh import anywhere
+from lopt.problems import anywhere
 from lopt.trees import select
 
 MetaLoss = Literal["mean", "final", "min"] | Callable[..., Array]

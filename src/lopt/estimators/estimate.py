@@ -6,7 +6,9 @@ from typing import final
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int, PyTree
+from jaxtyping import Array, Bool, Float, Int, PyTree, Shaped
+
+from lopt.trees import all_finite
 
 
 @final
@@ -42,7 +44,7 @@ class Estimate(eqx.Module):
     grad: PyTree
     loss: Float[Array, "*batch"] = eqx.field(converter=jnp.asarray)
     weight: Float[Array, "*batch"] = eqx.field(converter=lambda x: jnp.asarray(x, jnp.float32))
-    metrics: dict[str, Array] = eqx.field(default_factory=dict)
+    metrics: dict[str, Shaped[Array, "..."]] = eqx.field(default_factory=dict)
     trace: Trace | None = None
 
     @staticmethod
@@ -74,11 +76,6 @@ class Estimate(eqx.Module):
             weight=sum(weights),
             metrics={name: merge(name) for name in names},
         )
-
-
-def all_finite(tree: PyTree) -> Bool[Array, ""]:
-    """Whether no array of a pytree holds a NaN or an infinity."""
-    return jnp.all(jnp.stack([jnp.all(jnp.isfinite(leaf)) for leaf in jax.tree.leaves(tree)]))
 
 
 def _mean(values: Sequence[Array], weights: Sequence[Array], empty: float) -> Array:

@@ -5,7 +5,6 @@ from typing import final
 
 import equinox as eqx
 import jax.numpy as jnp
-import jax.random as jr
 from jax import lax
 from jaxtyping import Array, Float, PRNGKeyArray
 
@@ -14,6 +13,7 @@ from lopt.estimators.options import check_noise
 from lopt.estimators.system import System
 from lopt.estimators.windows import AbstractWindowEstimator, Episode, blank_episode
 from lopt.unrolls.base import AbstractUnroll
+from lopt.unrolls.keys import as_key
 
 
 @final
@@ -48,7 +48,7 @@ class NRES(AbstractWindowEstimator):
         self, system: System, state: Episode, key: PRNGKeyArray
     ) -> tuple[Float[Array, " size"], Observed, Episode]:
         def noise(seed: Array) -> Array:
-            return system.noise(self.sigma, jr.wrap_key_data(seed, impl="threefry2x32"))
+            return system.noise(self.sigma, as_key(seed))
 
         window, episode = self.advance(
             system,

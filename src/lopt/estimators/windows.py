@@ -15,7 +15,7 @@ from lopt.estimators.base import AbstractProblemEstimator, Observed
 from lopt.estimators.estimate import Trace
 from lopt.estimators.options import Remat, rematerialise
 from lopt.estimators.system import Particles, System
-from lopt.mesh import anywhere
+from lopt.problems import anywhere
 from lopt.trees import select
 from lopt.unrolls.keys import side_key
 

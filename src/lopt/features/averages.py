@@ -8,6 +8,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
+_Factored = tuple[Float[Array, " decays *rows"], Float[Array, " decays *columns"]]
+
 
 @final
 class Momenta(eqx.Module):
@@ -35,10 +37,10 @@ class Momenta(eqx.Module):
         self, averages: Float[Array, " decays *shape"], value: Float[Array, "*shape"]
     ) -> Float[Array, " decays *shape"]:
         """Takes `value` into the averages."""
-        decays = self.current_decays().reshape((-1,) + (1,) * value.ndim)
+        decays = self._current_decays().reshape((-1,) + (1,) * value.ndim)
         return decays * averages + (1 - decays) * value[None]
 
-    def current_decays(self) -> Float[Array, " decays"]:
+    def _current_decays(self) -> Float[Array, " decays"]:
         """The decays as meta-training has left them."""
         decays = jnp.asarray(self.decays, jnp.float32)
         if self.offsets is None:
@@ -65,19 +67,17 @@ class FactoredMoments(eqx.Module):
     def __init__(self, decays: Sequence[float], *, learned: bool = False):
         self.averages = Momenta(decays, learned=learned)
 
-    def init(self, param: Float[Array, "*shape"]) -> tuple[Array, Array]:
+    def init(self, param: Float[Array, "*shape"]) -> _Factored:
         """The pair of averages, at zero."""
         rows, columns = _factor(param)
         return self.averages.init(rows), self.averages.init(columns)
 
-    def update(
-        self, moments: tuple[Array, Array], grad: Float[Array, "*shape"]
-    ) -> tuple[Array, Array]:
+    def update(self, moments: _Factored, grad: Float[Array, "*shape"]) -> _Factored:
         """Takes `grad` into the pair of averages."""
         rows, columns = _factor(jnp.square(grad) + 1e-30)
         return self.averages.update(moments[0], rows), self.averages.update(moments[1], columns)
 
-    def preconditioner(self, moments: tuple[Array, Array]) -> tuple[Array, Array]:
+    def preconditioner(self, moments: _Factored) -> tuple[Float[Array, "..."], Float[Array, "..."]]:
         """Two factors whose product estimates (second moment)^(-1/2), for each decay.
 
         They are left apart because the product is as large as the tensor: multiply them inside the

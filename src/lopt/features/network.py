@@ -14,12 +14,12 @@ from lopt.features import tiles
 
 def per_parameter(
     mlp: eqx.nn.MLP,
-    features: Callable[..., Sequence[Array]],
-    inputs: Sequence[Array],
+    features: Callable[..., Sequence[Float[Array, "..."]]],
+    inputs: Sequence[Float[Array, "..."]],
     *,
     context: Float[Array, " context"],
-    head: Callable[[Array], Array],
-) -> Array:
+    head: Callable[[Float[Array, "outputs n"]], Float[Array, " n"]],
+) -> Float[Array, "*shape"]:
     """Computes `head(mlp([*normalised features, *context]))` for each parameter of one tensor.
 
     Each feature is normalised by (1e-5 + its mean square over the tensor)^(-1/2). A large tensor

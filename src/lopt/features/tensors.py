@@ -10,13 +10,15 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, PyTree
+from jaxtyping import Array, Float, PyTree
+
+Tensor = Float[Array, "..."]
 
 # Stacking copies. Beyond this many parameters, the copy costs more than the compiling it saves.
 _LARGEST_STACK = 2**20
 
 
-def init_tensors(rule: Callable[[Array], PyTree], params: PyTree) -> list[PyTree]:
+def init_tensors(rule: Callable[[Tensor], PyTree], params: PyTree) -> list[PyTree]:
     """Makes the state of every tensor with `rule(param)`, in the form `update_tensors` takes."""
     return [
         jax.vmap(rule)(tensors) if len(tensors) > 1 else rule(jnp.squeeze(tensors, 0))
@@ -25,7 +27,7 @@ def init_tensors(rule: Callable[[Array], PyTree], params: PyTree) -> list[PyTree
 
 
 def update_tensors(
-    rule: Callable[[Array, Any, Array], tuple[Array, Any]],
+    rule: Callable[[Tensor, PyTree, Tensor], tuple[Tensor, PyTree]],
     grads: PyTree,
     states: Sequence[PyTree],
     params: PyTree,
@@ -57,7 +59,7 @@ def map_stacks(rule: Callable[..., PyTree], *stacks: Sequence[PyTree]) -> list[P
     return [_map_stack(rule, arguments) for arguments in zip(*stacks, strict=True)]
 
 
-def stack(tree: PyTree, params: PyTree) -> list[Array]:
+def stack(tree: PyTree, params: PyTree) -> list[Float[Array, "_ ..."]]:
     """The leaves of `tree`, which mirrors `params`, as float32 stacks. `None` counts as zero."""
     tensors, structure = _flatten(params)
     leaves = structure.flatten_up_to(tree)
@@ -70,7 +72,7 @@ def stack(tree: PyTree, params: PyTree) -> list[Array]:
     return [jnp.stack([as_float(index) for index in group]) for group in _groups(tensors)]
 
 
-def unstack(stacks: Sequence[Array], grads: PyTree, params: PyTree) -> PyTree:
+def unstack(stacks: Sequence[Float[Array, "_ ..."]], grads: PyTree, params: PyTree) -> PyTree:
     """Undoes `stack`, giving an update wherever `grads` has a gradient."""
     tensors, structure = _flatten(params)
     updates = [None if tensor is None or tensor.size else tensor for tensor in tensors]

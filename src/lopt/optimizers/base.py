@@ -5,7 +5,10 @@ from collections.abc import Mapping
 from typing import Any
 
 import equinox as eqx
-from jaxtyping import Array, PyTree, Shaped
+import jax.numpy as jnp
+from jaxtyping import Array, Int, PyTree, Shaped
+
+from lopt.checks import check_count
 
 
 class AbstractOptimizer(eqx.Module):
@@ -59,6 +62,14 @@ def require(optimizer: AbstractOptimizer, extra: Mapping[str, Any], name: str) -
     if extra.get(name) is None:
         raise ValueError(f"{type(optimizer).__name__} needs `{name}`. {_HINTS.get(name, '')}")
     return extra[name]
+
+
+def require_num_steps(optimizer: AbstractOptimizer, extra: Mapping[str, Any]) -> Int[Array, ""]:
+    """The length of the run, which is traced during meta-training."""
+    num_steps = require(optimizer, extra, "num_steps")
+    if not isinstance(num_steps, Array):
+        check_count("num_steps", num_steps)
+    return jnp.array(num_steps, jnp.int32)
 
 
 _HINTS = {

@@ -10,6 +10,8 @@ from jaxtyping import PyTree
 from lopt.checks import check_count
 from lopt.optimizers.base import AbstractOptimizer
 
+AnyOptimizer = AbstractOptimizer | optax.GradientTransformation
+
 
 @final
 class FromOptax(AbstractOptimizer):
@@ -63,6 +65,11 @@ def to_optax(
     - `**init_extra`: Whatever else `optimizer.init` needs, such as K-FAC's `predict` and `batch`.
         A `predict` given here also goes to every `update`.
     """
+    if not isinstance(optimizer, AbstractOptimizer):
+        raise ValueError(
+            "`optimizer` must be an AbstractOptimizer, such as `lopt.pretrained()`, got "
+            f"{type(optimizer).__name__}."
+        )
     if num_steps is not None:
         check_count("num_steps", num_steps)
     every_step = _given({"predict": init_extra.get("predict")})
@@ -81,6 +88,18 @@ def to_optax(
         return optimizer.update(updates, state, params, **(every_step | extra))
 
     return _Converted(init, update)
+
+
+def as_optimizer(optimizer: Any) -> AbstractOptimizer:
+    """Wraps one of optax's optimizers, and leaves one of ours as it is."""
+    if isinstance(optimizer, optax.GradientTransformation):
+        return FromOptax(optimizer)
+    if not isinstance(optimizer, AbstractOptimizer):
+        raise ValueError(
+            "`optimizer` must be an AbstractOptimizer or one of optax's, such as "
+            f"`optax.adam(1e-3)`, got {type(optimizer).__name__}."
+        )
+    return optimizer
 
 
 class _Converted(optax.GradientTransformationExtraArgs):

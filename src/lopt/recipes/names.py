@@ -32,7 +32,8 @@ def find_callable(name: str) -> Callable[..., Any]:
 
 
 def _built_in(name: str) -> Callable[..., Any]:
-    owners: dict[str, Any] = {x: lopt for x in dir(lopt) if _is_class(x) or x == "load"}
+    owners: dict[str, Any] = {x: lopt for x in dir(lopt) if _is_class(x)}
+    owners |= {"load": lopt, "pretrained": lopt}
     owners |= dict.fromkeys(lopt.tasks.__all__, lopt.tasks)
     if name not in owners:
         modules = {x: getattr(lopt, x) for x in ["datasets", "features", "kfac", "tasks"]}

@@ -12,7 +12,7 @@ from lopt.errors import UserError
 from lopt.recipes.catalogue import bundled_recipes
 from lopt.recipes.keys import Key, apply_override, show_key
 
-_SECTIONS = (
+SECTIONS = (
     *("description", "steps", "seed", "define", "meta", "trainer", "fit"),
     *("evaluation", "validation", "checkpoints", "callbacks"),
 )
@@ -60,8 +60,8 @@ def read_recipe(
     overridden = tuple(key for override in overrides for key in apply_override(table, override))
     recipe = Recipe(file.stem, file, text, table, overridden)
     for name in table:
-        if name not in _SECTIONS:
-            raise recipe.error((name,), f"A recipe has no such key. {suggest(name, _SECTIONS)}")
+        if name not in SECTIONS:
+            raise recipe.error((name,), f"A recipe has no such key. {suggest(name, SECTIONS)}")
     return recipe
 
 

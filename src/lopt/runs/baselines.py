@@ -11,7 +11,7 @@ import optax.contrib
 from jaxtyping import Array, PyTree
 
 from lopt.optimizers.kfac.optimizer import KFAC
-from lopt.training.seeds import AnyOptimizer
+from lopt.optimizers.optax_bridge import AnyOptimizer
 
 
 class Problem(NamedTuple):
@@ -43,7 +43,7 @@ def _half_decades(lowest: int, highest: int) -> tuple[float, ...]:
     return tuple(10 ** (power / 2) for power in range(2 * lowest, 2 * highest + 1))
 
 
-def _warm_cosine(num_steps: int, rate: Any) -> Callable[[Any], Array]:
+def warm_cosine(num_steps: int, rate: Any) -> Callable[[Any], Array]:
     """Rises over the first twentieth, then falls. Neither end wastes a step on a rate of 0."""
     warm_up = max(1, num_steps // 20)
 
@@ -64,12 +64,12 @@ def _adam(problem: Problem, rate: Any) -> AnyOptimizer:
 
 
 def _adamw(problem: Problem, rate: Any) -> AnyOptimizer:
-    return optax.adamw(_warm_cosine(problem.num_steps, rate), weight_decay=1e-4)
+    return optax.adamw(warm_cosine(problem.num_steps, rate), weight_decay=1e-4)
 
 
 def _muon(problem: Problem, rate: Any) -> AnyOptimizer:
     # Matching Adam's size of update lets one rate serve the matrices and the other parameters.
-    muon = optax.contrib.muon(_warm_cosine(problem.num_steps, rate), consistent_rms=0.2)
+    muon = optax.contrib.muon(warm_cosine(problem.num_steps, rate), consistent_rms=0.2)
 
     def update(grads: PyTree, state: PyTree, params: PyTree = None) -> tuple[PyTree, PyTree]:
         updates, state = muon.update(_flatten(grads), state, _flatten(params))

@@ -15,13 +15,14 @@ from jaxtyping import PRNGKeyArray
 
 from lopt.checks import check_choice, check_count, check_positive
 from lopt.errors import UserError
+from lopt.optimizers.optax_bridge import AnyOptimizer
 from lopt.runs import figures
 from lopt.runs.baselines import BASELINES, Baseline, Problem
 from lopt.runs.results import Comparison, TaskResults, Tuning
 from lopt.runs.suite import check_start, has_predict, has_split, l2_penalty, name_tasks
 from lopt.tasks.base import AbstractTaskFamily
-from lopt.training.evaluation import Sweep
-from lopt.training.seeds import AnyOptimizer, Curves, Seeds
+from lopt.training.seeds import Curves, Seeds
+from lopt.training.tuning import Sweep
 
 Progress = Callable[[str], object]
 
@@ -41,7 +42,7 @@ class Evaluation:
     - `tasks`: A list of tasks or families, or a dictionary that names them.
     - `num_steps`, `num_seeds`: The length and the number of the runs, in tuning too.
     - `baselines`: Any of `"sgd"`, `"adam"`, `"adamw"`, `"muon"` and `"kfac"`.
-    - `tune_for`: The training loss over the whole run (`"mean"`) or its last tenth (`"final"`).
+    - `measure`: The training loss over the whole run (`"mean"`) or its last tenth (`"final"`).
     - `rates`: One grid for all the baselines, in place of their own.
     - `refine`: As for `tune`. Twice narrows half a decade to a factor of 1.33.
     - `reference`: The baseline whose final loss is the target. By default, the lowest.
@@ -55,7 +56,7 @@ class Evaluation:
         num_seeds: int = 8,
         baselines: Sequence[str] = ("adam",),
         *,
-        tune_for: Literal["mean", "final"] = "mean",
+        measure: Literal["mean", "final"] = "mean",
         rates: Sequence[float | int] | None = None,
         refine: int = 2,
         reference: str | None = None,
@@ -65,7 +66,7 @@ class Evaluation:
         check_count("num_seeds", num_seeds)
         check_count("refine", refine, 0)
         check_count("seed", seed, 0)
-        check_choice("tune_for", tune_for, ["mean", "final"])
+        check_choice("measure", measure, ["mean", "final"])
         self.baselines = tuple(
             dict.fromkeys([baselines] if isinstance(baselines, str) else baselines)
         )
@@ -79,7 +80,7 @@ class Evaluation:
             check_positive("rates", rate)
         self.rates = rates and tuple(sorted({float(rate) for rate in rates}))
         self.tasks, self.num_steps, self.num_seeds = name_tasks(tasks), num_steps, num_seeds
-        self.tune_for, self.refine, self.reference, self.seed = tune_for, refine, reference, seed
+        self.measure, self.refine, self.reference, self.seed = measure, refine, reference, seed
 
     def compare(
         self,
@@ -99,7 +100,7 @@ class Evaluation:
         progress = progress or (lambda _: None)
         tasks = [self._on_task(task, optimizers, progress, devices) for task in self.tasks]
         steps = figures.thin(np.arange(self.num_steps, dtype=float)[None])[0]
-        return Comparison(self.num_steps, self.num_seeds, self.seed, self.tune_for, steps, tasks)
+        return Comparison(self.num_steps, self.num_seeds, self.seed, self.measure, steps, tasks)
 
     def _on_task(
         self,
@@ -132,7 +133,7 @@ class Evaluation:
 
     def _tune(self, baseline: Baseline, sweep: Sweep) -> Tuning:
         grid = self.rates or baseline.rates
-        tuned = sweep.tune(grid, self._key(_TUNING), self.tune_for, self.refine)
+        tuned = sweep.tune(grid, self._key(_TUNING), self.measure, self.refine)
         scores = [score if math.isfinite(score) else math.nan for score in tuned.scores]
         return Tuning(baseline.description, tuned.best, list(tuned.grid), scores)
 

@@ -4,13 +4,13 @@ from pathlib import Path
 
 from jaxtyping import PyTree
 
+from lopt.atomic import write_atomically
 from lopt.optimizers.optax_bridge import FromOptax
 from lopt.runs.comparison import Progress
+from lopt.runs.files import EVALUATION, PLOT, REPORT
 from lopt.runs.job import Job
-from lopt.runs.record import EVALUATION, PLOT, REPORT
 from lopt.runs.report import write_report
 from lopt.runs.results import Comparison
-from lopt.storage.atomic import write_atomically
 
 
 def finish_run(

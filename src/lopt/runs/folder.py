@@ -7,10 +7,11 @@ from typing import Any
 
 import filelock
 
+from lopt.atomic import PARTIAL, write_atomically
 from lopt.errors import UserError
 from lopt.runs.checkpoints import Checkpoints
+from lopt.runs.files import RECIPE
 from lopt.runs.identity import HARMLESS, Identity
-from lopt.storage.atomic import PARTIAL, write_atomically
 from lopt.storage.pairs import tidy_up
 from lopt.storage.records import encode_record, read_record
 
@@ -22,7 +23,7 @@ _TYPES = {"name": str, "recipe": str, "data": dict, "init": str | None}
 
 def default_folder(recipe: Path, *, resume: bool) -> Path:
     """The next of `runs/NAME`, `runs/NAME-2`, and so on; or, on resuming, the last there is."""
-    if resume and recipe.name == "recipe.toml" and (recipe.parent / _RECORD).exists():
+    if resume and recipe.name == RECIPE and (recipe.parent / _RECORD).exists():
         return recipe.parent
     pattern = re.compile(re.escape(recipe.stem) + r"(?:-([1-9]\d*))?")
     names = (pattern.fullmatch(path.name) for path in Path("runs").glob("*"))
@@ -96,7 +97,7 @@ class RunFolder:
             fields = {"name": name, "recipe": identity.recipe, "data": identity.data, "init": init}
             write_atomically(self.path / _RECORD, encode_record(FORMAT, VERSION, fields))
             self.record = fields
-        write_atomically(self.path / "recipe.toml", identity.recipe.encode())
+        write_atomically(self.path / RECIPE, identity.recipe.encode())
 
     def _inspect(self) -> None:
         if (self.path / _RECORD).exists():

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from lopt.storage.atomic import naming
+from lopt.atomic import naming
 from lopt.storage.records import DamagedFile
 
 Row = dict[str, float | int]

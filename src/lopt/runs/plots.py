@@ -87,7 +87,7 @@ def tuning_svg(comparison: Comparison, task: TaskResults) -> bytes:
                 ceiling = 3 * tuning.scores[0] if tuning.scores[0] > 0 else math.inf
                 scores += [s for s in tuning.scores if s <= ceiling]
         axes.set(xscale="log", xlabel="Rate", title="Tuning")
-        axes.set_ylabel(f"{comparison.tuned_for.capitalize()} loss")
+        axes.set_ylabel(f"{comparison.measure.capitalize()} loss")
         _label_log_axis(axes.xaxis, (1.0,))
         _scale(axes, np.array(scores))
 

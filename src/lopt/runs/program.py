@@ -7,7 +7,6 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import jax.random as jr
 import numpy as np
 from jaxtyping import Array, PyTree
 
@@ -15,6 +14,7 @@ from lopt.mesh import place, replicate, replicated
 from lopt.runs.job import Job
 from lopt.runs.memory import MemoryBudget, check_counts, tree_bytes
 from lopt.runs.metrics import Row
+from lopt.unrolls.keys import as_key
 
 # Several CPU devices deadlock if more than 32 programs with an exchange in them are queued.
 _LONGEST_QUEUE = 24
@@ -93,10 +93,8 @@ class Program:
         make_meta = _flatten(self._job.meta)[1]
 
         def init(trainer: list[Array], meta: list[Array], seed: Array) -> list[Array]:
-            key = jr.wrap_key_data(seed, impl="threefry2x32")
-            arrays, self._make_state = _flatten(
-                self._make_trainer(trainer).init(make_meta(meta), key)
-            )
+            state = self._make_trainer(trainer).init(make_meta(meta), as_key(seed))
+            arrays, self._make_state = _flatten(state)
             return arrays
 
         traced = jax.jit(init).trace(*self._init_arguments(self._job.meta))

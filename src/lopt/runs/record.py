@@ -6,11 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from lopt.errors import UserError
+from lopt.runs.files import EVALUATION, METRICS, RECIPE, TASKS
 from lopt.runs.metrics import Row, read_metrics
 from lopt.runs.results import Comparison
-
-EVALUATION, PLOT, REPORT = "evaluation.json", "curves.png", "report.html"
-RECIPE, TASKS, _METRICS = "recipe.toml", "tasks.toml", "metrics.jsonl"
 
 
 @dataclass(frozen=True)
@@ -60,12 +58,12 @@ def _read(name: str, folder: Path) -> RunRecord:
     if not folder.is_dir():
         problem = "is not a folder" if folder.exists() else "does not exist"
         raise UserError(f"{folder} {problem}. Give the folder of a run or of an evaluation.")
-    recipe, metrics, evaluation = (folder / file for file in (RECIPE, _METRICS, EVALUATION))
+    recipe, metrics, evaluation = (folder / file for file in (RECIPE, METRICS, EVALUATION))
     recipe = recipe if recipe.is_file() else folder / TASKS
     if not metrics.is_file() and not evaluation.is_file():
-        inside = sorted(str(file.parent) for file in folder.glob(f"*/{_METRICS}"))
+        inside = sorted(str(file.parent) for file in folder.glob(f"*/{METRICS}"))
         hint = f" Did you mean a run inside it, such as {inside[0]}?" if inside else ""
-        raise UserError(f"{folder} has neither {_METRICS} nor {EVALUATION} to report on.{hint}")
+        raise UserError(f"{folder} has neither {METRICS} nor {EVALUATION} to report on.{hint}")
     text = recipe.read_text("utf-8-sig", "replace") if recipe.is_file() else ""
     try:
         table = tomllib.loads(text)

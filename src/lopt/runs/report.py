@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from lopt.atomic import write_atomically
 from lopt.runs import table
 from lopt.runs.record import RunRecord, read_records
-from lopt.storage.atomic import write_atomically
 
 
 class _Chart(NamedTuple):

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from lopt.atomic import write_atomically
 from lopt.errors import UserError
-from lopt.storage.atomic import write_atomically
 
-FORMAT = 1
+FORMAT, VERSION = "lopt.evaluation", 1
 
 
 @dataclass(frozen=True)
@@ -71,20 +71,20 @@ class Comparison:
 
     **Attributes:**
 
-    - `tuned_for`: Whether the baselines' rates minimise the `"mean"` or the `"final"` loss.
+    - `measure`: Whether the baselines' rates minimise the `"mean"` or the `"final"` loss.
     - `steps`: The middle step of each point of the curves.
     """
 
     num_steps: int
     num_seeds: int
     seed: int
-    tuned_for: str
+    measure: str
     steps: list[float]
     tasks: list[TaskResults]
 
     def save(self, path: Path) -> None:
         """Writes strict JSON, in which `null` stands for a number that is not finite."""
-        data = {"format": FORMAT} | _without_nan(dataclasses.asdict(self))
+        data = {"format": FORMAT, "version": VERSION} | _without_nan(dataclasses.asdict(self))
         write_atomically(path, json.dumps(data, allow_nan=False).encode() + b"\n")
 
     @staticmethod
@@ -92,15 +92,19 @@ class Comparison:
         """Reads what `save` wrote."""
         try:
             data = json.loads(path.read_bytes())
-            version = data["format"]
-            if version == FORMAT:
+            if data["format"] != FORMAT:
+                raise ValueError(f"its format is {data['format']!r}")
+            if (version := int(data["version"])) <= VERSION:
                 return _comparison(data)
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
+        except (ValueError, KeyError, TypeError, AttributeError, OverflowError) as error:
             raise UserError(
                 f"{path} is damaged, or was not written by lopt ({type(error).__name__}: {error}). "
                 "`lopt evaluate` makes a new one."
             ) from error
-        raise UserError(f"{path} has format {version!r}, and this lopt reads format {FORMAT}.")
+        raise UserError(
+            f"{path} has format version {version}, newer than this lopt's {VERSION}. Upgrade lopt "
+            "to read it."
+        )
 
 
 def _without_nan(data: Any) -> Any:
@@ -125,7 +129,7 @@ def _comparison(data: dict[str, Any]) -> Comparison:
         )
         for task in data["tasks"]
     ]
-    return Comparison(*counts, tuned_for=str(data["tuned_for"]), steps=steps, tasks=tasks)
+    return Comparison(*counts, measure=str(data["measure"]), steps=steps, tasks=tasks)
 
 
 def _result(data: dict[str, Any], num_seeds: int, num_points: int) -> Result:

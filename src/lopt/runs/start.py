@@ -9,6 +9,7 @@ from jaxtyping import PyTree
 
 from lopt.errors import UserError
 from lopt.runs import hosts
+from lopt.runs.files import INITIAL, OPTIMIZER
 from lopt.runs.folder import RunFolder
 from lopt.runs.identity import Identity
 from lopt.runs.job import Job
@@ -16,8 +17,6 @@ from lopt.runs.program import Program
 from lopt.storage.leaves import decode_leaves, encode_leaves
 from lopt.storage.modules import load, save
 from lopt.storage.records import checksum
-
-_INITIAL = "initial.eqx"
 
 
 class Start:
@@ -38,7 +37,7 @@ class Start:
         if folder is not None:
             folder.check_same(self._identity)
             if init is not None:
-                self._meta = load(init / "optimizer.eqx" if init.is_dir() else init, like=job.meta)
+                self._meta = load(init / OPTIMIZER if init.is_dir() else init, like=job.meta)
                 self._init = checksum(encode_leaves(self._meta))
                 if folder.record is not None and folder.record["init"] != self._init:
                     raise UserError(
@@ -54,7 +53,7 @@ class Start:
             state = decode_leaves(Path("the checkpoint"), data, program.template, on_host=True)
             program.restore(state, step)
         elif data:
-            program.start(decode_leaves(Path(_INITIAL), data, self._job.meta, on_host=True))
+            program.start(decode_leaves(Path(INITIAL), data, self._job.meta, on_host=True))
         else:
             program.start(self._job.meta)
 
@@ -69,7 +68,7 @@ class Start:
             )
         folder.begin(self._job.name, self._identity, self._init)
         if self._meta is not None:
-            save(folder.path / _INITIAL, self._meta)
+            save(folder.path / INITIAL, self._meta)
         if checkpoint is not None:
             return checkpoint
         meta = self._initial_meta(folder)
@@ -78,9 +77,9 @@ class Start:
     def _initial_meta(self, folder: RunFolder) -> PyTree:
         if folder.record is None or folder.record["init"] is None:
             return None
-        if not (folder.path / _INITIAL).exists():
+        if not (folder.path / INITIAL).exists():
             raise UserError(f"The run in {folder.path} was begun with --init. Pass that again.")
-        return load(folder.path / _INITIAL, like=self._job.meta)
+        return load(folder.path / INITIAL, like=self._job.meta)
 
     def _check_others(self) -> None:
         """Processes that ran different programs would hang, or quietly mix their results."""

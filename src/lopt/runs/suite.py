@@ -7,8 +7,8 @@ import equinox as eqx
 import jax.random as jr
 
 from lopt.optimizers.base import AbstractOptimizer
+from lopt.optimizers.optax_bridge import AnyOptimizer, as_optimizer
 from lopt.tasks.base import AbstractTaskFamily
-from lopt.training.seeds import AnyOptimizer, as_optimizer
 from lopt.unrolls import descent
 
 Tasks = AbstractTaskFamily | Sequence[AbstractTaskFamily] | Mapping[str, AbstractTaskFamily]

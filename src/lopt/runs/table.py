@@ -52,7 +52,7 @@ def columns(task: TaskResults) -> list[Column]:
 
 def findings(comparison: Comparison, task: TaskResults) -> list[str]:
     """How each given optimizer did against the best baseline, in what that was tuned for."""
-    measure, rival = comparison.tuned_for, _rival(comparison, task)
+    measure, rival = comparison.measure, _rival(comparison, task)
     sentences = []
     for result in task.results:
         name, lost = printable(result.name), sum(result.diverged)
@@ -70,7 +70,7 @@ def findings(comparison: Comparison, task: TaskResults) -> list[str]:
 
 def tally(comparison: Comparison) -> list[str]:
     """On how many of several tasks each given optimizer beat every baseline."""
-    measure, wins = comparison.tuned_for, {}
+    measure, wins = comparison.measure, {}
     contests = [(task, _rival(comparison, task)) for task in comparison.tasks]
     for task, rival in contests:
         for result in task.results:
@@ -99,7 +99,7 @@ def method(comparison: Comparison) -> str:
         if result.tuning
     }
     if baselines:
-        text += f" Tuned for {comparison.tuned_for} loss, on other seeds: {', '.join(baselines)}."
+        text += f" Tuned for {comparison.measure} loss, on other seeds: {', '.join(baselines)}."
     return text
 
 
@@ -162,7 +162,7 @@ def _measure(result: Result, measure: str) -> float:
 
 def _rival(comparison: Comparison, task: TaskResults) -> Result | None:
     sound = [result for result in task.results if result.tuning and not any(result.diverged)]
-    return min(sound, key=lambda result: _measure(result, comparison.tuned_for), default=None)
+    return min(sound, key=lambda result: _measure(result, comparison.measure), default=None)
 
 
 def _gap(ours: float, theirs: float) -> str:

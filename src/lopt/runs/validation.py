@@ -8,10 +8,11 @@ import jax.random as jr
 import numpy as np
 
 from lopt.checks import check_choice, check_count
+from lopt.optimizers.optax_bridge import AnyOptimizer
 from lopt.runs.suite import has_split, name_tasks
 from lopt.tasks.base import AbstractTaskFamily
 from lopt.training.losses import diverged, final_loss
-from lopt.training.seeds import AnyOptimizer, Seeds
+from lopt.training.seeds import Seeds
 
 # Sets these seeds apart from those of meta-training and of a comparison with the same `seed`.
 _VALIDATION = 0x76616C69

@@ -9,6 +9,7 @@ import jax
 from jaxtyping import PyTree
 
 from lopt.errors import UserError
+from lopt.runs.files import BEST, EVALUATION, METRICS, MODEL, OPTIMIZER
 from lopt.runs.folder import RunFolder
 from lopt.runs.job import Job
 from lopt.runs.metrics import MetricsLog, Row
@@ -27,17 +28,17 @@ class Writer:
     def __enter__(self) -> "Writer":
         path, step = self._folder.path, self._step
         with ExitStack() as stack:
-            self._log = MetricsLog(path / "metrics.jsonl", step)
+            self._log = MetricsLog(path / METRICS, step)
             stack.callback(self._log.close)
             if self._log.found_step < step:
                 self.warn(
                     f"{self._log.path} has lost steps {self._log.found_step + 1} to {step}. "
                     "Training is not affected."
                 )
-            self._best = self._best_score(path / "best.eqx")
-            if step < self._job.steps and (path / "evaluation.json").exists():
+            self._best = self._best_score(path / BEST)
+            if step < self._job.steps and (path / EVALUATION).exists():
                 # It is of weights that are about to be replaced.
-                (path / "evaluation.json").replace(path / f"evaluation-step-{step}.json")
+                (path / EVALUATION).replace(path / f"evaluation-step-{step}.json")
             for callback in self._job.callbacks:
                 callback.start(path, step)
                 stack.callback(callback.close)
@@ -53,7 +54,7 @@ class Writer:
         score = self._job.validation.score(on_device(meta))
         if score < self._best:
             notes = {"step": step, "validation/loss": score}
-            save(self._folder.path / "best.eqx", meta, notes=notes)
+            save(self._folder.path / BEST, meta, notes=notes)
             self._best = score
         return {"validation/loss": score}
 
@@ -72,9 +73,9 @@ class Writer:
 
     def publish(self, step: int, state: PyTree) -> None:
         """Saves what has been learned, for use outside the run."""
-        save(self._folder.path / "optimizer.eqx", state.meta, notes={"step": step})
+        save(self._folder.path / OPTIMIZER, state.meta, notes={"step": step})
         if isinstance(fitter := self._job.trainer, Fitter):
-            save(self._folder.path / "model.eqx", fitter.model(state), notes={"step": step})
+            save(self._folder.path / MODEL, fitter.model(state), notes={"step": step})
 
     def _best_score(self, path: Path) -> float:
         """It is kept with the weights, so that the two cannot disagree after a crash."""

@@ -12,29 +12,42 @@ import jax.numpy as jnp
 import jax.random as jr
 from jaxtyping import PyTree
 
-import lopt
+from lopt.optimizers.kfac.optimizer import KFAC
 from lopt.optimizers.kfac.schedules import LearnableSchedule
+from lopt.optimizers.learned.adafactor_mlp import AdafactorMLPOptimizer
+from lopt.optimizers.learned.adam import LearnableAdam
+from lopt.optimizers.learned.adam_controller import AdamController
+from lopt.optimizers.learned.coordinate_rnn import CoordinateRNN
+from lopt.optimizers.learned.hierarchical import HierarchicalOptimizer
+from lopt.optimizers.learned.mlp import MLPOptimizer
+from lopt.optimizers.learned.rate_controller import RateController
+from lopt.optimizers.learned.sgd import LearnableMomentum, LearnableSGD
+from lopt.optimizers.muon.controller import MuonController
 from lopt.storage.description import is_array, list_leaves
 
 # A name in a file is only ever looked up here, and never imported.
-BUILT_INS = (
-    "AdafactorMLPOptimizer",
-    "AdamController",
-    "CoordinateRNN",
-    "HierarchicalOptimizer",
-    "KFAC",
-    "LearnableAdam",
-    "LearnableMomentum",
-    "LearnableSGD",
-    "MLPOptimizer",
-    "RateController",
-)
+BUILT_INS: dict[str, Any] = {
+    cls.__name__: cls
+    for cls in (
+        AdafactorMLPOptimizer,
+        AdamController,
+        CoordinateRNN,
+        HierarchicalOptimizer,
+        KFAC,
+        LearnableAdam,
+        LearnableMomentum,
+        LearnableSGD,
+        MLPOptimizer,
+        MuonController,
+        RateController,
+    )
+}
 
 
 def find_arguments(module: PyTree) -> dict[str, Any] | None:
     """The arguments, as JSON data, from which `rebuild` gets all of `module` but its weights."""
     name = type(module).__name__
-    if name not in BUILT_INS or type(module) is not getattr(lopt, name):
+    if type(module) is not BUILT_INS.get(name):
         return None
     parameters = [key for key in _parameters(name) if key != "key" and hasattr(module, key)]
     # A constructor takes the first value of a weight either as a number or as an array.
@@ -60,13 +73,13 @@ def _rebuild(name: str, arguments: str, x64: bool) -> PyTree:
     def construct() -> PyTree:
         key = {"key": jr.key(0)} if "key" in _parameters(name) else {}
         given = {key: _decode(value) for key, value in json.loads(arguments).items()}
-        return getattr(lopt, name)(**given, **key)
+        return BUILT_INS[name](**given, **key)
 
     return eqx.filter_eval_shape(construct)
 
 
 def _parameters(name: str) -> list[str]:
-    return list(inspect.signature(getattr(lopt, name).__init__).parameters)[1:]
+    return list(inspect.signature(BUILT_INS[name].__init__).parameters)[1:]
 
 
 def _same_but_for_weights(template: PyTree, module: PyTree) -> bool:

@@ -9,8 +9,8 @@ import json
 from contextlib import suppress
 from pathlib import Path
 
+from lopt.atomic import PARTIAL, move, staged, write_atomically
 from lopt.errors import UserError
-from lopt.storage.atomic import PARTIAL, move, staged, write_atomically
 from lopt.storage.manifest import FORMAT, Manifest
 
 

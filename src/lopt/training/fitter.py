@@ -11,11 +11,12 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Int, PRNGKeyArray, PyTree, UInt32
 
 from lopt.checks import check_count
-from lopt.estimators.estimate import all_finite
 from lopt.mesh import make_mesh, replicate, replicated
 from lopt.optimizers.base import AbstractOptimizer
 from lopt.tasks.base import AbstractTask, AbstractTaskFamily
+from lopt.trees import all_finite
 from lopt.unrolls import descent
+from lopt.unrolls.keys import as_key
 from lopt.unrolls.layout import Layout, array_ids
 
 
@@ -72,10 +73,6 @@ class Fitter(eqx.Module):
         state = FitterState(state.meta, state.task, layout.pack(after), state.step + 1, state.key)
         return self._pin(state), metrics
 
-    def shard(self, state: FitterState) -> FitterState:
-        """Puts a state, such as one just loaded from disk, on this fitter's device."""
-        return replicate(state, self.mesh)
-
     @eqx.filter_jit
     def model(self, state: FitterState) -> PyTree:
         """The model as trained so far: alone, or with its state in a pair if it has one."""
@@ -112,4 +109,4 @@ class Fitter(eqx.Module):
 
 def _keys(seed: Array) -> tuple[PRNGKeyArray, ...]:
     """The keys of the task, the model and the steps."""
-    return tuple(jr.split(jr.wrap_key_data(seed, impl="threefry2x32"), 3))
+    return tuple(jr.split(as_key(seed), 3))

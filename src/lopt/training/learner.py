@@ -11,9 +11,9 @@ from jax import lax
 from jaxtyping import Array, Int, PyTree
 
 from lopt.checks import check_positive
-from lopt.estimators.estimate import Estimate, all_finite
+from lopt.estimators.estimate import Estimate
 from lopt.estimators.trainable import norm, partition, trainable_mask
-from lopt.trees import select
+from lopt.trees import all_finite, select
 
 
 @final

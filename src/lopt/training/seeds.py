@@ -8,19 +8,18 @@ import jax
 import jax.numpy as jnp
 import jax.random as jr
 import numpy as np
-import optax
 from jax import lax
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from lopt.checks import check_choice, check_count
-from lopt.mesh import make_mesh, map_problems, replicate, use_mesh
+from lopt.mesh import make_mesh, replicate, use_mesh
 from lopt.optimizers.base import AbstractOptimizer
-from lopt.optimizers.optax_bridge import FromOptax
+from lopt.optimizers.optax_bridge import AnyOptimizer, as_optimizer
+from lopt.problems import map_problems
 from lopt.tasks.base import AbstractTask, AbstractTaskFamily
 from lopt.unrolls import descent
 
-AnyOptimizer = AbstractOptimizer | optax.GradientTransformation
 Record = Callable[[PyTree, PyTree, PyTree], PyTree]
 
 # How many batches a final model is scored on.
@@ -133,18 +132,6 @@ class Seeds(eqx.Module):
         state = layout.unpack(arrays)
         final = {split: _score(task, state, split, score_key, score) for split in self.splits}
         return losses, eqx.filter(state.model, eqx.is_inexact_array), records, final
-
-
-def as_optimizer(optimizer: Any) -> AbstractOptimizer:
-    """Wraps one of optax's optimizers, and leaves one of ours as it is."""
-    if isinstance(optimizer, optax.GradientTransformation):
-        return FromOptax(optimizer)
-    if not isinstance(optimizer, AbstractOptimizer):
-        raise ValueError(
-            "`optimizer` must be an AbstractOptimizer or one of optax's, such as "
-            f"`optax.adam(1e-3)`, got {type(optimizer).__name__}."
-        )
-    return optimizer
 
 
 def _score(

@@ -10,13 +10,14 @@ import jax.random as jr
 import optax
 from jax import lax
 from jax.sharding import Mesh, Sharding
-from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree, UInt32
+from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree, Shaped, UInt32
 
 from lopt.estimators.base import AbstractEstimator, ProblemsState
 from lopt.estimators.estimate import Estimate
 from lopt.estimators.trainable import norm
 from lopt.mesh import by_problem, make_mesh, place, replicate, replicated, use_mesh
 from lopt.training.learner import Learner, LearnerState
+from lopt.unrolls.keys import as_key
 
 
 @final
@@ -88,7 +89,7 @@ class Trainer(eqx.Module):
         return self._init(*replicate((meta, seed), self.mesh))
 
     @eqx.filter_jit
-    def step(self, state: TrainerState) -> tuple[TrainerState, dict[str, Array]]:
+    def step(self, state: TrainerState) -> tuple[TrainerState, dict[str, Shaped[Array, ""]]]:
         """Takes one outer step, leaving `state` usable.
 
         **Returns:**
@@ -99,7 +100,7 @@ class Trainer(eqx.Module):
         """
         state = self._lay_out(state, lax.with_sharding_constraint)
         estimates, estimator_states = [], []
-        keys = jr.split(jr.fold_in(_wrap(state.key), state.step), len(self.estimators))
+        keys = jr.split(jr.fold_in(as_key(state.key), state.step), len(self.estimators))
         with use_mesh(self.mesh):
             for index, estimator in enumerate(self.estimators):
                 estimate, estimator_state = estimator.estimate(
@@ -139,7 +140,7 @@ class Trainer(eqx.Module):
         seeds = jr.bits(jr.wrap_key_data(seed), (1 + len(self.estimators), 2), jnp.uint32)
         learned = self.learner.init(meta)
         estimator_states = tuple(
-            estimator.init(learned.meta, _wrap(seeds[1 + index]), trainable=self.learner.trainable)
+            estimator.init(learned.meta, as_key(seeds[1 + index]), trainable=self.learner.trainable)
             for index, estimator in enumerate(self.estimators)
         )
         best = jnp.full(len(self.estimators), jnp.inf, jnp.float32)
@@ -158,10 +159,6 @@ class Trainer(eqx.Module):
             return put(node, replicated(self.mesh)) if eqx.is_array(node) else node
 
         return jax.tree.map(lay_out, state, is_leaf=lambda node: isinstance(node, ProblemsState))
-
-
-def _wrap(seed: Array) -> PRNGKeyArray:
-    return jr.wrap_key_data(seed, impl="threefry2x32")
 
 
 def _metrics(estimate: Estimate) -> dict[str, Array]:

@@ -43,7 +43,7 @@ def gradient_variance(
     meta: PyTree,
     *,
     key: PRNGKeyArray,
-    num_runs: int = 8,
+    num_seeds: int = 8,
     num_calls: int = 16,
     burn_in: int | None = None,
     trainable: PyTree = None,
@@ -52,20 +52,20 @@ def gradient_variance(
 
     **Arguments:**
 
-    - `num_runs`: How many independent runs to make. Calls within a run are correlated, so the
+    - `num_seeds`: How many independent runs to make. Calls within a run are correlated, so the
         standard error comes from the spread between runs.
     - `num_calls`: The calls measured in each run.
     - `burn_in`: The calls discarded before those. By default, enough for the longest episode.
     - `trainable`: As for `Trainer`.
     """
-    check_count("num_runs", num_runs, minimum=2)
+    check_count("num_seeds", num_seeds, minimum=2)
     check_count("num_calls", num_calls)
     burn_in = _calls_per_episode(estimator) if burn_in is None else burn_in
     check_count("burn_in", burn_in, minimum=0)
     trainer = Trainer(estimator, _KEEP_GRADIENT, trainable=trainable)
 
     runs, diverged, state = [], [], None
-    for run_key in jr.split(key, num_runs):
+    for run_key in jr.split(key, num_seeds):
         state, grads = trainer.init(meta, run_key), []
         for call in range(burn_in + num_calls):
             before = state.outer_state[0]
@@ -81,7 +81,7 @@ def gradient_variance(
 
     everything = np.concatenate(runs)
     mean = everything.mean(axis=0)
-    squared_error = np.var([run.mean(axis=0) for run in runs], axis=0, ddof=1).sum() / num_runs
+    squared_error = np.var([run.mean(axis=0) for run in runs], axis=0, ddof=1).sum() / num_seeds
     # The spread about the measured mean leaves out that mean's own error.
     variance = float(everything.var(axis=0).sum() + squared_error)
     signal = max(0.0, float(mean @ mean - squared_error))

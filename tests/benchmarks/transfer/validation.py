@@ -30,4 +30,6 @@ TASKS = {
     "Terrain": lambda: (tasks.RegressionMLP(_elevation(), (48, 48, 48), 128), 6000),
     "Transformer": lambda: (tasks.CharTransformer(width=32, depth=2, batch_size=8), 2000),
     "GRU": lambda: (tasks.CharGRU(width=48, length=16, batch_size=16), 1500),
+    "Wider MLP": lambda: (tasks.ImageMLP(_digits(), (256, 256), 128), 400),
+    "Wider transformer": lambda: (tasks.CharTransformer(width=128, heads=4, batch_size=8), 400),
 }

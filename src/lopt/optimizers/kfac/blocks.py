@@ -21,6 +21,8 @@ class Tokens(eqx.Module):
     dtype: jnp.dtype = eqx.field(static=True)
 
     def frequencies(self) -> Float[Array, "stack size"]:
+        """The share of the rows that have each index: the diagonal of their covariance."""
+
         def count(indices: Array) -> Array:
             return jnp.zeros(self.size, self.dtype).at[indices].add(1, mode="drop")
 
@@ -68,22 +70,22 @@ class Kronecker(AbstractBlock):
 
     **Arguments:**
 
-    - `max_size`: A factor with more rows than this keeps only its diagonal.
+    - `max_factor_size`: A factor with more rows than this keeps only its diagonal.
     """
 
-    max_size: int = eqx.field(static=True, default=4096)
+    max_factor_size: int = eqx.field(static=True, default=4096)
     reads: ClassVar[Literal["rows"]] = "rows"
 
     def __check_init__(self) -> None:
-        check_count("max_size", self.max_size)
+        check_count("max_factor_size", self.max_factor_size)
 
     def input_statistics(self, inputs: Float[Array, "stack rows in"] | Tokens) -> Factor:
         if isinstance(inputs, Tokens):
             return inputs.frequencies()
-        return jax.tree.map(lambda x: x / inputs.shape[1], gram(inputs, self.max_size))
+        return jax.tree.map(lambda x: x / inputs.shape[1], gram(inputs, self.max_factor_size))
 
     def pass_statistics(self, signal: Float[Array, "stack rows out"]) -> Factor:
-        return gram(signal, self.max_size)
+        return gram(signal, self.max_factor_size)
 
     def invert(
         self, inputs: Factor, passes: Factor, damping: Float[Array, ""]

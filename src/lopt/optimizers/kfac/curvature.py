@@ -12,12 +12,11 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
 from lopt.optimizers.kfac import modes
 from lopt.optimizers.kfac.blocks import Tokens
-from lopt.optimizers.kfac.control import all_finite
 from lopt.optimizers.kfac.devices import vary, varying_axes
 from lopt.optimizers.kfac.layout import Layer
 from lopt.optimizers.kfac.model import Model
 from lopt.optimizers.kfac.signals import Signals
-from lopt.trees import select
+from lopt.trees import all_finite, select
 
 # For each layer, the statistics of its inputs and of its passes: A and G for a Kronecker block.
 Statistics = list[tuple[PyTree, PyTree]]

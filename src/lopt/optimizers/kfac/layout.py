@@ -110,7 +110,7 @@ def tabulate(layers: Sequence[Layer]) -> str:
         name, reason = type(layer.block).__name__, layer.reason
         if isinstance(layer.block, Kronecker):
             sides = {"G": layer.shape[1], "A": 0 if layer.kind == "embedding" else layer.shape[2]}
-            limit = layer.block.max_size
+            limit = layer.block.max_factor_size
             reason += "".join(
                 f"; {side} is diagonal, being over {limit}"
                 for side, size in sides.items()

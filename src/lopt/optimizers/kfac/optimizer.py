@@ -14,7 +14,6 @@ from jaxtyping import Array, Int, PyTree, Shaped
 from lopt.checks import check_choice, check_count, check_positive
 from lopt.optimizers.base import AbstractOptimizer, require
 from lopt.optimizers.kfac import curvature, layout, quadratic, step
-from lopt.optimizers.kfac.control import all_finite, replace_if
 from lopt.optimizers.kfac.devices import Shards, shard_automatically, vary, varying_axes
 from lopt.optimizers.kfac.layout import Choice, Layer
 from lopt.optimizers.kfac.model import Model
@@ -29,7 +28,7 @@ from lopt.optimizers.kfac.settings import (
     value_at,
 )
 from lopt.optimizers.kfac.state import KFACState, KFACStats
-from lopt.trees import select
+from lopt.trees import all_finite, replace_if, select
 
 
 @final

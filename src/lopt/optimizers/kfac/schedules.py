@@ -40,6 +40,7 @@ class LearnableSchedule(eqx.Module):
 
     @property
     def num_knots(self) -> int:
+        """The number of knots."""
         return len(self.log_values)
 
     def __call__(self, step: ArrayLike) -> Float[Array, "..."]:

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 from lopt import features
 from lopt.features.losses import LossHistory
 from lopt.optimizers.base import AbstractOptimizer, require
-from lopt.optimizers.learned.hyperparameters import (
+from lopt.optimizers.learned.adam import (
     AdamMoments,
     LearnableAdam,
     adam_update,
@@ -61,7 +61,7 @@ class AdamController(AbstractOptimizer):
         self.width = width
 
     @property
-    def rate(self) -> Array:
+    def rate(self) -> Float[Array, ""]:
         """The learning rate that the LSTM's output multiplies."""
         return self.base.rate
 

@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 from lopt import features
 from lopt.checks import check_count
 from lopt.features.losses import LossHistory
-from lopt.optimizers.base import AbstractOptimizer, require
+from lopt.optimizers.base import AbstractOptimizer, require, require_num_steps
 from lopt.optimizers.learned.mlp import check_scales, make_head, make_mlp
 from lopt.optimizers.learned.rows import append_to_rows, init_memories, join_rows, split_rows
 
@@ -91,12 +91,9 @@ class HierarchicalOptimizer(AbstractOptimizer):
         self.step_scale, self.exp_scale = step_scale, exp_scale
 
     def init(self, params: PyTree, **extra: Any) -> HierarchicalState:
-        num_steps = require(self, extra, "num_steps")
-        if not isinstance(num_steps, Array):
-            check_count("num_steps", num_steps)
         return HierarchicalState(
             jnp.zeros((), jnp.int32),
-            jnp.array(num_steps, jnp.int32),
+            require_num_steps(self, extra),
             _LOSSES.init(),
             init_memories(self.lstm, params),
             features.map_stacks(

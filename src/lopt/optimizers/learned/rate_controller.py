@@ -10,7 +10,7 @@ from lopt import features
 from lopt.checks import check_positive
 from lopt.features.losses import scalar_loss
 from lopt.optimizers.base import AbstractOptimizer, require
-from lopt.optimizers.learned.hyperparameters import sgd_updates
+from lopt.optimizers.learned.sgd import sgd_updates
 
 
 class RateControllerState(eqx.Module):
@@ -22,7 +22,7 @@ class RateControllerState(eqx.Module):
 
 @final
 class RateController(AbstractOptimizer):
-    """An LSTM reads the loss at each step, and sets SGD's rate to base_rate * exp(its output).
+    """An LSTM reads the loss at each step, and multiplies SGD's `rate` by exp(its output).
 
     It reads the loss through asinh, which keeps a large one from saturating the gates, and reads a
     non-finite loss as zero. `update` needs `loss`. The rate is reported as the metric `rate`.
@@ -30,21 +30,21 @@ class RateController(AbstractOptimizer):
     **Arguments:**
 
     - `width`: The number of units.
-    - `base_rate`: The rate before meta-training, nearly.
+    - `rate`: The rate before meta-training, nearly.
     - `key`: Draws the initial weights.
     """
 
     lstm: features.LSTM
     width: int = eqx.field(static=True)
-    base_rate: float = eqx.field(static=True)
+    rate: float = eqx.field(static=True)
 
-    def __init__(self, width: int = 128, base_rate: float = 0.01, *, key: PRNGKeyArray):
-        check_positive("base_rate", base_rate)
+    def __init__(self, width: int = 128, rate: float = 0.01, *, key: PRNGKeyArray):
+        check_positive("rate", rate)
         self.lstm = features.LSTM(1, 1, width, readout_scale=0.1, key=key)
-        self.width, self.base_rate = width, base_rate
+        self.width, self.rate = width, rate
 
     def init(self, params: PyTree, **extra: Any) -> RateControllerState:
-        return RateControllerState(self.lstm.init(), jnp.asarray(self.base_rate, jnp.float32))
+        return RateControllerState(self.lstm.init(), jnp.asarray(self.rate, jnp.float32))
 
     def update(
         self, grads: PyTree, state: RateControllerState, params: PyTree, **extra: Any
@@ -52,7 +52,7 @@ class RateController(AbstractOptimizer):
         loss = scalar_loss(require(self, extra, "loss"))
         reading = jnp.arcsinh(jnp.where(jnp.isfinite(loss), loss, 0))
         output, memory = self.lstm.update(state.memory, reading[None])
-        rate = self.base_rate * jnp.exp(output[0])
+        rate = self.rate * jnp.exp(output[0])
         return sgd_updates(grads, params, rate), RateControllerState(memory, rate)
 
     def metrics(self, state: RateControllerState) -> dict[str, Array]:

@@ -1,0 +1,106 @@
+"""Adam, with meta-learned hyperparameters."""
+
+from typing import Any, final
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PyTree
+
+from lopt import features
+from lopt.optimizers.base import AbstractOptimizer
+from lopt.optimizers.learned.hyperparameters import as_log, as_logit
+
+
+class AdamMoments(eqx.Module):
+    """One tensor's averages of g and g^2, both debiased.
+
+    `masses` are the same two averages of the constant 1. They take the place of Adam's 1 - b^t,
+    which holds only while the decays stay fixed.
+    """
+
+    first: Array
+    second: Array
+    masses: Array
+
+    def root(self) -> Array:
+        """The root of the second moment, with a finite derivative at zero."""
+        return jnp.sqrt(self.second + 1e-30)
+
+
+@final
+class LearnableAdam(AbstractOptimizer):
+    """Adam, as in `optax.adam`. See Kingma and Ba 2015.
+
+    **Arguments:**
+
+    - `rate`: The initial learning rate.
+    - `b1`, `b2`: The initial decays of the first and second moments, between 0 and 1.
+    - `eps`: The initial value of what is added to the root of the second moment.
+    """
+
+    log_rate: Float[Array, ""]
+    logit_b1: Float[Array, ""]
+    logit_b2: Float[Array, ""]
+    log_eps: Float[Array, ""]
+
+    def __init__(
+        self,
+        rate: float | Float[Array, ""] = 1e-3,
+        b1: float | Float[Array, ""] = 0.9,
+        b2: float | Float[Array, ""] = 0.999,
+        eps: float | Float[Array, ""] = 1e-8,
+    ):
+        self.log_rate, self.log_eps = as_log("rate", rate), as_log("eps", eps)
+        self.logit_b1, self.logit_b2 = as_logit("b1", b1), as_logit("b2", b2)
+
+    @property
+    def rate(self) -> Float[Array, ""]:
+        """The learning rate."""
+        return jnp.exp(self.log_rate)
+
+    @property
+    def b1(self) -> Float[Array, ""]:
+        """The first moment's decay."""
+        return jax.nn.sigmoid(self.logit_b1)
+
+    @property
+    def b2(self) -> Float[Array, ""]:
+        """The second moment's decay."""
+        return jax.nn.sigmoid(self.logit_b2)
+
+    @property
+    def eps(self) -> Float[Array, ""]:
+        """What is added to the root of the second moment."""
+        return jnp.exp(self.log_eps)
+
+    def init(self, params: PyTree, **extra: Any) -> list[AdamMoments]:
+        return features.init_tensors(init_moments, params)
+
+    def update(
+        self, grads: PyTree, state: list[AdamMoments], params: PyTree, **extra: Any
+    ) -> tuple[PyTree, list[AdamMoments]]:
+        return features.update_tensors(
+            lambda grad, moments, _: adam_update(self, grad, moments), grads, state, params
+        )
+
+
+def init_moments(param: Array) -> AdamMoments:
+    """The moments before any gradient."""
+    return AdamMoments(jnp.zeros_like(param), jnp.zeros_like(param), jnp.zeros(2, param.dtype))
+
+
+def adam_update(
+    adam: LearnableAdam, grad: Array, moments: AdamMoments
+) -> tuple[Array, AdamMoments]:
+    """Adam's update of one tensor."""
+    # 1 - b, without the cancellation that would cost a decay near 1 most of its digits.
+    weights = jax.nn.sigmoid(-jnp.stack([adam.logit_b1, adam.logit_b2]))
+    masses = moments.masses + weights * (1 - moments.masses)
+    shares = weights / masses
+    moments = AdamMoments(
+        moments.first + shares[0] * (grad - moments.first),
+        moments.second + shares[1] * (jnp.square(grad) - moments.second),
+        masses,
+    )
+    return -adam.rate * moments.first / (moments.root() + adam.eps), moments

@@ -1,0 +1,1 @@
+"""A learned controller over whitened, orthogonalised momentum."""

@@ -1,0 +1,99 @@
+"""Spreads independent problems over devices, and over one device's time."""
+
+from collections.abc import Callable
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.flatten_util import ravel_pytree
+from jax.sharding import PartitionSpec
+from jaxtyping import Array, Bool, PyTree
+
+from lopt import backend
+from lopt.mesh import DEVICES
+
+_BLOCK = "lopt_block"
+
+
+def anywhere(flag: Bool[Array, ""]) -> Bool[Array, ""]:
+    """Whether `flag` holds for any problem that is vectorised with this one.
+
+    A `cond` on a problem's own flag would run both branches on every step. On this it does not.
+    """
+    return lax.pmax(flag.astype(jnp.int32), _BLOCK) > 0
+
+
+def map_problems(
+    prepare: Callable[[PyTree], Callable[[PyTree], tuple[PyTree, PyTree]]],
+    shared: PyTree,
+    problems: PyTree,
+    *,
+    vectorise: bool = True,
+) -> tuple[PyTree, PyTree]:
+    """Computes `summand, result = prepare(shared)(problem)` for every problem.
+
+    **Arguments:**
+
+    - `prepare`: Called on each device, with that device's copy of `shared`.
+    - `shared`: Everything that the problems have in common.
+    - `problems`: Arrays with the problems on their leading axis.
+    - `vectorise`: False if the problems are larger than their arrays suggest.
+
+    **Returns:**
+
+    The sum of the summands, which is all that the devices exchange, and the stacked results.
+    """
+    count = len(jax.tree.leaves(problems)[0])
+    mesh = jax.sharding.get_abstract_mesh()
+    devices = mesh.shape.get(DEVICES, 1)
+    arrays, rest = eqx.partition(shared, eqx.is_array)
+
+    def on_device(arrays: PyTree, problems: PyTree, real: Array) -> tuple[PyTree, PyTree]:
+        summands, results = _map_blocks(prepare(eqx.combine(arrays, rest)), problems, vectorise)
+        totals = jax.tree.map(lambda x: _sum_where(real, x), summands)
+        return totals if devices == 1 else _sum_over_devices(totals), results
+
+    if devices == 1:
+        return on_device(arrays, problems, jnp.ones(count, bool))
+
+    # Devices that do not divide the problems fill up with copies, which count for nothing.
+    indices = np.arange(-(-count // devices) * devices)
+    if len(indices) > count:
+        problems = jax.tree.map(lambda x: x[indices % count], problems)
+    whole, cut = PartitionSpec(), PartitionSpec(DEVICES)
+    # With `check_vma`, a user's `scan` over a constant carry would raise.
+    totals, results = jax.shard_map(
+        on_device, in_specs=(whole, cut, cut), out_specs=(whole, cut), check_vma=False
+    )(arrays, problems, jnp.asarray(indices < count))
+    return totals, jax.tree.map(lambda x: x[:count], results)
+
+
+def _map_blocks(run: Callable[[PyTree], PyTree], problems: PyTree, vectorise: bool) -> PyTree:
+    leaves = jax.tree.leaves(problems)
+    count = len(leaves[0])
+    size = backend.problems_at_once(
+        count, sum(x.size * x.dtype.itemsize for x in leaves) // count if vectorise else None
+    )
+    if size == 1:
+        # An axis that no array has: `anywhere` finds its name, and nothing is vectorised.
+        def alone(problem: PyTree) -> PyTree:
+            return jax.vmap(lambda: run(problem), (), None, _BLOCK, axis_size=1)()
+
+        return lax.map(alone, problems)
+    blocks = jax.tree.map(lambda x: x.reshape(count // size, size, *x.shape[1:]), problems)
+    outputs = lax.map(jax.vmap(run, axis_name=_BLOCK), blocks)
+    return jax.tree.map(lambda x: x.reshape(count, *x.shape[2:]), outputs)
+
+
+def _sum_where(real: Array, x: Array) -> Array:
+    return jnp.sum(x, axis=0, where=real.reshape((-1,) + (1,) * (x.ndim - 1)))
+
+
+def _sum_over_devices(totals: PyTree) -> PyTree:
+    """In one exchange, since the devices wait for each other at every one."""
+    if not jax.tree.leaves(totals):
+        return totals
+    flat, unravel = ravel_pytree(totals)
+    return unravel(lax.psum(flat, DEVICES))

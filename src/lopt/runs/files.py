@@ -1,0 +1,12 @@
+"""The names of the files in a run's folder. docs/formats.md says what each holds."""
+
+OPTIMIZER = "optimizer.eqx"
+BEST = "best.eqx"
+MODEL = "model.eqx"
+INITIAL = "initial.eqx"
+RECIPE = "recipe.toml"
+TASKS = "tasks.toml"
+METRICS = "metrics.jsonl"
+EVALUATION = "evaluation.json"
+PLOT = "curves.png"
+REPORT = "report.html"

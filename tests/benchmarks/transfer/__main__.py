@@ -1,0 +1,36 @@
+"""How the pretrained optimizer does on tasks that it was not trained on.
+
+    python -m tests.benchmarks.transfer test          the table, against tuned Adam and Muon
+    python -m tests.benchmarks.transfer validation    candidates, against the starting rule
+    python -m tests.benchmarks.transfer limits        runs far longer and wider than it has seen
+
+Each task runs on a core of its own. Finished runs are kept in `--results`, and not repeated.
+"""
+
+import argparse
+from pathlib import Path
+
+from tests.benchmarks.timing import machine
+from tests.benchmarks.transfer import tables
+from tests.benchmarks.transfer.cores import pinned_pool
+
+
+def main():
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("table", choices=tables.TABLES)
+    parser.add_argument("optimizers", nargs="*", type=Path, help="by default, the pretrained one")
+    parser.add_argument("--results", type=Path, default=Path("runs/transfer.jsonl"))
+    arguments = parser.parse_args()
+    arguments.results.parent.mkdir(parents=True, exist_ok=True)
+
+    names, measure, show = tables.TABLES[arguments.table]
+    with pinned_pool() as pool:
+        jobs = {x: pool.submit(measure, x, arguments.optimizers, arguments.results) for x in names}
+        show({name: job.result() for name, job in jobs.items()})
+    print(f"\n{machine()}")
+
+
+if __name__ == "__main__":
+    main()

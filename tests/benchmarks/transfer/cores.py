@@ -1,0 +1,17 @@
+"""Workers that each keep to one core, so that their timings can be compared."""
+
+import multiprocessing
+import os
+from concurrent.futures import ProcessPoolExecutor
+
+
+def pinned_pool():
+    context, cores = multiprocessing.get_context("spawn"), os.sched_getaffinity(0)
+    free = context.Queue()
+    for core in cores:
+        free.put(core)
+    return ProcessPoolExecutor(len(cores), context, _pin, (free,))
+
+
+def _pin(free):
+    os.sched_setaffinity(0, {free.get()})

@@ -1,0 +1,116 @@
+"""Single training runs on one core, kept in a file so that a comparison can be resumed."""
+
+import functools
+import hashlib
+import json
+import math
+import time
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import jax.random as jr
+import numpy as np
+import optax
+
+import lopt
+from lopt.runs.baselines import BASELINES, Problem, warm_cosine
+from lopt.unrolls import descent
+
+SEEDS, TUNING_SEED = (0, 1, 2), 100
+SCORING_BATCHES = 128
+
+
+def _adam(num_steps, rate):
+    return lopt.FromOptax(optax.adam(warm_cosine(num_steps, rate)))
+
+
+def _muon(num_steps, rate):
+    return lopt.FromOptax(BASELINES["muon"].make(Problem(num_steps), rate))
+
+
+def _given(num_steps, optimizer):
+    return optimizer
+
+
+@eqx.filter_jit
+def _train(task, make, planned, argument, num_steps, key):
+    """The run's length is traced, so that one program serves the shortened runs too."""
+    optimizer, (start_key, step_key) = make(planned, argument), jr.split(key)
+    state = descent.start(optimizer, task, num_steps, start_key)
+    layout = descent.find_layout(optimizer, task, state)
+
+    def step(index, arrays):
+        key = jr.fold_in(step_key, index)
+        return layout.pack(descent.step(optimizer, task, layout.unpack(arrays), key)[0])
+
+    state = layout.unpack(jax.lax.fori_loop(0, num_steps, step, layout.pack(state)))
+    return state._replace(optimizer_state=None)
+
+
+@eqx.filter_jit
+def _score(task, state):
+    """Every final model is scored on the same batches."""
+    keys = jr.split(jr.key(12345), SCORING_BATCHES)
+    return {
+        split: jax.lax.map(lambda key, s=split: descent.score(task, state, s, key)[0], keys).mean()
+        for split in ("train", "test")
+    }
+
+
+class Runs:
+    """The runs of one task. Each gives its final model's `train` and `test` loss, and `seconds`."""
+
+    def __init__(self, name, make_task, file):
+        self.name, self.file, self.compiled = name, file, set()
+        self.task, self.num_steps = make_task()
+        lines = file.read_text().splitlines() if file.exists() else []
+        self.known = dict(map(json.loads, lines))
+
+    @functools.cached_property
+    def size(self):
+        """The number of parameters."""
+        model = eqx.filter_eval_shape(lambda: eqx.nn.delete_init_state(self.task.init(jr.key(0))))
+        return sum(x.size for x in jax.tree.leaves(model) if isinstance(x, jax.ShapeDtypeStruct))
+
+    def untuned(self, optimizer, share=1, seeds=SEEDS):
+        """A run from each seed, planned for `share` of the task's steps."""
+        weights = b"".join(np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(optimizer))
+        label, num_steps = hashlib.sha256(weights).hexdigest()[:12], int(share * self.num_steps)
+        return [self._run(label, _given, optimizer, num_steps, seed) for seed in seeds]
+
+    def tuned(self, baseline, seeds=SEEDS):
+        """The best rate, the grid it was chosen from on a seed of its own, and its runs.
+
+        Rates double, and the grid grows until it has five and the best lies inside it.
+        """
+        make = {"Adam": _adam, "Muon": _muon}[baseline]
+
+        def run(rate, seed):
+            argument = jnp.asarray(rate, jnp.float32)
+            return self._run(f"{baseline} {rate:g}", make, argument, self.num_steps, seed)
+
+        def score(rate):
+            loss = run(rate, TUNING_SEED)["train"]
+            return loss if math.isfinite(loss) else math.inf
+
+        grid = [4e-3, 8e-3, 16e-3]
+        while (place := grid.index(min(grid, key=score))) in (0, len(grid) - 1) or len(grid) < 5:
+            grid = [grid[0] / 2, *grid] if 2 * place < len(grid) - 1 else [*grid, 2 * grid[-1]]
+        return grid[place], grid, [run(grid[place], seed) for seed in seeds]
+
+    def _run(self, label, make, argument, num_steps, seed):
+        name = f"{self.name}, {label}, {num_steps} steps, seed {seed}"
+        if name not in self.known:
+            train = functools.partial(_train, self.task, make, self.num_steps, argument)
+            if make not in self.compiled:
+                train(jnp.int32(1), jr.key(seed))
+                self.compiled.add(make)
+            start = time.perf_counter()
+            state = jax.block_until_ready(train(jnp.int32(num_steps), jr.key(seed)))
+            seconds = time.perf_counter() - start
+            losses = {split: float(loss) for split, loss in _score(self.task, state).items()}
+            self.known[name] = losses | {"seconds": seconds}
+            with self.file.open("a") as file:
+                print(json.dumps([name, self.known[name]]), file=file)
+        return self.known[name]

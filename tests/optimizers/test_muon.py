@@ -1,0 +1,161 @@
+"""The architecture of the pretrained optimizer, against plain NumPy, and what it promises."""
+
+import math
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import lopt
+from lopt.optimizers.muon import algebra
+from lopt.optimizers.muon.shapes import as_matrices
+from tests.optimizers import plain_muon
+from tests.optimizers.support import array, assert_close, draw, jostle, replay
+
+# A vector; two dense factors; and a long side, whose factor is diagonal.
+SHAPES, STEPS = [(6,), (5, 7), (20, 4)], 24
+
+
+def recorded(scale=1.0):
+    """Gradients that share a direction, and whose size rises and then falls."""
+    sizes = np.exp(3 * np.sin(np.arange(STEPS) / 5))
+    pairs = zip(draw(SHAPES, 1), draw(SHAPES, 2, STEPS), strict=True)
+    return [array(scale * ((np.asarray(a) + np.asarray(b)).T * sizes).T) for a, b in pairs]
+
+
+def run(optimizer, grads=None, num_steps=STEPS, params=None):
+    params = params or draw(SHAPES, 0, scale=0.2)
+    return replay(optimizer, params, grads or recorded(), num_steps=array(num_steps, np.int32))
+
+
+def plainly(rule, num_steps, params=None):
+    pairs = zip(params or draw(SHAPES, 0, scale=0.2), recorded(), strict=True)
+    return [np.stack([*rule(np.float64(p), np.float64(g), num_steps)]) for p, g in pairs]
+
+
+@pytest.mark.parametrize("scale", [0.2, 0], ids=["drawn", "zero-initialised"])
+def test_zero_weights_are_the_starting_rule(scale):
+    params = draw(SHAPES, 0, scale=scale)
+    expected = plainly(plain_muon.starting_rule, STEPS, params)
+    assert_close(run(lopt.MuonController(), params=params), expected, 2e-4)
+
+
+@pytest.mark.parametrize("num_steps", [10, STEPS, 700, 100_000])
+@pytest.mark.parametrize("make", [lopt.pretrained, lambda: jostle(lopt.pretrained(), 0.2)])
+def test_other_weights_give_the_learned_rule(make, num_steps):
+    weights = np.float64(make().weights)
+    expected = plainly(lambda *arguments: plain_muon.learned_rule(weights, *arguments), num_steps)
+    assert_close(run(make(), num_steps=num_steps), expected, 1e-3)
+
+
+@pytest.mark.parametrize("scale", [1e-25, 1e-6, 3.0, 1e25])
+def test_the_scale_of_the_loss_changes_nothing(scale):
+    assert_close(run(lopt.pretrained(), recorded(scale)), run(lopt.pretrained()), 1e-3)
+
+
+def test_a_tensor_without_gradients_stays_where_it_is():
+    assert not any(np.any(update) for update in run(lopt.pretrained(), recorded(0)))
+
+
+def test_past_the_end_the_steps_stay_small_and_go_downhill():
+    for updates, grads in zip(run(lopt.pretrained(), num_steps=8), recorded(), strict=True):
+        updates, grads = (np.asarray(x).reshape(STEPS, -1) for x in (updates, grads))
+        sizes = np.linalg.norm(updates, axis=1)
+        assert (sizes[8:] > sizes[7] / 4).all() and (sizes[8:] < 4 * sizes[7]).all()
+        assert np.sum(updates[8:] * grads[8:]) < 0
+
+
+def test_the_step_scale_and_the_weight_decay():
+    params, changed = draw(SHAPES, 0, scale=0.2), lopt.pretrained(step_scale=3, weight_decay=0.5)
+    for param, plain, ours in zip(params, run(lopt.pretrained()), run(changed), strict=True):
+        param, plain = np.asarray(param), np.asarray(plain)[0]
+        assert_close(ours[0], 3 * (plain - 0.5 * plain_muon.rms(plain) * param), 1e-4)
+
+
+def test_equinoxs_layouts_and_flaxs_get_the_same_updates():
+    shapes = [(5, 7), (4, 2, 3, 3), (2, 5, 7)]
+
+    def as_flax(leaves, lead=()):
+        axes = [(1, 0), (2, 3, 1, 0), (0, 2, 1)]
+        orders = [(*lead, *(len(lead) + axis for axis in order)) for order in axes]
+        return [array(np.transpose(x, order)) for x, order in zip(leaves, orders, strict=True)]
+
+    params, grads = draw(shapes, 0, scale=0.2), draw(shapes, 1, STEPS)
+    ours = run(lopt.pretrained(), grads, params=params)
+    theirs = run(lopt.pretrained(), as_flax(grads, [0]), params=as_flax(params))
+    assert_close(theirs, as_flax(ours, [0]), 1e-3)
+
+    # A kernel is one matrix, and each layer of a stack is one.
+    weights = np.float64(lopt.pretrained().weights)
+    for leaf, pick in (1, lambda x: x.reshape(*x.shape[:-3], 18)), (2, lambda x: x[..., 1, :, :]):
+        param, grad = (pick(np.float64(x[leaf])) for x in (params, grads))
+        expected = np.stack([*plain_muon.learned_rule(weights, param, grad, STEPS)])
+        assert_close(pick(np.asarray(ours[leaf])), expected, 1e-3)
+
+
+@pytest.mark.parametrize(
+    ("shape", "view"),
+    [
+        ((), (1, 1, 1)),
+        ((16, 1, 1), (1, 16, 1)),  # the bias of Equinox's convolution
+        ((50_000, 64), (1, 50_000, 64)),
+        ((16, 8, 5), (1, 16, 40)),  # Equinox's kernels
+        ((8, 16, 5), (1, 8, 80)),
+        ((16, 1, 3, 3), (1, 16, 9)),
+        ((3, 16, 3, 3), (1, 3, 144)),
+        ((16, 8, 1, 7), (1, 16, 56)),
+        ((768, 3, 16, 16), (1, 768, 768)),
+        ((16, 8, 3, 3, 3), (1, 16, 216)),
+        ((3, 3, 1, 16), (1, 9, 16)),  # Flax's kernels
+        ((3, 3, 8, 8), (1, 72, 8)),
+        ((1, 1, 8, 16), (1, 8, 16)),
+        ((16, 16, 3, 768), (1, 768, 768)),
+        ((64, 4, 16), (1, 64, 64)),  # Flax's attention, in and out
+        ((4, 16, 64), (4, 16, 64)),
+        ((12, 64, 256), (12, 64, 256)),  # stacked layers
+        ((12, 64, 4, 16), (12, 64, 64)),
+        ((12, 16, 8, 3, 3), (12, 16, 72)),
+        ((12, 3, 3, 8, 16), (12, 72, 16)),
+    ],
+)
+def test_which_matrices_a_shape_is_read_as(shape, view):
+    assert as_matrices(shape) == view
+
+
+@given(st.lists(st.integers(1, 40), min_size=1, max_size=5).map(tuple))
+def test_the_state_is_at_most_four_numbers_a_parameter(shape):
+    count, rows, columns = as_matrices(shape)
+    assert count * rows * columns == math.prod(shape)
+    param = jax.ShapeDtypeStruct(shape, jnp.float32)
+    state = jax.eval_shape(lambda p: lopt.MuonController().init(p, num_steps=9), param)
+    # Only a lone number is outweighed by the four readings that every tensor has.
+    assert sum(x.size for x in jax.tree.leaves(state.tensors)) <= max(4 * param.size, 6 * count)
+
+
+@pytest.mark.parametrize("shape", [(48, 48), (32, 512), (512, 32)])
+def test_orthogonalising_is_accurate_across_six_decades_of_singular_values(shape):
+    u, _, vt = np.linalg.svd(np.random.default_rng(0).normal(size=shape), full_matrices=False)
+    matrix = u * np.logspace(0, -6, min(shape)) @ vt
+    assert_close(
+        jax.jit(algebra.orthogonalise)(array(matrix)), plain_muon.newton_schulz(matrix), 0.02
+    )
+
+
+def test_strong_whitening_is_the_inverse_cube_root_of_the_covariance():
+    generator = np.random.default_rng(0)
+    axes, variances = np.linalg.qr(generator.normal(size=(4, 4)))[0], np.array([1, 8, 27, 64])
+    grads = axes * np.sqrt(variances) @ generator.normal(size=(4000, 4, 64))
+
+    def step(factors, grad):
+        white = algebra.whiten(factors, grad)
+        settings = array(0.01), array(200), array(0)
+        return algebra.update_factors(factors, white / algebra.rms(white), *settings), None
+
+    left, right = eqx.filter_jit(jax.lax.scan)(step, algebra.init_factors(4, 64), array(grads))[0]
+    found = axes.T @ np.asarray(left) @ axes
+    np.testing.assert_allclose(found / found[0, 0], np.diag([1, 1 / 2, 1 / 3, 1 / 4]), atol=0.03)
+    np.testing.assert_allclose(right, 1, atol=1e-4)

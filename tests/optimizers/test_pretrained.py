@@ -1,0 +1,95 @@
+"""The weights that come with lopt."""
+
+import json
+import subprocess
+import sys
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import jax.random as jr
+import numpy as np
+import optax
+import pytest
+
+import lopt
+from lopt.storage.shipped import shipped_optimizers
+from tests.ship import provenance
+
+OFFLINE = """
+import sys
+NETWORK = "socket.connect", "socket.getaddrinfo"
+sys.addaudithook(lambda event, _: event in NETWORK and print(event))
+import lopt
+assert lopt.pretrained().weights.any()
+"""
+
+
+def test_it_loads_offline_and_silently(tmp_path):
+    done = subprocess.run([sys.executable, "-c", OFFLINE], cwd=tmp_path, capture_output=True)
+    assert (done.returncode, done.stdout, done.stderr) == (0, b"", b"")
+
+
+def test_it_is_small_and_says_what_made_it():
+    file = shipped_optimizers()["default"]
+    assert sum(x.stat().st_size for x in file.parent.iterdir()) < 1e6
+    notes = json.loads(file.with_suffix(".json").read_text())["notes"]
+    assert notes.pop("compute") and notes == provenance()
+
+
+def test_an_unknown_name():
+    with pytest.raises(ValueError, match=r"`name` cannot be 'defualt'\. Did you mean 'default'"):
+        lopt.pretrained("defualt")
+
+
+class Block(nn.Module):
+    @nn.compact
+    def __call__(self, x, _):
+        x += nn.Conv(16, (3,), padding="CAUSAL")(nn.LayerNorm()(x))
+        mask = nn.make_causal_mask(x[..., 0])
+        return x + nn.MultiHeadDotProductAttention(2)(nn.LayerNorm()(x), mask=mask), None
+
+
+class Decoder(nn.Module):
+    """An embedding, stacked convolutions and attention, and a head that starts at zero."""
+
+    @nn.compact
+    def __call__(self, tokens):
+        blocks = nn.scan(Block, variable_axes={"params": 0}, split_rngs={"params": True}, length=2)
+        x, _ = blocks()(nn.Embed(8, 16)(tokens), None)
+        return nn.Dense(8, kernel_init=nn.initializers.zeros)(x)
+
+
+@pytest.mark.slow
+def test_it_trains_a_flax_model(standard_promotion):
+    model, optimizer = Decoder(), lopt.to_optax(lopt.pretrained(), num_steps=150)
+
+    def loss(params, key):
+        tokens = jr.randint(key, (16, 10), 0, 8)
+        logits = model.apply(params, tokens)[:, 2:]
+        return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, :-2]).mean()
+
+    def step(carry, key):
+        value, grads = jax.value_and_grad(loss)(carry[0], key)
+        updates, state = optimizer.update(grads, carry[1], carry[0])
+        return (optax.apply_updates(carry[0], updates), state), value
+
+    params = jax.jit(model.init)(jr.key(0), jnp.zeros((1, 10), int))
+    losses = jax.lax.scan(step, (params, optimizer.init(params)), jr.split(jr.key(1), 150))[1]
+    assert losses[0] == pytest.approx(np.log(8)) and losses[-1] < 0.02
+
+
+@pytest.mark.slow
+def test_it_beats_its_starting_rule_and_tuned_adam(standard_promotion):
+    task = lopt.tasks.RegressionMLP(lopt.datasets.load("diabetes"), (24, 24), 64)
+    runs = {"num_steps": 400, "num_seeds": 4, "key": jr.key(0)}
+
+    def adam(rate):
+        return optax.adam(optax.warmup_cosine_decay_schedule(0.0, rate, 20, 400))
+
+    tuned = lopt.tune(adam, [0.003, 0.01, 0.03, 0.1, 0.3], task, **runs, measure="final")
+    ours, start = (
+        lopt.evaluate(optimizer, task, **runs).loss[:, -40:].mean()
+        for optimizer in (lopt.pretrained(), lopt.MuonController())
+    )
+    assert not tuned.at_edge and ours < 0.95 * min(start, *tuned.scores)

@@ -1,0 +1,29 @@
+"""Puts a `pretrain` run's optimizer in the package: `python -m tests.ship RUN NAME COMPUTE`."""
+
+import hashlib
+import json
+import sys
+from pathlib import Path
+
+import lopt
+from lopt.recipes.reading import read_recipe
+
+
+def provenance():
+    """What the bundled recipe would make, by which a test knows that it is still the one."""
+    table = read_recipe("pretrain").table
+    text = json.dumps(table | {"description": ""}, sort_keys=True)
+    digest = hashlib.sha256(text.encode()).hexdigest()
+    return {
+        "recipe": "pretrain",
+        "recipe_sha256": digest,
+        "seed": table["seed"],
+        "step": table["steps"],
+    }
+
+
+if __name__ == "__main__":
+    run, name, compute = sys.argv[1:]
+    target = Path(lopt.__file__).parent / "storage" / "weights" / f"{name}.eqx"
+    optimizer = lopt.load(Path(run) / "optimizer.eqx")
+    lopt.save(target, optimizer, notes=provenance() | {"compute": compute})
