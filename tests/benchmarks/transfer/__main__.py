@@ -11,7 +11,7 @@ import argparse
 from pathlib import Path
 
 from tests.benchmarks.timing import machine
-from tests.benchmarks.transfer import tables
+from tests.benchmarks.transfer import figure, tables
 from tests.benchmarks.transfer.cores import pinned_pool
 
 
@@ -22,13 +22,17 @@ def main():
     parser.add_argument("table", choices=tables.TABLES)
     parser.add_argument("optimizers", nargs="*", type=Path, help="by default, the pretrained one")
     parser.add_argument("--results", type=Path, default=Path("runs/transfer.jsonl"))
+    parser.add_argument("--figure", type=Path, help="where to draw the test table")
     arguments = parser.parse_args()
     arguments.results.parent.mkdir(parents=True, exist_ok=True)
 
     names, measure, show = tables.TABLES[arguments.table]
     with pinned_pool() as pool:
         jobs = {x: pool.submit(measure, x, arguments.optimizers, arguments.results) for x in names}
-        show({name: job.result() for name, job in jobs.items()})
+        found = {name: job.result() for name, job in jobs.items()}
+    show(found)
+    if arguments.figure and arguments.table == "test":
+        figure.draw(found, arguments.figure)
     print(f"\n{machine()}")
 
 
