@@ -54,5 +54,5 @@ def test_the_quickstart_beats_tuned_adam_by_15_percent(tmp_path):
 def test_every_bundled_recipe_runs(name, tmp_path):
     if "fashion-mnist" in bundled_recipes()[name].read_text():
         fashion_mnist_folder()
-    Run(name, "--out", tmp_path, "--steps", 3, "--set", "evaluation=false").wait()
+    Run(name, "--out", tmp_path, "--steps", 3, "--set", "evaluation=false").wait(seconds=900)
     assert last_step(tmp_path) == 3

@@ -40,6 +40,7 @@ class ConstantSchedule(AbstractTruncationSchedule):
 
     @property
     def max_length(self) -> int:
+        """The same as `length`."""
         return self.length
 
     def sample(self, outer_step: Int[Array, ""], key: PRNGKeyArray) -> Int[Array, ""]:
@@ -80,6 +81,7 @@ class CurriculumSchedule(AbstractTruncationSchedule):
 
     @property
     def max_length(self) -> int:
+        """The greater of `start` and `end`."""
         return max(self.start, self.end)
 
     def sample(self, outer_step: Int[Array, ""], key: PRNGKeyArray) -> Int[Array, ""]:
@@ -93,6 +95,7 @@ class EndlessSchedule(AbstractTruncationSchedule):
 
     @property
     def max_length(self) -> None:
+        """There is none."""
         return None
 
     def sample(self, outer_step: Int[Array, ""], key: PRNGKeyArray) -> None:

@@ -6,10 +6,11 @@ from matplotlib import ticker
 from matplotlib.figure import Figure
 
 BARS = {
-    "Muon": ("Muon, tuned for each task", "#1a9463"),
+    "Muon": ("Muon, tuned", "#1a9463"),
     "Starting rule": ("The starting rule, untuned", "#9aa1aa"),
     "Pretrained": ("lopt.pretrained(), untuned", "#0b62c4"),
 }
+TALLEST = 1.35
 
 
 def draw(found, file):
@@ -22,11 +23,12 @@ def draw(found, file):
     for place, (column, (label, colour)) in enumerate(BARS.items()):
         ratios = [loss(task[column]) / loss(task["Adam"]) for task in found.values()]
         centres = [index + 0.28 * (place - 1) for index in range(len(found))]
-        bars = axes.bar(centres, ratios, 0.27, color=colour, label=label)
-        axes.bar_label(bars, fmt="%.2f", fontsize=7, label_type="edge", padding=2)
-    axes.axhline(1, color="#e08a00", lw=1.2, label="Adam, tuned for each task", zorder=0)
+        bars = axes.bar(centres, [min(x, TALLEST) for x in ratios], 0.27, color=colour, label=label)
+        labels = [f"{x:.2f}" if x < TALLEST else f"↑ {x:.1f}" for x in ratios]
+        axes.bar_label(bars, labels, fontsize=7, padding=2)
+    axes.axhline(1, color="#e08a00", lw=1.2, label="Adam, tuned", zorder=0)
     axes.set_xticks(range(len(found)), [name.replace(" ", "\n") for name in found])
-    axes.set_ylabel("Final training loss over Adam's")
+    axes.set_ylabel("Final training loss over Adam's\n(lower is better)")
     axes.yaxis.set_major_locator(ticker.MaxNLocator(6))
     axes.spines[["top", "right"]].set_visible(False)
     axes.tick_params(axis="x", length=0)

@@ -2,9 +2,11 @@
 
 import statistics
 
+import jax
 import numpy as np
 
 import lopt
+from lopt.optimizers.muon.rule import Knobs
 from tests.benchmarks.transfer import limits, unseen, validation
 from tests.benchmarks.transfer.runs import Runs
 
@@ -56,7 +58,10 @@ def show_test(found):
                 _mean(x["Pretrained"], split) / _mean(x[other], split) for x in found.values()
             ]
             wins = sum(ratio < 1 for ratio in ratios)
-            print(f"{_geometric_mean(ratios):.3f} of {other}'s; lower on {wins} of {len(ratios)}")
+            print(
+                f"Over {other}: geometric mean {_geometric_mean(ratios):.3f}, median "
+                f"{statistics.median(ratios):.3f}, lower on {wins} of {len(ratios)}"
+            )
     rows = [[n, *(f"{_mean(x[c], 'seconds'):.1f}" for c in COLUMNS)] for n, x in found.items()]
     _print(["Seconds", *COLUMNS], rows)
     rows = [
@@ -73,7 +78,17 @@ def show_test(found):
 def measure_validation(name, files, results):
     runs = Runs(name, validation.TASKS[name], results)
     start = _mean(runs.untuned(lopt.MuonController(), seeds=[0]))
-    return {label: _mean(runs.untuned(x, seeds=[0])) / start for label, x in _load(files).items()}
+    candidates = _load(files)
+    if not files:
+        candidates["Without whitening"] = _only("rate", "momentum", "memory", "mix")
+        candidates["Only the rate"] = _only("rate")
+    return {label: _mean(runs.untuned(x, seeds=[0])) / start for label, x in candidates.items()}
+
+
+def _only(*knobs):
+    """The pretrained optimizer, with its other knobs as the starting rule has them."""
+    kept = np.isin(Knobs._fields, knobs)[:, None]
+    return jax.tree.map(lambda weights: weights * kept, lopt.pretrained())
 
 
 def show_validation(found):
