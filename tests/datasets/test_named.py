@@ -173,7 +173,7 @@ def test_a_damaged_cache_never_changes_the_data(small_mnist, tmp_path):
 
 
 def test_a_cache_that_cannot_be_written_is_done_without(small_mnist, tmp_path):
-    with mock.patch.object(np, "savez", side_effect=OSError(errno.ENOSPC, "No space left")):
+    with mock.patch("os.fsync", side_effect=OSError(errno.ENOSPC, "No space left")):
         assert small_mnist()[0].sizes == (9, 1, 3)
     (tmp_path / "cache/prepared").rmdir()  # This fails if a draft was left behind.
     (tmp_path / "cache/prepared").touch()

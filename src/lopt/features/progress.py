@@ -8,11 +8,11 @@ _MILESTONES = (0.03, 0.1, 0.2, 0.4, 0.6, 0.8, 0.9, 1.0)
 
 
 def time_features(step: Int[Array, ""]) -> Float[Array, "11"]:
-    """tanh(step / s - 1) for eleven time scales s, from 1 to 100,000 steps."""
+    """The step on many scales: tanh(step / s - 1) for eleven time scales s, from 1 to 100,000 steps."""
     return jnp.tanh(step.astype(jnp.float32) / jnp.asarray(_TIME_SCALES, jnp.float32) - 1)
 
 
 def progress_features(step: Int[Array, ""], num_steps: int | Int[Array, ""]) -> Float[Array, "8"]:
-    """tanh(10 (step / num_steps - f)) for eight fractions f of the run, from 0.03 to 1."""
+    """The run's progress: tanh(10 (step / num_steps - f)) for eight f, from 0.03 to 1."""
     fraction = step.astype(jnp.float32) / jnp.asarray(num_steps, jnp.float32)
     return jnp.tanh(10 * (fraction - jnp.asarray(_MILESTONES, jnp.float32)))

@@ -55,22 +55,22 @@ class LearnableAdam(AbstractOptimizer):
         self.logit_b1, self.logit_b2 = as_logit("b1", b1), as_logit("b2", b2)
 
     @property
-    def rate(self) -> Float[Array, ""]:
+    def rate(self) -> Float[Array, "*batch"]:
         """The learning rate."""
         return jnp.exp(self.log_rate)
 
     @property
-    def b1(self) -> Float[Array, ""]:
+    def b1(self) -> Float[Array, "*batch"]:
         """The first moment's decay."""
         return jax.nn.sigmoid(self.logit_b1)
 
     @property
-    def b2(self) -> Float[Array, ""]:
+    def b2(self) -> Float[Array, "*batch"]:
         """The second moment's decay."""
         return jax.nn.sigmoid(self.logit_b2)
 
     @property
-    def eps(self) -> Float[Array, ""]:
+    def eps(self) -> Float[Array, "*batch"]:
         """What is added to the root of the second moment."""
         return jnp.exp(self.log_eps)
 

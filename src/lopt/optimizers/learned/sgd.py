@@ -35,12 +35,12 @@ class LearnableSGD(AbstractOptimizer):
         )
 
     @property
-    def rate(self) -> Float[Array, ""]:
+    def rate(self) -> Float[Array, "*batch"]:
         """The learning rate."""
         return jnp.exp(self.log_rate)
 
     @property
-    def weight_decay(self) -> Float[Array, ""] | None:
+    def weight_decay(self) -> Float[Array, "*batch"] | None:
         """The weight decay, if there is one."""
         return None if self.log_weight_decay is None else jnp.exp(self.log_weight_decay)
 
@@ -73,12 +73,12 @@ class LearnableMomentum(AbstractOptimizer):
         self.logit_momentum = as_logit("momentum", momentum)
 
     @property
-    def rate(self) -> Float[Array, ""]:
+    def rate(self) -> Float[Array, "*batch"]:
         """The learning rate."""
         return jnp.exp(self.log_rate)
 
     @property
-    def momentum(self) -> Float[Array, ""]:
+    def momentum(self) -> Float[Array, "*batch"]:
         """The velocity's decay."""
         return jax.nn.sigmoid(self.logit_momentum)
 
