@@ -102,12 +102,14 @@ def carries_per_step(kind, **settings):
     return (temporary_bytes(200) - temporary_bytes(20)) / 180 / 4096
 
 
+@pytest.mark.slow
 @over([lopt.TruncatedBackprop, lopt.FullBackprop])
 def test_rematerialised_backprop_keeps_one_carry_a_step(kind):
     assert 0.9 < carries_per_step(kind) < 1.2
     assert carries_per_step(kind, remat=False) > 8
 
 
+@pytest.mark.slow
 @over(EVOLVING)
 def test_evolution_keeps_no_carry_for_past_steps(kind):
     assert carries_per_step(kind) < 0.02

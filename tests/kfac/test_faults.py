@@ -1,5 +1,6 @@
 """Bad numbers leave the state finite, and bad calls say what to change."""
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -131,6 +132,15 @@ def test_bad_calls(settings, changes, message):
     call = {"grads": params, "state": kfac().init(params, **extra), "params": params} | extra
     with pytest.raises(ValueError, match=message):
         kfac(**settings).update(**(call | changes))
+
+
+def test_a_model_that_was_filtered_as_for_optax():
+    def call(model, batch, key):
+        return lopt.Normal(jax.vmap(model)(batch))
+
+    arrays = eqx.filter(eqx.nn.MLP(2, 1, 2, 1, key=jax.random.key(0)), eqx.is_array)
+    with pytest.raises(TypeError, match="Pass the whole model"):
+        kfac().init(arrays, predict=call, batch=np.ones((3, 2), np.float32))
 
 
 def test_a_batch_is_needed_by_name():

@@ -93,7 +93,14 @@ def on_shards(optimizer, params, batches, state):
     return lax.scan(body, (params, state), batches)[0]
 
 
-@pytest.mark.parametrize("how", ["shard_map", "unchecked shard_map", "vmap", "pmap"])
+@pytest.mark.parametrize(
+    "how",
+    [
+        "shard_map",
+        "vmap",
+        *(pytest.param(x, marks=pytest.mark.slow) for x in ("unchecked shard_map", "pmap")),
+    ],
+)
 def test_two_shards_of_a_named_axis_equal_one(how):
     params, batches = problem()
     settings = ADAPTIVE | {"mode": "fisher_exact"}

@@ -15,7 +15,12 @@ from tests.runs.processes import Run, last_step
 
 @pytest.mark.parametrize(
     ("kind", "converges"),
-    [("PES", True), ("NRES", True), ("TruncatedES", False), ("TruncatedBackprop", False)],
+    [
+        ("PES", True),
+        pytest.param("NRES", True, marks=pytest.mark.slow),
+        ("TruncatedES", False),
+        pytest.param("TruncatedBackprop", False, marks=pytest.mark.slow),
+    ],
 )
 def test_on_influence_balancing_only_unbiased_estimators_converge(kind, converges):
     job = build_job(read_recipe("influence-balancing", [f"trainer.estimators.chain.type={kind}"]))

@@ -54,6 +54,7 @@ def test_a_bundled_recipe_checks(command, name):
     assert "is valid" in command("recipe", "check", name)
 
 
+@pytest.mark.slow
 def test_a_task_and_an_optimizer_of_the_users_train_from_a_recipe(write, tmp_path):
     recipe = write(name="mes recettes/à moi.toml")
     recipe.with_name("own.py").write_text(OWN)

@@ -51,6 +51,7 @@ def test_two_processes_give_the_result_of_one(together, unbroken):
     assert second == ""
 
 
+@pytest.mark.slow
 def test_a_checkpoint_of_one_process_resumes_on_two(halfway, unbroken):
     with pair(halfway, "--resume") as runs:
         assert "Resuming from step 30." in [run.wait() for run in runs][0]  # noqa: RUF015
@@ -84,7 +85,7 @@ def _after_step_20(fault):
     [
         (0, "SIGKILL"),
         pytest.param(1, "raise", marks=pytest.mark.slow),
-        (1, "SIGTERM"),
+        pytest.param(1, "SIGTERM", marks=pytest.mark.slow),
         pytest.param(1, "SIGKILL", marks=pytest.mark.slow),
         pytest.param(0, "raise", marks=pytest.mark.slow),
     ],

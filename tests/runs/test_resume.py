@@ -134,6 +134,7 @@ def test_files_may_move_but_their_data_may_not_change(halfway, unbroken, tmp_pat
     assert "the data in trainer.estimators.0.unroll.targets has changed" in output
 
 
+@pytest.mark.slow
 def test_a_short_soak(tmp_path):
     differing, _, landed = soak(RECIPE, tmp_path, kills=6)
     assert not differing

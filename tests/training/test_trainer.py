@@ -57,7 +57,9 @@ def mixed(devices):
     return trainer, *train(trainer, jnp.array([0.3, -0.2]))
 
 
-@pytest.mark.parametrize("devices", [2, None], ids=["2", "all 4"])
+@pytest.mark.parametrize(
+    "devices", [pytest.param(2, marks=pytest.mark.slow), None], ids=["2", "all 4"]
+)
 def test_one_seed_gives_one_result_on_any_number_of_devices(devices):
     (_, state, history), (_, alone, expected) = mixed(devices), mixed(1)
     np.testing.assert_allclose(flat(state), flat(alone), rtol=1e-4, atol=1e-5)

@@ -74,7 +74,7 @@ def require_num_steps(optimizer: AbstractOptimizer, extra: Mapping[str, Any]) ->
 
 _HINTS = {
     "loss": "Pass `loss=` to `update`, or `value=` if it is wrapped by `to_optax`.",
-    "num_steps": "Pass `num_steps=` to `init` or to `to_optax`; an endless schedule gives none.",
+    "num_steps": "Pass `num_steps=` to `to_optax` or `init`, or meta-train on episodes that end.",
     "predict": "Pass `predict=`, or define `predict` on the task.",
     "batch": "Pass `batch=`.",
     "key": "Pass `key=`.",

@@ -45,7 +45,15 @@ class Model:
         self.dtype = jnp.dtype(f"float{8 * max(4, *(x.dtype.itemsize for x in self.leaves))}")
         self.shards = shards
         self._predict, self._batch, self.key, self._batch_size = predict, batch, key, batch_size
-        self._graph, self._rebuild, self.roles = self._trace(lambda: batch)
+        try:
+            self._graph, self._rebuild, self.roles = self._trace(lambda: batch)
+        except TypeError as error:
+            if "NoneType" in str(error) and _has_gaps(params):
+                error.add_note(
+                    "K-FAC calls `predict` on the `params` that it is given, and these hold None. "
+                    "Pass the whole model, not `eqx.filter(model, ...)`."
+                )
+            raise
 
     def with_leaves(self, leaves: Sequence[Array]) -> PyTree:
         """The user's `params`, with other values."""
@@ -161,6 +169,10 @@ class Model:
         results, records = replay(self._graph, self.shards.localise(leaves), taps)
         outputs, likelihoods = self._rebuild([jnp.asarray(result) for result in results])
         return outputs, (likelihoods, [records[use] for use in uses])
+
+
+def _has_gaps(params: PyTree) -> bool:
+    return any(leaf is None for leaf in jax.tree.leaves(params, lambda x: x is None))
 
 
 def _as_likelihoods(result: Any) -> Likelihoods:
