@@ -8,7 +8,7 @@ _MILESTONES = (0.03, 0.1, 0.2, 0.4, 0.6, 0.8, 0.9, 1.0)
 
 
 def time_features(step: Int[Array, ""]) -> Float[Array, "11"]:
-    """The step on many scales: tanh(step / s - 1) for eleven time scales s, from 1 to 100,000 steps."""
+    """The step on many scales: tanh(step / s - 1) for eleven s, from 1 to 100,000 steps."""
     return jnp.tanh(step.astype(jnp.float32) / jnp.asarray(_TIME_SCALES, jnp.float32) - 1)
 
 
