@@ -145,6 +145,13 @@ def test_orthogonalising_is_accurate_across_six_decades_of_singular_values(shape
     )
 
 
+def test_the_derivative_of_normalising_is_the_plain_one_but_at_zero():
+    x, tangent = draw([(3, 4), (3, 4)], 0)
+    plain = jax.jvp(lambda x: x / jnp.sqrt(jnp.mean(x**2)), [x], [tangent])
+    assert_close(jax.jvp(algebra.normalise, [x], [tangent]), plain)
+    assert not np.any(jax.jvp(algebra.normalise, [0 * x], [tangent])[1])
+
+
 def test_strong_whitening_is_the_inverse_cube_root_of_the_covariance():
     generator = np.random.default_rng(0)
     axes, variances = np.linalg.qr(generator.normal(size=(4, 4)))[0], np.array([1, 8, 27, 64])

@@ -17,8 +17,21 @@ _NUM_STEPS = 5
 
 
 def rms(x: Float[Array, "..."]) -> Float[Array, ""]:
-    """The root mean square. It is never zero, so it is safe to divide by and to differentiate."""
+    """The root mean square. It is never zero, so it is safe to divide by."""
     return jnp.sqrt(jnp.mean(jnp.square(x)) + 1e-35)
+
+
+@jax.custom_jvp
+def normalise(x: Matrix) -> Matrix:
+    """`x` over its RMS. At zero its derivative is taken as zero: a chain of them would overflow."""
+    return x / rms(x)
+
+
+@normalise.defjvp
+def _normalise_jvp(primals: tuple[Matrix], tangents: tuple[Matrix]) -> tuple[Matrix, Matrix]:
+    (x,), (tangent,) = primals, tangents
+    unit, gain = normalise(x), jnp.where(jnp.any(x != 0), 1 / rms(x), 0)
+    return unit, gain * (tangent - unit * jnp.mean(unit * tangent))
 
 
 def orthogonalise(matrix: Matrix) -> Matrix:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from lopt.optimizers.muon import algebra
-from lopt.optimizers.muon.algebra import Factors, Matrix, rms
+from lopt.optimizers.muon.algebra import Factors, Matrix, normalise, rms
 
 
 class Knobs(NamedTuple):
@@ -61,8 +61,8 @@ def direction(grad: Matrix, state: RuleState, knobs: Knobs) -> tuple[Matrix, Rul
     decay = jax.nn.sigmoid(math.log(9) + knobs.momentum)
     forget = jax.nn.sigmoid(-math.log(99) - knobs.memory)
     momentum = decay * rescale * state.momentum + (1 - decay) * grad
-    unit = grad / rms(grad)
-    mixed = momentum / rms(momentum) + (0.2 * is_matrix + 0.25 * knobs.mix) * unit
+    unit = normalise(grad)
+    mixed = normalise(momentum) + (0.2 * is_matrix + 0.25 * knobs.mix) * unit
 
     if isinstance(state.second, tuple):
         left, right = state.second
@@ -79,7 +79,7 @@ def direction(grad: Matrix, state: RuleState, knobs: Knobs) -> tuple[Matrix, Rul
     readings = 0.95 * state.readings + 0.05 * jnp.stack(
         [cosine, _divide(size, peak), concentration]
     )
-    return uphill / rms(uphill), RuleState(momentum, second, peak, readings)
+    return normalise(uphill), RuleState(momentum, second, peak, readings)
 
 
 def _divide(x: Array, unit: Float[Array, ""]) -> Array:
