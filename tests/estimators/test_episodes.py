@@ -152,6 +152,7 @@ def test_loss_and_its_difference_within_pairs_are_the_traces(kind):
             assert estimate.metrics["loss_difference"] == pytest.approx(difference, rel=1e-4)
 
 
+@pytest.mark.slow
 @over(WINDOWED)
 def test_an_endless_episode_has_no_length_and_is_never_cut(kind):
     unroll = revealing("length", lopt.EndlessSchedule())
@@ -185,6 +186,7 @@ class Untidy(lopt.AbstractUnroll):
         return state | {"key": jr.split(state["key"])[0]}, loss, {"frozen": meta[0], "seven": 7}
 
 
+@pytest.mark.slow
 @over(ALL)
 def test_states_may_hold_anything_and_frozen_leaves_get_no_noise(kind, tmp_path):
     estimator = make(kind, Untidy(lopt.ConstantSchedule(3), jnp.full(1000, 2.0)), num_tasks=256)

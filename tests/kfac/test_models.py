@@ -70,6 +70,7 @@ def test_every_built_in_task_trains(name):
     assert loss[-5:].mean() < 0.99 * loss[0]
 
 
+@pytest.mark.slow
 def test_flax(standard_promotion):
     nn = pytest.importorskip("flax.linen")
 

@@ -63,6 +63,7 @@ def test_vmap_gives_each_lane_its_own_run_and_inverts_only_when_due():
         assert_close([x[lane] for x in found], train(kfac(rate=rate), params, predict, batches)[0])
 
 
+@pytest.mark.slow
 def test_the_gradient_in_the_rate_and_damping_equals_central_differences():
     params, batches = problem()
     schedule = LearnableSchedule(0.1, 6, 2)
@@ -123,6 +124,7 @@ def test_two_shards_of_a_named_axis_equal_one(how):
     assert_close(found, train(kfac(**settings), params, predict, batches)[:2], 1e-9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
 def test_a_sharded_batch_gives_the_same_run_even_when_sampling(axis_type):
     params, batches = problem()

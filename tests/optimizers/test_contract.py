@@ -131,6 +131,7 @@ def test_zero_gradients_give_finite_meta_gradients(cls, scale):
         assert all_finite(meta_gradient(optimizer, draw(SMALL, 0, scale=scale), array(0)))
 
 
+@pytest.mark.slow
 @every_optimizer
 def test_every_meta_parameter_leaf_affects_the_update(cls):
     _, gradient = meta_gradient(jostle(default(cls)), draw(SMALL, 0), array(1))
@@ -161,6 +162,7 @@ def test_survives_serialising(cls, tmp_path):
     assert float(meta_gradient(default(cls), *problem)[0][0]) != float(before[0])
 
 
+@pytest.mark.slow
 @every_optimizer
 def test_improves_under_meta_training(cls):
     def held_out_loss(optimizer):

@@ -70,6 +70,7 @@ def test_tiles_match_the_plain_form(cls, small_tiles):
     compare_with_plain(cls, shapes, gradients=False)
 
 
+@pytest.mark.slow
 @both
 def test_gradients_through_stacked_tiles_match_the_plain_form(cls, small_tiles):
     compare_with_plain(cls, [(13, 4), (13, 4)], gradients=True)

@@ -53,6 +53,7 @@ def test_damaged_bytes(attempt, start, length, insert):
     attempt(data[:start] + insert + data[start + length :])
 
 
+@pytest.mark.slow
 @settings(max_examples=300)
 @given(KEYS, st.none() | VALUES)
 def test_any_value_at_any_key(attempt, key, value):

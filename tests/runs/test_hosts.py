@@ -58,6 +58,7 @@ def test_a_checkpoint_of_one_process_resumes_on_two(halfway, unbroken):
     assert_close(halfway, unbroken)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_of_two_processes_resumes_on_three_devices(together, unbroken, tmp_path):
     folder = shutil.copytree(together[0], tmp_path / "run")
     for file in folder.glob("checkpoints/*[34]0.*"):
@@ -80,15 +81,10 @@ def _after_step_20(fault):
     mock.patch.object(Program, "advance", faulty).start()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("process", "fault"),
-    [
-        (0, "SIGKILL"),
-        pytest.param(1, "raise", marks=pytest.mark.slow),
-        pytest.param(1, "SIGTERM", marks=pytest.mark.slow),
-        pytest.param(1, "SIGKILL", marks=pytest.mark.slow),
-        pytest.param(0, "raise", marks=pytest.mark.slow),
-    ],
+    [(0, "SIGKILL"), (1, "SIGKILL"), (1, "SIGTERM"), (0, "raise"), (1, "raise")],
 )
 def test_when_one_ends_all_do_and_the_run_resumes(together, tmp_path, process, fault):
     folder, prepare = tmp_path / "run", [None, None]
@@ -107,6 +103,7 @@ def test_when_one_ends_all_do_and_the_run_resumes(together, tmp_path, process, f
     assert results(folder) == results(together[0])
 
 
+@pytest.mark.slow
 def test_processes_with_different_recipes_refuse(tmp_path):
     with pair(tmp_path / "run", second=["--seed", 5]) as (first, second):
         assert "not process 0's: seed was 0, and is now 5" in second.wait(1)

@@ -140,6 +140,7 @@ def test_init_refuses_weights_of_another_kind(tmp_path):
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
 def test_the_best_weights_are_kept_across_a_resume(tmp_path):
     start = functools.partial(Run, TOY / "validated.toml", "--out", tmp_path)
     start("--steps", 20).wait()

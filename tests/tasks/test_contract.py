@@ -63,6 +63,7 @@ def test_the_suite_has_every_task():
     assert {name.split(",")[0] for name in SUITE} == set(lopt.tasks.__all__)
 
 
+@pytest.mark.slow
 def test_adam_learns_it_and_the_held_out_loss_follows(name, seen):
     # Grey pixels leave an autoencoder most of its first loss, whatever it learns.
     ceiling = seen["losses"][0] * (0.8 if name == "Autoencoder" else 0.5)

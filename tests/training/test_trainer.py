@@ -120,6 +120,7 @@ def test_a_step_on_several_devices_follows_the_exact_gradient():
     assert metrics["0/grad_norm"] == pytest.approx(np.linalg.norm(grad), rel=1e-5)
 
 
+@pytest.mark.slow
 def test_vectorised_problems_give_the_result_of_problems_run_in_turn(monkeypatch):
     def with_blocks_of(size):
         monkeypatch.setattr(lopt.backend, "problems_at_once", lambda *_: size)
