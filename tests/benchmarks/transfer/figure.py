@@ -1,9 +1,9 @@
 """The README's figure: the test set's final training losses."""
 
-import statistics
-
 from matplotlib import ticker
 from matplotlib.figure import Figure
+
+from tests.benchmarks.transfer.runs import mean
 
 BARS = {
     "Muon": ("Muon, tuned", "#1a9463"),
@@ -17,11 +17,8 @@ def draw(found, file):
     figure = Figure(figsize=(8.6, 3.6), layout="constrained")
     axes = figure.add_subplot()
 
-    def loss(runs):
-        return statistics.fmean(run["train"] for run in runs)
-
     for place, (column, (label, colour)) in enumerate(BARS.items()):
-        ratios = [loss(task[column]) / loss(task["Adam"]) for task in found.values()]
+        ratios = [mean(task[column]) / mean(task["Adam"]) for task in found.values()]
         centres = [index + 0.28 * (place - 1) for index in range(len(found))]
         bars = axes.bar(centres, [min(x, TALLEST) for x in ratios], 0.27, color=colour, label=label)
         labels = [f"{x:.2f}" if x < TALLEST else f"↑ {x:.1f}" for x in ratios]

@@ -4,6 +4,7 @@ import functools
 import hashlib
 import json
 import math
+import statistics
 import time
 
 import equinox as eqx
@@ -56,6 +57,11 @@ def _score(task, state):
         split: jax.lax.map(lambda key, s=split: descent.score(task, state, s, key)[0], keys).mean()
         for split in ("train", "test")
     }
+
+
+def mean(runs, figure="train"):
+    """One figure's mean over the seeds."""
+    return statistics.fmean(run[figure] for run in runs)
 
 
 class Runs:

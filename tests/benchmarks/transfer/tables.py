@@ -8,7 +8,7 @@ import numpy as np
 import lopt
 from lopt.optimizers.muon.rule import Knobs
 from tests.benchmarks.transfer import limits, unseen, validation
-from tests.benchmarks.transfer.runs import Runs
+from tests.benchmarks.transfer.runs import Runs, mean
 
 COLUMNS = "Adam", "Muon", "Starting rule", "Pretrained"
 SHARES = 1 / 2, 1 / 4
@@ -16,10 +16,6 @@ SHARES = 1 / 2, 1 / 4
 
 def _load(files):
     return {str(file): lopt.load(file) for file in files} or {"Pretrained": lopt.pretrained()}
-
-
-def _mean(runs, figure="train"):
-    return statistics.fmean(run[figure] for run in runs)
 
 
 def _print(heading, rows):
@@ -45,7 +41,7 @@ def measure_test(name, files, results):
 def show_test(found):
     def loss(runs, split):
         error = statistics.stdev(run[split] for run in runs) / len(runs) ** 0.5
-        return f"{_mean(runs, split):#.4g} ± {error:.1g}"
+        return f"{mean(runs, split):#.4g} ± {error:.1g}"
 
     def rate(best, grid):
         return f"{best:g} ({grid[0]:g} to {grid[-1]:g})"
@@ -54,19 +50,15 @@ def show_test(found):
         rows = [[name, *(loss(x[c], split) for c in COLUMNS)] for name, x in found.items()]
         _print([f"Final {split} loss", *COLUMNS], rows)
         for other in COLUMNS[:-1]:
-            ratios = [
-                _mean(x["Pretrained"], split) / _mean(x[other], split) for x in found.values()
-            ]
+            ratios = [mean(x["Pretrained"], split) / mean(x[other], split) for x in found.values()]
             wins = sum(ratio < 1 for ratio in ratios)
             print(
                 f"Over {other}: geometric mean {_geometric_mean(ratios):.3f}, median "
                 f"{statistics.median(ratios):.3f}, lower on {wins} of {len(ratios)}"
             )
-    rows = [[n, *(f"{_mean(x[c], 'seconds'):.1f}" for c in COLUMNS)] for n, x in found.items()]
+    rows = [[n, *(f"{mean(x[c], 'seconds'):.1f}" for c in COLUMNS)] for n, x in found.items()]
     _print(["Seconds", *COLUMNS], rows)
-    rows = [
-        [n, *(f"{_mean(x[s]) / _mean(x['Adam']):.3f}" for s in SHARES)] for n, x in found.items()
-    ]
+    rows = [[n, *(f"{mean(x[s]) / mean(x['Adam']):.3f}" for s in SHARES)] for n, x in found.items()]
     _print(["Loss over Adam's, in", *(f"{share:g} of the steps" for share in SHARES)], rows)
     rows = [
         [name, f"{x['size']:,}", f"{x['steps']:,}", *(rate(*r) for r in x["rates"].values())]
@@ -77,12 +69,12 @@ def show_test(found):
 
 def measure_validation(name, files, results):
     runs = Runs(name, validation.TASKS[name], results)
-    start = _mean(runs.untuned(lopt.MuonController(), seeds=[0]))
+    start = mean(runs.untuned(lopt.MuonController(), seeds=[0]))
     candidates = _load(files)
     if not files:
         candidates["Without whitening"] = _only("rate", "momentum", "memory", "mix")
         candidates["Only the rate"] = _only("rate")
-    return {label: _mean(runs.untuned(x, seeds=[0])) / start for label, x in candidates.items()}
+    return {label: mean(runs.untuned(x, seeds=[0])) / start for label, x in candidates.items()}
 
 
 def _only(*knobs):
@@ -104,7 +96,7 @@ def measure_limits(name, files, results):
     found = [runs.untuned(optimizer, 0, [0]), runs.untuned(optimizer, 1, [0])]
     return [
         f"{runs.num_steps:,}",
-        *(f"{_mean(x):#.3g}" for x in [*found, runs.tuned("Adam", [0])[2]]),
+        *(f"{mean(x):#.3g}" for x in [*found, runs.tuned("Adam", [0])[2]]),
     ]
 
 
