@@ -2,15 +2,14 @@ import jax
 import jax.numpy as jnp
 import jax.random as jr
 import numpy as np
-import pytest
 from jax import lax
 from numpy.testing import assert_allclose
 
 import lopt
 from lopt.optimizers.optax_bridge import as_optimizer
-from lopt.runs.baselines import BASELINES, Problem
+from lopt.runs.baselines import BASELINES
 from lopt.runs.comparison import Evaluation
-from lopt.runs.suite import l2_penalty
+from lopt.tasks.base import find_l2
 from tests.comparison.toys import Bowl
 
 
@@ -19,7 +18,7 @@ def updates_of(name, grads, num_steps):
 
     @jax.jit
     def run(rate):
-        optimizer = as_optimizer(BASELINES[name].make(Problem(num_steps), rate))
+        optimizer = as_optimizer(BASELINES[name].make(num_steps, rate))
         params = jax.tree.map(jnp.zeros_like, grads)
 
         def step(state, _):
@@ -85,8 +84,63 @@ def test_kfac_is_a_baseline_where_there_is_a_predict():
     assert (bowl.results, bowl.warnings) == ([], ["K-FAC is left out: this task has no `predict`."])
 
 
-def test_kfac_is_told_of_a_penalty():
-    data = lopt.datasets.from_arrays(np.zeros((20, 4), np.float32), np.arange(20) % 2)
-    assert l2_penalty(lopt.tasks.Autoencoder(data, l2=0.25)) == 0.25
-    assert l2_penalty(Bowl()) == 0
-    assert BASELINES["kfac"].make(Problem(10, 0.25), 0.1).l2 == pytest.approx(0.25)
+class Ridge(Line):
+    """The same with a penalty whose curvature, 1e5, dwarfs that of the data."""
+
+    l2: float = 1e5
+
+    def loss(self, model, batch, key):
+        return Line.loss(self, model, batch, key) + self.l2 / 2 * jnp.sum(model**2)
+
+
+class Wrapped(lopt.AbstractTask):
+    """A user's own wrapper, which knows nothing of `l2`."""
+
+    task: lopt.AbstractTask
+
+    def init(self, key):
+        return self.task.init(key)
+
+    def predict(self, model, batch, key):
+        return self.task.predict(model, batch, key)
+
+    def loss(self, model, batch, key):
+        return self.task.loss(model, batch, key)
+
+
+def test_a_penalty_is_found_through_every_wrapper():
+    def found(family):
+        return find_l2(family.sample(jr.key(0)))
+
+    assert found(Bowl()) is None and found(lopt.tasks.Rescaled(Bowl())) is None
+    assert found(lopt.tasks.SampledInitScale(Wrapped(Ridge()))) == 1e5
+    # The penalty on θ = 3 θ' is (9 η / 2)‖θ'‖².
+    assert_allclose(found(lopt.tasks.Rescaled(Wrapped(Ridge()), 3.0)), 9e5, rtol=1e-5)
+
+
+def test_kfac_is_told_of_the_penalty_of_a_task_in_a_family():
+    family, optimizer = lopt.tasks.Rescaled(Ridge(), (0.5, 2.0)), BASELINES["kfac"].make(1, 1e-4)
+    curves = lopt.evaluate(
+        optimizer, family, num_steps=1, num_seeds=2, key=jr.key(0), record=lambda p, *_: p
+    )
+    # Newton's step on the penalty alone is -θ. Factored damping makes it a little shorter.
+    before = np.asarray(curves.records)[:, 0]
+    assert_allclose((np.asarray(curves.params) - before) / 1e-4, -before, rtol=0.25)
+
+
+def test_muon_takes_flax_kernels_and_stacked_layers_along_their_own_axes():
+    rng = np.random.default_rng(0)
+    window, layers, biases = (
+        rng.normal(size=shape).astype(np.float32) for shape in [(3, 3, 2, 5), (6, 4, 5), (6, 5)]
+    )
+    grads = {
+        "conv": {"kernel": window},
+        "stack": {"kernel": layers, "bias": biases},
+        "apart": [window.reshape(18, 5), layers[4]],
+    }
+    updates = jax.tree.map(lambda x: x[0], updates_of("muon", jax.device_put(grads), 1))
+    assert_allclose(updates["conv"]["kernel"].reshape(18, 5), updates["apart"][0], atol=1e-6)
+    assert_allclose(updates["stack"]["kernel"][4], updates["apart"][1], atol=1e-6)
+    # Adam's first step is the same for every entry, but for its sign.
+    steps = updates["stack"]["bias"] * np.sign(biases)
+    assert_allclose(steps, steps[0, 0], rtol=1e-3)

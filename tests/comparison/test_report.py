@@ -111,6 +111,7 @@ def test_losses_of_any_sign_stay_in_view(drawn, values):
     plots.metric_svg(
         "", "", {"run": (np.arange(300.0 * len(values)).tolist(), np.repeat(values, 300).tolist())}
     )
+    assert len(drawn) == 2
     for axes in drawn:
         low, high = axes.get_ylim()
         assert all(low <= value <= high for value in values if value and np.isfinite(value))

@@ -73,6 +73,16 @@ def test_the_table_holds_the_figures():
     assert texts["Diverged"] == ["0/2", "1/2", "0/2", "0/2"]
 
 
+def test_a_lucky_dip_of_a_noisy_curve_does_not_reach_the_target():
+    steady, lucky = np.full((2, 40), 1.0), np.full((2, 40), 2.0)
+    lucky[:, 2], lucky[:, 25:] = 0.5, 0.5
+    relapsed = np.where(np.arange(40) < 30, 0.5, 2.0) * steady
+    trials = [trial("Adam", steady, rate=0.1), trial("a", lucky), trial("b", relapsed)]
+    results = figures.summarise("task", trials, []).results
+    # After 26 steps the last two average 1.25, and after 27 they average 0.5.
+    assert [result.steps_to_target for result in results] == [1, 27, None]
+
+
 def test_the_survivors_of_a_divergence_win_nothing():
     comparison = example()
     (task,) = comparison.tasks

@@ -4,6 +4,7 @@ import math
 
 import equinox as eqx
 import jax
+import jax.extend.core
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -166,3 +167,22 @@ def test_strong_whitening_is_the_inverse_cube_root_of_the_covariance():
     found = axes.T @ np.asarray(left) @ axes
     np.testing.assert_allclose(found / found[0, 0], np.diag([1, 1 / 2, 1 / 3, 1 / 4]), atol=0.03)
     np.testing.assert_allclose(right, 1, atol=1e-4)
+
+
+def test_every_product_asks_for_full_precision_and_so_does_its_derivative():
+    params = draw([*SHAPES, (6, 6)], 0)
+
+    def size_of_update(optimizer):
+        updates, _ = optimizer.update(params, optimizer.init(params, num_steps=9), params)
+        return sum(jnp.sum(update**3) for update in updates)
+
+    def products(jaxpr):
+        yield from (eqn for eqn in jaxpr.eqns if eqn.primitive.name == "dot_general")
+        for inner in jax.extend.core.subjaxprs(jaxpr):
+            yield from products(inner)
+
+    found = list(
+        products(jax.make_jaxpr(jax.value_and_grad(size_of_update))(lopt.pretrained()).jaxpr)
+    )
+    assert len(found) > 20
+    assert {eqn.params["precision"] for eqn in found} == {(jax.lax.Precision.HIGHEST,) * 2}

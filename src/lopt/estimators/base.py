@@ -16,6 +16,8 @@ from lopt.estimators.trainable import Mask, partition, ravel, trainable_mask
 from lopt.problems import map_problems
 from lopt.trees import all_finite
 from lopt.unrolls.base import AbstractUnroll
+from lopt.unrolls.keys import as_threefry
+from lopt.unrolls.purity import HOST_DATA_ADVICE
 
 
 class AbstractEstimator(eqx.Module):
@@ -89,14 +91,22 @@ class AbstractProblemEstimator(AbstractEstimator):
     def estimate(
         self, meta: PyTree, state: ProblemsState, outer_step: Int[ArrayLike, ""], key: PRNGKeyArray
     ) -> tuple[Estimate, ProblemsState]:
-        return _estimate(self, meta, state, jnp.asarray(outer_step, jnp.int32), key)
+        try:
+            return _estimate(self, meta, state, jnp.asarray(outer_step, jnp.int32), key)
+        except NotImplementedError as error:
+            if "IO effect" not in str(error):
+                raise
+            raise ValueError(
+                f"A task or an unroll cannot use `io_callback` here. {HOST_DATA_ADVICE}"
+            ) from error
 
 
 @eqx.filter_jit
 def _init(
     estimator: AbstractProblemEstimator, meta: PyTree, key: PRNGKeyArray, mask: Mask
 ) -> ProblemsState:
-    one = estimator.init_problem(System(estimator.unroll, meta, mask, jnp.zeros((), jnp.int32)))
+    system = System(estimator.unroll, meta, mask, jnp.zeros((), jnp.int32), check=True)
+    one = estimator.init_problem(system)
     problems = jax.tree.map(lambda x: jnp.broadcast_to(x, (estimator.num_tasks, *x.shape)), one)
     return ProblemsState(problems, jr.bits(key, (), jnp.uint32), mask)
 
@@ -121,7 +131,7 @@ def _estimate(
         return run
 
     # A problem's key depends on its index among all problems, and not on the device it is on.
-    key = jr.fold_in(key, state.seed + outer_step.astype(jnp.uint32))
+    key = jr.fold_in(as_threefry(key), state.seed + outer_step.astype(jnp.uint32))
     keys = jr.split(key, estimator.num_tasks)
     (means, counts), (problems, trace) = map_problems(
         prepare,

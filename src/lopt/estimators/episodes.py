@@ -17,7 +17,7 @@ from lopt.estimators.estimate import Trace
 from lopt.estimators.options import Remat, rematerialise
 from lopt.estimators.system import System
 from lopt.problems import anywhere
-from lopt.trees import select
+from lopt.trees import as_real, select
 
 MetaLoss = Literal["mean", "final", "min"] | Callable[..., Array]
 
@@ -137,9 +137,11 @@ class AbstractEpisodeEstimator(AbstractProblemEstimator):
                 {"length": length} if "length" in inspect.signature(meta_loss).parameters else {}
             )
             losses = jax.vmap(lambda curve: meta_loss(curve, **extra), in_axes=1)(curves)
+            losses = as_real("What `meta_loss` gave", losses)
             if losses.ndim != 1:
                 raise ValueError(f"`meta_loss` must return a scalar, got shape {losses.shape[1:]}.")
         else:
             mean = summary.total / length.astype(curves.dtype)
             losses = {"mean": mean, "final": summary.final, "min": summary.least}[meta_loss]
-        return losses / summary.first if self.relative else losses
+        # By the size of the first loss, since dividing by a negative one would turn descent round.
+        return losses / jnp.abs(summary.first) if self.relative else losses

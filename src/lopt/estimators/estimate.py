@@ -34,7 +34,8 @@ class Estimate(eqx.Module):
 
     **Attributes:**
 
-    - `grad`: Shaped like `meta`, with `None` for the leaves that are not trained.
+    - `grad`: Shaped like `meta`, with `None` for the leaves that are not trained. For a complex
+        leaf it points uphill, as optax expects: it is the conjugate of what `jax.grad` gives.
     - `loss`: The mean loss per step, or the meta-loss of full episodes. NaN if nothing counted.
     - `weight`: The number of problems that counted.
     - `metrics`: Scalars by name. Integers are counts, and floats are means.

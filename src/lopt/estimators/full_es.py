@@ -28,7 +28,7 @@ class FullES(AbstractEpisodeEstimator):
     - `meta_loss`: `"mean"`; `"final"`; `"min"`, the least loss after the first step and before any
         divergence; or a function of the curve. A curve has the schedule's `max_length`, and repeats
         a shorter episode's final loss. A function with a `length` parameter is given that too.
-    - `relative`: Divide the meta-loss by the first step's loss.
+    - `relative`: Divide the meta-loss by the absolute value of the first step's loss.
     """
 
     unroll: AbstractUnroll

@@ -1,5 +1,7 @@
 """An unroll bound to its meta-parameters, for the length of one trace."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import equinox as eqx
@@ -9,8 +11,10 @@ import jax.random as jr
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, PyTree
 
 from lopt.estimators import trainable
+from lopt.trees import as_real
 from lopt.unrolls.base import AbstractUnroll, Scalars
 from lopt.unrolls.layout import Layout, array_ids
+from lopt.unrolls.purity import check_pure
 from lopt.unrolls.schedules import LONGEST
 
 
@@ -27,16 +31,25 @@ class System:
     The members differ only in their weights. They are given the same problem and the same keys, so
     whatever depends on those alone, such as a batch, is computed once.
 
-    `weights` is the trainable part of `meta` as one vector.
+    `weights` is the trainable part of `meta` as one real vector. With `check`, an unroll that is
+    not pure is refused, at the cost of tracing it once more.
     """
 
     def __init__(
-        self, unroll: AbstractUnroll, meta: PyTree, mask: trainable.Mask, outer_step: Int[Array, ""]
+        self,
+        unroll: AbstractUnroll,
+        meta: PyTree,
+        mask: trainable.Mask,
+        outer_step: Int[Array, ""],
+        *,
+        check: bool = False,
     ):
         self.unroll, self.outer_step = unroll, outer_step
         weights, self._frozen = trainable.partition(meta, mask)
         self.weights, self.unravel = trainable.ravel(weights)
-        self._problem, self._state, self.scalar_names = self._probe(weights)
+        name = f"{type(unroll).__name__}, or a task or an optimizer that it runs,"
+        trace = partial(check_pure, name) if check else eqx.filter_eval_shape
+        self._problem, self._state, self.scalar_names = self._probe(weights, trace)
 
     def noise(self, sigma: float, key: PRNGKeyArray) -> Float[Array, " size"]:
         """A draw from N(0, sigma^2 I)."""
@@ -99,23 +112,33 @@ class System:
         def as_scalar(label: str, value: ArrayLike) -> Array:
             if jnp.shape(value) != ():
                 raise ValueError(f"{name} must give a scalar as {label}, got {jnp.shape(value)}.")
-            return jnp.asarray(value).astype(self.weights.dtype)
+            return as_real(f"What {name} gave as {label}", value).astype(self.weights.dtype)
 
         scalars = {label: as_scalar(repr(label), value) for label, value in scalars.items()}
         return state, as_scalar("its loss", loss), scalars
 
-    def _probe(self, weights: PyTree) -> tuple[Layout, Layout, list[str]]:
-        """Traces one step, for the layouts of problem and state and the names it reports."""
-        found, shared = [], array_ids((self.unroll, self._frozen))
+    def _probe(
+        self, weights: PyTree, trace: Callable[[Callable[[], PyTree]], object]
+    ) -> tuple[Layout, Layout, list[str]]:
+        """Traces the unroll, for the layouts of problem and state and the names it reports."""
+        found, names, shared = [], [], array_ids((self.unroll, self._frozen))
 
-        def probe(weights: PyTree) -> None:
+        def probe() -> PyTree:
             key = jr.key(0)
             problem = self.unroll.sample(key)
-            state = self._init(weights, problem, self.draw_length(key), key)
-            # A step may change its state in place, if that is a list or a dictionary.
-            after, _, scalars = self._step(weights, problem, jax.tree.map(lambda x: x, state), key)
-            layouts = Layout.of(problem, problem, shared), Layout.of(state, after, shared)
-            found.append((*layouts, list(scalars)))
+            # New tracers, so that whatever is made from the weights is known to vary.
+            varying = jax.lax.optimization_barrier(weights)
+            first = self._init(varying, problem, self.draw_length(key), key)
+            results = []
 
-        jax.eval_shape(probe, weights)
-        return found[0]
+            def step(state: PyTree) -> PyTree:
+                state, loss, scalars = self._step(varying, problem, state, key)
+                names[:] = scalars
+                results.append((state, loss, scalars))
+                return state
+
+            found.append((Layout.of(problem, shared), Layout.of(first, shared, step)))
+            return problem, first, results
+
+        trace(probe)
+        return *found[0], names

@@ -37,11 +37,24 @@ def partition(meta: PyTree, mask: Mask) -> tuple[PyTree, PyTree]:
 
 
 def ravel(weights: PyTree) -> tuple[Float[Array, " size"], Callable[[Array], PyTree]]:
-    """The weights as one vector, in float32 or wider, and the function that undoes that."""
-    wide = any(leaf.dtype == jnp.float64 for leaf in jax.tree.leaves(weights))
+    """The weights as one real vector, in float32 or wider, and the function that undoes that.
+
+    A complex weight gives its real and its imaginary part, so each gets noise of its own. Undoing
+    a gradient in the vector then gives the direction uphill, which is what optax expects.
+    """
+    wide = any(jnp.finfo(leaf.dtype).bits == 64 for leaf in jax.tree.leaves(weights))
     dtype = jnp.float64 if wide else jnp.float32
-    vector, unravel = ravel_pytree(jax.tree.map(lambda leaf: jnp.asarray(leaf, dtype), weights))
-    return vector, lambda v: jax.tree.map(lambda x, like: x.astype(like.dtype), unravel(v), weights)
+
+    def to_real(leaf: Array) -> Array:
+        parts = jnp.stack([leaf.real, leaf.imag]) if jnp.iscomplexobj(leaf) else leaf
+        return jnp.asarray(parts, dtype)
+
+    def from_real(parts: Array, like: Array) -> Array:
+        leaf = jax.lax.complex(parts[0], parts[1]) if jnp.iscomplexobj(like) else parts
+        return leaf.astype(like.dtype)
+
+    vector, unravel = ravel_pytree(jax.tree.map(to_real, weights))
+    return vector, lambda vector: jax.tree.map(from_real, unravel(vector), weights)
 
 
 def norm(tree: PyTree) -> Float[Array, ""]:

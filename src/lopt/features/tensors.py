@@ -2,8 +2,13 @@
 
 Small tensors of one shape are stacked and share one copy of the rule, so compile time grows with
 the number of distinct shapes and not with the depth of the model.
+
+A complex tensor is handed to the rule as a real one, with its imaginary part after its real part on
+the last axis, so that the two share the tensor's statistics. That is right for gradients in optax's
+convention, which are the conjugates of those of `jax.grad`.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,10 +17,17 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PyTree
 
+from lopt.trees import as_arrays
+
 Tensor = Float[Array, "..."]
 
 # Stacking copies. Beyond this many parameters, the copy costs more than the compiling it saves.
 _LARGEST_STACK = 2**20
+
+_SETTINGS_ARE_NOT_TRAINED = (
+    "A Python float in an Equinox module is a setting, and gets no state. To train it, make it an "
+    "array before `init`."
+)
 
 
 def init_tensors(rule: Callable[[Tensor], PyTree], params: PyTree) -> list[PyTree]:
@@ -48,6 +60,8 @@ def update_tensors(
         update, state = rule(jnp.squeeze(grads, 0), state, jnp.squeeze(tensors, 0))
         return update[None], state
 
+    if len(states) != len(_groups(_flatten(params)[0])):
+        raise ValueError(f"The state was made for other parameters. {_SETTINGS_ARE_NOT_TRAINED}")
     stacks = zip(stack(grads, params), states, stack(params, params), strict=True)
     results = [update_stack(*arguments) for arguments in stacks]
     updates = unstack([update for update, _ in results], grads, params)
@@ -62,12 +76,15 @@ def map_stacks(rule: Callable[..., PyTree], *stacks: Sequence[PyTree]) -> list[P
 def stack(tree: PyTree, params: PyTree) -> list[Float[Array, "_ ..."]]:
     """The leaves of `tree`, which mirrors `params`, as float32 stacks. `None` counts as zero."""
     tensors, structure = _flatten(params)
-    leaves = structure.flatten_up_to(tree)
+    leaves = structure.flatten_up_to(as_arrays(tree))
 
     def as_float(index: int) -> Array:
         if leaves[index] is None:
-            return jnp.zeros(tensors[index].shape, jnp.float32)
-        return jnp.asarray(leaves[index]).astype(jnp.float32)
+            return jnp.zeros(_real_shape(tensors[index]), jnp.float32)
+        leaf = jnp.asarray(leaves[index])
+        if jnp.iscomplexobj(tensors[index]):
+            leaf = jnp.concatenate([jnp.atleast_1d(leaf.real), jnp.atleast_1d(leaf.imag)], -1)
+        return leaf.astype(jnp.float32)
 
     return [jnp.stack([as_float(index) for index in group]) for group in _groups(tensors)]
 
@@ -78,14 +95,27 @@ def unstack(stacks: Sequence[Float[Array, "_ ..."]], grads: PyTree, params: PyTr
     updates = [None if tensor is None or tensor.size else tensor for tensor in tensors]
     for group, stacked in zip(_groups(tensors), stacks, strict=True):
         for index, update in zip(group, jnp.unstack(stacked), strict=True):
-            updates[index] = update.astype(tensors[index].dtype)
-    wanted = [grad is not None for grad in structure.flatten_up_to(grads)]
-    return structure.unflatten(u if keep else None for u, keep in zip(updates, wanted, strict=True))
+            if jnp.iscomplexobj(tensors[index]):
+                update = jax.lax.complex(*jnp.split(update, 2, -1)).reshape(tensors[index].shape)
+            updates[index] = update.astype(jnp.result_type(tensors[index].dtype))
+    given = structure.flatten_up_to(grads)
+    for index, leaf in enumerate(structure.flatten_up_to(params)):
+        if isinstance(leaf, float) and tensors[index] is None and eqx.is_array(given[index]):
+            raise ValueError(f"The number {leaf} has a gradient. {_SETTINGS_ARE_NOT_TRAINED}")
+    pairs = zip(updates, given, strict=True)
+    return structure.unflatten(None if grad is None else update for update, grad in pairs)
 
 
 def _flatten(params: PyTree) -> tuple[list[Any], Any]:
-    leaves, structure = jax.tree.flatten(params, is_leaf=lambda leaf: leaf is None)
+    leaves, structure = jax.tree.flatten(as_arrays(params), is_leaf=lambda leaf: leaf is None)
     return [leaf if eqx.is_inexact_array(leaf) else None for leaf in leaves], structure
+
+
+def _real_shape(tensor: Any) -> tuple[int, ...]:
+    """The shape of a tensor as the rule sees it."""
+    if not jnp.iscomplexobj(tensor):
+        return tensor.shape
+    return *tensor.shape[:-1], 2 * math.prod(tensor.shape[-1:])
 
 
 def _groups(tensors: list[Any]) -> list[list[int]]:
@@ -94,9 +124,10 @@ def _groups(tensors: list[Any]) -> list[list[int]]:
     for index, tensor in enumerate(tensors):
         if tensor is None or tensor.size == 0:
             continue
-        group = growing.get(tensor.shape)
-        if group is None or (len(group) + 1) * tensor.size > _LARGEST_STACK:
-            group = growing[tensor.shape] = []
+        shape = _real_shape(tensor)
+        group = growing.get(shape)
+        if group is None or (len(group) + 1) * math.prod(shape) > _LARGEST_STACK:
+            group = growing[shape] = []
             groups.append(group)
         group.append(index)
     return groups

@@ -4,14 +4,14 @@ import abc
 from collections.abc import Mapping
 from typing import Any
 
-import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Int, PyTree, Shaped
 
 from lopt.checks import check_count
+from lopt.pickling import AbstractPicklable
 
 
-class AbstractOptimizer(eqx.Module):
+class AbstractOptimizer(AbstractPicklable):
     """Turns gradients into updates.
 
     A learned optimizer *is* its weights: its floating-point array leaves are the meta-parameters,
@@ -40,11 +40,13 @@ class AbstractOptimizer(eqx.Module):
 
         **Arguments:**
 
-        - `grads`: The gradient of the loss at `params`.
+        - `grads`: The gradient of the loss at `params`. For a complex parameter it is the conjugate
+            of what `jax.grad` gives, as in optax.
         - `state`: What `init` or the last `update` returned.
         - `params`: The current parameters.
         - `**extra`: `loss`, its value at `params`; `loss_fn(params)`, the loss on the same batch;
-            `key`; the `batch`; and `predict(params, batch, key)` if the task defines it.
+            `key`; the `batch`; and `predict(params, batch, key)` if the task defines it, with the
+            task's `l2` if it has one.
 
         **Returns:**
 

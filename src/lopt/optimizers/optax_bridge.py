@@ -1,14 +1,20 @@
 """Conversions between optax's optimizers and ours."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, final
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import optax
-from jaxtyping import PyTree
+from jax.core import Tracer
+from jaxtyping import Array, Int, PyTree
 
 from lopt.checks import check_count
 from lopt.optimizers.base import AbstractOptimizer
+from lopt.optimizers.flax_state import register_with_flax
+from lopt.trees import as_arrays
 
 AnyOptimizer = AbstractOptimizer | optax.GradientTransformation
 
@@ -34,7 +40,7 @@ class FromOptax(AbstractOptimizer):
             )
 
     def init(self, params: PyTree, **extra: Any) -> PyTree:
-        params = eqx.filter(params, eqx.is_inexact_array)
+        params = eqx.filter(as_arrays(params), eqx.is_inexact_array)
         if isinstance(self.transformation, _Converted):
             return self.transformation.init(params, **_given(extra))  # pyright: ignore[reportCallIssue]
         return self.transformation.init(params)
@@ -42,7 +48,7 @@ class FromOptax(AbstractOptimizer):
     def update(
         self, grads: PyTree, state: PyTree, params: PyTree, **extra: Any
     ) -> tuple[PyTree, PyTree]:
-        params = eqx.filter(params, eqx.is_inexact_array)
+        params = eqx.filter(as_arrays(params), eqx.is_inexact_array)
         extra = {_OPTAX_NAMES.get(name, name): value for name, value in _given(extra).items()}
         transformation = optax.with_extra_args_support(self.transformation)
         # optax relies on JAX's default promotion rules, whichever ones the caller has chosen.
@@ -52,11 +58,13 @@ class FromOptax(AbstractOptimizer):
 
 
 def to_optax(
-    optimizer: AbstractOptimizer, num_steps: int | None = None, **init_extra: Any
+    optimizer: AbstractOptimizer, num_steps: int | Int[Array, ""] | None = None, **init_extra: Any
 ) -> optax.GradientTransformationExtraArgs:
     """Wraps an optimizer for use in an optax training loop.
 
     Its `update` needs `params`, takes the loss as optax's `value=`, and passes on other keywords.
+    It takes the parameters that optax's own optimizers take: Python floats, complex arrays, and in
+    `init` the shapes from `jax.eval_shape`. The update of an integer is zero.
 
     **Arguments:**
 
@@ -70,24 +78,53 @@ def to_optax(
             "`optimizer` must be an AbstractOptimizer, such as `lopt.pretrained()`, got "
             f"{type(optimizer).__name__}."
         )
-    if num_steps is not None:
-        check_count("num_steps", num_steps)
-    every_step = _given({"predict": init_extra.get("predict")})
+    if num_steps is not None and not isinstance(num_steps, Tracer):
+        check_count("num_steps", num_steps.item() if isinstance(num_steps, Array) else num_steps)
+    methods = _OptaxMethods(optimizer, _given({"num_steps": num_steps}) | init_extra)
+    return _Converted(methods.init, methods.update)
 
-    def init(params: PyTree, **extra: Any) -> PyTree:
-        return optimizer.init(params, **(extra | _given({"num_steps": num_steps}) | init_extra))
+
+@dataclass(frozen=True, eq=False)
+class _OptaxMethods:
+    """One of our optimizers, called as optax calls its own. Closures could not be pickled."""
+
+    optimizer: AbstractOptimizer
+    init_extra: dict[str, Any]
+
+    def init(self, params: PyTree, **extra: Any) -> PyTree:
+        state = self.optimizer.init(as_arrays(params), **(extra | self.init_extra))
+        register_with_flax(state)
+        return state
 
     def update(
-        updates: PyTree, state: PyTree, params: PyTree = None, **extra: Any
+        self, updates: PyTree, state: PyTree, params: PyTree = None, **extra: Any
     ) -> tuple[PyTree, PyTree]:
         if params is None:
             raise ValueError(
-                f"{type(optimizer).__name__} needs `params`: call `update(grads, state, params)`."
+                f"{type(self.optimizer).__name__} needs `params`: call "
+                "`update(grads, state, params)`."
             )
         extra = {_OUR_NAMES.get(name, name): value for name, value in extra.items()}
-        return optimizer.update(updates, state, params, **(every_step | extra))
+        extra = _given({"predict": self.init_extra.get("predict")}) | extra
+        params = as_arrays(params)
 
-    return _Converted(init, update)
+        def zero_if_integer(grad: Any, param: Any) -> Any:
+            is_integer = isinstance(param, int) or (
+                eqx.is_array(param) and param.dtype.kind in "biu"
+            )
+            return jnp.zeros_like(param) if is_integer and grad is not None else None
+
+        # optax updates every leaf that has a gradient. An integer cannot be trained, so it stays.
+        zeros = _map_gradients(zero_if_integer, updates, params)
+        grads = _map_gradients(
+            lambda g, zero: g if zero is None else None, as_arrays(updates), zeros
+        )
+        updates, state = self.optimizer.update(grads, state, params, **extra)
+        return eqx.combine(updates, zeros), state
+
+
+def _map_gradients(function: Callable[[Any, Any], Any], grads: PyTree, other: PyTree) -> PyTree:
+    return jax.tree.map(function, grads, other, is_leaf=lambda leaf: leaf is None)
 
 
 def as_optimizer(optimizer: Any) -> AbstractOptimizer:

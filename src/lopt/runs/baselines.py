@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, final
 
 import jax
 import jax.numpy as jnp
@@ -10,15 +10,10 @@ import optax
 import optax.contrib
 from jaxtyping import Array, PyTree
 
+from lopt.optimizers.axes import read_matrices
+from lopt.optimizers.base import AbstractOptimizer
 from lopt.optimizers.kfac.optimizer import KFAC
 from lopt.optimizers.optax_bridge import AnyOptimizer
-
-
-class Problem(NamedTuple):
-    """What a baseline is told of its run. `l2` is the η of a term (η/2)‖θ‖² in the loss."""
-
-    num_steps: int
-    l2: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -28,13 +23,13 @@ class Baseline:
     **Attributes:**
 
     - `label`, `description`: Its name in a table, and what a note says of it.
-    - `make`: Takes the problem and the rate, which may be traced.
+    - `make`: Takes the length of the run and the rate, which may be traced.
     - `rates`: The grid that the search starts from.
     """
 
     label: str
     description: str
-    make: Callable[[Problem, Any], AnyOptimizer]
+    make: Callable[[int, Any], AnyOptimizer]
     rates: tuple[float, ...]
     needs_predict: bool = False
 
@@ -55,41 +50,77 @@ def warm_cosine(num_steps: int, rate: Any) -> Callable[[Any], Array]:
     return schedule
 
 
-def _sgd(problem: Problem, rate: Any) -> AnyOptimizer:
+def _sgd(num_steps: int, rate: Any) -> AnyOptimizer:
     return optax.sgd(rate, momentum=0.9)
 
 
-def _adam(problem: Problem, rate: Any) -> AnyOptimizer:
+def _adam(num_steps: int, rate: Any) -> AnyOptimizer:
     return optax.adam(rate)
 
 
-def _adamw(problem: Problem, rate: Any) -> AnyOptimizer:
-    return optax.adamw(warm_cosine(problem.num_steps, rate), weight_decay=1e-4)
+def _adamw(num_steps: int, rate: Any) -> AnyOptimizer:
+    return optax.adamw(warm_cosine(num_steps, rate), weight_decay=1e-4)
 
 
-def _muon(problem: Problem, rate: Any) -> AnyOptimizer:
+def _muon(num_steps: int, rate: Any) -> AnyOptimizer:
     # Matching Adam's size of update lets one rate serve the matrices and the other parameters.
-    muon = optax.contrib.muon(warm_cosine(problem.num_steps, rate), consistent_rms=0.2)
+    muon = optax.contrib.muon(
+        warm_cosine(num_steps, rate),
+        consistent_rms=0.2,
+        muon_weight_dimension_numbers=_last_two_axes,
+    )
 
     def update(grads: PyTree, state: PyTree, params: PyTree = None) -> tuple[PyTree, PyTree]:
-        updates, state = muon.update(_flatten(grads), state, _flatten(params))
+        updates, state = muon.update(_as_matrices(grads), state, _as_matrices(params))
         updates = jax.tree.unflatten(jax.tree.structure(grads), jax.tree.leaves(updates))
         return jax.tree.map(lambda u, g: u.reshape(g.shape), updates, grads), state
 
-    return optax.GradientTransformation(lambda params: muon.init(_flatten(params)), update)  # pyright: ignore[reportArgumentType]
+    return optax.GradientTransformation(lambda params: muon.init(_as_matrices(params)), update)  # pyright: ignore[reportArgumentType]
 
 
-def _kfac(problem: Problem, rate: Any) -> AnyOptimizer:
+def _as_matrices(tree: PyTree) -> list[Array]:
+    """Each leaf as a matrix or a stack of them, for Muon, or else flat, for Adam."""
+
+    def reshape(leaf: Array, count: int, rows: int, columns: int) -> Array:
+        if min(rows, columns) <= 1:
+            return leaf.ravel()
+        return leaf.reshape((rows, columns) if count == 1 else (count, rows, columns))
+
+    readings = zip(jax.tree.leaves(tree), read_matrices(tree), strict=True)
+    return [reshape(leaf, *reading) for leaf, reading in readings]
+
+
+def _last_two_axes(leaves: PyTree) -> PyTree:
+    def axes(leaf: Array) -> optax.contrib.MuonDimensionNumbers | None:
+        is_matrix = leaf.ndim > 1
+        return (
+            optax.contrib.MuonDimensionNumbers(leaf.ndim - 2, leaf.ndim - 1) if is_matrix else None
+        )
+
+    return jax.tree.map(axes, leaves)
+
+
+@final
+class _PenalisedKFAC(AbstractOptimizer):
+    """K-FAC at a damping of 0.01, with the curvature of the task's L2 penalty added to that.
+
+    A family may draw another penalty for each task, so it cannot be `KFAC`'s own fixed `l2`.
+    """
+
+    kfac: KFAC
+
+    def init(self, params: PyTree, **extra: Any) -> PyTree:
+        return self.kfac.init(params, **extra)
+
+    def update(
+        self, grads: PyTree, state: PyTree, params: PyTree, **extra: Any
+    ) -> tuple[PyTree, PyTree]:
+        return self.kfac.update(grads, state, params, damping=1e-2 + extra.get("l2", 0), **extra)
+
+
+def _kfac(num_steps: int, rate: Any) -> AnyOptimizer:
     # With no burn-in, it sees no more batches than the others do.
-    return KFAC(rate, 0.9, 1e-2, norm_constraint=1e-2, burn_in=0, l2=problem.l2)
-
-
-def _flatten(tree: PyTree) -> list[Array]:
-    """Makes matrices of kernels, which optax would leave to Adam, and vectors of single rows."""
-    return [
-        x.reshape(len(x), -1) if x.ndim > 1 and 1 < len(x) < x.size else x.ravel()
-        for x in jax.tree.leaves(tree)
-    ]
+    return _PenalisedKFAC(KFAC(rate, 0.9, norm_constraint=1e-2, burn_in=0))
 
 
 BASELINES = {

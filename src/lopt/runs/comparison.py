@@ -15,14 +15,15 @@ from jaxtyping import PRNGKeyArray
 
 from lopt.checks import check_choice, check_count, check_positive
 from lopt.errors import UserError
-from lopt.optimizers.optax_bridge import AnyOptimizer
+from lopt.optimizers.optax_bridge import AnyOptimizer, as_optimizer
 from lopt.runs import figures
-from lopt.runs.baselines import BASELINES, Baseline, Problem
+from lopt.runs.baselines import BASELINES, Baseline
 from lopt.runs.results import Comparison, TaskResults, Tuning
-from lopt.runs.suite import check_start, has_predict, has_split, l2_penalty, name_tasks
+from lopt.runs.suite import has_predict, has_split, name_tasks
 from lopt.tasks.base import AbstractTaskFamily
 from lopt.training.seeds import Curves, Seeds
 from lopt.training.tuning import Sweep
+from lopt.unrolls import descent
 
 Progress = Callable[[str], object]
 
@@ -96,7 +97,7 @@ class Evaluation:
         # A task that an optimizer cannot even start on should not wait for hours on the others.
         for (name, optimizer), task in itertools.product(optimizers.items(), self.tasks):
             with _blame(name, task):
-                check_start(optimizer, self.tasks[task], self.num_steps)
+                descent.check_start(as_optimizer(optimizer), self.tasks[task], self.num_steps)
         progress = progress or (lambda _: None)
         tasks = [self._on_task(task, optimizers, progress, devices) for task in self.tasks]
         steps = figures.thin(np.arange(self.num_steps, dtype=float)[None])[0]
@@ -111,7 +112,6 @@ class Evaluation:
     ) -> TaskResults:
         splits = ["test"] if has_split(self.tasks[task], "test") else []
         seeds = Seeds(self.tasks[task], self.num_steps, self.num_seeds, None, splits, devices)
-        problem = Problem(self.num_steps, l2_penalty(seeds.tasks))
         trials, warnings = [], []
         for name, optimizer in optimizers.items():
             progress(f"{task}: running {name}")
@@ -122,7 +122,7 @@ class Evaluation:
                 warnings.append(f"{baseline.label} is left out: this task has no `predict`.")
                 continue
             progress(f"{task}: tuning {baseline.label}")
-            sweep = Sweep(seeds, eqx.Partial(baseline.make, problem))
+            sweep = Sweep(seeds, eqx.Partial(baseline.make, self.num_steps))
             with _blame(baseline.label, task):
                 tuning = self._tune(baseline, sweep)
             warnings += _doubts(baseline.label, tuning)

@@ -49,10 +49,7 @@ def thin(loss: Float[np.ndarray, "seeds steps"]) -> list[list[float]]:
 def _result(trial: Trial, target: float | None) -> Result:
     lost = diverged(trial.loss)
     loss = np.where(lost[:, None], np.nan, trial.loss)
-    steps = None
-    if target is not None and not lost.any():
-        reached = np.flatnonzero(final_loss_so_far(loss.mean(axis=0)) <= target)
-        steps = int(reached[0]) + 1 if len(reached) else None
+    steps = None if target is None or lost.any() else _steps_to_target(loss.mean(axis=0), target)
     return Result(
         name=trial.name,
         tuning=trial.tuning,
@@ -64,3 +61,14 @@ def _result(trial: Trial, target: float | None) -> Result:
         seconds_per_step=trial.seconds_per_step,
         curves=thin(np.where(np.isfinite(trial.loss), trial.loss, np.nan)),
     )
+
+
+def _steps_to_target(loss: Float[np.ndarray, " steps"], target: float) -> int | None:
+    """The length from which on every run would have ended at or below `target`.
+
+    The first length that would have is no measure: a short run's final loss is the mean of very
+    few batches, so a noisy curve dips below the target by luck long before it is there.
+    """
+    above = np.flatnonzero(final_loss_so_far(loss) > target)
+    steps = int(above[-1]) + 2 if len(above) else 1
+    return steps if steps <= len(loss) else None

@@ -84,7 +84,8 @@ def tuning_svg(comparison: Comparison, task: TaskResults) -> bytes:
                 chosen = np.where(np.equal(tuning.rates, tuning.rate), tuning.scores, np.nan)
                 axes.plot(tuning.rates, chosen, "o", ms=7, mec="white", color=style["color"])
                 # Rates that are far too high would squash the valley. The lowest barely trains.
-                ceiling = 3 * tuning.scores[0] if tuning.scores[0] > 0 else math.inf
+                untrained = tuning.scores[0]
+                ceiling = untrained + 2 * abs(untrained) if abs(untrained) > 0 else math.inf
                 scores += [s for s in tuning.scores if s <= ceiling]
         axes.set(xscale="log", xlabel="Rate", title="Tuning")
         axes.set_ylabel(f"{comparison.measure.capitalize()} loss")

@@ -32,7 +32,7 @@ class Result:
     - `tuning`: `None` for an optimizer that ran as it was given.
     - `mean_loss`, `final_loss`: The training loss over the whole run, and over its last tenth.
     - `test`: The final model's `"loss"` and metrics on the test split, if the task has one.
-    - `steps_to_target`: `None` if it never reached the task's target, or if a seed diverged.
+    - `steps_to_target`: `None` if it did not end at the task's target, or if a seed diverged.
     - `curves`: The training loss, averaged over the stretches that the comparison's `steps` name.
     """
 

@@ -6,10 +6,7 @@ from collections.abc import Mapping, Sequence
 import equinox as eqx
 import jax.random as jr
 
-from lopt.optimizers.base import AbstractOptimizer
-from lopt.optimizers.optax_bridge import AnyOptimizer, as_optimizer
 from lopt.tasks.base import AbstractTaskFamily
-from lopt.unrolls import descent
 
 Tasks = AbstractTaskFamily | Sequence[AbstractTaskFamily] | Mapping[str, AbstractTaskFamily]
 
@@ -29,15 +26,6 @@ def name_tasks(tasks: Tasks) -> dict[str, AbstractTaskFamily]:
     return dict(tasks)
 
 
-def check_start(optimizer: AnyOptimizer, tasks: AbstractTaskFamily, num_steps: int) -> None:
-    """Traces the start of a run, which raises if the optimizer needs what the task lacks."""
-
-    def start(optimizer: AbstractOptimizer, tasks: AbstractTaskFamily) -> None:
-        descent.start(optimizer, tasks.sample(jr.key(0)), num_steps, jr.key(0))
-
-    eqx.filter_eval_shape(start, as_optimizer(optimizer), tasks)
-
-
 def has_split(tasks: AbstractTaskFamily, split: str) -> bool:
     """Whether a batch can be drawn from `split`, which a user's data may have left empty."""
     try:
@@ -50,9 +38,3 @@ def has_split(tasks: AbstractTaskFamily, split: str) -> bool:
 def has_predict(tasks: AbstractTaskFamily) -> bool:
     """Whether the family's tasks define `predict`."""
     return eqx.filter_eval_shape(lambda tasks: tasks.sample(jr.key(0)).has_predict(), tasks)
-
-
-def l2_penalty(tasks: AbstractTaskFamily) -> float:
-    """The `l2` of the family's tasks, if they have such a setting."""
-    l2 = eqx.filter_eval_shape(lambda tasks: getattr(tasks.sample(jr.key(0)), "l2", 0), tasks)
-    return float(l2) if isinstance(l2, int | float) else 0.0

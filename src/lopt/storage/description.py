@@ -10,21 +10,33 @@ from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 import jax.random as jr
 import numpy as np
 from jaxtyping import PyTree
 
+from lopt.trees import is_key
+
 
 class Leaf(NamedTuple):
-    """One stored array. A Python number is stored as an array too, and a key as its key data."""
+    """One stored array. A Python number is stored as an array too, and a key as its key data.
+
+    `generator` is a typed key's dtype, such as `key<rbg>`: the same data gives other numbers with
+    another generator. Files of version 1 do not record it.
+    """
 
     path: str
     shape: tuple[int, ...]
     dtype: str
+    generator: str | None = None
+
+    def fits(self, other: "Leaf") -> bool:
+        """Whether the two agree in all that is known of both."""
+        generators = {self.generator, other.generator} - {None}
+        return self[:3] == other[:3] and len(generators) < 2
 
     def __str__(self) -> str:
-        return f"`{self.path or '.'}` ({self.dtype}{list(self.shape)})"
+        key = f", the data of a {self.generator}" if self.generator else ""
+        return f"`{self.path or '.'}` ({self.dtype}{list(self.shape)}{key})"
 
 
 def is_array(leaf: object) -> bool:
@@ -37,18 +49,15 @@ def is_stored(leaf: object) -> bool:
     return is_array(leaf) or eqx.is_array_like(leaf)
 
 
-def is_key(leaf: Any) -> bool:
-    """Whether `leaf` is a typed random key."""
-    return is_array(leaf) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-
-
 def list_leaves(tree: PyTree) -> tuple[Leaf, ...]:
     """The stored leaves, in the order of the file."""
 
     def describe(path: str, leaf: Any) -> Leaf:
         array = jax.eval_shape(jr.key_data, leaf) if is_key(leaf) else leaf
         array = array if is_array(array) else np.asarray(array)
-        return Leaf(path, tuple(array.shape), array.dtype.name)
+        return Leaf(
+            path, tuple(array.shape), array.dtype.name, str(leaf.dtype) if is_key(leaf) else None
+        )
 
     leaves = jax.tree.leaves_with_path(tree)
     return tuple(describe(jax.tree_util.keystr(path), x) for path, x in leaves if is_stored(x))
@@ -64,7 +73,7 @@ def leaf_difference(saved: Sequence[Leaf], given: Sequence[Leaf]) -> str | None:
     saved_paths, given_paths = {leaf.path for leaf in saved}, {leaf.path for leaf in given}
     for ours, theirs in zip_longest(saved, given):
         if ours and theirs and {ours.path, theirs.path} <= saved_paths & given_paths:
-            if ours != theirs:
+            if not ours.fits(theirs):
                 order = "the leaves are in another order: " if ours.path != theirs.path else ""
                 return f"{order}the file has {ours} where the template has {theirs}"
         elif ours and (not theirs or ours.path not in given_paths):

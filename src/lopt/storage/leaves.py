@@ -13,8 +13,9 @@ import numpy as np
 from jaxtyping import PyTree
 
 from lopt.errors import UserError
-from lopt.storage.description import Leaf, is_array, is_key, is_stored, list_leaves
+from lopt.storage.description import Leaf, is_array, is_stored, list_leaves
 from lopt.storage.records import DamagedFile
+from lopt.trees import is_key
 
 
 def encode_leaves(tree: PyTree) -> bytes:
@@ -37,7 +38,7 @@ def decode_leaves(path: Path, data: bytes, like: PyTree, *, on_host: bool = Fals
         if not is_stored(old):
             return old
         leaf = next(expected)
-        array = _read_array(path, file, leaf)
+        array = read_array(path, file, leaf)
         if is_key(old):
             return jr.wrap_key_data(jax.device_put(array), impl=jr.key_impl(old))
         if isinstance(old, np.generic):
@@ -57,7 +58,8 @@ def decode_leaves(path: Path, data: bytes, like: PyTree, *, on_host: bool = Fals
     return tree
 
 
-def _read_array(path: Path, file: io.BytesIO, leaf: Leaf) -> np.ndarray:
+def read_array(path: Path, file: io.BytesIO, leaf: Leaf) -> np.ndarray:
+    """The next array in `file`, which must be as `leaf` describes it."""
     try:
         np.lib.format.read_magic(file)
         shape, by_column, stored = np.lib.format.read_array_header_1_0(file)

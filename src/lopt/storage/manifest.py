@@ -7,7 +7,7 @@ from typing import Any
 from lopt.storage.description import Leaf
 from lopt.storage.records import DamagedFile, checksum, encode_record, read_record
 
-FORMAT, VERSION = "lopt.module", 1
+FORMAT, VERSION = "lopt.module", 2
 
 _TYPES = {
     "class": str,
@@ -31,6 +31,7 @@ class Manifest:
     size: int
     sha256: str
     notes: dict[str, Any]
+    version: int = VERSION
 
     def encode(self) -> bytes:
         """The contents of the JSON file."""
@@ -38,7 +39,7 @@ class Manifest:
             "class": self.class_name,
             "arguments": self.arguments,
             "settings": self.settings,
-            "leaves": [leaf._asdict() for leaf in self.leaves],
+            "leaves": [_write_leaf(leaf) for leaf in self.leaves],
             "size": self.size,
             "sha256": self.sha256,
             "notes": self.notes,
@@ -52,7 +53,8 @@ class Manifest:
         if not all(isinstance(value, str) for value in record["settings"].values()):
             raise DamagedFile(f"{path} is damaged: `settings` holds something other than text.")
         leaves = tuple(_read_leaf(path, leaf) for leaf in record["leaves"])
-        return Manifest(*(leaves if name == "leaves" else record[name] for name in _TYPES))  # pyright: ignore[reportArgumentType]
+        fields: list[Any] = [leaves if name == "leaves" else record[name] for name in _TYPES]
+        return Manifest(*fields, version=record["version"])
 
     def verify(self, path: Path, data: bytes) -> None:
         """Refuses data that is not what was saved."""
@@ -64,9 +66,14 @@ class Manifest:
             )
 
 
+def _write_leaf(leaf: Leaf) -> dict[str, Any]:
+    return {name: value for name, value in leaf._asdict().items() if value is not None}
+
+
 def _read_leaf(path: Path, entry: Any) -> Leaf:
     match entry:
         case {"path": str(name), "shape": list(shape), "dtype": str(dtype)}:
-            if all(type(size) is int for size in shape):
-                return Leaf(name, tuple(shape), dtype)
+            generator = entry.get("generator")
+            if all(type(size) is int for size in shape) and isinstance(generator, str | None):
+                return Leaf(name, tuple(shape), dtype, generator)
     raise DamagedFile(f"{path} is damaged: an entry of `leaves` has no valid path, shape or dtype.")

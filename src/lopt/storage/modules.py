@@ -1,5 +1,6 @@
 """Saving and loading modules."""
 
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from lopt.storage.description import (
 )
 from lopt.storage.leaves import decode_leaves, encode_leaves
 from lopt.storage.manifest import Manifest
+from lopt.storage.migration import migrate
 from lopt.storage.pairs import leaves_path, manifest_path, read_pair, write_pair
 from lopt.storage.records import checksum
 
@@ -30,7 +32,8 @@ def save(path: str | Path, module: PyTree, *, notes: Mapping[str, Any] | None = 
     **Arguments:**
 
     - `path`: Such as `"optimizer.eqx"`, whose manifest is `optimizer.json`.
-    - `module`: What to save. Typed random keys are saved as their key data.
+    - `module`: What to save. Typed random keys are saved as their key data, and the manifest names
+        their generator.
     - `notes`: JSON data to keep in the manifest.
     """
     path, data = leaves_path(path), encode_leaves(module)
@@ -51,7 +54,7 @@ def load(path: str | Path, like: PyTree = None) -> Any:
     """Loads what `save` or `eqx.tree_serialise_leaves` wrote. It never unpickles or imports.
 
     A `ValueError` names the fault if the file is truncated or altered, is in a newer format, or
-    differs from `like` in its leaves, their order or its settings.
+    differs from `like` in its leaves, their order, its keys' generators or its settings.
 
     **Arguments:**
 
@@ -64,15 +67,14 @@ def load(path: str | Path, like: PyTree = None) -> Any:
     if like is None:
         like = _template(path, manifest)
     elif manifest is not None:
-        check_template(path, manifest, like)
+        difference = setting_difference(manifest.settings, list_settings(like))
+        if not difference and (
+            new := migrate(path, data, manifest, like, lambda: like, warnings.warn)
+        ):
+            data = new
+        elif difference := difference or leaf_difference(manifest.leaves, list_leaves(like)):
+            raise UserError(f"{path} does not fit the template: {difference}.")
     return decode_leaves(path, data, like)
-
-
-def check_template(path: Path, manifest: Manifest, like: PyTree) -> None:
-    """Refuses a template that is not built as the saved module was."""
-    difference = setting_difference(manifest.settings, list_settings(like))
-    if difference := difference or leaf_difference(manifest.leaves, list_leaves(like)):
-        raise UserError(f"{path} does not fit the template: {difference}.")
 
 
 def _template(path: Path, manifest: Manifest | None) -> PyTree:

@@ -3,13 +3,14 @@
 import equinox as eqx
 
 from lopt.checks import check_choice
+from lopt.optimizers.learned.hyperparameters import Scalar
 from lopt.optimizers.muon.controller import MuonController
 from lopt.storage.modules import load
 from lopt.storage.shipped import shipped_optimizers
 
 
 def pretrained(
-    name: str = "default", *, step_scale: float | int = 1.0, weight_decay: float | int = 0.0
+    name: str = "default", *, step_scale: Scalar = 1.0, weight_decay: Scalar = 0.0
 ) -> MuonController:
     """A meta-trained optimizer that needs no tuning. Its weights are part of the package.
 

@@ -4,7 +4,10 @@ import abc
 from typing import Any
 
 import equinox as eqx
+import jax
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree, Shaped
+
+from lopt.tasks.models import for_inference
 
 
 class AbstractTaskFamily(eqx.Module):
@@ -28,7 +31,11 @@ class AbstractTask(AbstractTaskFamily):
 
     @abc.abstractmethod
     def init(self, key: PRNGKeyArray) -> PyTree:
-        """Draws a model: any pytree. Only its floating-point arrays are trained."""
+        """Draws a model: any pytree. Only its floating-point arrays are trained.
+
+        Of a Flax NNX module only the `nnx.Param`s are, and what a training step changes in its
+        other variables is kept for the next.
+        """
 
     @abc.abstractmethod
     def loss(self, model: PyTree, batch: PyTree, key: PRNGKeyArray) -> Float[Array, ""]:
@@ -58,6 +65,9 @@ class AbstractTask(AbstractTaskFamily):
     ) -> tuple[Float[Array, ""], PyTree, dict[str, Shaped[Array, ""]]]:
         """The loss, for a model with state, dropout or metrics. Training calls this, not `loss`.
 
+        By default it calls `loss`. For inference it first turns off Equinox's dropout, and puts
+        Flax NNX modules in `eval` mode.
+
         **Arguments:**
 
         - `state`: What `init_state` or the last training step returned.
@@ -68,7 +78,7 @@ class AbstractTask(AbstractTaskFamily):
 
         The loss, the next state, and scalar metrics by name, such as `"accuracy"`.
         """
-        return self.loss(model, batch, key), state, {}
+        return self.loss(for_inference(model) if inference else model, batch, key), state, {}
 
     def predict(self, model: PyTree, batch: PyTree, key: PRNGKeyArray) -> Any:
         """The likelihood of the batch's targets, or a tuple of them. Only K-FAC needs it."""
@@ -80,3 +90,16 @@ class AbstractTask(AbstractTaskFamily):
     def has_predict(self) -> bool:
         """Whether `predict` is defined. A task that wraps another asks that one."""
         return type(self).predict is not AbstractTask.predict
+
+
+def find_l2(task: AbstractTask) -> Any:
+    """The η of a term (η/2)‖θ‖² in a task's loss, or `None` if it has none.
+
+    That is the task's `l2`. A task that has none, and wraps one other, has that one's.
+    """
+    l2 = getattr(task, "l2", None)
+    if isinstance(l2, int | float) or (eqx.is_array(l2) and l2.ndim == 0):  # pyright: ignore[reportOptionalMemberAccess]
+        return l2
+    parts = jax.tree.leaves(task, lambda node: node is not task and isinstance(node, AbstractTask))
+    wrapped = [part for part in parts if isinstance(part, AbstractTask)]
+    return find_l2(wrapped[0]) if len(wrapped) == 1 else None

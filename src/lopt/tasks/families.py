@@ -11,7 +11,8 @@ import jax.numpy as jnp
 import jax.random as jr
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree, Shaped
 
-from lopt.tasks.base import AbstractTask, AbstractTaskFamily
+from lopt.tasks.base import AbstractTask, AbstractTaskFamily, find_l2
+from lopt.tasks.models import map_parameters
 from lopt.tasks.networks import ActivationName, activation_named
 from lopt.tasks.ranges import Range, as_range, log_uniform
 from lopt.tasks.supervised import check_activation
@@ -201,15 +202,17 @@ class RescaledTask(AbstractWrapper):
     def unwrap(self, model: PyTree) -> PyTree:
         return _multiply(model, self.scale)
 
+    @property
+    def l2(self) -> Float[Array, ""] | None:
+        """The wrapped task's `l2` in these units. Several factors count as their geometric mean."""
+        l2 = find_l2(self.task)
+        return None if l2 is None else l2 * jnp.exp(2 * jnp.mean(jnp.log(self.scale)))
+
 
 def _multiply(model: PyTree, scale: Float[Array, "*tensors"]) -> PyTree:
     """Scales the parameters, by one factor or one each. Initial state is no parameter."""
     factors = iter(scale) if scale.ndim else itertools.repeat(scale)
-
-    def multiply(leaf: Any) -> Any:
-        return leaf * next(factors).astype(leaf.dtype) if eqx.is_inexact_array(leaf) else leaf
-
-    return jax.tree.map(multiply, model, is_leaf=lambda x: isinstance(x, eqx.nn.StateIndex))
+    return map_parameters(lambda leaf: leaf * next(factors).astype(leaf.dtype), model)
 
 
 def _model_shapes(tasks: AbstractTaskFamily) -> PyTree:

@@ -14,6 +14,8 @@ import jax.random as jr
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from lopt.pickling import AbstractPicklable
+
 ActivationName = Literal["relu", "leaky_relu", "elu", "gelu", "silu", "tanh", "sigmoid"]
 BATCH_AXIS = "batch"
 
@@ -24,7 +26,7 @@ def activation_named(name: str) -> Callable:
 
 
 @final
-class MLP(eqx.Module):
+class MLP(AbstractPicklable):
     """Dense layers on a flattened input. `sizes` runs from the input to the output.
 
     The activation follows every layer but the last and the one whose index is `linear_layer`.
@@ -65,7 +67,7 @@ def _draw_layers(shapes: list[tuple[int, int]], key: PRNGKeyArray) -> tuple[eqx.
 
 
 @final
-class CNN(eqx.Module):
+class CNN(AbstractPicklable):
     """Padded 3 by 3 convolutions, then a dense layer. BatchNorm needs a `vmap` on `BATCH_AXIS`."""
 
     convolutions: tuple[eqx.nn.Conv2d, ...]
@@ -143,7 +145,7 @@ class TransformerBlock(eqx.Module):
 
 
 @final
-class Transformer(eqx.Module):
+class Transformer(AbstractPicklable):
     """A decoder with learned positions, whose output layer is not tied to its embedding."""
 
     embedding: eqx.nn.Embedding

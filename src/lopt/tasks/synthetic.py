@@ -33,7 +33,10 @@ class Quadratic(AbstractTask):
         self, model: Float[Array, " dim"], batch: Float[Array, " dim"] | None, key: PRNGKeyArray
     ) -> Float[Array, ""]:
         error = model - (self.target if batch is None else self.target + batch)
-        return jnp.sum((error if self.matrix is None else self.matrix @ error) ** 2)
+        if self.matrix is not None:
+            # An accelerator's usual rounding would swamp the directions of least curvature.
+            error = jnp.matmul(self.matrix, error, precision="highest")
+        return jnp.sum(error**2)
 
 
 @final

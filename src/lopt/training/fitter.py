@@ -1,5 +1,7 @@
 """Plain training of one model, with the methods of `Trainer`, so that one host loop runs both."""
 
+import dataclasses
+from itertools import takewhile
 from typing import final
 
 import equinox as eqx
@@ -13,6 +15,7 @@ from jaxtyping import Array, Int, PRNGKeyArray, PyTree, UInt32
 from lopt.checks import check_count
 from lopt.mesh import make_mesh, replicate, replicated
 from lopt.optimizers.base import AbstractOptimizer
+from lopt.pickling import AbstractPicklable
 from lopt.tasks.base import AbstractTask, AbstractTaskFamily
 from lopt.trees import all_finite
 from lopt.unrolls import descent
@@ -25,7 +28,8 @@ class FitterState(eqx.Module):
     """The optimizer, as `meta`, and all that it has trained after `step` steps.
 
     `task` holds the arrays that a family drew, and `descent` those of the model and of its and the
-    optimizer's states. `Fitter.model` puts the model together.
+    optimizer's states. The first `num_model_arrays` are the model's and its state's, and
+    `Fitter.model` puts them together.
     """
 
     meta: AbstractOptimizer
@@ -33,10 +37,11 @@ class FitterState(eqx.Module):
     descent: list[Array]
     step: Int[Array, ""]
     key: UInt32[Array, "2"]
+    num_model_arrays: int = eqx.field(static=True)
 
 
 @final
-class Fitter(eqx.Module):
+class Fitter(AbstractPicklable):
     """Trains one model of a task, on one device.
 
     **Arguments:**
@@ -70,7 +75,7 @@ class Fitter(eqx.Module):
             "weight": healthy.astype(jnp.float32),
             "diverged": (~healthy).astype(jnp.int32),
         }
-        state = FitterState(state.meta, state.task, layout.pack(after), state.step + 1, state.key)
+        state = dataclasses.replace(state, descent=layout.pack(after), step=state.step + 1)
         return self._pin(state), metrics
 
     @eqx.filter_jit
@@ -82,19 +87,23 @@ class Fitter(eqx.Module):
     @eqx.filter_jit
     def _init(self, meta: AbstractOptimizer, seed: Array) -> FitterState:
         task, task_layout = self._draw(seed)
+        descent.check_start(meta, self.task, self.num_steps)
         first, layout = self._start(meta, task, seed)
         step = jnp.zeros((), jnp.int32)
-        return self._pin(FitterState(meta, task_layout.pack(task), layout.pack(first), step, seed))
+        num_leaves = len(jax.tree.leaves((first.model, first.model_state)))
+        count = len(list(takewhile(lambda index: index < num_leaves, layout.slots)))
+        state = FitterState(meta, task_layout.pack(task), layout.pack(first), step, seed, count)
+        return self._pin(state)
 
     def _unpack(self, state: FitterState) -> tuple[AbstractTask, descent.DescentState, Layout]:
         """Only the layouts are taken from these draws, so the compiler drops them."""
         task = self._draw(state.key)[1].unpack(state.task)
         layout = self._start(state.meta, task, state.key)[1]
-        return task, layout.unpack(state.descent), layout
+        return task, layout.unpack(state.descent)._replace(step=state.step), layout
 
     def _draw(self, seed: Array) -> tuple[AbstractTask, Layout]:
         task = self.task.sample(_keys(seed)[0])
-        return task, Layout.of(task, task, array_ids(self.task))
+        return task, Layout.of(task, array_ids(self.task))
 
     def _start(
         self, meta: AbstractOptimizer, task: AbstractTask, seed: Array

@@ -13,6 +13,7 @@ from jaxtyping import Array, Int, PyTree
 from lopt.checks import check_positive
 from lopt.estimators.estimate import Estimate
 from lopt.estimators.trainable import norm, partition, trainable_mask
+from lopt.pickling import AbstractPicklable
 from lopt.trees import all_finite, select
 
 
@@ -26,7 +27,7 @@ class LearnerState(eqx.Module):
 
 
 @final
-class Learner(eqx.Module):
+class Learner(AbstractPicklable):
     """Updates `meta` from estimates, wherever they were made.
 
     **Arguments:**

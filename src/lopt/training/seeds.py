@@ -1,6 +1,7 @@
 """Trains one task from several seeds, as one compiled program."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, final
 
 import equinox as eqx
@@ -10,7 +11,7 @@ import jax.random as jr
 import numpy as np
 from jax import lax
 from jax.sharding import Mesh
-from jaxtyping import Array, Float, PRNGKeyArray, PyTree
+from jaxtyping import Array, Float, Key, PRNGKeyArray, PyTree
 
 from lopt.checks import check_choice, check_count
 from lopt.mesh import make_mesh, replicate, use_mesh
@@ -19,6 +20,8 @@ from lopt.optimizers.optax_bridge import AnyOptimizer, as_optimizer
 from lopt.problems import map_problems
 from lopt.tasks.base import AbstractTask, AbstractTaskFamily
 from lopt.unrolls import descent
+from lopt.unrolls.keys import as_threefry
+from lopt.unrolls.purity import check_pure
 
 Record = Callable[[PyTree, PyTree, PyTree], PyTree]
 
@@ -101,7 +104,7 @@ class Seeds(eqx.Module):
         def one(loss: Array, key: PRNGKeyArray) -> Array:
             return jax.vmap(self.tasks.sample(jr.split(key, 4)[0]).normalise)(loss)
 
-        return jax.vmap(one)(loss, jr.split(key, self.num_seeds))
+        return jax.vmap(one)(loss, self._seed_keys(key))
 
     @eqx.filter_jit
     def _run(self, make: Callable, argument: PyTree, key: PRNGKeyArray, score: Array) -> Curves:
@@ -111,11 +114,15 @@ class Seeds(eqx.Module):
             return lambda key: (None, seeds._train(optimizer, key, score))
 
         with use_mesh(self.mesh):
-            shared, keys = (self, make, argument, score), jr.split(key, self.num_seeds)
+            shared, keys = (self, make, argument, score), self._seed_keys(key)
             return Curves(*map_problems(prepare, shared, keys, vectorise=False)[1])
+
+    def _seed_keys(self, key: PRNGKeyArray) -> Key[Array, " seeds"]:
+        return jr.split(as_threefry(key), self.num_seeds)
 
     def _train(self, optimizer: AbstractOptimizer, key: PRNGKeyArray, score: Array) -> PyTree:
         task_key, start_key, step_key, score_key = jr.split(key, 4)
+        descent.check_start(optimizer, self.tasks, self.num_steps)
         task = self.tasks.sample(task_key)
         state = descent.start(optimizer, task, self.num_steps, start_key)
         layout = descent.find_layout(optimizer, task, state)
@@ -123,13 +130,15 @@ class Seeds(eqx.Module):
         def step(arrays: list[Array], key: PRNGKeyArray) -> PyTree:
             before = layout.unpack(arrays)
             after, loss, grads, _ = descent.step(optimizer, task, before, key)
-            params = eqx.filter(before.model, eqx.is_inexact_array)
+            params = before.partition()[0]
             kept = self.record and self.record(params, grads, before.optimizer_state)
             return layout.pack(after), (loss, eqx.filter(kept, eqx.is_array_like))
 
         keys = jr.split(step_key, self.num_steps)
         arrays, (losses, records) = lax.scan(step, layout.pack(state), keys)
         state = layout.unpack(arrays)
+        for split in self.splits:
+            check_pure(type(task).__name__, partial(task.batch, score_key, split))
         final = {split: _score(task, state, split, score_key, score) for split in self.splits}
         return losses, eqx.filter(state.model, eqx.is_inexact_array), records, final
 

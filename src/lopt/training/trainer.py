@@ -16,8 +16,9 @@ from lopt.estimators.base import AbstractEstimator, ProblemsState
 from lopt.estimators.estimate import Estimate
 from lopt.estimators.trainable import norm
 from lopt.mesh import by_problem, make_mesh, place, replicate, replicated, use_mesh
+from lopt.pickling import AbstractPicklable
 from lopt.training.learner import Learner, LearnerState
-from lopt.unrolls.keys import as_key
+from lopt.unrolls.keys import as_key, as_threefry
 
 
 @final
@@ -42,7 +43,7 @@ class TrainerState(eqx.Module):
 
 
 @final
-class Trainer(eqx.Module):
+class Trainer(AbstractPicklable):
     """Meta-trains `meta` on the weighted mean of several estimators.
 
     Problems are sharded over the devices, `meta` and the data are replicated, and only the
@@ -85,8 +86,7 @@ class Trainer(eqx.Module):
 
     def init(self, meta: PyTree, key: PRNGKeyArray) -> TrainerState:
         """Makes the state that precedes the first step, laid out over the mesh."""
-        seed = jr.key_data(key) if jnp.issubdtype(key.dtype, jax.dtypes.prng_key) else key
-        return self._init(*replicate((meta, seed), self.mesh))
+        return self._init(*replicate((meta, jr.key_data(as_threefry(key))), self.mesh))
 
     @eqx.filter_jit
     def step(self, state: TrainerState) -> tuple[TrainerState, dict[str, Shaped[Array, ""]]]:
@@ -137,7 +137,7 @@ class Trainer(eqx.Module):
 
     @eqx.filter_jit
     def _init(self, meta: PyTree, seed: Array) -> TrainerState:
-        seeds = jr.bits(jr.wrap_key_data(seed), (1 + len(self.estimators), 2), jnp.uint32)
+        seeds = jr.bits(as_key(seed), (1 + len(self.estimators), 2), jnp.uint32)
         learned = self.learner.init(meta)
         estimator_states = tuple(
             estimator.init(learned.meta, as_key(seeds[1 + index]), trainable=self.learner.trainable)

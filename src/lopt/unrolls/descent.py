@@ -9,10 +9,19 @@ import jax.random as jr
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
 from lopt.optimizers.base import AbstractOptimizer
-from lopt.tasks.base import AbstractTask
+from lopt.tasks import models
+from lopt.tasks.base import AbstractTask, AbstractTaskFamily, find_l2
+from lopt.trees import as_real
 from lopt.unrolls.base import Scalars
 from lopt.unrolls.keys import side_key
 from lopt.unrolls.layout import Layout, array_ids
+from lopt.unrolls.purity import check_pure
+
+
+class _Ties(eqx.Module):
+    """Keeps a model's ties out of the leaves of a state."""
+
+    places: models.Ties = eqx.field(static=True)
 
 
 class DescentState(NamedTuple):
@@ -22,6 +31,15 @@ class DescentState(NamedTuple):
     model_state: PyTree
     optimizer_state: PyTree
     step: Int[Array, ""]
+    ties: _Ties
+
+    def partition(self) -> tuple[PyTree, PyTree]:
+        """The model's parameters, and the rest of it."""
+        return models.partition(self.model, self.ties.places)
+
+    def copy_model(self) -> PyTree:
+        """The model, with its variables shared as they were, and safe to change in place."""
+        return models.combine(*self.partition(), self.ties.places)
 
 
 def start(
@@ -33,16 +51,20 @@ def start(
     """Draws a model, and makes its state and the optimizer's."""
     model_key, batch_key, optimizer_key = jr.split(key, 3)
     model = task.init(model_key)
-    model_state = task.init_state(model)
+    models.expose_arrays(model)
+    ties, model_state = _Ties(models.find_ties(model)), task.init_state(model)
     model = eqx.nn.delete_init_state(model)
-    params, rest = eqx.partition(model, eqx.is_inexact_array)
+    params, rest = models.partition(model, ties.places)
     if not jax.tree.leaves(params):
-        raise ValueError(f"{type(task).__name__}.init gave no floating-point array to train.")
+        raise ValueError(
+            f"{type(task).__name__}.init gave no floating-point array to train. In a Flax NNX "
+            "module, only those in an `nnx.Param` count."
+        )
     batch = task.batch(batch_key, "train")
     optimizer_state = optimizer.init(
-        params, num_steps=num_steps, key=optimizer_key, batch=batch, **_predict(task, rest)
+        params, num_steps=num_steps, key=optimizer_key, batch=batch, **_extra(task, rest, ties)
     )
-    return DescentState(model, model_state, optimizer_state, jnp.zeros((), jnp.int32))
+    return DescentState(model, model_state, optimizer_state, jnp.zeros((), jnp.int32), ties)
 
 
 def step(
@@ -50,11 +72,11 @@ def step(
 ) -> tuple[DescentState, Float[Array, ""], PyTree, Scalars]:
     """Makes one update. Returns the next state, and the loss, gradient and metrics before it."""
     loss_key, optimizer_key = jr.split(side_key(key, "step"))
-    batch = task.batch(key, "train")
-    params, rest = eqx.partition(state.model, eqx.is_inexact_array)
+    batch, ties = task.batch(key, "train"), state.ties
+    params, rest = state.partition()
 
-    def forward(params: PyTree) -> tuple[Array, tuple[PyTree, Scalars]]:
-        model = eqx.combine(params, rest)
+    def forward(params: PyTree) -> tuple[Array, tuple[PyTree, PyTree, Scalars]]:
+        model = models.combine(params, rest, ties.places)
         loss, model_state, aux = task.forward(
             model, state.model_state, batch, loss_key, step=state.step, inference=False
         )
@@ -62,9 +84,12 @@ def step(
             raise ValueError(
                 f"The loss of {type(task).__name__} must be a scalar, got shape {jnp.shape(loss)}."
             )
-        return loss, (model_state, aux)
+        loss, aux = _as_real(loss, aux)
+        return loss, (models.read_changes(state.model, model), model_state, aux)
 
-    (loss, (model_state, aux)), grads = jax.value_and_grad(forward, has_aux=True)(params)
+    (loss, (changes, model_state, aux)), grads = jax.value_and_grad(forward, has_aux=True)(params)
+    # For a complex parameter JAX gives the conjugate of the direction uphill, which optax expects.
+    grads = jax.tree.map(jnp.conj, grads)
     updates, optimizer_state = optimizer.update(
         grads,
         state.optimizer_state,
@@ -73,10 +98,11 @@ def step(
         loss_fn=lambda params: forward(params)[0],
         key=optimizer_key,
         batch=batch,
-        **_predict(task, rest),
+        **_extra(task, rest, ties),
     )
-    model = eqx.apply_updates(state.model, updates)
-    return DescentState(model, model_state, optimizer_state, state.step + 1), loss, grads, aux
+    params, rest = models.partition(models.write_changes(state.model, changes), ties.places)
+    model = models.combine(eqx.apply_updates(params, updates), rest, ties.places)
+    return DescentState(model, model_state, optimizer_state, state.step + 1, ties), loss, grads, aux
 
 
 def score(
@@ -86,9 +112,9 @@ def score(
     batch_key, loss_key = jr.split(key)
     batch = task.batch(batch_key, split)
     loss, _, aux = task.forward(
-        state.model, state.model_state, batch, loss_key, step=state.step, inference=True
+        state.copy_model(), state.model_state, batch, loss_key, step=state.step, inference=True
     )
-    return loss, aux
+    return _as_real(loss, aux)
 
 
 def reports(optimizer: AbstractOptimizer, state: DescentState, aux: Scalars) -> Scalars:
@@ -97,24 +123,42 @@ def reports(optimizer: AbstractOptimizer, state: DescentState, aux: Scalars) -> 
     return {f"{by}/{name}": x for by, scalars in sources.items() for name, x in scalars.items()}
 
 
+def check_start(optimizer: AbstractOptimizer, tasks: AbstractTaskFamily, num_steps: int) -> None:
+    """Traces the start of a run, which raises if the optimizer lacks something, or is not pure."""
+
+    def draw_and_start() -> PyTree:
+        task = tasks.sample(jr.key(0))
+        return task, start(optimizer, task, num_steps, jr.key(0))
+
+    check_pure(f"{type(tasks).__name__}, or the optimizer that trains it,", draw_and_start)
+
+
 def find_layout(optimizer: AbstractOptimizer, task: AbstractTask, state: DescentState) -> Layout:
-    """Which leaves of `state` a loop over `step` has to carry."""
-    found, shared = [], array_ids((optimizer, task))
+    """Which leaves of `state` a loop over `step` has to carry. An impure step is refused."""
+    found, shared = [], array_ids((optimizer, task, models.constant_arrays(state.model)))
 
     def probe() -> None:
-        after = step(optimizer, task, jax.tree.map(lambda x: x, state), jr.key(0))[0]
-        found.append(Layout.of(state, after, shared))
+        found.append(Layout.of(state, shared, lambda x: step(optimizer, task, x, jr.key(0))[0]))
 
-    jax.eval_shape(probe)
+    check_pure(f"{type(task).__name__}, or the optimizer that trains it,", probe)
     return found[0]
 
 
-def _predict(task: AbstractTask, rest: PyTree) -> dict[str, Any]:
+def _as_real(loss: Array, aux: Scalars) -> tuple[Array, Scalars]:
+    metrics = {name: as_real(f"The metric {name!r}", value) for name, value in aux.items()}
+    return as_real("The task's loss", loss), metrics
+
+
+def _extra(task: AbstractTask, rest: PyTree, ties: _Ties) -> dict[str, Any]:
+    """What a task with `predict` tells an optimizer that models its curvature."""
+    if not task.has_predict():
+        return {}
     # A pytree and not a closure, so that an optimizer may keep it in its state.
-    return {"predict": eqx.Partial(_call_predict, task, rest)} if task.has_predict() else {}
+    extra: dict[str, Any] = {"predict": eqx.Partial(_call_predict, task, rest, ties)}
+    return extra if (l2 := find_l2(task)) is None else extra | {"l2": l2}
 
 
 def _call_predict(
-    task: AbstractTask, rest: PyTree, params: PyTree, batch: PyTree, key: PRNGKeyArray
+    task: AbstractTask, rest: PyTree, ties: _Ties, params: PyTree, batch: PyTree, key: PRNGKeyArray
 ) -> Any:
-    return task.predict(eqx.combine(params, rest), batch, key)
+    return task.predict(models.combine(params, rest, ties.places), batch, key)

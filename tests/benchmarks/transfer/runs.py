@@ -15,7 +15,7 @@ import numpy as np
 import optax
 
 import lopt
-from lopt.runs.baselines import BASELINES, Problem, warm_cosine
+from lopt.runs.baselines import BASELINES, warm_cosine
 from lopt.unrolls import descent
 
 SEEDS, TUNING_SEED = (0, 1, 2), 100
@@ -27,7 +27,7 @@ def _adam(num_steps, rate):
 
 
 def _muon(num_steps, rate):
-    return lopt.FromOptax(BASELINES["muon"].make(Problem(num_steps), rate))
+    return lopt.FromOptax(BASELINES["muon"].make(num_steps, rate))
 
 
 def _given(num_steps, optimizer):

@@ -5,11 +5,12 @@ from typing import Any, final
 import equinox as eqx
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, PRNGKeyArray, PyTree
+from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from lopt import features
 from lopt.optimizers.base import AbstractOptimizer
-from lopt.optimizers.learned.mlp import MLPState, check_scales, make_head, make_mlp
+from lopt.optimizers.learned.hyperparameters import Scalar
+from lopt.optimizers.learned.mlp import MLPState, make_head, make_mlp, scale_fields
 
 _DECAYS = (0.9, 0.99, 0.999)
 
@@ -43,25 +44,25 @@ class AdafactorMLPOptimizer(AbstractOptimizer):
     factored: features.FactoredMoments
     width: int = eqx.field(static=True)
     depth: int = eqx.field(static=True)
-    step_scale: float = eqx.field(static=True)
-    exp_scale: float = eqx.field(static=True)
+    step_scale: float | None = eqx.field(static=True)
+    exp_scale: float | None = eqx.field(static=True)
+    array_settings: dict[str, Float[Array, ""]]
 
     def __init__(
         self,
         width: int = 4,
         depth: int = 2,
-        step_scale: float = 1e-3,
-        exp_scale: float = 1e-3,
+        step_scale: Scalar = 1e-3,
+        exp_scale: Scalar = 1e-3,
         *,
         key: PRNGKeyArray,
     ):
-        check_scales(step_scale, exp_scale)
         self.mlp = make_mlp(39, width, depth, key)
         self.momenta = features.Momenta(_DECAYS, learned=True)
         self.second_moment = features.Momenta((0.999,), learned=True)
         self.factored = features.FactoredMoments(_DECAYS, learned=True)
         self.width, self.depth = width, depth
-        self.step_scale, self.exp_scale = step_scale, exp_scale
+        self.step_scale, self.exp_scale, self.array_settings = scale_fields(step_scale, exp_scale)
 
     def init(self, params: PyTree, **extra: Any) -> MLPState:
         def rule(param: Array) -> _Averages:
@@ -75,7 +76,7 @@ class AdafactorMLPOptimizer(AbstractOptimizer):
         self, grads: PyTree, state: MLPState, params: PyTree, **extra: Any
     ) -> tuple[PyTree, MLPState]:
         time = features.time_features(state.step)
-        head = make_head(self.step_scale, self.exp_scale)
+        head = make_head(self)
 
         def rule(grad: Array, averages: _Averages, param: Array) -> tuple[Array, _Averages]:
             momenta = self.momenta.update(averages.momenta, grad)

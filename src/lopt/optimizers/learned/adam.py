@@ -80,9 +80,21 @@ class LearnableAdam(AbstractOptimizer):
     def update(
         self, grads: PyTree, state: list[AdamMoments], params: PyTree, **extra: Any
     ) -> tuple[PyTree, list[AdamMoments]]:
-        return features.update_tensors(
-            lambda grad, moments, _: adam_update(self, grad, moments), grads, state, params
-        )
+        def rule(
+            grad: Array, both: tuple[AdamMoments, Array], _: Array
+        ) -> tuple[Array, AdamMoments]:
+            return adam_update(self, grad, *both)
+
+        stacks = features.stack(jax.tree.map(_size, grads), params)
+        # A lone tensor's state has no axis for its stack.
+        sizes = [stack if len(stack) > 1 else jnp.squeeze(stack, 0) for stack in stacks]
+        return features.update_tensors(rule, grads, list(zip(state, sizes, strict=True)), params)
+
+
+def _size(grad: Any) -> Any:
+    """What is squared for the second moment. As in optax, both parts of a complex one get |g|."""
+    is_complex = eqx.is_array_like(grad) and jnp.iscomplexobj(grad)
+    return jax.lax.complex(jnp.abs(grad), jnp.abs(grad)) if is_complex else grad
 
 
 def init_moments(param: Array) -> AdamMoments:
@@ -91,16 +103,16 @@ def init_moments(param: Array) -> AdamMoments:
 
 
 def adam_update(
-    adam: LearnableAdam, grad: Array, moments: AdamMoments
+    adam: LearnableAdam, grad: Array, moments: AdamMoments, size: Array
 ) -> tuple[Array, AdamMoments]:
-    """Adam's update of one tensor."""
+    """Adam's update of one tensor. The second moment averages the square of `size`."""
     # 1 - b, without the cancellation that would cost a decay near 1 most of its digits.
     weights = jax.nn.sigmoid(-jnp.stack([adam.logit_b1, adam.logit_b2]))
     masses = moments.masses + weights * (1 - moments.masses)
     shares = weights / masses
     moments = AdamMoments(
         moments.first + shares[0] * (grad - moments.first),
-        moments.second + shares[1] * (jnp.square(grad) - moments.second),
+        moments.second + shares[1] * (jnp.square(size) - moments.second),
         masses,
     )
     return -adam.rate * moments.first / (moments.root() + adam.eps), moments

@@ -91,7 +91,7 @@ class AdamController(AbstractOptimizer):
     ) -> tuple[Array, AdamMoments]:
         values, structure = jax.tree.flatten(self.base)
         adam = jax.tree.unflatten(structure, jnp.unstack(jnp.stack(values) + offsets))
-        return adam_update(adam, grad, moments)
+        return adam_update(adam, grad, moments, grad)
 
 
 def _describe(grad: Array, moments: AdamMoments, param: Array) -> Array:

@@ -8,8 +8,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from lopt import features
-from lopt.checks import check_count, check_positive
+from lopt.checks import check_count
 from lopt.optimizers.base import AbstractOptimizer
+from lopt.optimizers.learned.hyperparameters import Scalar, array_settings, setting, static_setting
 
 
 @final
@@ -30,14 +31,15 @@ class CoordinateRNN(AbstractOptimizer):
     cell: eqx.nn.GRUCell
     readout: Float[Array, " width"]
     width: int = eqx.field(static=True)
-    step_scale: float = eqx.field(static=True)
+    step_scale: float | None = eqx.field(static=True)
+    array_settings: dict[str, Float[Array, ""]]
 
-    def __init__(self, width: int = 16, step_scale: float = 1e-3, *, key: PRNGKeyArray):
+    def __init__(self, width: int = 16, step_scale: Scalar = 1e-3, *, key: PRNGKeyArray):
         check_count("width", width)
-        check_positive("step_scale", step_scale)
         self.cell = eqx.nn.GRUCell(2, width, dtype=jnp.float32, key=key)
         self.readout = jnp.zeros(width, jnp.float32)
-        self.width, self.step_scale = width, step_scale
+        self.width, self.step_scale = width, static_setting("step_scale", step_scale)
+        self.array_settings = array_settings(step_scale=step_scale)
 
     def init(self, params: PyTree, **extra: Any) -> list[Array]:
         return features.init_tensors(lambda p: jnp.zeros((self.width, p.size), p.dtype), params)
@@ -49,6 +51,6 @@ class CoordinateRNN(AbstractOptimizer):
             # Parameters go on the last axis, where the processor's vectors run.
             inputs = jnp.stack([jnp.log1p(jnp.abs(grad)), jnp.sign(grad)]).reshape(2, -1)
             hidden = jax.vmap(self.cell, in_axes=1, out_axes=1)(inputs, hidden)
-            return self.step_scale * (self.readout @ hidden).reshape(grad.shape), hidden
+            return setting(self, "step_scale") * (self.readout @ hidden).reshape(grad.shape), hidden
 
         return features.update_tensors(rule, grads, state, params)

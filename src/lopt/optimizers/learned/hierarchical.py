@@ -13,7 +13,8 @@ from lopt import features
 from lopt.checks import check_count
 from lopt.features.losses import LossHistory
 from lopt.optimizers.base import AbstractOptimizer, require, require_num_steps
-from lopt.optimizers.learned.mlp import check_scales, make_head, make_mlp
+from lopt.optimizers.learned.hyperparameters import Scalar
+from lopt.optimizers.learned.mlp import make_head, make_mlp, scale_fields
 from lopt.optimizers.learned.rows import append_to_rows, init_memories, join_rows, split_rows
 
 _MOMENTA = features.Momenta((0.5, 0.9, 0.99))
@@ -64,21 +65,21 @@ class HierarchicalOptimizer(AbstractOptimizer):
     summary: eqx.nn.Linear
     width: int = eqx.field(static=True)
     depth: int = eqx.field(static=True)
-    step_scale: float = eqx.field(static=True)
-    exp_scale: float = eqx.field(static=True)
+    step_scale: float | None = eqx.field(static=True)
+    exp_scale: float | None = eqx.field(static=True)
+    array_settings: dict[str, Float[Array, ""]]
     lstm_width: int = eqx.field(static=True)
 
     def __init__(
         self,
         width: int = 16,
         depth: int = 2,
-        step_scale: float = 1e-3,
-        exp_scale: float = 1e-3,
+        step_scale: Scalar = 1e-3,
+        exp_scale: Scalar = 1e-3,
         *,
         lstm_width: int = 32,
         key: PRNGKeyArray,
     ):
-        check_scales(step_scale, exp_scale)
         check_count("lstm_width", lstm_width)
         mlp_key, lstm_key, summary_key = jr.split(key, 3)
         in_size = _NUM_STATISTICS + _LOSSES.size + _NUM_PROGRESS_FEATURES + _SUMMARY_SIZE
@@ -88,7 +89,7 @@ class HierarchicalOptimizer(AbstractOptimizer):
             _NUM_STATISTICS + lstm_width, _SUMMARY_SIZE, dtype=jnp.float32, key=summary_key
         )
         self.width, self.depth, self.lstm_width = width, depth, lstm_width
-        self.step_scale, self.exp_scale = step_scale, exp_scale
+        self.step_scale, self.exp_scale, self.array_settings = scale_fields(step_scale, exp_scale)
 
     def init(self, params: PyTree, **extra: Any) -> HierarchicalState:
         return HierarchicalState(
@@ -123,7 +124,7 @@ class HierarchicalOptimizer(AbstractOptimizer):
         return jnp.sum(jnp.tanh(summaries), axis=0) / max(1, len(rows))
 
     def _update_tensor(self, grad: Array, averages: _Averages, param: Array, order: Array) -> Array:
-        head, scale = make_head(self.step_scale, self.exp_scale), jnp.exp(order[0])
+        head, scale = make_head(self), jnp.exp(order[0])
         return features.per_parameter(
             self.mlp,
             _features,

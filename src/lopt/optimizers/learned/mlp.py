@@ -5,11 +5,12 @@ from typing import Any, final
 
 import equinox as eqx
 import jax.numpy as jnp
-from jaxtyping import Array, Int, PRNGKeyArray, PyTree
+from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
 from lopt import features
-from lopt.checks import check_count, check_depth, check_positive
+from lopt.checks import check_count, check_depth
 from lopt.optimizers.base import AbstractOptimizer
+from lopt.optimizers.learned.hyperparameters import Scalar, array_settings, setting, static_setting
 
 _MOMENTA = features.Momenta((0.1, 0.5, 0.9, 0.99, 0.999, 0.9999))
 
@@ -40,22 +41,22 @@ class MLPOptimizer(AbstractOptimizer):
     mlp: eqx.nn.MLP
     width: int = eqx.field(static=True)
     depth: int = eqx.field(static=True)
-    step_scale: float = eqx.field(static=True)
-    exp_scale: float = eqx.field(static=True)
+    step_scale: float | None = eqx.field(static=True)
+    exp_scale: float | None = eqx.field(static=True)
+    array_settings: dict[str, Float[Array, ""]]
 
     def __init__(
         self,
         width: int = 32,
         depth: int = 2,
-        step_scale: float = 1e-3,
-        exp_scale: float = 1e-3,
+        step_scale: Scalar = 1e-3,
+        exp_scale: Scalar = 1e-3,
         *,
         key: PRNGKeyArray,
     ):
-        check_scales(step_scale, exp_scale)
         self.mlp = make_mlp(19, width, depth, key)
         self.width, self.depth = width, depth
-        self.step_scale, self.exp_scale = step_scale, exp_scale
+        self.step_scale, self.exp_scale, self.array_settings = scale_fields(step_scale, exp_scale)
 
     def init(self, params: PyTree, **extra: Any) -> MLPState:
         return MLPState(jnp.zeros((), jnp.int32), features.init_tensors(_MOMENTA.init, params))
@@ -64,7 +65,7 @@ class MLPOptimizer(AbstractOptimizer):
         self, grads: PyTree, state: MLPState, params: PyTree, **extra: Any
     ) -> tuple[PyTree, MLPState]:
         time = features.time_features(state.step)
-        head = make_head(self.step_scale, self.exp_scale)
+        head = make_head(self)
 
         def rule(grad: Array, momenta: Array, param: Array) -> tuple[Array, Array]:
             momenta = _MOMENTA.update(momenta, grad)
@@ -84,12 +85,16 @@ def make_mlp(in_size: int, width: int, depth: int, key: PRNGKeyArray) -> eqx.nn.
     return eqx.nn.MLP(in_size, 2, width, depth, dtype=jnp.float32, key=key)
 
 
-def make_head(step_scale: float, exp_scale: float) -> Callable[[Array], Array]:
-    """The map from a direction and a log magnitude to an update."""
+def make_head(optimizer: AbstractOptimizer) -> Callable[[Array], Array]:
+    """The map from a direction and a log magnitude to an update, by an optimizer's two scales."""
+    step_scale, exp_scale = setting(optimizer, "step_scale"), setting(optimizer, "exp_scale")
     return lambda outputs: -step_scale * outputs[0] * jnp.exp(exp_scale * outputs[1])
 
 
-def check_scales(step_scale: float, exp_scale: float) -> None:
-    """Refuses scales that `make_head` cannot use."""
-    check_positive("step_scale", step_scale)
-    check_positive("exp_scale", exp_scale, or_zero=True)
+def scale_fields(step_scale: Scalar, exp_scale: Scalar) -> tuple[Any, Any, dict[str, Array]]:
+    """The fields `step_scale`, `exp_scale` and `array_settings`, checked."""
+    return (
+        static_setting("step_scale", step_scale),
+        static_setting("exp_scale", exp_scale, or_zero=True),
+        array_settings(step_scale=step_scale, exp_scale=exp_scale),
+    )

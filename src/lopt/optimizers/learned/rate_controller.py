@@ -7,9 +7,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from lopt import features
-from lopt.checks import check_positive
 from lopt.features.losses import scalar_loss
 from lopt.optimizers.base import AbstractOptimizer, require
+from lopt.optimizers.learned.hyperparameters import Scalar, array_settings, setting, static_setting
 from lopt.optimizers.learned.sgd import sgd_updates
 
 
@@ -36,15 +36,16 @@ class RateController(AbstractOptimizer):
 
     lstm: features.LSTM
     width: int = eqx.field(static=True)
-    rate: float = eqx.field(static=True)
+    rate: float | None = eqx.field(static=True)
+    array_settings: dict[str, Float[Array, ""]]
 
-    def __init__(self, width: int = 128, rate: float = 0.01, *, key: PRNGKeyArray):
-        check_positive("rate", rate)
+    def __init__(self, width: int = 128, rate: Scalar = 0.01, *, key: PRNGKeyArray):
         self.lstm = features.LSTM(1, 1, width, readout_scale=0.1, key=key)
-        self.width, self.rate = width, rate
+        self.width, self.rate = width, static_setting("rate", rate)
+        self.array_settings = array_settings(rate=rate)
 
     def init(self, params: PyTree, **extra: Any) -> RateControllerState:
-        return RateControllerState(self.lstm.init(), jnp.asarray(self.rate, jnp.float32))
+        return RateControllerState(self.lstm.init(), jnp.array(setting(self, "rate"), jnp.float32))
 
     def update(
         self, grads: PyTree, state: RateControllerState, params: PyTree, **extra: Any
@@ -52,7 +53,7 @@ class RateController(AbstractOptimizer):
         loss = scalar_loss(require(self, extra, "loss"))
         reading = jnp.arcsinh(jnp.where(jnp.isfinite(loss), loss, 0))
         output, memory = self.lstm.update(state.memory, reading[None])
-        rate = self.rate * jnp.exp(output[0])
+        rate = setting(self, "rate") * jnp.exp(output[0])
         return sgd_updates(grads, params, rate), RateControllerState(memory, rate)
 
     def metrics(self, state: RateControllerState) -> dict[str, Array]:

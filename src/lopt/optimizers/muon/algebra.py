@@ -49,14 +49,12 @@ def orthogonalise(matrix: Matrix) -> Matrix:
         return lax.fori_loop(0, _NUM_STEPS, lambda _, x: quintic(x @ x.T) @ x, matrix)
 
     # The same steps, taken on the small Gram matrix, touch a long matrix twice and not ten times.
-    # Its rounding errors grow with each step, so an accelerator must keep full precision.
     def step(_: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
         product, gram = carry
         factor = quintic(gram)
         return factor @ product, factor @ gram @ factor
 
-    with jax.default_matmul_precision("highest"):
-        return lax.fori_loop(0, _NUM_STEPS, step, (identity, matrix @ matrix.T))[0] @ matrix
+    return lax.fori_loop(0, _NUM_STEPS, step, (identity, matrix @ matrix.T))[0] @ matrix
 
 
 def concentration(unit: Matrix) -> Float[Array, ""]:

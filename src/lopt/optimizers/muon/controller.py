@@ -4,12 +4,13 @@ import math
 from typing import Any, final
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PyTree
 
 from lopt import features
-from lopt.checks import check_positive
 from lopt.optimizers.base import AbstractOptimizer, require_num_steps
+from lopt.optimizers.learned.hyperparameters import Scalar, array_settings, setting, static_setting
 from lopt.optimizers.muon import rule
 from lopt.optimizers.muon.algebra import Matrix, rms
 from lopt.optimizers.muon.rule import Knobs, RuleState
@@ -62,14 +63,15 @@ class MuonController(AbstractOptimizer):
     """
 
     weights: Float[Array, "6 12"]
-    step_scale: float = eqx.field(static=True)
-    weight_decay: float = eqx.field(static=True)
+    step_scale: float | None = eqx.field(static=True)
+    weight_decay: float | None = eqx.field(static=True)
+    array_settings: dict[str, Float[Array, ""]]
 
-    def __init__(self, *, step_scale: float | int = 1.0, weight_decay: float | int = 0.0):
-        check_positive("step_scale", step_scale)
-        check_positive("weight_decay", weight_decay, or_zero=True)
+    def __init__(self, *, step_scale: Scalar = 1.0, weight_decay: Scalar = 0.0):
         self.weights = jnp.zeros((len(Knobs._fields), len(INPUTS)), jnp.float32)
-        self.step_scale, self.weight_decay = float(step_scale), float(weight_decay)
+        self.step_scale = static_setting("step_scale", step_scale)
+        self.weight_decay = static_setting("weight_decay", weight_decay, or_zero=True)
+        self.array_settings = array_settings(step_scale=step_scale, weight_decay=weight_decay)
 
     def init(self, params: PyTree, **extra: Any) -> MuonControllerState:
         num_steps = require_num_steps(self, extra).astype(jnp.float32)
@@ -85,14 +87,14 @@ class MuonController(AbstractOptimizer):
     ) -> tuple[PyTree, MuonControllerState]:
         step = state.step.astype(jnp.float32)
         left = jnp.maximum(state.num_steps - step, 1) / state.num_steps
-        schedule = self.step_scale * jnp.minimum((step + 1) / 5, 1) * left
+        schedule = setting(self, "step_scale") * jnp.minimum((step + 1) / 5, 1) * left
 
         def update_matrix(grad: Matrix, kept: RuleState, param: Matrix) -> tuple[Matrix, RuleState]:
             scale = rms(param) + 0.01
             knobs = self._knobs(_inputs(param.shape, scale, kept, 1 - left, state.num_steps))
             uphill, kept = rule.direction(grad, kept, knobs)
-            if self.weight_decay:
-                uphill += self.weight_decay * param
+            if self.weight_decay != 0:
+                uphill += setting(self, "weight_decay") * param
             return -0.02 * jnp.sqrt(0.1 * scale) * schedule * jnp.exp(knobs.rate) * uphill, kept
 
         def update_tensor(grad: Array, kept: RuleState, param: Array) -> tuple[Array, RuleState]:
@@ -101,7 +103,10 @@ class MuonController(AbstractOptimizer):
             update, kept = features.map_stacks(update_matrix, *stacks)[0]
             return update.reshape(param.shape), kept
 
-        updates, tensors = features.update_tensors(update_tensor, grads, state.tensors, params)
+        # An accelerator rounds a product's inputs by default. Newton-Schulz steps and the whitening
+        # factors feed each product into the next, so those errors would grow.
+        with jax.default_matmul_precision("highest"):
+            updates, tensors = features.update_tensors(update_tensor, grads, state.tensors, params)
         return updates, MuonControllerState(state.step + 1, state.num_steps, tensors)
 
     def _knobs(self, inputs: Float[Array, "12"]) -> Knobs:

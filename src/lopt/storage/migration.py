@@ -1,0 +1,93 @@
+"""Opens the states of training that were saved in version 1 of the format.
+
+Nearly all of them fit as they are. The exceptions are runs whose inner state was then carried
+wrongly: a leaf that first changes after the first step was left out, and the statistics of a Flax
+NNX model were given to the optimizer as if they were parameters.
+"""
+
+import io
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import PyTree
+
+from lopt.estimators.base import ProblemsState
+from lopt.storage.description import Leaf, leaf_difference, list_leaves
+from lopt.storage.leaves import encode_leaves, read_array
+from lopt.storage.manifest import Manifest
+from lopt.training.fitter import FitterState
+
+
+class _Repair(NamedTuple):
+    """The paths of the file's leaves to drop, arrays to add by path, and what that means."""
+
+    dropped: set[str]
+    added: dict[str, Any]
+    consequence: str
+
+
+def migrate(
+    path: Path,
+    data: bytes,
+    manifest: Manifest,
+    like: PyTree,
+    start: Callable[[], PyTree],
+    warn: Callable[[str], None],
+) -> bytes | None:
+    """The file's leaves as `like` lays them out; `None` if no migration is needed, or would help.
+
+    `like` may hold shapes in place of arrays. `start()` gives it as it is before the first step.
+    """
+    wanted = list_leaves(like)
+    if manifest.version > 1 or not leaf_difference(manifest.leaves, wanted):
+        return None
+    if isinstance(like, FitterState):
+        repair = _complete_fit(manifest.leaves, start())
+    else:
+        repair = _restart_episodes(manifest.leaves, like)
+    kept = [leaf for leaf in manifest.leaves if leaf.path not in repair.dropped]
+    if leaf_difference(kept, [leaf for leaf in wanted if leaf.path not in repair.added]):
+        return None
+    file = io.BytesIO(data)
+    arrays = {leaf.path: read_array(path, file, leaf) for leaf in manifest.leaves} | repair.added
+    warn(
+        f"{path} is from a release of lopt that did not carry this run's inner state rightly, or "
+        f"else the run's code has changed. {repair.consequence}"
+    )
+    return encode_leaves([arrays[leaf.path] for leaf in wanted])
+
+
+def _restart_episodes(saved: Sequence[Leaf], like: PyTree) -> _Repair:
+    """A problem that is all zeros has no episode under way, and so starts one at its next step."""
+    dropped, added = set(), {}
+    nodes = jax.tree.leaves_with_path(like, is_leaf=lambda node: isinstance(node, ProblemsState))
+    for where in (path for path, node in nodes if isinstance(node, ProblemsState)):
+        prefix = f"{jax.tree_util.keystr(where)}.problems"
+        old, new = (
+            [x for x in xs if x.path.startswith(prefix)] for xs in (saved, list_leaves(like))
+        )
+        same_number_of_problems = {x.shape[0] for x in old} == {x.shape[0] for x in new}
+        if same_number_of_problems and leaf_difference(old, new):
+            dropped |= {leaf.path for leaf in old}
+            added |= {leaf.path: np.zeros(leaf.shape, jax.numpy.dtype(leaf.dtype)) for leaf in new}
+    return _Repair(dropped, added, "All that was learned is kept; the episodes under way restart.")
+
+
+def _complete_fit(saved: Sequence[Leaf], first: FitterState) -> _Repair:
+    """The leaves that were left out come last, and had been held at their first values."""
+    old, new = (
+        [x for x in xs if x.path.startswith(".descent")] for xs in (saved, list_leaves(first))
+    )
+    count, consequence = len(old), "It carries on with all of its state."
+    if leaf_difference(old, new[:count]):
+        count, consequence = (
+            first.num_model_arrays,
+            "The model is kept; the optimizer starts again.",
+        )
+    added = {
+        leaf.path: array for leaf, array in zip(new[count:], first.descent[count:], strict=True)
+    }
+    return _Repair({leaf.path for leaf in old[count:]}, added, consequence)

@@ -1,0 +1,158 @@
+"""Which of a model's arrays are trained, and how a model that changes itself is applied.
+
+Most models are plain pytrees: their floating-point arrays are the parameters, and applying one
+changes nothing. A Flax NNX module differs in three ways, all of which are handled here.
+
+- Only its `nnx.Param`s are parameters. BatchNorm's statistics are floating-point too.
+- Applying it updates those statistics, and advances its random streams, in place.
+- Two attributes may hold one variable, which flattening would turn into two.
+
+Flax is never imported: if a model is one of its modules, the user has imported it already.
+"""
+
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import equinox as eqx
+import jax
+from jax.core import Tracer
+from jaxtyping import Array, PyTree
+
+Ties = tuple[tuple[int, int], ...]
+"""For each NNX variable that occurs again, its place among the variables and its first place."""
+
+
+def expose_arrays(model: PyTree) -> None:
+    """Makes leaves of the arrays that NNX modules hold outside variables, such as a table of sines.
+
+    Flax takes them for static when they are made under `jit`, and a loop could not carry them.
+    """
+    for module in _modules(model):
+        for name, value in list(vars(module).items()):
+            if any(isinstance(x, Tracer) for x in jax.tree.leaves(value, _is_nnx)):
+                setattr(module, name, sys.modules["flax.nnx"].data(value))
+
+
+def constant_arrays(model: PyTree) -> list[Array]:
+    """The arrays that NNX modules hold outside variables."""
+    modules = filter(_is_module, jax.tree.leaves(model, _is_nnx))
+    return [
+        x for module in modules for x in jax.tree.leaves(module, _is_variable) if eqx.is_array(x)
+    ]
+
+
+def find_ties(model: PyTree) -> Ties:
+    """The variables that a model shares, as its constructor left it."""
+    first_places: dict[int, int] = {}
+    return tuple(
+        (place, first)
+        for place, node in enumerate(jax.tree.leaves(model, _is_variable))
+        if _is_variable(node) and (first := first_places.setdefault(id(node), place)) != place
+    )
+
+
+def partition(model: PyTree, ties: Ties) -> tuple[PyTree, PyTree]:
+    """The parameters, with a shared one only in its first place, and all the rest."""
+    marks, structure = jax.tree.flatten(_mark_parameters(model), _is_variable)
+    for place, _ in ties:
+        marks[place] = jax.tree.map(lambda _: False, marks[place])
+    return eqx.partition(model, structure.unflatten(marks))
+
+
+def combine(params: PyTree, rest: PyTree, ties: Ties) -> PyTree:
+    """Undoes `partition`. The variables are new ones, which the current trace may change."""
+    model = eqx.combine(params, rest)
+    if not ties:
+        return model
+    nodes, structure = jax.tree.flatten(model, _is_variable)
+    for place, first in ties:
+        nodes[place] = nodes[first]
+    return structure.unflatten(nodes)
+
+
+def read_changes(before: PyTree, applied: PyTree) -> list[Array] | None:
+    """The arrays of `applied`, a copy of `before` that has been called; `None` if it cannot change.
+
+    Whatever the call added to the model, as `sow` does, is left out.
+    """
+    if not any(_is_module(x) or _is_variable(x) for x in jax.tree.leaves(before, _is_nnx)):
+        return None
+    now = dict(jax.tree.leaves_with_path(applied))
+    leaves = jax.tree.leaves_with_path(before)
+    return [now.get(path, leaf) for path, leaf in leaves if eqx.is_array(leaf)]
+
+
+def write_changes(model: PyTree, changes: list[Array] | None) -> PyTree:
+    """`model`, with the arrays that `read_changes` found."""
+    if changes is None:
+        return model
+    arrays = iter(changes)
+    return jax.tree.map(lambda leaf: next(arrays) if eqx.is_array(leaf) else leaf, model)
+
+
+def map_parameters(function: Callable[[Array], Array], model: PyTree) -> PyTree:
+    """Maps a model's parameters, once each. The result shares its other variables with `model`."""
+    mapped: dict[int, Any] = {}
+
+    def is_node(node: Any) -> bool:
+        return _is_variable(node) or isinstance(node, eqx.nn.StateIndex)
+
+    def map_node(node: Any, marks: Any) -> Any:
+        if isinstance(node, eqx.nn.StateIndex) or not any(jax.tree.leaves(marks)):
+            return node
+        if not _is_variable(node) or id(node) not in mapped:
+            mapped[id(node)] = jax.tree.map(function, node)
+        return mapped[id(node)]
+
+    return jax.tree.map(map_node, model, _mark_parameters(model), is_leaf=is_node)
+
+
+def for_inference(model: PyTree) -> PyTree:
+    """A copy of a model with dropout off, and with NNX's BatchNorm on its running statistics."""
+
+    def is_dropout(node: Any) -> bool:
+        return isinstance(node, eqx.nn.Dropout)
+
+    def convert(node: Any) -> Any:
+        if _is_module(node):
+            node = sys.modules["flax.nnx"].clone(node)
+            node.eval()
+        return eqx.nn.inference_mode(node) if is_dropout(node) else node
+
+    return jax.tree.map(convert, model, is_leaf=lambda node: _is_module(node) or is_dropout(node))
+
+
+def _modules(node: PyTree) -> Iterator[Any]:
+    if _is_module(node):
+        yield node
+    for child in jax.tree.leaves(node, lambda child: child is not node and _is_nnx(child)):
+        if _is_module(child):
+            yield from _modules(child)
+
+
+def _mark_parameters(model: PyTree) -> PyTree:
+    """`model` with a flag in place of each leaf."""
+
+    def mark_in_module(node: Any) -> Any:
+        trained = isinstance(node, sys.modules["flax.nnx"].Param)
+        return jax.tree.map(lambda leaf: trained and eqx.is_inexact_array(leaf), node)
+
+    def mark(node: Any) -> Any:
+        if _is_nnx(node):
+            return jax.tree.map(mark_in_module, node, is_leaf=_is_variable)
+        return eqx.is_inexact_array(node)
+
+    return jax.tree.map(mark, model, is_leaf=_is_nnx)
+
+
+def _is_module(node: Any) -> bool:
+    return isinstance(node, getattr(sys.modules.get("flax.nnx"), "Module", ()))
+
+
+def _is_variable(node: Any) -> bool:
+    return isinstance(node, getattr(sys.modules.get("flax.nnx"), "Variable", ()))
+
+
+def _is_nnx(node: Any) -> bool:
+    return _is_module(node) or _is_variable(node)

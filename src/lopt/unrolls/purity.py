@@ -1,0 +1,79 @@
+"""Notices code that draws from Python's or NumPy's state, which compiling would freeze."""
+
+from collections.abc import Callable, Iterator
+from itertools import zip_longest
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.random as jr
+import numpy as np
+from jax.core import Tracer
+from jax.extend.core import Literal
+
+from lopt.trees import is_key
+
+HOST_DATA_ADVICE = (
+    "Draw from the `key` instead: keep data in a field and sample it, as `Dataset.sample` does, or "
+    "read the rows that the key chooses with `jax.pure_callback(..., vmap_method='sequential')`."
+)
+
+
+def check_pure(name: str, function: Callable[[], object]) -> None:
+    """Traces `function` twice, and raises if that gives two different programs.
+
+    A compiled loop traces its body once. Whatever the body takes from an iterator, from NumPy's
+    generator or from a counter becomes a constant, so that every step would see the same batch.
+    This cannot see a source whose first two values are equal, or one inside a user's own `jit`.
+
+    `function` may return anything. `name` says whose code it runs.
+    """
+
+    def trace() -> Iterator[Any]:
+        def arrays() -> list[Any]:
+            return [leaf for leaf in jax.tree.leaves(function()) if _is_numeric(leaf)]
+
+        # A function that JAX has not seen, or it would answer from its cache.
+        return _describe(jax.make_jaxpr(arrays)())
+
+    if not all(_same(*pair) for pair in zip_longest(trace(), trace())):
+        raise ValueError(
+            f"{name} is not pure: called twice with the same key, it computed different things. "
+            "It may use `next(iterator)`, NumPy's or Python's random numbers, or a counter. These "
+            "run only once, when the step is compiled, so every step would get the same values. "
+            + HOST_DATA_ADVICE
+        )
+
+
+def _is_numeric(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array | float) or (
+        eqx.is_array(leaf) and leaf.dtype.kind in "biufc"
+    )
+
+
+def _describe(node: Any) -> Iterator[Any]:
+    """The operations of a jaxpr, their plain settings and its constants, in order."""
+    if hasattr(node, "consts"):
+        yield from node.consts
+    if hasattr(node, "eqns"):
+        for equation in node.eqns:
+            yield equation.primitive.name
+            yield from _describe([*equation.invars, *equation.params.values()])
+        yield from _describe(list(getattr(node, "jaxpr", node).outvars))
+    elif isinstance(node, Literal):
+        yield node.val
+    elif isinstance(node, tuple | list):
+        for item in node:
+            yield from _describe(item)
+    elif isinstance(node, int | float):
+        yield node
+
+
+def _same(first: Any, second: Any) -> bool:
+    if first is second:
+        return True
+    if any(x is None or isinstance(x, Tracer) for x in (first, second)):
+        return False
+    with jax.ensure_compile_time_eval():
+        first, second = (np.asarray(jr.key_data(x) if is_key(x) else x) for x in (first, second))
+    return first.shape == second.shape and first.tobytes() == second.tobytes()

@@ -1,0 +1,77 @@
+"""States that a release saved in the middle of training load, and carry on."""
+
+import json
+import warnings
+
+import jax
+import jax.random as jr
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import lopt
+from tests.fixtures.states import RUNS, advance
+from tests.fixtures.stored import FIXTURES, VERSIONS
+
+pytestmark = pytest.mark.usefixtures("standard_promotion")
+
+
+def resume(version, name):
+    """The trainer, its loaded state, the file's arrays by path, and the losses that came next."""
+    path, (trainer, meta) = FIXTURES / f"v{version}/states/{name}.eqx", RUNS[name]()
+    manifest = json.loads(path.with_suffix(".json").read_text())
+    with path.open("rb") as file:
+        arrays = {leaf["path"]: np.load(file) for leaf in manifest["leaves"]}
+    state = lopt.load(path, like=trainer.init(meta, jr.key(0)))
+    return trainer, state, arrays, manifest["notes"]["losses"]
+
+
+@pytest.mark.parametrize("name", ["trainer", "pretrained", "kfac", "flax-trainer"])
+def test_a_state_gives_the_losses_that_the_release_went_on_to(name):
+    for version in VERSIONS:
+        with warnings.catch_warnings():
+            warnings.simplefilter("error", UserWarning)
+            trainer, state, _, losses = resume(version, name)
+        assert_allclose(advance(trainer, state, 2)[1], losses, rtol=1e-3)
+
+
+@pytest.mark.parametrize("name", ["delayed-trainer", "batch-norm-trainer"])
+def test_meta_training_that_was_carried_wrongly_keeps_all_that_it_learned(name):
+    with pytest.warns(UserWarning, match="episodes under way restart"):
+        trainer, state, saved, _ = resume(1, name)
+    for path, leaf in jax.tree.leaves_with_path(state):
+        if ".problems" not in (path := jax.tree_util.keystr(path)):
+            assert_array_equal(leaf, saved[path])
+    state, metrics = trainer.step(state)
+    assert (state.step, metrics["weight"]) == (4, 2)
+
+
+def test_a_fit_gains_the_leaves_that_were_left_out():
+    with pytest.warns(UserWarning, match="carries on with all of its state"):
+        trainer, state, _, losses = resume(1, "delayed-fit")
+    # The release had held the end of the line at 1. The next update still reads that.
+    assert_allclose(advance(trainer, state, 2)[1], losses, rtol=1e-4)
+
+
+def test_a_fit_whose_statistics_were_trained_keeps_its_model():
+    with pytest.warns(UserWarning, match="The model is kept"):
+        trainer, state, _, losses = resume(1, "batch-norm-fit")
+    assert_allclose(advance(trainer, state, 1)[1], losses[0], rtol=1e-4)
+
+
+def test_a_state_of_another_run_is_still_refused():
+    trainer, _ = RUNS["trainer"]()
+    like = trainer.init(lopt.LearnableMomentum(), jr.key(0))
+    with pytest.raises(ValueError, match="does not fit the template"):
+        lopt.load(FIXTURES / "v1/states/trainer.eqx", like=like)
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+def test_a_key_loads_with_its_generator(version):
+    path, saved = FIXTURES / f"v{version}/states/key.eqx", jr.key(1, impl="rbg")
+    [key] = lopt.load(path, like=[jr.key(0, impl="rbg")])
+    assert key.dtype == saved.dtype
+    assert_array_equal(jr.key_data(key), jr.key_data(saved))
+    if version > 1:
+        with pytest.raises(ValueError, match=r"key<rbg>.* where the template has .*key<urbg>"):
+            lopt.load(path, like=[jr.key(0, impl="unsafe_rbg")])
