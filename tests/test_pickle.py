@@ -48,7 +48,7 @@ def one_of_each():
             lopt.kfac.Diagonal(),
             lopt.kfac.Generic(),
             lopt.kfac.Kronecker(),
-            lopt.kfac.Tokens(x.astype(int), 3),
+            lopt.kfac.Tokens(jnp.zeros((1, 2), int), 3, x.dtype),
         ),
         *(lopt.Normal(x, x), lopt.Bernoulli(x, x), lopt.Categorical(x, x)),
         *(features.Momenta([0.5]), features.FactoredMoments([0.5]), features.LossFeatures()),

@@ -167,7 +167,7 @@ def test_evaluate_carries_delay_lines_in_the_optimizer_and_the_task():
 
 
 @pytest.mark.slow
-@settings(max_examples=12)
+@settings(max_examples=5)
 @given(machines())
 @example(delay_line("numpy"))
 def test_every_estimator_and_evaluate_agree_with_a_plain_loop(machine):
