@@ -20,12 +20,14 @@ from tests.datasets.fashion import fashion_mnist_folder
 
 
 def write_tables(folder):
-    """The same 20,000 rows of 41 numbers, as plain CSV and with decimal commas."""
+    """The same 20,000 rows of 41 numbers, as plain CSV, with decimal commas, and with labels."""
     rng = np.random.default_rng(0)
     plain, european = folder / "plain.csv", folder / "european.csv"
     np.savetxt(plain, rng.normal(size=(20_000, 41)), "%.6f", ",")
     european.write_text(plain.read_text().replace(",", ";").replace(".", ","))
-    return plain, european
+    labelled = folder / "labelled.csv"
+    labelled.write_text(plain.read_text().replace("\n", ",cat\n"))
+    return plain, european, labelled
 
 
 def main(folder):

@@ -1,5 +1,7 @@
+import ast
 import inspect
 import io
+import re
 
 import numpy as np
 
@@ -8,6 +10,13 @@ def assert_same(actual, expected):
     assert (actual.sizes, actual.classes) == (expected.sizes, expected.classes)
     np.testing.assert_array_equal(actual.x, expected.x, strict=True)
     np.testing.assert_array_equal(actual.y, expected.y, strict=True)
+
+
+def advised(error):
+    """Each set of options that an error's message offers, such as `{"header": True}`."""
+    offers = re.findall(r"`(\w+=[^`]+)`", str(error))
+    calls = [ast.parse(f"f({offer})", mode="eval").body for offer in offers]
+    return [{word.arg: ast.literal_eval(word.value) for word in call.keywords} for call in calls]
 
 
 def unchecked(function):

@@ -1,13 +1,15 @@
 import types
 
 import jax.numpy as jnp
+import jax.random as jr
 import numpy as np
 import psutil
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lopt.datasets import from_arrays
+from lopt.datasets import Dataset, from_arrays
+from lopt.tasks import CharGRU
 from tests.datasets.helpers import assert_same
 
 X = np.arange(20.0).reshape(10, 2)
@@ -71,6 +73,67 @@ def test_standardising_uses_the_training_split_alone():
     expected = (column - column[:40].mean()) / column[:40].std()
     np.testing.assert_allclose(data.x, np.column_stack([expected, np.zeros(50)]), atol=1e-5)
     np.testing.assert_allclose(data.y, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "times",
+    [1_700_000_000 + np.arange(50), 1.7e9 + np.arange(50) / 8, 17 * 10**17 + 2**20 * np.arange(50)],
+)
+def test_timestamps_are_standardised_before_they_are_rounded(times):
+    x, steps = np.column_stack([times, np.full(50, times[7])]), np.arange(50)
+    data = from_arrays(x, times, kind="values", standardise=True)
+    order = np.asarray(from_arrays(steps).x)
+    expected = (order - order[:40].mean()) / order[:40].std()
+    np.testing.assert_allclose(data.x, np.column_stack([expected, np.zeros(50)]), atol=1e-5)
+    np.testing.assert_allclose(data.y, expected, atol=1e-5)
+    with pytest.warns(UserWarning, match="Column 0 of `x` varies too little"):
+        from_arrays(x)
+
+
+@pytest.mark.filterwarnings("error")
+def test_other_columns_are_rounded_first_so_that_stored_runs_know_their_data():
+    noise = np.random.default_rng(0).normal(size=50)
+    x = np.column_stack([noise, 1.7e9 + 1e7 * noise, 10**6 + np.arange(50), 0.3 + 1e-16 * noise])
+    rounded = np.asarray(from_arrays(x).x)
+    mean, deviation = rounded[:40].mean(0, float), [*rounded[:40, :3].std(0, float), 1]
+    expected = ((rounded - mean) / deviation).astype(np.float32)
+    np.testing.assert_array_equal(from_arrays(x, standardise=True).x, expected)
+
+
+TOKENS = np.random.default_rng(0).choice(np.array([5, 700, 42, 50000], np.uint16), 200)
+WINDOWS = np.lib.stride_tricks.sliding_window_view(TOKENS, 5)
+
+
+@pytest.mark.parametrize(("x", "y"), [(TOKENS[:-1], TOKENS[1:]), (WINDOWS[:, :-1], WINDOWS[:, -1])])
+def test_token_ids_are_refused_unless_they_are_called_classes(x, y):
+    with pytest.raises(ValueError, match="token ids"):
+        from_arrays(x, y)
+    assert from_arrays(x, y, kind="classes").classes == ("5", "42", "700", "50000")
+
+
+def test_token_ids_keep_their_order_in_a_data_set_made_as_advised():
+    x, y = jnp.asarray(TOKENS[:-1]), jnp.asarray(TOKENS[1:])
+    data = Dataset(x, y, (199, 0, 0), tuple(map(str, range(50001))))
+    inputs, targets = CharGRU(data, length=6).batch(jr.key(0), "train")
+    np.testing.assert_array_equal(inputs[:, 1:], targets[:, :-1])
+
+
+@pytest.mark.parametrize(
+    ("x", "y"),
+    [(WINDOWS[::5, :-1], WINDOWS[::5, -1]), (np.arange(50) % 5 + 1, np.arange(1, 51) % 5 + 1)],
+)
+def test_what_may_be_token_ids_is_warned_of(x, y):
+    with pytest.warns(UserWarning, match="token ids"):
+        from_arrays(x, y)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("labels", [range(1, 11), range(10), [-1, 1], [2, 4], [10, 20, 30]])
+@pytest.mark.parametrize("inputs", [range(1, 11), range(256), [-1, 1]])
+def test_ordinary_labels_are_not_taken_for_token_ids(inputs, labels):
+    rng = np.random.default_rng(0)
+    data = from_arrays(rng.choice(inputs, (200, 3)), rng.choice(labels, 200))
+    assert data.classes == tuple(map(str, labels))
 
 
 def test_double_precision_is_kept_when_it_is_on(x64):

@@ -1,4 +1,5 @@
 import gzip
+import io
 import re
 import types
 import unicodedata
@@ -8,7 +9,7 @@ import psutil
 import pytest
 
 from lopt.datasets import from_arrays
-from tests.datasets.helpers import assert_same
+from tests.datasets.helpers import advised, assert_same
 
 CLEAN = """\
 length,Größe,species
@@ -29,6 +30,12 @@ def each_line(change, text=CLEAN):
     return "".join(change(line) + "\n" for line in text.splitlines())
 
 
+def with_index(name, labels):
+    rows = [f"{label},{row}" for label, row in zip(labels, BODY.splitlines(), strict=True)]
+    return "\n".join([HEADER if name is None else f"{name},{HEADER}", *rows])
+
+
+SPACED = BODY.replace("café noir", '"café noir"').replace(",", " ")
 SAVED = {
     "clean": CLEAN,
     "bom": CLEAN.encode("utf-8-sig"),
@@ -59,6 +66,18 @@ SAVED = {
     "pandas index": "".join(
         f"{n - 1 if n else ''},{line}\n" for n, line in enumerate(CLEAN.splitlines())
     ),
+    "index that pandas read back": with_index("Unnamed: 0", range(6)),
+    "index read back twice": with_index(
+        ",Unnamed: 0.1,Unnamed: 0", [f"{n},{n},{n}" for n in range(6)]
+    ),
+    "index that R read back": with_index("row.names", range(1, 7)),
+    "row numbers of R": with_index(None, [f'"{n}"' for n in (4, 9, 1, 2, 7, 30)]),
+    "row names of R": with_index(None, [f'"Car {n}"' for n in range(6)]),
+    "padded quotes": CLEAN.replace("cat", '"cat" '),
+    "title with quotes": '"Animals" by size\n' + CLEAN,
+    "comment with many commas": "# a, b, c, d, e\n" + BODY,
+    "row that is commented out": "#9,9,cat\n" + BODY,
+    "numpy header and footer": f"# a b y\n{SPACED}# The end\n",
     "repeated header": CLEAN.replace("5e-3", HEADER + "\n5e-3"),
     "no header": BODY,
     "minus sign": CLEAN.replace("-", "\u2212"),
@@ -117,12 +136,22 @@ def test_a_bad_cell_is_reported_with_its_line_and_column(read, cell, header, row
 @pytest.mark.parametrize(
     ("text", "message", "remedy", "first_column"),
     [
-        ("1.234;a\n2.345;b\n7;a\n", "could be 1.234 or 1234", {"decimal": ","}, [7, 1234, 2345]),
-        ("1,500\ta\n2,250\tb\n7\ta\n", "could be 1500 or 1.5", {"decimal": ","}, [1.5, 2.25, 7]),
+        ("1.234;a\n2.345;b\n7;a\n", "for 1.234, .* for 1234", {"decimal": ","}, [7, 1234, 2345]),
+        ("1,500\ta\n2,250\tb\n7\ta\n", "for 1500, .* for 1.5", {"decimal": ","}, [1.5, 2.25, 7]),
         ("0,1,2\n5,6,7\n6,7,8\n7,8,9\n", "could be a header", {"header": True}, [5, 6, 7]),
         ("2020,kind\n5,a\n6,a\n7,a\n", "could be a header", {"header": True}, [5, 6, 7]),
         ("x,2020\n5,1\n6,2\n7,3\n", "pass `header=True`", {"header": True}, [5, 6, 7]),
         ("By a, b\n5,1,2\n6,1,2\n7,1,2\n", "has 2 names", {"skip_lines": 1}, [5, 6, 7]),
+        ("x,y\n5,$1\n6,$2\n7,$1\n", "no unit or symbol", {"kind": "classes"}, [5, 6, 7]),
+        ("Made,2024\n5,1,2\n6,1,2\n7,1,2\n", "or a title", {"skip_lines": 1}, [5, 6, 7]),
+        ("a,b\n1,5,0\n2,6,1\n3,7,0\n", "2 names", {"skip_lines": 1, "ignore": [0]}, [5, 6, 7]),
+        (
+            "Sold,Sold\n2019,2020\n5,1\n6,2\n7,3\n",
+            "lists years",
+            {"skip_lines": 1, "header": True},
+            [5, 6, 7],
+        ),
+        ("x,y\n2019,2020\n6,2\n7,3\n", "lists years", {"header": True}, [6, 7, 2019]),
         ("x,y\n5,a\n6,A\n7,b\n", "an earlier line has 'a'", {"kind": "classes"}, [5, 6, 7]),
         ("x,y\n5,a\n6,a.\n7,b\n", "an earlier line has 'a'", {"kind": "classes"}, [5, 6, 7]),
         ("x,y\n5,EU\n6,NA\n7,EU\n", "marks a missing value", {"kind": "classes"}, [5, 6, 7]),
@@ -134,8 +163,9 @@ def test_a_bad_cell_is_reported_with_its_line_and_column(read, cell, header, row
 def test_what_is_ambiguous_is_refused_until_an_option_settles_it(
     read, text, message, remedy, first_column
 ):
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(ValueError, match=message) as refusal:
         read(text)
+    assert remedy in advised(refusal.value)
     assert sorted(np.asarray(read(text, **remedy).x)[:, 0]) == first_column
 
 
@@ -172,6 +202,128 @@ def test_what_is_ambiguous_is_refused_until_an_option_settles_it(
 def test_a_bad_table_is_refused_with_its_cause(read, text, options, message):
     with pytest.raises(ValueError, match=message):
         read(text, **options)
+
+
+FLOATS = np.random.default_rng(0).normal(size=(30, 4)).round(3)
+COUNTS = np.random.default_rng(0).integers(1000, 9000, (30, 4))
+LABELS = np.arange(30) % 3
+
+
+def lines_of(*columns, delimiter=","):
+    rows = zip(*(np.reshape(part, (len(part), -1)).tolist() for part in columns), strict=True)
+    return "".join(delimiter.join(str(c) for part in row for c in part) + "\n" for row in rows)
+
+
+@pytest.mark.parametrize("title", ["", "Sales\n\n", "# sales by the year\n"])
+@pytest.mark.parametrize(
+    ("names", "table"),
+    [
+        ("2019,2020,2021,2022", FLOATS),
+        ("2019,2020,2021,2022", COUNTS),
+        ("2020,2010", COUNTS[:, :2]),
+        ("0,1", FLOATS[:, :2]),
+        ("0,1", COUNTS[:, :2]),
+        ("1,2,3", FLOATS[:, :3]),
+        ("1043,877,2210", FLOATS[:, :3]),
+        ("400.5,402.1,403.9,405.2", FLOATS),
+        ("2000,4000,6000,8000", COUNTS),
+        ("0,1,2,label", FLOATS),
+    ],
+    ids=lambda value: value if isinstance(value, str) else value.dtype.name,
+)
+def test_a_header_of_numbers_is_never_taken_for_data(read, title, names, table):
+    text = f"{title}{names}\n{lines_of(table)}"
+    with pytest.raises(ValueError, match="could be a header") as refusal:
+        read(text)
+    as_header, as_data, as_title = advised(refusal.value)
+    clean = from_arrays(table[:, :-1], table[:, -1], kind="values")
+    assert_same(read(text, **as_header), clean)
+    assert_same(read(text, **as_title), clean)
+    assert sum(read(text, kind="classes", **as_data).sizes) == 31
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        [[0, 0, 0], *FLOATS[:, :3].tolist()],
+        [[n, 2 * n + 1] for n in range(30)],
+        np.arange(1, 41).reshape(10, 4).tolist(),
+        [[1, 2, 3], *(COUNTS[:, :3] % 5).tolist()],
+        [[1990 + n, 2020 + 7 * n] for n in range(30)],
+        [[round(9 / n**2, 4), round(1 - 0.9 / n**2, 4)] for n in range(1, 30)],
+    ],
+    ids=["origin", "line", "grid", "ratings", "years", "learning curve"],
+)
+def test_a_first_row_of_data_needs_no_option(read, table):
+    text = "".join(",".join(map(str, row)) + "\n" for row in table)
+    assert_same(read(text, kind="none"), from_arrays(table))
+
+
+@pytest.mark.parametrize("form", ["${}", "{}%", "{} €", "US$ {}.50", "{} kg", "{}ms", "CHF {}"])
+def test_amounts_are_not_taken_for_classes(read, form):
+    amounts = [form.format(10 + n % 7) for n in range(30)]
+    with pytest.raises(ValueError, match=r"Line 2, column 5 \('y'\) .* no unit or symbol"):
+        read("a,b,c,d,y\n" + lines_of(FLOATS, amounts))
+
+
+@pytest.mark.parametrize(
+    "names", ["c1 c2 c3 c4 c5 c6 c7", "1st 2nd 3rd", "<=50K >50K", "$0-$9 $10-$19", "C C#", "$ $$"]
+)
+def test_classes_may_have_digits_and_symbols(read, names):
+    labels = np.resize(names.split(), 30)
+    assert_same(read("a,b,c,d,y\n" + lines_of(FLOATS, labels)), from_arrays(FLOATS, labels))
+
+
+@pytest.mark.parametrize("options", [{}, {"skip_lines": 1}, {"header": True}])
+@pytest.mark.parametrize("ignore", [[], [0]])
+def test_the_row_names_of_r_are_no_input(read, options, ignore):
+    names = [f'"{n}"' for n in range(1, 31)]
+    text = '"a" "b" "c" "d" "y"\n' + lines_of(names, FLOATS, LABELS, delimiter=" ")
+    assert_same(read(text, ignore=ignore, **options), from_arrays(FLOATS, LABELS))
+    with pytest.raises(ValueError, match="names the rows"):
+        read(text, target=0, **options)
+
+
+@pytest.mark.parametrize("options", [{"ignore": ["Unnamed: 0"]}, {"ignore": [0], "target": 3}])
+def test_an_index_that_pandas_read_back_keeps_its_name_and_number(read, options):
+    assert_same(read(SAVED["index that pandas read back"], **options), from_arrays(X, Y))
+
+
+@pytest.mark.parametrize("header", [None, True])
+@pytest.mark.parametrize(
+    ("names", "delimiter"),
+    [("y a b c d", " "), ("y a b c d", ","), ("y,a,b,c,d", ","), ("By me\ny, a, b, c, d", " ")],
+)
+def test_the_header_of_savetxt_names_the_columns(read, names, delimiter, header):
+    table = np.column_stack([LABELS, FLOATS])
+    np.savetxt(stream := io.StringIO(), table, delimiter=delimiter, header=names)
+    assert_same(read(stream.getvalue(), target="y", header=header), from_arrays(FLOATS, LABELS))
+
+
+@pytest.mark.parametrize("head", ["", "# Colours\n", "y,a,b,c,d\n"])
+@pytest.mark.parametrize("names", ["#ff0000 red blue", "#1 #2 #3", "# a b"])
+def test_a_label_may_begin_with_a_hash(read, head, names):
+    labels = np.resize(names.split(), 30)
+    assert_same(read(head + lines_of(labels, FLOATS), target=0), from_arrays(FLOATS, labels))
+
+
+def test_a_lone_hash_may_be_a_label_or_a_comment(read):
+    text = "#rare,0.5\na,1.5\na,2.5\nb,3.5\nb,4.5\n"
+    with pytest.raises(ValueError, match="begins with '#'") as refusal:
+        read(text, target=0)
+    _, as_data, as_comment = advised(refusal.value)
+    assert read(text, target=0, **as_data).classes == ("#rare", "a", "b")
+    assert read(text, target=0, **as_comment).classes == ("a", "b")
+
+
+@pytest.mark.parametrize("form", ["2024-03-{:02}", "{}/03/2024", "{:02}.03.2024", "{} Mar 2024"])
+def test_dates_are_refused_until_they_are_ignored_and_a_total_until_it_is_deleted(read, form):
+    text = "Date,a,b,c,y\n" + lines_of([form.format(day) for day in range(1, 31)], FLOATS)
+    with pytest.raises(ValueError, match=r"Line 2, column 1 \('Date'\) .* `ignore`"):
+        read(text)
+    with pytest.raises(ValueError, match=r"Line 32, .* sum up the others\. Delete it\.$"):
+        read(text + "TOTAL,1,2,3,4\n", ignore=["date"])
+    assert_same(read(text, ignore=["date"]), from_arrays(FLOATS[:, :3], FLOATS[:, 3]))
 
 
 def test_a_row_that_equals_a_header_of_numbers_is_kept(read):

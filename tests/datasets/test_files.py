@@ -44,8 +44,9 @@ def test_targets_may_be_in_a_file_of_their_own(read, tmp_path):
 @pytest.mark.parametrize(
     ("content", "options", "message"),
     [
-        (npy(TABLE)[:-1], {}, "promises 384 bytes and holds 383"),
-        (npy(TABLE).replace(b"(12, 4), }" + b" " * 9, b"(12000000000, 4), }"), {}, "promises"),
+        (npy(TABLE)[:-1], {}, "not a readable npy .* damaged"),
+        (npy(TABLE) + npy(Y), {}, "more bytes after its array"),
+        (npy(TABLE).replace(b"(12, 4), }" + b" " * 9, b"(12000000000, 4), }"), {}, "damaged"),
         (npy(TABLE)[:20], {}, "not a readable npy"),
         (npy(np.zeros(3, "f4,f4")), {}, "real numbers or strings"),
         (npy(np.zeros((0, 3))), {}, "a row for each example"),
@@ -123,9 +124,17 @@ def test_each_character_is_followed_by_its_target(read, content, encoding):
     assert "".join(data.classes[index] for index in data.y.tolist()) == TEXT[1:]
 
 
+@pytest.mark.parametrize("encoding", ["latin-1", "shift_jis", "utf-16-be"])
+def test_other_encodings_are_refused_until_they_are_named(read, encoding):
+    text = "3 \u00d7 4 \u00b0C" * 3
+    with pytest.raises(ValueError, match="pass the `encoding`"):
+        read(text.encode(encoding), from_text)
+    assert read(text.encode(encoding), from_text, encoding=encoding).classes == (*sorted({*text}),)
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
-    [(" \n", "no text"), ("ab", "Too few"), (b"ok\ncaf\xe9 noir", "Line 2 is not utf-8")],
+    [(" \n", "no text"), ("ab", "Too few"), (b"ok\ncaf\xe9 noir", "not text in UTF-8")],
 )
 def test_bad_text_is_refused(read, content, message):
     with pytest.raises(ValueError, match=message):

@@ -1,5 +1,6 @@
 """Turning arrays into a data set: checking, labelling, shuffling and splitting them."""
 
+import warnings
 from numbers import Real
 from typing import Any, Literal, get_args
 
@@ -32,7 +33,7 @@ def from_arrays(
     - `y`: The targets, one per row, or `None`.
     - `kind`: `"classes"` numbers the distinct targets from 0, in sorted order; `"values"` keeps
         them as real numbers; `"none"` leaves them out. `"auto"` takes one column of integers,
-        booleans or strings as classes, and anything else as values.
+        booleans or strings as classes, and anything else as values. It refuses token ids.
     - `valid`, `test`: The share of the rows in each of those splits. The rest are for training.
     - `seed`: Decides which rows go to which split.
     - `standardise`: Whether to give each input column, and real targets, mean 0 and variance 1
@@ -41,8 +42,8 @@ def from_arrays(
     check_options(kind, valid, test, seed)
     x = _as_array("x", x)
     sizes = split_sizes(len(x), valid, test)
-    x = _as_floats("x", x)
-    y, classes = _as_targets(y, len(x), kind)
+    x = _as_floats("x", x, standardise)
+    y, classes = _as_targets(y, x, kind, standardise)
     # Unlike `default_rng`, `RandomState` promises the same stream in every version of NumPy.
     order = np.random.RandomState(seed).permutation(len(x))
     x, y = x[order], y[order]
@@ -113,7 +114,8 @@ def _as_array(name: str, value: Any) -> np.ndarray:
     return array.astype(str if wanted is str else float)
 
 
-def _as_floats(name: str, array: np.ndarray) -> np.ndarray:
+def _as_floats(name: str, array: np.ndarray, standardise: bool) -> np.ndarray:
+    """Rounds to JAX's floats. If `standardise`, a column that this would blur is centred first."""
     if array.dtype.kind not in "biuf" and array.dtype != jnp.bfloat16:
         raise ValueError(f"`{name}` must hold real numbers, got {array.dtype}.")
     dtype = np.dtype(jax.dtypes.canonicalize_dtype(float))
@@ -123,10 +125,27 @@ def _as_floats(name: str, array: np.ndarray) -> np.ndarray:
     if not (finite := np.isfinite(floats)).all():
         index = [int(i) for i in np.unravel_index(finite.argmin(), finite.shape)]
         raise ValueError(f"`{name}{index}` is {array[*index]}, which is not a finite {dtype}.")
-    return floats
+    axis = 0 if array.ndim == 2 else None
+    low, high = (np.asarray(end, float) for end in (array.min(axis), array.max(axis)))
+    # Rounding blurs a column whose range has few floats in it, unless that range is itself noise.
+    num_floats = (high - low) / np.spacing(np.maximum(-low, high).astype(dtype))
+    blurred = (num_floats > 1e-7) & (num_floats < 2000)
+    if not blurred.any() or not (blurred := blurred & (array != floats).any(axis)).any():
+        return floats
+    if not standardise:
+        warnings.warn(
+            f"Column {blurred.argmax()} of `{name}` varies too little for a {dtype}, as timestamps "
+            "do. Subtract its mean, or pass `standardise=True`.",
+            stacklevel=3,
+        )
+        return floats
+    return np.where(blurred, (array - low).astype(dtype), floats)
 
 
-def _as_targets(y: Any, rows: int, kind: Kind) -> tuple[np.ndarray, tuple[str, ...]]:
+def _as_targets(
+    y: Any, x: np.ndarray, kind: Kind, standardise: bool
+) -> tuple[np.ndarray, tuple[str, ...]]:
+    rows = len(x)
     if y is None and kind in ("classes", "values"):
         raise ValueError(f"`kind={kind!r}` needs targets, but there are none.")
     if y is None or kind == "none":
@@ -136,16 +155,35 @@ def _as_targets(y: Any, rows: int, kind: Kind) -> tuple[np.ndarray, tuple[str, .
         raise ValueError(f"`x` has {rows} rows, but `y` has {len(y)}.")
     one_column = y.size == rows
     if kind == "values" or (kind == "auto" and not (one_column and y.dtype.kind in "biuSUT")):
-        return _as_floats("y", y), ()
+        return _as_floats("y", y, standardise), ()
     if not one_column:
         raise ValueError(f"Classes need one label per row, but `y` has shape {y.shape}.")
     if y.dtype.kind not in "biuSUT":
-        _as_floats("y", y)
+        _as_floats("y", y, standardise=True)
     labels, indices = np.unique(y.ravel(), return_inverse=True)
     names = tuple(_class_name(label) for label in labels.tolist())
     if "" in names:
         raise ValueError(f"`y[{np.argmax(indices == names.index(''))}]` is an empty label.")
+    if kind == "auto" and y.dtype.kind in "iu":
+        _check_not_tokens(x, y.ravel(), labels)
     return indices.astype(np.int32), names
+
+
+def _check_not_tokens(x: np.ndarray, y: np.ndarray, labels: np.ndarray) -> None:
+    """Numbering classes from 0 would part token ids in `y` from the same ids in `x`."""
+    if len(labels) < 3 or labels[0] < 0 or labels[-1] == len(labels) - 1:
+        return
+    has_gaps, ids = labels[-1] - labels[0] >= len(labels), x.flat[: 2**20]
+    follows = x.ndim < 3 and np.array_equal(x.reshape(len(x), -1)[1:, -1], y[:-1])
+    if (follows or has_gaps) and np.isin(ids, labels).mean() > 0.5 and np.isin(y, ids).mean() > 0.5:
+        message = (
+            "`y` seems to hold token ids, which would be renumbered as classes and no longer match "
+            "those in `x`. To keep the ids and their order, use `Dataset(x, y, sizes, classes)` "
+            'with a class for each id from 0. If they are class labels, pass `kind="classes"`.'
+        )
+        if follows and has_gaps:
+            raise ValueError(message)
+        warnings.warn(message, stacklevel=4)
 
 
 def _class_name(label: object) -> str:

@@ -10,7 +10,7 @@ from lopt.checks import check_choice, check_count
 from lopt.datasets.arrays import Kind, check_options, from_arrays, look_like_classes
 from lopt.datasets.dataset import Dataset
 from lopt.datasets.layout import find_layout
-from lopt.datasets.numpy_files import NPY_MAGIC, ZIP_MAGIC, parse_npy, unzip_npz
+from lopt.datasets.numpy_files import arrays_in, parse_npy
 from lopt.datasets.reading import MAX_BYTES, blaming, decode, read_bytes
 from lopt.datasets.tables import Table, choose_columns, find_name
 
@@ -46,7 +46,7 @@ def from_file(
         file, the array of targets; by default `"y"`.
     - `target_file`: An npy file that holds the targets instead.
     - `inputs`: In an npz file, the array of inputs; by default `"x"`.
-    - `ignore`: Columns of a table to leave out, by name or index.
+    - `ignore`: Columns of a table to leave out, by name or index. Row names always are.
     - `kind`: As in `from_arrays`. With `"auto"`, a table's target is a class if it is text, has two
         whole values, or counts up from 0 or 1 with repeats and no gap.
     - `valid`, `test`, `seed`, `standardise`: As in `from_arrays`.
@@ -56,8 +56,11 @@ def from_file(
     - `max_bytes`: A file that is larger, or unpacks to more, is refused.
     """
     check_options(kind, valid, test, seed)
-    _check_csv_options(delimiter, decimal, skip_lines)
+    check_count("skip_lines", skip_lines, minimum=0)
     check_count("max_bytes", max_bytes)
+    check_choice("decimal", "." if decimal is None else decimal, ".,")
+    if delimiter is not None and (len(delimiter) != 1 or delimiter in '"\r\n\0'):
+        raise ValueError(f"`delimiter` must be one character, such as ';', got {delimiter!r}.")
     if target is not None and (target_file is not None or kind == "none"):
         raise ValueError('`target` cannot be given with `target_file` or `kind="none"`.')
     ignore = [ignore] if isinstance(ignore, str) else ignore
@@ -67,14 +70,14 @@ def from_file(
 
     with blaming(path):
         content = read_bytes(path, max_bytes)
-        arrays = _arrays_in(content, max_bytes)
+        arrays = arrays_in(content, max_bytes)
         if inputs is not None and not any(arrays):
             raise ValueError("`inputs` names an array of an npz file. For columns, use `ignore`.")
         if not arrays:
-            text = decode(content, encoding, fallback="cp1252")
-            table = Table(text, find_layout(text, delimiter, header, skip_lines))
-            columns = choose_columns(table.names, target, ignore, has_target)
-            x, y = table.read(*columns, decimal, kind)
+            text = decode(content, encoding, "cp1252")
+            layout = find_layout(text, delimiter, header, skip_lines)
+            columns = choose_columns([*layout.names.values()], target, ignore, has_target)
+            x, y = Table(text, layout).read(*columns, decimal, kind)
         else:
             only = next(iter(arrays)) if len(arrays) == 1 else "x"
             x = _pick(arrays, "inputs", only if inputs is None else inputs)
@@ -89,24 +92,9 @@ def from_file(
         )
 
 
-def _check_csv_options(delimiter: str | None, decimal: str | None, skip_lines: int) -> None:
-    if delimiter is not None and (len(delimiter) != 1 or delimiter in '"\r\n\0'):
-        raise ValueError(f"`delimiter` must be one character, such as ';', got {delimiter!r}.")
-    if decimal is not None:
-        check_choice("decimal", decimal, ".,")
-    check_count("skip_lines", skip_lines, minimum=0)
-
-
 def _read_npy(path: Path, max_bytes: int) -> np.ndarray:
     with blaming(path):
         return parse_npy(read_bytes(path, max_bytes))
-
-
-def _arrays_in(content: bytes, max_bytes: int) -> dict[str, bytes]:
-    """A NumPy file's arrays, not yet parsed. That of an npy file is named `""`."""
-    if content.startswith(NPY_MAGIC):
-        return {"": content}
-    return unzip_npz(content, max_bytes) if content.startswith(ZIP_MAGIC) else {}
 
 
 def _pick(arrays: dict[str, bytes], argument: str, name: str | int) -> np.ndarray:

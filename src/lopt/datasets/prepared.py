@@ -9,7 +9,7 @@ import numpy as np
 
 from lopt.atomic import write_atomically
 from lopt.cache import cache_dir
-from lopt.datasets.numpy_files import parse_npy, unzip_npz
+from lopt.datasets.numpy_files import arrays_in, parse_npy
 from lopt.datasets.reading import MAX_BYTES, checksum
 
 Arrays = dict[str, np.ndarray]
@@ -24,7 +24,7 @@ def cached(name: str, files: Sequence[Path], prepare: Callable[[], Arrays]) -> A
     origin = [f"version {_VERSION}", *map(checksum, files)]
     with contextlib.suppress(OSError, ValueError, KeyError):
         # Unzipping verifies each array's CRC.
-        stored = unzip_npz(path.read_bytes(), MAX_BYTES)
+        stored = arrays_in(path.read_bytes(), MAX_BYTES)
         arrays = {key: parse_npy(content) for key, content in stored.items()}
         if arrays.pop("origin").tolist() == [*origin, *arrays]:
             return arrays

@@ -1,6 +1,5 @@
 """Reading a file's bytes and characters, within limits."""
 
-import codecs
 import contextlib
 import gzip
 import hashlib
@@ -9,19 +8,12 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
+from charset_normalizer import from_bytes
 
 from lopt.checks import suggest
 
 MAX_BYTES = 2**30
 _GZIP_MAGIC = b"\x1f\x8b"
-# UTF-32's little-endian mark begins with UTF-16's, so it is tried first.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
 
 
 @contextlib.contextmanager
@@ -74,28 +66,20 @@ def check_memory(size: int, advice: str) -> None:
         )
 
 
-def decode(content: bytes, encoding: str | None, fallback: str | None = None) -> str:
-    """Decodes by `encoding`, or else a byte-order mark, or else as UTF-8 and then `fallback`."""
-    marked = next((name for mark, name in _MARKS.items() if content.startswith(mark)), None)
-    name = encoding or marked or "utf-8"
+def decode(content: bytes, encoding: str | None, *others: str) -> str:
+    """The text, with each line end as LF. Without `encoding`, it is Unicode or one of `others`."""
+    # With no sample to judge the language by, the library takes the first encoding that fits.
+    options = {"cp_isolation": ["utf_8", "utf_16", "utf_32", *others], "steps": 1, "chunk_size": 0}
     try:
-        text = content.decode(name)
-    except LookupError:
-        raise ValueError(f"`encoding` must name a text encoding, got {encoding!r}.") from None
-    except UnicodeDecodeError as error:
-        if fallback and not (encoding or marked):
-            return decode(content, fallback)
-        line = content.count(b"\n", 0, error.start) + 1
+        found = content.decode(encoding) if encoding else from_bytes(content, **options).best()
+    except (LookupError, UnicodeError) as error:
+        raise ValueError(f"`encoding` must name the file's encoding ({error}).") from None
+    if found is None or "\0" in (text := str(found)):
         raise ValueError(
-            f"Line {line} is not {name} text. If this is a text file, save it as UTF-8 or pass its "
-            '`encoding`, such as "latin-1".'
-        ) from None
-    if "\0" in text:
-        raise ValueError(
-            "It has zero bytes, so it is not plain text. If it is UTF-16 without a byte-order "
-            'mark, pass `encoding="utf-16-le"`.'
+            "It has zero bytes, or others that are not text in UTF-8. Save it as plain UTF-8, or "
+            "pass the `encoding` that it was saved in."
         )
-    return text.lstrip("\ufeff")
+    return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
 def _check_is_file(path: Path) -> None:

@@ -2,23 +2,28 @@
 
 import array
 import contextlib
-import itertools
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 import numpy as np
 
 from lopt.checks import suggest
-from lopt.datasets.layout import Layout, Row, check_quotes, fold, is_missing, read_lines, read_rows
-from lopt.datasets.numerals import is_number, parse, parse_all
+from lopt.datasets.cells import Row, fold, is_missing, is_number, parse, read_lines, read_rows, show
+from lopt.datasets.layout import ROW_NAMES, Layout
 from lopt.datasets.reading import check_memory
 
-_EMPTY = "is empty. Fill it in, or delete the row."
+_EMPTY = "is empty. Fill it in, delete the row, or leave the column out with `ignore`."
+_TOO_LARGE = "which is too large for a float32."
+_PLAIN = "Write a number with no unit or symbol"
 _LARGEST = float(np.finfo(np.float32).max)
 _SUMMARIES = {"total", "totals", "grand total", "sum", "mean", "average"}
+# What pandas and R call an index that they have read from a file.
+_INDEX = re.compile(r"(?i)unnamed: 0(\.\d+)*|\.\.\.1|\(?row.?names\)?")
+_SYMBOLS = re.compile(r"^[-+(]?[A-Z]{0,2}[$£¥\u20a0-\u20c0] ?|[\s$£¥\u20a0-\u20c0%‰)]{1,3}$")
+_UNIT = re.compile(r"[-+]?\d[\d.,]*+(\D+)|([A-Z]{3} )[-+]?\d[\d.,]*")
 
 
 def choose_columns(
@@ -26,10 +31,11 @@ def choose_columns(
 ) -> tuple[list[int], int | None]:
     """The indices of the input columns and of the target column, which is by default the last."""
     ignored = {find_name("ignore", column, names) for column in ignore}
-    kept = [index for index in range(len(names)) if index not in ignored]
-    chosen = None
-    if has_target and kept:
-        chosen = kept[-1] if target is None else find_name("target", target, names)
+    kept = [i for i, name in enumerate(names) if i not in ignored and not _INDEX.fullmatch(name)]
+    last = kept[-1] if has_target and kept else None
+    chosen = last if last is None or target is None else find_name("target", target, names)
+    if chosen == 0 and names[0] == ROW_NAMES:
+        raise ValueError("`target` is 0, but that column names the rows. The next one is 1.")
     if not (inputs := [index for index in kept if index != chosen]):
         raise ValueError(
             f"Of its {len(names)} column(s), none is left as an input. Check `delimiter` and "
@@ -57,77 +63,72 @@ def find_name(argument: str, wanted: str | int, names: Sequence[str]) -> int:
     raise ValueError(f"`{argument}` {wanted!r} is not in the file. {suggest(wanted, names)}")
 
 
-@dataclass(frozen=True)
-class Table:
+class Table(NamedTuple):
     """The text of a CSV file, and where its table is."""
 
     text: str
     layout: Layout
 
-    @property
-    def names(self) -> list[str]:
-        """The name of each column, or `""`."""
-        header = self.layout.header
-        return [header.cell(column) if header else "" for column in self.layout.columns]
-
     def read(
         self, inputs: list[int], target: int | None, decimal: str | None, kind: str
     ) -> tuple[np.ndarray, np.ndarray | None]:
         """The inputs as numbers, and the target as numbers or as text."""
-        columns = [self.layout.columns[index] for index in inputs]
-        last = None if target is None else self.layout.columns[target]
-        rows = 1 + max(self.text.count("\n"), self.text.count("\r"))
-        check_memory(8 * min(rows * len(columns), len(self.text) // 2), "Use fewer examples.")
-        check_quotes(self.text, self.layout)
-        decimal = decimal or self._find_decimal(columns if last is None else [*columns, last])
-        if decimal == "." and (plain := self._read_plain()) is not None:
-            return plain[:, inputs], None if target is None else plain[:, target]
-        numbers, cells, lines = array.array("d"), [], []
+        positions = list(self.layout.names)
+        columns = [positions[index] for index in inputs]
+        last = [] if target is None else [positions[target]]
+        size = min((1 + self.text.count("\n")) * len(columns), len(self.text) // 2)
+        check_memory(8 * size, "Use fewer examples.")
+        # The parser would read the cell "2"3 as 23.
+        if glued := re.search(r'"(?<![^\s,;|]")[+-]?\d[\d.,]*+"[.eE]?\d', self.text):
+            line = 1 + self.text.count("\n", 0, glued.start())
+            raise ValueError(f"Line {line} has a quote inside a number: {glued[0][-40:]}.")
+        decimal = decimal or self._find_decimal(columns + last)
+        with contextlib.suppress(ValueError, TypeError):
+            # NumPy is much the fastest on a table of nothing but plain numbers.
+            source, mark = read_lines(self.text, self.layout.skip_lines), self.layout.delimiter
+            table = np.loadtxt(source, delimiter=mark.strip(" ") or None, comments=None, ndmin=2)
+            fits = table.min() >= -_LARGEST and table.max() <= _LARGEST
+            if fits and decimal == "." and positions == list(range(table.shape[1])):
+                return table[:, inputs], None if target is None else table[:, target]
+        numbers, lines = array.array("d"), array.array("q")
+        texts = {column: [] for column in (0, *last) if column not in columns}
         for row in self._rows():
             numbers.extend(self._numbers(row, columns, decimal))
-            if last is not None:
-                cells.append(row.cells[last])
-                lines.append(row.line)
-        if not numbers:
+            lines.append(row.line)
+            for column, cells in texts.items():
+                cells.append(row.cells[column])
+        if not lines:
             raise ValueError("It has a header and no rows.")
-        x = np.frombuffer(numbers).reshape(-1, len(columns))
-        return x, None if last is None else self._targets(cells, lines, last, decimal, kind)
-
-    def _read_plain(self) -> np.ndarray | None:
-        """The table, read much faster by NumPy, if it is nothing but rows of plain numbers."""
-        delimiter, _, columns, skip_lines = self.layout
-        start = sum(map(len, itertools.islice(read_lines(self.text, 0), skip_lines)))
-        if re.compile(rf"[^0-9eE+.\-\r\n{re.escape(delimiter)}]").search(self.text, start):
-            return None
-        with contextlib.suppress(ValueError, TypeError):
-            table = np.loadtxt(read_lines(self.text, skip_lines), delimiter=delimiter, ndmin=2)
-            fits = table.min() >= -_LARGEST and table.max() <= _LARGEST
-            if fits and columns == list(range(table.shape[1])):
-                return table
-        return None
+        for column, cells in texts.items():
+            is_sum = fold(cells[-1]).strip(".:*") in _SUMMARIES and cells.count(cells[-1]) == 1
+            if is_sum and not (column in last and kind == "classes"):
+                keep = ' If it is a class, pass `kind="classes"`.' * (column in last)
+                problem = f"is {show(cells[-1])}, so the line seems to sum up the others"
+                self._refuse(lines[-1], column, f"{problem}. Delete it.{keep}")
+        y = self._targets(texts[last[0]], lines, last[0], decimal, kind) if last else None
+        return np.frombuffer(numbers).reshape(len(lines), -1), y
 
     def _rows(self) -> Iterator[Row]:
         """The rows of data, each as wide as the table. Comments and repeated headers are not."""
-        delimiter, header, columns, skip_lines = self.layout
-        width = columns[-1] + 1
-        unused = set(range(1 if header else 0, width)).difference(columns)
-        # A row that equals a header of numbers, such as "0,1,2", is data all the same.
-        names = header.cells if header and not all(map(is_number, header.cells)) else None
-        for row in read_rows(self.text, delimiter, skip_lines):
-            if row.cells == names:
+        delimiter, skip_lines, header, names = self.layout
+        width = max(names) + 1
+        unused = set(range(bool(header), width)).difference(names)
+        for line, cells in read_rows(self.text, delimiter, skip_lines):
+            # A row that equals a header of numbers, such as "0,1,2", is data all the same.
+            if cells == header and not all(map(is_number, cells)):
                 continue
-            if len(row.cells) != width and row.cells[0].startswith("# "):
+            is_remark = delimiter.join(cells[:2]).startswith("# ") or cells == ["#"]
+            if is_remark and (len(cells) != width or not any(map(is_number, cells))):
                 continue
-            if len(row.cells) > width:
+            if len(cells) > width:
                 raise ValueError(
-                    f"Line {row.line} has {len(row.cells)} cells, but the table has {width}. "
-                    f"Either a {delimiter!r} inside a cell needs quotes, or other rows lack a cell."
+                    f"Line {line} has {len(cells)} cells, but the table has {width}. Either a "
+                    f"{delimiter!r} inside a cell needs quotes, or other rows lack a cell."
                 )
-            row.cells.extend([""] * (width - len(row.cells)))
-            for column in unused:
-                if row.cells[column]:
-                    self._refuse(row.line, column, "has a value, but the cells above it are empty.")
-            yield row
+            cells += [""] * (width - len(cells))
+            for column in filter(cells.__getitem__, unused):
+                self._refuse(line, column, "has a value, but the cells above it are empty.")
+            yield Row(line, cells)
 
     def _find_decimal(self, columns: list[int]) -> str:
         """The mark of the first number that only one of the two marks can explain."""
@@ -135,100 +136,80 @@ class Table:
             return "."
         # Between semicolons, 1.234 may well be a thousand. Elsewhere only 1,234 is in doubt.
         doubtful_marks, doubt = ".," if self.layout.delimiter == ";" else ",", None
-        for row in self._rows():
-            joined = "".join(row.cells)
-            if "." not in joined and "," not in joined:
-                continue
-            for column in columns:
-                cell = row.cells[column]
-                by_point, by_comma = parse(cell, "."), parse(cell, ",")
-                if (by_point is None) != (by_comma is None):
-                    return "." if by_comma is None else ","
-                if not doubt and by_point != by_comma and any(m in cell for m in doubtful_marks):
-                    readings = f"is {cell!r}, which could be {by_point:g} or {by_comma:g}."
-                    doubt = row.line, column, f'{readings} Pass `decimal="."` or `decimal=","`.'
-        if doubt:
-            self._refuse(*doubt)
-        return "."
+        for line, cells in self._rows() if any(m in self.text for m in doubtful_marks) else ():
+            for column in (c for c in columns if "." in cells[c] or "," in cells[c]):
+                cell = cells[column]
+                point, comma = parse(cell, "."), parse(cell, ",")
+                if (point is None) != (comma is None):
+                    return "." if comma is None else ","
+                if not doubt and point != comma and any(m in cell for m in doubtful_marks):
+                    advice = f'Pass `decimal="."` for {point:g}, or `decimal=","` for {comma:g}.'
+                    doubt = line, column, f"is {cell!r}, which has two readings. {advice}"
+        return self._refuse(*doubt) if doubt else "."
 
     def _numbers(self, row: Row, columns: list[int], decimal: str) -> list[float]:
-        numbers = parse_all([row.cells[column] for column in columns], decimal)
-        if numbers is None or max(numbers) > _LARGEST or min(numbers) < -_LARGEST:
-            advice = "Correct it, or name the column in `target` or `ignore`."
-            if not any(map(is_number, row.cells)):
-                advice = "If the line is a note or gives units, delete it."
-            if row.line == self.layout.skip_lines + 1 and not self.layout.header:
-                advice += " If the line is no row of data, pass `header=True` or `skip_lines`."
-            return [self._number(row.line, c, row.cells[c], decimal, advice) for c in columns]
-        return numbers
+        cells = [row.cells[column] for column in columns]
+        # `float` is fast, but also takes underscores, other scripts' digits, "nan" and "inf".
+        with contextlib.suppress(ValueError):
+            if not "".join(cells).encode().translate(None, b"0123456789eE+-" + decimal.encode()):
+                numbers = [float(cell.replace(",", ".")) for cell in cells]
+                if max(map(abs, numbers)) <= _LARGEST:
+                    return numbers
+        advice = f"{_PLAIN}, or name the column in `target` or `ignore`."
+        advice = advice if row.has_number else "If the line is a note or gives units, delete it."
+        if row.line == self.layout.skip_lines + 1 and not self.layout.header:
+            advice += f" If the line is a header or a title, pass `skip_lines={row.line}`."
+        return [self._number(row.line, c, row.cells[c], decimal, advice) for c in columns]
 
     def _number(self, line: int, column: int, cell: str, decimal: str, advice: str) -> float:
-        number = parse(cell, decimal)
-        if not cell:
-            self._refuse(line, column, _EMPTY)
-        if number is None and is_number(cell):
-            self._refuse(line, column, f"is {_show(cell)}, but the decimal mark is {decimal!r}.")
-        if number is None:
-            self._refuse(line, column, f"is {_show(cell)}, which is not a number. {advice}")
-        if abs(number) > _LARGEST:
-            self._refuse(line, column, f"is {_show(cell)}, which is too large for a float32.")
-        return number
+        if (number := parse(cell, decimal)) is not None and abs(number) <= _LARGEST:
+            return number
+        problem = f"which is not a number. {advice}"
+        if is_number(cell):
+            problem = _TOO_LARGE if number else f"but the decimal mark is {decimal!r}."
+        self._refuse(line, column, f"is {show(cell)}, {problem}" if cell else _EMPTY)
 
     def _targets(
-        self, cells: list[str], lines: list[int], column: int, decimal: str, kind: str
+        self, cells: list[str], lines: Sequence[int], column: int, decimal: str, kind: str
     ) -> np.ndarray:
         first_lines: dict[str, int] = {}
         for cell, line in zip(cells, lines, strict=True):
             first_lines.setdefault(cell, line)
-        numeric = {cell for cell in first_lines if is_number(cell)}
-        if kind == "auto":
-            # Quantities with units, such as "$12.50", have digits and seldom repeat.
-            with_digits = sum(any(map(str.isdigit, cell)) for cell in first_lines)
-            has_units = with_digits > max(5, len(cells) / 2)
-            as_numbers = has_units or 2 * sum(cell in numeric for cell in cells) >= len(cells)
-        else:
-            as_numbers = kind == "values" or len(numeric) == len(first_lines)
-        if as_numbers:
-            advice = 'Correct it or, if it is the name of a class, pass `kind="classes"`.'
-            numbers = {
-                c: self._number(n, column, c, decimal, advice) for c, n in first_lines.items()
-            }
-            return np.array([numbers[cell] for cell in cells])
-        labels = {cell: self._label(line, column, cell) for cell, line in first_lines.items()}
-        if kind == "auto":
-            self._check_labels({labels[c]: n for c, n in first_lines.items()}, column, lines[-1])
+        are_numbers = kind == "values" or all(map(is_number, first_lines))
+        if are_numbers or (kind == "auto" and _are_quantities(Counter(cells))):
+            advice = f'{_PLAIN}. If the column holds names of classes, pass `kind="classes"`.'
+            known = {c: self._number(n, column, c, decimal, advice) for c, n in first_lines.items()}
+            return np.array([known[cell] for cell in cells])
+        labels, spellings = {}, {}
+        for cell, line in first_lines.items():
+            if not cell or "\n" in cell:
+                problem = "runs over several lines. Is a quote left open?" if cell else _EMPTY
+                self._refuse(line, column, problem)
+            labels[cell] = label = " ".join(unicodedata.normalize("NFC", cell).split())
+            if kind == "auto" and (slip := _slip(label, spellings)):
+                advice = 'Correct it or, if it is a class of its own, pass `kind="classes"`.'
+                self._refuse(line, column, f"is {show(label)}, {slip}. {advice}")
         return np.array([labels[cell] for cell in cells], np.dtypes.StringDType())
 
-    def _label(self, line: int, column: int, cell: str) -> str:
-        if not cell:
-            self._refuse(line, column, _EMPTY)
-        if "\n" in cell or "\r" in cell:
-            self._refuse(line, column, "runs over several lines. Is a quote left open?")
-        return " ".join(unicodedata.normalize("NFC", cell).split())
-
-    def _check_labels(self, first_lines: dict[str, int], column: int, last_line: int) -> None:
-        """Refuses a label that is more likely a slip than a class of its own."""
-        spellings: dict[str, str] = {}
-        for label, line in first_lines.items():
-            plain = fold(label).strip(" .,;:*'\"\u200b\ufeff")
-            if is_missing(label):
-                doubt = "which marks a missing value"
-            elif is_number(label):
-                doubt = "a number among names"
-            elif spellings.setdefault(plain, label) != label:
-                doubt = f"but an earlier line has {_show(spellings[plain])}"
-            elif line == last_line and plain in _SUMMARIES:
-                doubt = "so the line seems to sum up the others"
-            else:
-                continue
-            advice = 'Correct it, or pass `kind="classes"` to keep it as a class.'
-            self._refuse(line, column, f"is {_show(label)}, {doubt}. {advice}")
-
     def _refuse(self, line: int, column: int, problem: str) -> NoReturn:
-        name = self.layout.header and self.layout.header.cell(column)
-        place = f"Line {line}, column {column + 1}" + (f" ({_show(name)})" if name else "")
+        name = self.layout.names.get(column)
+        place = f"Line {line}, column {column + 1}" + (f" ({show(name)})" if name else "")
         raise ValueError(f"{place} {problem}")
 
 
-def _show(cell: str) -> str:
-    return repr(cell if len(cell) <= 40 else cell[:37] + "...")
+def _are_quantities(counts: Counter[str]) -> bool:
+    """Whether cells are mostly amounts, such as `7`, `$12` or `40%`, or many share a unit."""
+    amounts = sum(count for cell, count in counts.items() if is_number(_SYMBOLS.sub("", cell)))
+    units = Counter(match[1] or match[2] for cell in counts if (match := _UNIT.fullmatch(cell)))
+    # Dates, and amounts in any other spelling, have digits and seldom repeat.
+    with_digits = sum(any(map(str.isdigit, cell)) for cell in counts)
+    share_a_unit = max(units.values(), default=0) > max(5, len(counts) / 2)
+    return 2 * amounts >= counts.total() or share_a_unit or with_digits > max(5, counts.total() / 2)
+
+
+def _slip(label: str, spellings: dict[str, str]) -> str:
+    """Why a label is more likely a slip than a class, if it is. It is added to `spellings`."""
+    earlier = spellings.setdefault(fold(label).strip(" .,;:*'\"\u200b\ufeff"), label)
+    if is_missing(label) or is_number(label):
+        return "which marks a missing value" if is_missing(label) else "a number among names"
+    return f"but an earlier line has {show(earlier)}" if earlier != label else ""

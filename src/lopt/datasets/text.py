@@ -43,7 +43,7 @@ def from_string(text: str, valid: float | int = 0.1, test: float | int = 0.1) ->
     if not text or text.isspace():
         raise ValueError("It has no text.")
     check_memory(8 * len(text), "Use a shorter text.")
-    text = unicodedata.normalize("NFC", text.replace("\r\n", "\n").replace("\r", "\n"))
+    text = unicodedata.normalize("NFC", text)
     sizes = split_sizes(len(text) - 1, valid, test)
     characters = sorted(set(text))
     index_of = np.zeros(ord(characters[-1]) + 1, np.int32)
