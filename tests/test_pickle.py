@@ -13,6 +13,7 @@ import optax
 import lopt
 from lopt import features, tasks
 from lopt.datasets.text import from_string
+from lopt.storage.description import list_settings
 from tests import interface
 from tests.estimators.support import ALL, flat, linear, linear_meta, make
 from tests.fixtures.stored import small_optimizers
@@ -65,7 +66,7 @@ def test_every_exported_module_comes_back_as_it_was(standard_promotion):
     assert concrete <= {type(module) for module in modules}
     for module in modules:
         twin = pickle.loads(pickle.dumps(module))
-        assert eqx.tree_pformat(twin) == eqx.tree_pformat(module)
+        assert type(twin) is type(module) and list_settings(twin) == list_settings(module)
         for ours, theirs in zip(jax.tree.leaves(twin), jax.tree.leaves(module), strict=True):
             assert np.array_equal(ours, theirs) if eqx.is_array(theirs) else ours == theirs
 

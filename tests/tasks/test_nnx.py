@@ -25,12 +25,13 @@ class Net(nnx.Module):
         self.first = nnx.Linear(4, 4, use_bias=False, rngs=rngs)
         self.norm = nnx.BatchNorm(4, momentum=0.5, rngs=rngs)
         self.dropout = nnx.Dropout(0.25, rngs=rngs)
+        self.activation = jnp.tanh
         self.tied = self.first
         self.offset = jnp.arange(4.0)
 
     def __call__(self, x):
         self.last_input = nnx.Intermediate(x)
-        return self.tied(self.dropout(jnp.tanh(self.norm(self.first(x))))) + self.offset
+        return self.tied(self.dropout(self.activation(self.norm(self.first(x))))) + self.offset
 
 
 def loss_of(model):
@@ -62,15 +63,19 @@ def flax_loop(transformation):
     return np.array(losses), model, nnx.jit(loss_of)(model)
 
 
+def in_every_family(task):
+    """Each with a setting that changes nothing."""
+    task = lopt.tasks.SampledInitScale(lopt.tasks.SampledActivation(task, ["tanh"]), 1.0)
+    return lopt.tasks.Rescaled(task, 1.0, per_tensor=True)
+
+
 @pytest.fixture(scope="module")
 def with_adamw():
     with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
         return flax_loop(optax.adamw(0.05, weight_decay=1.0))
 
 
-@pytest.mark.parametrize(
-    "wrap", [lambda x: x, lambda x: lopt.tasks.Rescaled(x, 1.0)], ids=["alone", "in a family"]
-)
+@pytest.mark.parametrize("wrap", [lambda x: x, in_every_family], ids=["alone", "in a family"])
 def test_evaluate_follows_flax_step_for_step(with_adamw, wrap):
     losses, model, final = with_adamw
     optimizer = optax.adamw(0.05, weight_decay=1.0)

@@ -12,7 +12,7 @@ import jax.random as jr
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree, Shaped
 
 from lopt.tasks.base import AbstractTask, AbstractTaskFamily, find_l2
-from lopt.tasks.models import map_parameters
+from lopt.tasks.models import expose_arrays, map_parameters, with_activation
 from lopt.tasks.networks import ActivationName, activation_named
 from lopt.tasks.ranges import Range, as_range, log_uniform
 from lopt.tasks.supervised import check_activation
@@ -164,7 +164,7 @@ class ScaledInitTask(AbstractWrapper):
     scale: Float[Array, ""]
 
     def init(self, key: PRNGKeyArray) -> PyTree:
-        return _multiply(self.task.init(key), self.scale)
+        return _multiply(expose_arrays(self.task.init(key)), self.scale)
 
     def unwrap(self, model: PyTree) -> PyTree:
         return model
@@ -186,7 +186,7 @@ class ActivationTask(AbstractWrapper):
             choices = [activation_named(name)(x) for name in self.activations]
             return jax.lax.select_n(self.index, *choices)
 
-        return eqx.tree_at(lambda model: model.activation, model, activation)
+        return with_activation(model, activation)
 
 
 @final
@@ -197,7 +197,7 @@ class RescaledTask(AbstractWrapper):
     scale: Float[Array, "*tensors"]
 
     def init(self, key: PRNGKeyArray) -> PyTree:
-        return _multiply(self.task.init(key), 1 / self.scale)
+        return _multiply(expose_arrays(self.task.init(key)), 1 / self.scale)
 
     def unwrap(self, model: PyTree) -> PyTree:
         return _multiply(model, self.scale)
@@ -216,7 +216,10 @@ def _multiply(model: PyTree, scale: Float[Array, "*tensors"]) -> PyTree:
 
 
 def _model_shapes(tasks: AbstractTaskFamily) -> PyTree:
-    return eqx.filter_eval_shape(lambda tasks: tasks.sample(jr.key(0)).init(jr.key(0)), tasks)
+    def draw(tasks: AbstractTaskFamily) -> PyTree:
+        return expose_arrays(tasks.sample(jr.key(0)).init(jr.key(0)))
+
+    return eqx.filter_eval_shape(draw, tasks)
 
 
 def _as_family(tasks: object) -> AbstractTaskFamily:

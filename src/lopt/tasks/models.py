@@ -23,15 +23,17 @@ Ties = tuple[tuple[int, int], ...]
 """For each NNX variable that occurs again, its place among the variables and its first place."""
 
 
-def expose_arrays(model: PyTree) -> None:
+def expose_arrays(model: PyTree) -> PyTree:
     """Makes leaves of the arrays that NNX modules hold outside variables, such as a table of sines.
 
-    Flax takes them for static when they are made under `jit`, and a loop could not carry them.
+    Flax takes them for static when they are made under `jit`, and a loop could not carry them. This
+    changes a newly drawn model in place, and returns it.
     """
     for module in _modules(model):
         for name, value in list(vars(module).items()):
             if any(isinstance(x, Tracer) for x in jax.tree.leaves(value, _is_nnx)):
                 setattr(module, name, sys.modules["flax.nnx"].data(value))
+    return model
 
 
 def constant_arrays(model: PyTree) -> list[Array]:
@@ -106,6 +108,15 @@ def map_parameters(function: Callable[[Array], Array], model: PyTree) -> PyTree:
         return mapped[id(node)]
 
     return jax.tree.map(map_node, model, _mark_parameters(model), is_leaf=is_node)
+
+
+def with_activation(model: PyTree, activation: Callable) -> PyTree:
+    """`model` with another `activation`. The result shares its variables with `model`."""
+    if not _is_module(model):
+        return eqx.tree_at(lambda model: model.activation, model, activation, is_leaf=_is_variable)
+    model = jax.tree.map(lambda node: node, model, is_leaf=_is_variable)
+    model.activation = activation
+    return model
 
 
 def for_inference(model: PyTree) -> PyTree:

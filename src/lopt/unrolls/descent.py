@@ -50,8 +50,7 @@ def start(
 ) -> DescentState:
     """Draws a model, and makes its state and the optimizer's."""
     model_key, batch_key, optimizer_key = jr.split(key, 3)
-    model = task.init(model_key)
-    models.expose_arrays(model)
+    model = models.expose_arrays(task.init(model_key))
     ties, model_state = _Ties(models.find_ties(model)), task.init_state(model)
     model = eqx.nn.delete_init_state(model)
     params, rest = models.partition(model, ties.places)
