@@ -45,8 +45,19 @@ class AbstractLikelihood(eqx.Module):
         """The gradient in z at sampled targets. By default, normal noise of the same covariance."""
         return self.fisher_root(optax.tree.random_like(key, self.outputs()))
 
+    def weights_of_outputs(self) -> PyTree[Array]:
+        """The weight of each output's term in the loss, shaped like `outputs()`. By default, ones.
+
+        K-FAC reads only where it is zero, to leave padding out of its factors. The losses, roots
+        and gradients must apply the weight themselves.
+        """
+        return jax.tree.map(jnp.ones_like, self.outputs())
+
     def loss(self) -> Float[Array, ""]:
-        """The negative log-likelihood, summed within an example and averaged over the batch."""
+        """The negative log-likelihood, summed within an example and averaged over the batch.
+
+        An example of weight zero adds nothing to the sum, but counts in the size of the batch.
+        """
         return jnp.mean(self.losses(self.outputs()))
 
 
@@ -70,7 +81,7 @@ class Categorical(AbstractLikelihood):
         self, logits: ArrayLike, labels: ArrayLike | None = None, *, weight: ArrayLike = 1.0
     ):
         self.logits = _as_output("logits", logits, ("batch", "classes"))
-        self.labels = None if labels is None else jnp.asarray(labels)
+        self.labels = None if labels is None else _as_real("labels", labels)
         shape = self.logits.shape
         self.weight = _as_factor("weight", weight, shape[:-1], self.logits, or_zero=True)
         if self.labels is not None and self.labels.shape != shape:
@@ -85,9 +96,14 @@ class Categorical(AbstractLikelihood):
     def outputs(self) -> Float[Array, "batch *positions classes"]:
         return self.logits
 
+    def weights_of_outputs(self) -> Float[Array, "batch *positions classes"]:
+        return jnp.broadcast_to(self.weight[..., None], self.logits.shape)
+
     def losses(self, outputs: Float[Array, "batch *positions classes"]) -> Float[Array, " batch"]:
-        labels, log_p = _given("labels", self.labels), jax.nn.log_softmax(outputs)
+        labels, weight = _given("labels", self.labels), self.weight[..., None]
+        log_p = jax.nn.log_softmax(_fill_absent(outputs, weight))
         if labels.shape == outputs.shape:
+            labels = _fill_absent(labels, weight)
             # A class that is ruled out by a logit of -inf costs nothing unless it has a share.
             terms = -jnp.sum(labels.astype(log_p.dtype) * jnp.where(labels == 0, 0, log_p), -1)
         else:
@@ -99,16 +115,18 @@ class Categorical(AbstractLikelihood):
     def fisher_root(
         self, noise: Float[Array, "batch *positions classes"]
     ) -> Float[Array, "batch *positions classes"]:
+        weight = self.weight[..., None]
         # The exponential keeps a finite derivative where p underflows; a square root would not.
-        root_p = jnp.exp(jax.nn.log_softmax(self.logits) / 2)
+        root_p = jnp.exp(jax.nn.log_softmax(_fill_absent(self.logits, weight)) / 2)
         scaled = root_p * noise
         centred = scaled - root_p**2 * jnp.sum(scaled, -1, keepdims=True)
-        return jnp.sqrt(self.weight)[..., None] * centred
+        return _times_root(centred, weight)
 
     def sample_gradient(self, key: PRNGKeyArray) -> Float[Array, "batch *positions classes"]:
-        p = jax.nn.softmax(self.logits)
+        weight = self.weight[..., None]
+        p = jax.nn.softmax(_fill_absent(self.logits, weight))
         drawn = jax.nn.one_hot(jr.categorical(key, self.logits), p.shape[-1], dtype=p.dtype)
-        return jnp.sqrt(self.weight)[..., None] * (p - drawn)
+        return _times_root(p - drawn, weight)
 
 
 @final
@@ -136,18 +154,22 @@ class Bernoulli(AbstractLikelihood):
     def outputs(self) -> Float[Array, " batch *shape"]:
         return self.logits
 
+    def weights_of_outputs(self) -> Float[Array, " batch *shape"]:
+        return self.weight
+
     def losses(self, outputs: Float[Array, " batch *shape"]) -> Float[Array, " batch"]:
-        terms = jax.nn.softplus(outputs) - _given("targets", self.targets) * outputs
-        return _sum_within_examples(terms, self.weight)
+        logits = _fill_absent(outputs, self.weight)
+        targets = _fill_absent(_given("targets", self.targets), self.weight)
+        return _sum_within_examples(jax.nn.softplus(logits) - targets * logits, self.weight)
 
     def fisher_root(self, noise: Float[Array, " batch *shape"]) -> Float[Array, " batch *shape"]:
         # This is √(p(1 - p)), with a finite derivative where p rounds to 0 or 1.
-        half = jnp.exp(-jnp.abs(self.logits) / 2)
-        return jnp.sqrt(self.weight) * half / (1 + half**2) * noise
+        half = jnp.exp(-jnp.abs(_fill_absent(self.logits, self.weight)) / 2)
+        return _times_root(half / (1 + half**2) * noise, self.weight)
 
     def sample_gradient(self, key: PRNGKeyArray) -> Float[Array, " batch *shape"]:
-        p = jax.nn.sigmoid(self.logits)
-        return jnp.sqrt(self.weight) * (p - jr.bernoulli(key, p).astype(p.dtype))
+        p = jax.nn.sigmoid(_fill_absent(self.logits, self.weight))
+        return _times_root(p - jr.bernoulli(key, p).astype(p.dtype), self.weight)
 
 
 @final
@@ -190,10 +212,13 @@ class Normal(AbstractLikelihood):
     def outputs(self) -> _Moments:
         return self._pack(self.mean, self.variance)
 
+    def weights_of_outputs(self) -> _Moments:
+        return self._pack(self.weight, self.weight)
+
     def losses(self, outputs: _Moments) -> Float[Array, " batch"]:
         mean, variance = outputs if self.learned_variance else (*outputs, self.variance)
-        error = _given("targets", self.targets) - mean
-        terms = (error**2 / variance + jnp.log(2 * math.pi * variance)) / 2
+        variance = _fill_absent(variance, self.weight)
+        terms = (self._error(mean) ** 2 / variance + jnp.log(2 * math.pi * variance)) / 2
         return _sum_within_examples(terms, self.weight)
 
     def fisher_root(self, noise: _Moments) -> _Moments:
@@ -202,28 +227,42 @@ class Normal(AbstractLikelihood):
     def ggn_root(self, noise: _Moments) -> _Moments:
         if not self.learned_variance:
             return self.fisher_root(noise)
-        residual = (_given("targets", self.targets) - self.mean) / jnp.sqrt(self.variance)
-        residual = jnp.where(self.weight == 0, 0, residual)
+        residual = self._error(self.mean) / jnp.sqrt(_fill_absent(self.variance, self.weight))
         return self._from_standard(noise[0], residual * noise[0] + noise[1])
 
     def sample_gradient(self, key: PRNGKeyArray) -> _Moments:
         residual = jr.normal(key, self.mean.shape, self.mean.dtype)
         return self._from_standard(-residual, 1 - residual**2)
 
+    def _error(self, mean: Array) -> Array:
+        return _fill_absent(_given("targets", self.targets) - mean, self.weight)
+
     def _from_standard(self, mean: Array, log_scale: Array) -> _Moments:
         """Converts a cotangent on the mean, in standard deviations, and on log √variance."""
-        root = jnp.sqrt(self.weight)
+        variance = _fill_absent(self.variance, self.weight)
         return self._pack(
-            root * mean / jnp.sqrt(self.variance), root * log_scale / (2 * self.variance)
+            _times_root(mean / jnp.sqrt(variance), self.weight),
+            _times_root(log_scale / (2 * variance), self.weight),
         )
 
     def _pack(self, mean: Array, variance: Array) -> _Moments:
         return (mean, variance) if self.learned_variance else (mean,)
 
 
+def _as_real(name: str, value: ArrayLike) -> Shaped[Array, "..."]:
+    array = jnp.asarray(value)
+    if jnp.iscomplexobj(array):
+        raise ValueError(
+            f"`{name}` must be real, got {array.dtype}. For a squared error between complex "
+            "numbers, give `Normal` both the mean and the targets as "
+            "`jnp.stack([z.real, z.imag], -1)`."
+        )
+    return array
+
+
 def _as_output(name: str, value: ArrayLike, axes: tuple[str, ...]) -> Float[Array, "..."]:
     """A model's output, in float32 or wider."""
-    array = jnp.asarray(value)
+    array = _as_real(name, value)
     if array.ndim < len(axes) or not jnp.issubdtype(array.dtype, jnp.floating):
         raise ValueError(
             f"`{name}` must be floating-point, with at least the axes ({', '.join(axes)}), got "
@@ -240,7 +279,7 @@ def _as_targets(value: ArrayLike | None, name: str, output: Array) -> Float[Arra
             f"`targets` must have the shape of `{name}`, {output.shape}, got {jnp.shape(value)}. "
             "Reshape one of them: they are not broadcast."
         )
-    return jnp.asarray(value).astype(output.dtype)
+    return _as_real("targets", value).astype(output.dtype)
 
 
 def _as_factor(
@@ -248,8 +287,9 @@ def _as_factor(
 ) -> Float[Array, "..."]:
     if isinstance(value, Real):
         check_positive(name, value, or_zero=or_zero)
+    array = _as_real(name, value).astype(output.dtype)
     try:
-        return jnp.broadcast_to(jnp.asarray(value).astype(output.dtype), shape)
+        return jnp.broadcast_to(array, shape)
     except ValueError:
         raise ValueError(
             f"`{name}` must broadcast to shape {shape}, got shape {jnp.shape(value)}."
@@ -260,6 +300,19 @@ def _given(name: str, value: Array | None) -> Shaped[Array, "..."]:
     if value is None:
         raise ValueError(f"This needs the likelihood's `{name}`, but it was made without them.")
     return value
+
+
+def _fill_absent(array: Array, weight: Array) -> Array:
+    """Puts ones where the weight is zero.
+
+    Masking a result is not enough: a NaN or an infinity that went into it would reach the gradient.
+    """
+    return jnp.where(weight == 0, jnp.ones((), array.dtype), array)
+
+
+def _times_root(array: Array, weight: Array) -> Array:
+    """√weight times the array: zero, with a finite derivative, wherever the weight is zero."""
+    return jnp.where(weight == 0, 0, jnp.sqrt(_fill_absent(weight, weight)) * array)
 
 
 def _sum_within_examples(terms: Array, weight: Array) -> Float[Array, " batch"]:

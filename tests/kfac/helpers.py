@@ -40,7 +40,9 @@ def first_step(optimizer, params, predict, batch, key=KEY, **extra):
 def estimate(params, predict, batch, mode, batch_size=None, key=KEY):
     """One batch's (A, G) for each Kronecker block, and (None, diagonal) for the others."""
     model = Model(params, predict, batch, key, batch_size, Shards())
-    pairs = curvature.estimate(model, layout.plan(model, {}, 100, False), mode, key)
+    layers = layout.plan(model, {}, 100, False)
+    nothing = curvature.empty(layers, model.dtype)[0].statistics
+    pairs = curvature.estimate(model, layers, mode, key, nothing)
     return [tuple(map(dense, pair)) for pair in pairs]
 
 

@@ -32,8 +32,11 @@ def letters(layers):
 
 @pytest.mark.parametrize("make", CASES)
 def test_blocks_and_the_signals_they_read(make):
+    check_blocks_and_signals(make())
+
+
+def check_blocks_and_signals(case):
     """Σ g aᵀ is the weight's cotangent, and the squares are those of the examples' gradients."""
-    case = make()
     batch = x, v = case.batch
     layers, diagonals = layers_of(case), layers_of(case, blocks="diagonal")
     assert letters(layers) == case.blocks
@@ -186,7 +189,8 @@ def test_a_view_indexes_as_numpy_does(data):
         try:
             view, array = view.reshape(reshaped.shape), reshaped
         except IrregularViewError:
-            continue
+            # Strides would make each index the sum of one for its row and one for its column.
+            assert (reshaped != reshaped[:, :1] + reshaped[:1]).any()
     indices = np.zeros((), int)
     for size, stride in (run for axis in view.axes for run in axis):
         indices = np.add.outer(indices, stride * np.arange(size))

@@ -43,7 +43,7 @@ def test_training_goes_on(settings, fault, damping):
     before, after = (
         jax.jit(total_loss, static_argnums=1)(p, predict, (x[-1], y[-1])) for p in (params, trained)
     )
-    assert state.stats.skipped == (5 if "nan" in fault else stats.skipped[20])
+    assert state.stats.skipped == (5 if fault in ("nan", "late nan", "inf") else 0)
     # Undamped steps on this loss, whose curvature vanishes, are finite but need not descend.
     assert after < before / 2 or damping == 1e-12
 
@@ -120,6 +120,7 @@ def test_bad_settings(settings, message):
         ({"rate": None}, {"rate": np.ones(2)}, "one number at each step"),
         ({}, {"batch_size": 0}, "`batch_size` must be a whole number"),
         ({}, {"grads": [None, None, None]}, "To freeze some"),
+        ({}, {"grads": [1j * p for p in problem(1)[0]]}, "is real, but its gradient is complex"),
         ({"blocks": "generic"}, {}, "made for other layers"),
         ({"axis_name": "devices"}, {}, "`axis_name` is 'devices', but"),
         ({}, {"params": [1, 2]}, "nothing to train"),

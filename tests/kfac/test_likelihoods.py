@@ -58,6 +58,32 @@ def test_a_label_that_is_no_class_is_nan_unless_it_is_masked():
     assert_close(loss(np.array([2, -1]), np.array([1.0, 0.0])), -np.array(LOG_P[0, 0] / 2))
 
 
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda z, y, weight: lopt.Categorical(z, y, weight=weight[:, 0]),
+        lambda z, y, weight: lopt.Bernoulli(z, y, weight=weight),
+        lambda z, y, weight: lopt.Normal(z, y, jnp.abs(z), weight=weight),
+    ],
+)
+def test_outputs_and_targets_of_weight_zero_may_be_anything(make):
+    @jax.jit
+    def results(z, y):
+        def loss(z):
+            return make(z, y, np.array([[2.0], [0.0]])).loss()
+
+        each, key = make(z, y, np.array([[2.0], [0.0]])), jax.random.key(0)
+        noise = jax.tree.map(jnp.ones_like, each.outputs())
+        roots = each.fisher_root(noise), each.ggn_root(noise), each.sample_gradient(key)
+        return loss(z), (jax.grad(loss)(z), roots)
+
+    expected = results(Z[0], ONE_HOT[0])
+    assert not any(np.any(x[1]) for x in jax.tree.leaves(expected[1]))
+    for filler in (np.nan, np.inf, -np.inf, 0):
+        z, y = (np.stack([x[0, 0], np.full(3, filler)]) for x in (Z, ONE_HOT))
+        assert_close(results(z, y), expected)
+
+
 @pytest.mark.parametrize("family", [lopt.Categorical, lopt.Bernoulli])
 def test_saturated_logits_leave_the_curvature_differentiable(family):
     gradient = jax.jit(jax.grad(lambda z: jnp.sum(family(z).fisher_root(jnp.ones_like(z)))))
@@ -74,6 +100,11 @@ def test_saturated_logits_leave_the_curvature_differentiable(family):
         (lambda: lopt.Bernoulli(Z[0, :, :1], LABELS[0]), "they are not broadcast"),
         (lambda: lopt.Normal(Z, Z[0]), "must have the shape of `mean`"),
         (lambda: lopt.Normal(LABELS, LABELS), "must be floating-point"),
+        (lambda: lopt.Normal(1j * Z), "`mean` must be real"),
+        (lambda: lopt.Normal(Z, 1j * Z), "`targets` must be real"),
+        (lambda: lopt.Normal(Z, Z, 1j * Z), "`variance` must be real"),
+        (lambda: lopt.Bernoulli(Z, weight=1j), "`weight` must be real"),
+        (lambda: lopt.Categorical(Z, 1j * ONE_HOT), "`labels` must be real"),
         (lambda: lopt.Normal(Z, Z, variance=0), "`variance` must be a finite number"),
         (lambda: lopt.Normal(Z, Z, weight=np.ones(2)), "`weight` must broadcast"),
     ],

@@ -150,6 +150,19 @@ def test_the_damping_follows_the_loss_that_it_is_told_to_watch():
         assert_close((stats.rho, stats.damping), np.array([np.nan_to_num(factor), damping]))
 
 
+def test_a_negative_loss_adapts_as_a_positive_one_does():
+    def sharp(w, batch, key):
+        return lopt.Normal(batch[0] @ w.T, batch[1], variance=1e-3)
+
+    w, (x, _) = problem(5)
+    y = np.asarray(x) @ (w + 0.01).T
+    assert sharp(w, (x[0], y[0]), None).loss() < 0
+    optimizer = kfac(rate="adaptive", momentum="adaptive", adapt_damping=True)
+    found, state, _ = train(optimizer, w, sharp, (x, y))
+    assert_close((state.stats.rho, state.stats.damping), np.array([1, 0.1 * 0.9**5]), 1e-6)
+    assert np.abs(found - w - 0.01).max() < 5e-3
+
+
 def test_a_block_of_the_users_own():
     class InputsOnly(AbstractBlock):
         reads = "rows"

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.extend import core
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 import lopt
@@ -80,6 +81,32 @@ def test_the_gradient_in_the_rate_and_damping_equals_central_differences():
     differences = [(both(x + h)[0] - both(x - h)[0]) / 2e-6 for h in 1e-6 * np.eye(3)]
     assert np.abs(differences).min() > 1e-4
     assert_close(both(x)[1], differences, 1e-8)
+
+
+def products(jaxpr):
+    for eqn in jaxpr.eqns:
+        if eqn.primitive.name in ("dot_general", "conv_general_dilated"):
+            yield eqn
+        for inner in core.jaxprs_in_params(eqn.params):
+            yield from products(inner)
+
+
+def test_kfacs_own_products_ask_for_full_precision_and_the_models_are_left_alone():
+    def predict(p, x, key):
+        # The model's products, and all their derivatives, are the only ones in float32.
+        hidden = jnp.tanh(x.astype(jnp.float32) @ p[0].astype(jnp.float32))
+        return lopt.Normal((hidden @ p[1].astype(jnp.float32)).astype(float), x)
+
+    params, x = [normal(3, 4), normal(4, 3)], normal(5, 2, 3)
+
+    def size_of_step(damping):
+        optimizer = kfac(**ADAPTIVE, damping=damping, blocks={"[1]": "diagonal"})
+        state = optimizer.init(params, predict=predict, batch=x)
+        return jnp.sum(optimizer.update(params, state, params, predict=predict, batch=x)[0][0])
+
+    found = products(jax.make_jaxpr(jax.grad(size_of_step))(0.1).jaxpr)
+    asked = {(eqn.outvars[0].aval.dtype.name, eqn.params["precision"]) for eqn in found}
+    assert asked == {("float32", None), ("float64", (lax.Precision.HIGHEST,) * 2)}
 
 
 def on_shards(optimizer, params, batches, state):

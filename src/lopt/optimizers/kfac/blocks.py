@@ -14,11 +14,16 @@ from lopt.optimizers.kfac.factors import Factor, damped_inverse, diagonal, gram,
 
 @final
 class Tokens(eqx.Module):
-    """An embedding's inputs: one-hot rows of length `size`, given by the index of each one."""
+    """An embedding's inputs: one-hot rows of length `size`, given by the index of each one.
+
+    An index of `size` stands for a row of zeros. `num_rows`, if given, is how many rows count in
+    the mean; the others are padding, and have that index.
+    """
 
     indices: Int[Array, "stack rows"]
     size: int = eqx.field(static=True)
     dtype: jnp.dtype = eqx.field(static=True)
+    num_rows: Float[Array, " stack"] | None = None
 
     def frequencies(self) -> Float[Array, "stack size"]:
         """The share of the rows that have each index: the diagonal of their covariance."""
@@ -26,7 +31,8 @@ class Tokens(eqx.Module):
         def count(indices: Array) -> Array:
             return jnp.zeros(self.size, self.dtype).at[indices].add(1, mode="drop")
 
-        return jax.vmap(count)(self.indices) / self.indices.shape[1]
+        num_rows = self.indices.shape[1] if self.num_rows is None else self.num_rows[:, None]
+        return jax.vmap(count)(self.indices) / num_rows
 
 
 class AbstractBlock(eqx.Module):
@@ -44,7 +50,11 @@ class AbstractBlock(eqx.Module):
     reads: eqx.AbstractClassVar[Literal["rows", "squares", "gradient"]]
 
     def input_statistics(self, inputs: Float[Array, "stack rows in"] | Tokens) -> PyTree:
-        """What to keep of the layer's inputs. Called once a batch, if the block reads rows."""
+        """What to keep of the layer's inputs. Called once a batch, if the block reads rows.
+
+        Rows of padding come as zeros, and the others are scaled so that the mean of a aᵀ over all
+        the rows is that over those alone. A complex row comes as two real ones.
+        """
         return None
 
     @abc.abstractmethod

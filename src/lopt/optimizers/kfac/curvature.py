@@ -8,9 +8,9 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
-from lopt.optimizers.kfac import modes
+from lopt.optimizers.kfac import modes, padding
 from lopt.optimizers.kfac.blocks import Tokens
 from lopt.optimizers.kfac.devices import vary, varying_axes
 from lopt.optimizers.kfac.layout import Layer
@@ -29,11 +29,11 @@ class Average(eqx.Module):
     statistics: Statistics
     weight: Float[Array, "*lanes"]
 
-    def add(self, batch: Statistics, decay: Float[Array, ""]) -> "Average":
-        """Takes in one batch, unless it is not finite."""
+    def add(self, batch: Statistics, decay: Float[Array, ""], counts: Bool[Array, ""]) -> "Average":
+        """Takes in one batch, if it `counts` and is finite."""
         weight = decay * self.weight + 1
         moved = jax.tree.map(lambda old, new: old + (new - old) / weight, self.statistics, batch)
-        return select(all_finite(batch), Average(moved, weight), self)
+        return select(counts & all_finite(batch), Average(moved, weight), self)
 
 
 def empty(layers: Sequence[Layer], dtype: jnp.dtype) -> tuple[Average, list[PyTree]]:
@@ -60,8 +60,10 @@ def check_fits(layers: Sequence[Layer], average: Average, dtype: jnp.dtype) -> N
         )
 
 
-def estimate(model: Model, layers: Sequence[Layer], mode: str, key: PRNGKeyArray) -> Statistics:
-    """The statistics of one batch."""
+def estimate(
+    model: Model, layers: Sequence[Layer], mode: str, key: PRNGKeyArray, previous: Statistics
+) -> Statistics:
+    """The statistics of one batch. Inputs that are all padding keep their `previous` ones."""
     signals = [Signals(model, layer) for layer in layers]
     uses = [use for each in signals for use in each.uses]
     outputs, likelihoods, recorded, pullback = model.tap(uses)
@@ -73,9 +75,11 @@ def estimate(model: Model, layers: Sequence[Layer], mode: str, key: PRNGKeyArray
 
     def one_pass(index: Int[Array, ""]) -> list[PyTree]:
         v = modes.cotangents(mode, likelihoods, index, key, model.shards)
-        pulled = pullback(list(map(normalise, v, outputs)))
-        gradients, tapped = jax.tree.map(lambda x: x.astype(model.dtype), pulled)
-        cotangents = dict(zip(uses, tapped, strict=True))
+        gradients, tapped = pullback(list(map(normalise, v, outputs)))
+        gradients = [x.astype(model.dtype) for x in gradients]
+        cotangents = {
+            use: x.astype(model.dtype_of(use)) for use, x in zip(uses, tapped, strict=True)
+        }
         return [
             layer.block.pass_statistics(each.of_pass(records, cotangents, gradients))
             for layer, each in zip(layers, signals, strict=True)
@@ -94,11 +98,19 @@ def estimate(model: Model, layers: Sequence[Layer], mode: str, key: PRNGKeyArray
             vary(zeros, axes),
             indices,
         )
-    inputs = [
-        layer.block.input_statistics(each.inputs(records)) if layer.block.reads == "rows" else None
-        for layer, each in zip(layers, signals, strict=True)
-    ]
-    return model.shards.mean(list(zip(inputs, passes, strict=True)))
+    matrices = [layer.leaves[0] for layer in layers if layer.block.reads == "rows"]
+    present = padding.present_rows(model, matrices) if model.may_have_padding and matrices else {}
+
+    def of_inputs(layer: Layer, each: Signals, old: PyTree) -> PyTree:
+        if layer.block.reads != "rows":
+            return None
+        if not present:
+            return model.shards.mean(layer.block.input_statistics(each.inputs(records)))
+        rows, seen = padding.drop_absent(model, each.inputs(records), each.present(present))
+        return padding.keep_unseen(seen, model.shards.mean(layer.block.input_statistics(rows)), old)
+
+    inputs = map(of_inputs, layers, signals, [old for old, _ in previous])
+    return list(zip(inputs, model.shards.mean(passes), strict=True))
 
 
 def invert(

@@ -1,5 +1,6 @@
 """One side of a Kronecker block: a stack of symmetric matrices, or of their diagonals."""
 
+import functools
 import itertools
 from typing import final
 
@@ -10,6 +11,12 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from lopt import backend
+
+# By default an accelerator rounds a product's operands to TF32 or bfloat16. That error outweighs
+# the damping, and leaves a factor indefinite. Each of K-FAC's own products asks for this, since
+# `jax.default_matmul_precision` would also reach the derivatives of the user's model.
+PRECISION = lax.Precision.HIGHEST
+_matmul = functools.partial(jnp.matmul, precision=PRECISION)
 
 
 @final
@@ -40,7 +47,9 @@ def gram(rows: Float[Array, "stack rows n"], max_size: int) -> Factor:
     if size > max_size or size == 1:
         return jnp.sum(rows**2, axis=1)
     pairs = [(rows[..., start:], rows[..., start:stop]) for start, stop in _strips(size)]
-    return Symmetric(tuple(jnp.einsum("sri,srj->sij", *pair) for pair in pairs))
+    return Symmetric(
+        tuple(jnp.einsum("sri,srj->sij", *pair, precision=PRECISION) for pair in pairs)
+    )
 
 
 def diagonal(factor: Factor) -> Float[Array, "stack n"]:
@@ -71,7 +80,7 @@ def _invert(matrix: Float[Array, "n n"]) -> Float[Array, "n n"]:
 @_invert.defjvp
 def _invert_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     inverse = _invert(*primals)
-    return inverse, -inverse @ tangents[0] @ inverse
+    return inverse, -_matmul(_matmul(inverse, tangents[0]), inverse)
 
 
 def _invert_by_cholesky(matrix: Float[Array, "n n"]) -> Float[Array, "n n"]:
@@ -91,8 +100,8 @@ def sandwich(
     left: Inverse, matrix: Float[Array, "stack m n"], right: Inverse
 ) -> Float[Array, "stack m n"]:
     """The product of the three."""
-    matrix = left[:, :, None] * matrix if left.ndim == 2 else left @ matrix
-    return matrix * right[:, None, :] if right.ndim == 2 else matrix @ right
+    matrix = left[:, :, None] * matrix if left.ndim == 2 else _matmul(left, matrix)
+    return matrix * right[:, None, :] if right.ndim == 2 else _matmul(matrix, right)
 
 
 def _strips(size: int) -> list[tuple[int, int]]:

@@ -8,15 +8,17 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, PRNGKeyArray, PyTree
+from jaxtyping import Array, Float, Inexact, PRNGKeyArray, PyTree
 
 from lopt.likelihoods import AbstractLikelihood
 from lopt.optimizers.kfac.devices import Shards
-from lopt.optimizers.kfac.jaxprs.graph import Graph, trace
+from lopt.optimizers.kfac.jaxprs.graph import Graph, Value, trace
+from lopt.optimizers.kfac.jaxprs.leaks import LeakyEvaluator
 from lopt.optimizers.kfac.jaxprs.products import NoBlockError
-from lopt.optimizers.kfac.jaxprs.replay import replay, zero_for
+from lopt.optimizers.kfac.jaxprs.replay import Evaluate, bind, replay, zero_for
 from lopt.optimizers.kfac.jaxprs.roles import Role, batch_axes, find_roles
 from lopt.optimizers.kfac.jaxprs.uses import Usage, Use
+from lopt.optimizers.kfac.parameters import Parameters
 
 Likelihoods = tuple[AbstractLikelihood, ...]
 
@@ -25,7 +27,8 @@ class Model:
     """A model on one batch. It holds tracers, so it lives only as long as the call that made it.
 
     `leaves` are its floating-point arrays, and `paths` and `roles` follow their order. Its
-    "outputs" are a list with the `outputs()` of each likelihood.
+    "outputs" are a list with the `outputs()` of each likelihood. `may_have_padding` is false if
+    tracing shows that no weight is zero.
     """
 
     def __init__(
@@ -36,45 +39,30 @@ class Model:
         key: PRNGKeyArray,
         batch_size: int | None,
         shards: Shards,
+        all_params: PyTree = None,
     ):
-        trained, self._static = eqx.partition(params, eqx.is_inexact_array)
-        named, self.structure = jax.tree.flatten_with_path(trained)
-        self.paths = [jax.tree_util.keystr(path).removeprefix(".") for path, _ in named]
-        self.leaves = [jnp.asarray(leaf) for _, leaf in named]
-        _check_leaves(self.paths, self.leaves)
+        self.parameters = Parameters(params, all_params)
+        self.paths, self.leaves = self.parameters.paths, self.parameters.leaves
         self.dtype = jnp.dtype(f"float{8 * max(4, *(x.dtype.itemsize for x in self.leaves))}")
         self.shards = shards
-        self._predict, self._batch, self.key, self._batch_size = predict, batch, key, batch_size
-        try:
+        self._predict, self._batch, self.key, self.batch_size = predict, batch, key, batch_size
+        with self.parameters.explaining_gaps():
             self._graph, self._rebuild, self.roles = self._trace(lambda: batch)
-        except TypeError as error:
-            if "NoneType" in str(error) and _has_gaps(params):
-                error.add_note(
-                    "K-FAC calls `predict` on the `params` that it is given, and these hold None. "
-                    "Pass the whole model, not `eqx.filter(model, ...)`."
-                )
-            raise
-
-    def with_leaves(self, leaves: Sequence[Array]) -> PyTree:
-        """The user's `params`, with other values."""
-        return eqx.combine(jax.tree.unflatten(self.structure, leaves), self._static)
-
-    def flatten_gradient(self, grads: PyTree) -> list[Array]:
-        """One array for each of `leaves`, in the working precision."""
-        arrays = jax.tree.leaves(eqx.filter(grads, eqx.is_inexact_array))
-        if [x.shape for x in arrays] != [x.shape for x in self.leaves]:
-            raise ValueError(
-                "`grads` must have an array of the same shape for each floating-point array of "
-                "`params`. To freeze some, leave them out of both, and put them back in `predict`."
-            )
-        return [jnp.asarray(x, self.dtype) for x in arrays]
+        outputs, _, weights = self._rebuild(self._graph.outputs)
+        _check_outputs(jax.tree.leaves(outputs))
+        self._weights = jax.tree.leaves(weights)
+        self.may_have_padding = not all(map(self._graph.is_never_zero, self._weights))
 
     def size_of(self, outputs: PyTree) -> int:
         """The B by which the loss of the likelihood with these outputs is divided."""
-        return self._batch_size or len(jax.tree.leaves(outputs)[0])
+        return self.batch_size or len(jax.tree.leaves(outputs)[0])
 
     def likelihoods(self, leaves: Sequence[Array]) -> Likelihoods:
         return self._run(leaves)[1][0]
+
+    def weights(self) -> list[Array]:
+        """The weights of the outputs, flattened as they are."""
+        return self._evaluate(self._weights)
 
     def loss(self, likelihoods: Likelihoods) -> Float[Array, ""]:
         pairs = [(each, each.outputs()) for each in likelihoods]
@@ -82,16 +70,17 @@ class Model:
             [each.losses(z).sum().astype(self.dtype) / self.size_of(z) for each, z in pairs]
         ).sum()
 
-    def gain(self, use: Use) -> Float[Array, ""] | int:
+    def dtype_of(self, use: Use) -> jnp.dtype:
+        """The working precision, made complex if this use's output is."""
+        return jnp.dtype(f"complex{16 * self.dtype.itemsize}") if use.is_complex else self.dtype
+
+    def gain(self, use: Use, dtype: jnp.dtype) -> Inexact[Array, ""] | int:
         """What the leaf has been multiplied by when it reaches this use."""
         if not use.gains:
             return 1
         values, powers = zip(*use.gains, strict=True)
-        numbers, _ = replay(self._graph.only(values), self.shards.localise(self.leaves), {})
-        return math.prod(
-            jnp.asarray(x).astype(self.dtype) ** power
-            for x, power in zip(numbers, powers, strict=True)
-        )
+        numbers = self._evaluate(values)
+        return math.prod(x.astype(dtype) ** power for x, power in zip(numbers, powers, strict=True))
 
     def tap(self, uses: Sequence[Use]) -> tuple[list[PyTree], Likelihoods, list[Array], Callable]:
         """Returns the outputs, the likelihoods, each use's other operand, and a pullback.
@@ -105,6 +94,17 @@ class Model:
         primals = self.shards.localise(self.leaves), [zero_for(use) for use in uses]
         outputs, pullback, (likelihoods, records) = eqx.filter_vjp(run, *primals, has_aux=True)
         return outputs, likelihoods, records, pullback
+
+    def leaky_vjp(
+        self, leaves: Sequence[Array], uses: Sequence[Use]
+    ) -> tuple[list[Array], Callable[[list[Array]], list[Array]]]:
+        """Returns the flattened outputs, and a pullback to the uses through leaky activations."""
+
+        def run(zeros: list[Array]) -> list[Array]:
+            return jax.tree.leaves(self._run(leaves, uses, zeros, LeakyEvaluator())[0])
+
+        outputs, pullback = jax.vjp(run, [zero_for(use) for use in uses])
+        return outputs, lambda cotangents: pullback(cotangents)[0]
 
     def linearize(self) -> tuple[list[PyTree], Likelihoods, Callable]:
         """Returns the outputs, the likelihoods, and the Jacobian as a function of a tangent."""
@@ -138,10 +138,10 @@ class Model:
         shapes = [x.shape for x in leaves if eqx.is_array(x) and x.ndim]
         if not shapes:
             return 0, "`batch` holds no array in which to look for the batch axis"
-        size = self._batch_size or shapes[0][0]
+        size = self.batch_size or shapes[0][0]
 
         def double(x: Any) -> Any:
-            if not eqx.is_array(x) or size not in x.shape[: None if self._batch_size else 1]:
+            if not eqx.is_array(x) or size not in x.shape[: None if self.batch_size else 1]:
                 return x
             return jnp.concatenate([x, x], x.shape.index(size))
 
@@ -152,27 +152,33 @@ class Model:
             return size, f"`predict` raises {type(error).__name__} at another batch size"
 
     def _trace(self, batch: Callable[[], PyTree]) -> tuple[Graph, Callable, list[Role]]:
-        def run(leaves: list[Array]) -> tuple[list[PyTree], Likelihoods]:
+        def run(leaves: list[Array]) -> tuple[list[PyTree], Likelihoods, list[PyTree]]:
             # An `eqx.nn.State` can be used only once, so each trace gets its own copy of any.
             predict, data = jax.tree.map(lambda x: x, (self._predict, batch()))
-            likelihoods = _as_likelihoods(predict(self.with_leaves(leaves), data, self.key))
-            return [likelihood.outputs() for likelihood in likelihoods], likelihoods
+            params = self.parameters.with_leaves(leaves)
+            likelihoods = _as_likelihoods(predict(params, data, self.key))
+            weights = [each.weights_of_outputs() for each in likelihoods]
+            return [each.outputs() for each in likelihoods], likelihoods, weights
 
         graph, rebuild = trace(run, self.shards.localise(self.leaves))
         outputs = jax.tree.leaves(rebuild(graph.outputs)[0])
         return graph, rebuild, find_roles(Usage(graph, outputs))
 
+    def _evaluate(self, values: Sequence[Value]) -> list[Array]:
+        results, _ = replay(self._graph.only(values), self.shards.localise(self.leaves), {})
+        return [jnp.asarray(result) for result in results]
+
     def _run(
-        self, leaves: Sequence[Array], uses: Sequence[Use] = (), zeros: Sequence[Array] = ()
+        self,
+        leaves: Sequence[Array],
+        uses: Sequence[Use] = (),
+        zeros: Sequence[Array] = (),
+        evaluate: Evaluate = bind,
     ) -> tuple[list[PyTree], tuple[Likelihoods, list[Array]]]:
         taps = dict(zip(uses, zeros, strict=True))
-        results, records = replay(self._graph, self.shards.localise(leaves), taps)
-        outputs, likelihoods = self._rebuild([jnp.asarray(result) for result in results])
+        results, records = replay(self._graph, self.shards.localise(leaves), taps, evaluate)
+        outputs, likelihoods, _ = self._rebuild([jnp.asarray(result) for result in results])
         return outputs, (likelihoods, [records[use] for use in uses])
-
-
-def _has_gaps(params: PyTree) -> bool:
-    return any(leaf is None for leaf in jax.tree.leaves(params, lambda x: x is None))
 
 
 def _as_likelihoods(result: Any) -> Likelihoods:
@@ -190,12 +196,9 @@ def _as_likelihoods(result: Any) -> Likelihoods:
     return likelihoods
 
 
-def _check_leaves(paths: list[str], leaves: list[Array]) -> None:
-    if not leaves:
-        raise ValueError("`params` holds no floating-point array, so K-FAC has nothing to train.")
-    for path, leaf in zip(paths, leaves, strict=True):
-        if jnp.iscomplexobj(leaf):
-            raise ValueError(
-                f"K-FAC trains real arrays, but `{path}` is {leaf.dtype}. Store its real and "
-                "imaginary parts as two leaves."
-            )
+def _check_outputs(outputs: list[Value]) -> None:
+    if any(output.is_complex for output in outputs):
+        raise ValueError(
+            "A likelihood's `outputs()` must be real. Return a complex array's real and imaginary "
+            "parts as two arrays."
+        )

@@ -13,7 +13,7 @@ from jaxtyping import Array, Int, PyTree, Shaped
 
 from lopt.checks import check_choice, check_count, check_positive
 from lopt.optimizers.base import AbstractOptimizer, require
-from lopt.optimizers.kfac import curvature, layout, quadratic, step
+from lopt.optimizers.kfac import curvature, layout, padding, quadratic, step
 from lopt.optimizers.kfac.devices import Shards, shard_automatically, vary, varying_axes
 from lopt.optimizers.kfac.layout import Choice, Layer
 from lopt.optimizers.kfac.model import Model
@@ -99,7 +99,10 @@ class KFAC(AbstractOptimizer):
         check_damping_limits(self.damping, self.adapt_damping, self.min_damping, self.max_damping)
 
     def init(self, params: PyTree, **extra: Any) -> KFACState:
-        """Needs `predict` and a `batch`, whose size need not be that of later batches."""
+        """Needs `predict` and a `batch`, whose size need not be that of later batches.
+
+        If `params` has gaps that `predict` does not fill, it also needs `all_params`.
+        """
         model = self._trace(params, extra)
         average, inverses = curvature.empty(self._plan(model), model.dtype)
         velocity = [jnp.zeros(leaf.shape, model.dtype) for leaf in model.leaves]
@@ -120,10 +123,12 @@ class KFAC(AbstractOptimizer):
         - `key`: Goes to `predict` as it is, so that dropout matches, and seeds the sampling.
         - `rate`, `momentum`, `damping`: The value, for this call, of a setting left as `None`.
         - `batch_size`: What the loss is divided by, if not the likelihood's leading axis.
+        - `all_params`: The whole model, if `params` is only the part to train, as it is under
+            `optax.masked` or `optax.multi_transform`.
         - `loss_fn`: The loss that adaptive damping watches, if not the likelihoods' plus L2.
             `loss`, its value at `params`, then saves a call.
         """
-        inputs = {name: extra.get(name) for name in ("predict", "key", "batch_size")}
+        inputs = {name: extra.get(name) for name in ("predict", "key", "batch_size", "all_params")}
         if self.adapt_damping and extra.get("loss_fn") is not None:
             loss = None if extra.get("loss") is None else jnp.asarray(extra["loss"])
             inputs |= {"loss_fn": extra["loss_fn"], "loss": loss}
@@ -155,7 +160,7 @@ class KFAC(AbstractOptimizer):
         model.shards.check_bound()
         layers = self._plan(model)
         curvature.check_fits(layers, state.average, model.dtype)
-        gradient = model.shards.mean(model.flatten_gradient(grads))
+        gradient = model.shards.mean(model.parameters.flatten_gradient(grads, model.dtype))
         t, started = jnp.maximum(state.calls - self.burn_in, 0), state.calls >= self.burn_in
         rate, momentum, given = (
             None
@@ -191,7 +196,7 @@ class KFAC(AbstractOptimizer):
         if self.adapt_damping:
             change = step.watch(model, self.l2, extra.get("loss_fn"), extra.get("loss"))
             damping, rho = replace_if(
-                started & ((t + 1) % quadratic.DAMPING_PERIOD == 0),
+                started & ((t + 1) % quadratic.DAMPING_PERIOD == 0) & padding.has_weight(model),
                 lambda: self._adapt_damping(model, gradient, taken, damping, change(taken.delta)),
                 (damping, rho),
             )
@@ -201,7 +206,7 @@ class KFAC(AbstractOptimizer):
         )
         stats = KFACStats(steps, rate, momentum, damping, rho, skipped)
         state = KFACState(state.calls + 1, average, inverses, velocity, stats)
-        return jax.tree.unflatten(model.structure, updates), state
+        return model.parameters.unflatten_updates(updates, grads), state
 
     def _gather(
         self, model: Model, layers: Sequence[Layer], state: KFACState, t: Int[Array, ""]
@@ -210,7 +215,8 @@ class KFAC(AbstractOptimizer):
             # The count keeps the samples fresh even if every call brings the same key.
             key = jr.fold_in(jr.fold_in(model.key, _SAMPLING), state.calls)
             decay = jnp.where(state.calls < self.burn_in, 1, self.curvature_ema).astype(model.dtype)
-            return state.average.add(curvature.estimate(model, layers, self.mode, key), decay)
+            batch = curvature.estimate(model, layers, self.mode, key, state.average.statistics)
+            return state.average.add(batch, decay, padding.has_weight(model))
 
         if self.curvature_period == 1:
             return add_batch()
@@ -239,7 +245,8 @@ class KFAC(AbstractOptimizer):
         if extra.get("batch_size") is not None:
             check_count("batch_size", extra["batch_size"])
         axes = (self.axis_name,) if isinstance(self.axis_name, str) else self.axis_name or ()
-        return Model(params, predict, batch, key, extra.get("batch_size"), shards or Shards(axes))
+        size, all_params = extra.get("batch_size"), extra.get("all_params")
+        return Model(params, predict, batch, key, size, shards or Shards(axes), all_params)
 
     def _plan(self, model: Model) -> tuple[Layer, ...]:
         return layout.plan(model, self._overrides(), self.max_factor_size, self.strict)

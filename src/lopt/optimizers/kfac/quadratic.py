@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from lopt.optimizers.kfac import modes
+from lopt.optimizers.kfac.factors import PRECISION
 from lopt.optimizers.kfac.model import Model
 
 Scalar = Float[Array, ""]
@@ -17,7 +18,7 @@ _DAMPING_DECAY = 0.9**DAMPING_PERIOD
 
 
 def dot(a: Vector, b: Vector) -> Scalar:
-    return jnp.stack([jnp.vdot(x, y) for x, y in zip(a, b, strict=True)]).sum()
+    return jnp.stack([jnp.vdot(x, y, precision=PRECISION) for x, y in zip(a, b, strict=True)]).sum()
 
 
 def inner_products(vectors: Sequence[Vector]) -> Float[Array, "n n"]:

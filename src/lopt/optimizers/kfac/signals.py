@@ -1,4 +1,9 @@
-"""Turns what the taps record into what a block reads."""
+"""Turns what the taps record into what a block reads.
+
+Blocks are real. A real weight acts on the real and imaginary parts of a complex input alike, so
+each complex row is two real ones. In JAX's convention the weight's cotangent is Re(g aᵀ), which
+pairs Re a with Re g, and Im a with -Im g.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -6,6 +11,7 @@ from jax import lax
 from jaxtyping import Array
 
 from lopt.optimizers.kfac.blocks import Tokens
+from lopt.optimizers.kfac.factors import PRECISION
 from lopt.optimizers.kfac.jaxprs.products import Product
 from lopt.optimizers.kfac.jaxprs.roles import Elementwise
 from lopt.optimizers.kfac.jaxprs.uses import Use
@@ -24,9 +30,8 @@ class Signals:
         self._products = [site for site in sites if isinstance(site, Product)]
         self._elementwise = [site for site in sites if isinstance(site, Elementwise)]
         self.uses = [site.use for site in sites]
-        self._gains = {use: model.gain(use) for use in self.uses}
-        # What a merged bias is multiplied by: the input of the matrix's last column.
-        self._constants = [model.gain(model.roles[leaf].sites[0].use) for leaf in layer.leaves[1:]]
+        self._gains = {use: model.gain(use, model.dtype_of(use)) for use in self.uses}
+        self._biases = [model.roles[leaf].sites[0].use for leaf in layer.leaves[1:]]
 
     def inputs(self, records: PerUse) -> Array | Tokens:
         """The rows a of all uses."""
@@ -34,6 +39,15 @@ class Signals:
         if self._layer.kind == "embedding":
             return Tokens(rows[..., 0], self._layer.shape[2], self._model.dtype)
         return rows
+
+    def present(self, flags: PerUse) -> Array:
+        """Arranges a flag for each row of each use as `inputs` does the rows: (stack, rows)."""
+        doubled = self._layer.kind != "embedding"
+        columns = [
+            jnp.stack([flags[use]] * (2 if doubled and use.is_complex else 1), -1)[..., None]
+            for use in self.uses
+        ]
+        return _pool(columns)[..., 0]
 
     def of_pass(self, records: PerUse, cotangents: PerUse, gradients: list[Array]) -> Array:
         """The signal that the layer's block reads."""
@@ -45,8 +59,10 @@ class Signals:
         if self._products:
             return self._product_squares(records, cotangents, axes)
         total = sum(
-            self._gains[site.use]
-            * _example_gradients(site, records[site.use], cotangents[site.use], axis)
+            jnp.real(
+                self._gains[site.use]
+                * _example_gradients(site, records[site.use], cotangents[site.use], axis)
+            )
             for site, axis in zip(self._elementwise, axes, strict=True)
         )
         return jnp.sum(total**2, axis=0).reshape(self._layer.shape)
@@ -54,20 +70,23 @@ class Signals:
     def _inputs(self, records: PerUse) -> list[Array]:
         if self._layer.kind == "embedding":
             return [site.inputs(records[site.use]) for site in self._products]
-        rows = [
-            self._gains[site.use] * site.inputs(records[site.use]).astype(self._model.dtype)
-            for site in self._products
-        ]
-        for constant in self._constants:
-            rows = [jnp.concatenate([a, constant * jnp.ones_like(a[..., :1])], -1) for a in rows]
+        rows = []
+        for site in self._products:
+            dtype = self._model.dtype_of(site.use)
+            a = self._gains[site.use] * site.inputs(records[site.use]).astype(dtype)
+            for bias in self._biases:
+                # What a merged bias is multiplied by is the input of the matrix's last column.
+                column = self._model.gain(bias, dtype) * jnp.ones_like(a[..., :1])
+                a = jnp.concatenate([a, column], -1)
+            rows.append(_as_real_rows(a))
         return rows
 
     def _outputs(self, cotangents: PerUse) -> list[Array]:
-        # Row numbers cannot carry an embedding's gain, so its cotangents do.
-        gains = self._gains if self._layer.kind == "embedding" else {}
-        return [
-            gains.get(site.use, 1) * site.outputs(cotangents[site.use]) for site in self._products
-        ]
+        pairs = [(site.use, site.outputs(cotangents[site.use])) for site in self._products]
+        if self._layer.kind == "embedding":
+            # Row numbers cannot carry an embedding's gain, so its cotangents do.
+            return [jnp.real(self._gains[use] * g) for use, g in pairs]
+        return [_as_real_rows(jnp.conj(g)) for _, g in pairs]
 
     def _product_squares(self, records: PerUse, cotangents: PerUse, axes: list[int]) -> Array:
         def by_example(arrays: list[Array]) -> Array:
@@ -76,7 +95,7 @@ class Signals:
 
         def outer(g: Array, a: Array) -> Array:
             if self._layer.kind != "embedding":
-                return jnp.einsum("sro,sri->soi", g, a)
+                return jnp.einsum("sro,sri->soi", g, a, precision=PRECISION)
             table = jnp.zeros(self._layer.shape[:0:-1], g.dtype)
             return jax.vmap(lambda g, a: table.at[a[:, 0]].add(g, mode="drop").T)(g, a)
 
@@ -86,6 +105,11 @@ class Signals:
         # One example at a time: all their gradients at once would be B times the weight's size.
         first = outer(g[0], a[0]) ** 2
         return lax.scan(lambda total, ga: (total + outer(*ga) ** 2, None), first, (g[1:], a[1:]))[0]
+
+
+def _as_real_rows(rows: Array) -> Array:
+    """Gives complex rows one more axis, after those of the rows, for their two parts."""
+    return jnp.stack([rows.real, rows.imag], -2) if jnp.iscomplexobj(rows) else rows
 
 
 def _pool(arrays: list[Array]) -> Array:

@@ -72,8 +72,8 @@ def watch(
         moved = [p + x.astype(p.dtype) for p, x in zip(model.leaves, delta, strict=True)]
         if loss_fn is None:
             return objective(model.likelihoods(moved), moved) - objective(now, model.leaves)
-        before = loss_fn(model.with_leaves(model.leaves)) if loss is None else loss
-        after = loss_fn(model.with_leaves(moved))
+        before = loss_fn(model.parameters.with_leaves(model.leaves)) if loss is None else loss
+        after = loss_fn(model.parameters.with_leaves(moved))
         return jnp.asarray(after, model.dtype) - jnp.asarray(before, model.dtype)
 
     now = model.likelihoods(model.leaves) if loss_fn is None else ()

@@ -7,6 +7,7 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.extend import core
 from jaxtyping import Array, PyTree
 
@@ -36,6 +37,10 @@ class Value:
         dtype = getattr(self.aval, "dtype", None)
         return dtype is not None and bool(jnp.issubdtype(dtype, jnp.inexact))
 
+    @property
+    def is_complex(self) -> bool:
+        return self.is_float and bool(jnp.issubdtype(self.aval.dtype, jnp.complexfloating))
+
 
 @dataclass(eq=False)
 class Node:
@@ -53,6 +58,16 @@ class Node:
     @property
     def params(self) -> dict[str, Any]:
         return self.eqn.params
+
+    def primitives(self) -> set[str]:
+        """The names of what it computes with, at any depth. Calls themselves are left out."""
+        return set(_primitives(self.eqn)) - _CALLS - _CUSTOM_CALLS
+
+    def callee(self) -> "Graph | None":
+        """What it calls, if it is a call with no custom derivative."""
+        if self.name not in _CALLS:
+            return None
+        return _build(_callee(self.eqn), [False] * len(self.inputs))
 
     def scan_counts(self) -> tuple[int, int]:
         """The numbers of constants and of carries. What is scanned over has one axis more."""
@@ -78,6 +93,14 @@ class Graph:
                 needed.update(node.inputs)
                 nodes.append(node)
         return Graph(self.inputs, nodes[::-1], list(outputs))
+
+    def is_never_zero(self, value: Value) -> bool:
+        """Whether `value` is known, while tracing, to repeat one number other than zero."""
+        for node in reversed(self.nodes):
+            if node.name in REARRANGEMENTS and value in node.outputs:
+                value = node.inputs[0]
+        is_known = value.constant is not None and not isinstance(value.constant, jax.core.Tracer)
+        return is_known and value.shape == () and bool(np.asarray(value.constant) != 0)
 
     def holds(self, name: str) -> bool:
         """Whether a primitive of this name occurs at any depth."""
@@ -150,8 +173,7 @@ def _inline(jaxpr: Any, inputs: list[Value], nodes: list[Node]) -> list[Value]:
         name, operands = eqn.primitive.name, [read(atom) for atom in eqn.invars]
         flags = [operand.is_parameter for operand in operands]
         if any(flags) and _is_transparent(eqn):
-            callee = eqn.params["jaxpr" if "jaxpr" in eqn.params else "call_jaxpr"]
-            outputs = _inline(callee, operands, nodes)
+            outputs = _inline(_callee(eqn), operands, nodes)
         else:
             follows = any(
                 flag and (name in REARRANGEMENTS or is_multiple(name, operands, i))
@@ -162,6 +184,10 @@ def _inline(jaxpr: Any, inputs: list[Value], nodes: list[Node]) -> list[Value]:
             nodes.append(Node(eqn, operands, outputs, body))
         values.update(zip(eqn.outvars, outputs, strict=True))
     return [read(atom) for atom in jaxpr.outvars]
+
+
+def _callee(eqn: Any) -> Any:
+    return eqn.params["jaxpr" if "jaxpr" in eqn.params else "call_jaxpr"]
 
 
 def _open(jaxpr: Any) -> Any:

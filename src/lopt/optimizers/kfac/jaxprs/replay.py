@@ -3,7 +3,7 @@
 The cotangent of the zero is that of the output, so one `vjp` serves every layer.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -14,6 +14,8 @@ from lopt.optimizers.kfac.devices import vary, varying_axes
 from lopt.optimizers.kfac.jaxprs.graph import Graph, Node, Value
 from lopt.optimizers.kfac.jaxprs.uses import Use
 
+Evaluate = Callable[[Node, list[Any]], Sequence[Any]]
+
 
 def zero_for(use: Use) -> Array:
     """The zero to add. Unless it varies as the output does, `shard_map` sums its cotangent."""
@@ -21,8 +23,16 @@ def zero_for(use: Use) -> Array:
     return vary(jnp.zeros(use.output_shape, aval.dtype), varying_axes(aval))
 
 
+def bind(node: Node, operands: list[Any]) -> Sequence[Any]:
+    """Evaluates one operation as it was traced."""
+    primitive = node.eqn.primitive
+    with node.eqn.ctx.manager:
+        result = primitive.bind(*operands, **primitive.get_bind_params(node.params))
+    return result if primitive.multiple_results else [result]
+
+
 def replay(
-    graph: Graph, inputs: Sequence[Any], zeros: Mapping[Use, Array]
+    graph: Graph, inputs: Sequence[Any], zeros: Mapping[Use, Array], evaluate: Evaluate = bind
 ) -> tuple[list[Any], dict[Use, Any]]:
     """Returns the graph's outputs, and the other operand of each use that has a zero."""
     values = dict(zip(graph.inputs, inputs, strict=True))
@@ -36,10 +46,10 @@ def replay(
     for node in graph.nodes:
         operands = [read(value) for value in node.inputs]
         if node.body is not None:
-            outputs, recorded = _replay_scan(node, operands, zeros)
+            outputs, recorded = _replay_scan(node, operands, zeros, evaluate)
             records |= recorded
         else:
-            outputs = _bind(node, operands)
+            outputs = evaluate(node, operands)
         for use in taps.get(node, ()):
             outputs = [outputs[0] + zeros[use]]
             records[use] = jnp.asarray(read(use.other))
@@ -47,15 +57,8 @@ def replay(
     return [read(value) for value in graph.outputs], records
 
 
-def _bind(node: Node, operands: list[Any]) -> Sequence[Any]:
-    primitive = node.eqn.primitive
-    with node.eqn.ctx.manager:
-        result = primitive.bind(*operands, **primitive.get_bind_params(node.params))
-    return result if primitive.multiple_results else [result]
-
-
 def _replay_scan(
-    node: Node, operands: list[Any], zeros: Mapping[Use, Array]
+    node: Node, operands: list[Any], zeros: Mapping[Use, Array], evaluate: Evaluate
 ) -> tuple[list[Any], dict[Use, Any]]:
     constants, carries = node.scan_counts()
     nodes = _nodes_within(node.body)
@@ -63,7 +66,8 @@ def _replay_scan(
 
     def step(carry: list[Any], sliced: tuple[list[Any], list[Array]]) -> tuple[list[Any], Any]:
         inputs = [*operands[:constants], *carry, *sliced[0]]
-        outputs, records = replay(node.body, inputs, dict(zip(inside, sliced[1], strict=True)))
+        taps = dict(zip(inside, sliced[1], strict=True))
+        outputs, records = replay(node.body, inputs, taps, evaluate)
         return outputs[:carries], (outputs[carries:], [records[use] for use in inside])
 
     carry, (stacked, records) = lax.scan(

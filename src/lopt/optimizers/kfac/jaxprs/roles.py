@@ -7,7 +7,7 @@ import numpy as np
 
 from lopt.optimizers.kfac.jaxprs.graph import REARRANGEMENTS, Node
 from lopt.optimizers.kfac.jaxprs.products import NoBlockError, Product, as_product
-from lopt.optimizers.kfac.jaxprs.uses import Usage, Use, after_loops, permutation
+from lopt.optimizers.kfac.jaxprs.uses import Usage, Use, after_loops, has_phase, permutation
 from lopt.optimizers.kfac.views import IrregularViewError, View
 
 _NOUNS = {"dense": "a matrix", "convolution": "a kernel", "embedding": "an embedding"}
@@ -113,6 +113,9 @@ def _added_to(usage: Usage, product: Product) -> tuple[int, View] | None:
         value, path = node.outputs[0], [node, *path]
     shift = next((use for uses in usage.uses for use in uses if use.node is node), None)
     if shift is None:
+        return None
+    # A real output's cotangent says nothing of what is added to it in the imaginary direction.
+    if has_phase(shift.gains) and not all(step.inputs[0].is_complex for step in [*path, node]):
         return None
     try:
         view = _elementwise(shift).weight

@@ -50,6 +50,10 @@ class Use:
         return self.node.inputs[1 - self.operand]
 
     @property
+    def is_complex(self) -> bool:
+        return self.node.outputs[0].is_complex
+
+    @property
     def output_shape(self) -> tuple[int, ...]:
         return self.loops + self.node.outputs[0].shape
 
@@ -99,6 +103,10 @@ class Usage:
             self._views[node.outputs[0]] = leaf, view, (*gains, gain)
         elif node.name in KINDS:
             self.uses[leaf].append(Use(leaf, node, operand, view, loops, gains))
+        elif node.name in REARRANGEMENTS and has_phase(gains) and not node.outputs[0].is_complex:
+            self.obstacles.setdefault(
+                leaf, "only the real part of a complex multiple of it is used"
+            )
         elif node.name in REARRANGEMENTS:
             try:
                 self._views[node.outputs[0]] = leaf, _rearrange(view, node, loops), gains
@@ -121,6 +129,11 @@ class Usage:
             self._views[inner] = leaf, view, gains
         elif inner in self._live:
             self.obstacles.setdefault(leaf, "it is carried by a scan")
+
+
+def has_phase(gains: Iterable[tuple[Value, int]]) -> bool:
+    """Whether any of a leaf's gains is complex."""
+    return any(value.is_complex for value, _ in gains)
 
 
 def _rearrange(view: View, node: Node, loops: tuple[int, ...]) -> View:
