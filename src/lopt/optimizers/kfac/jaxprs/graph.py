@@ -8,6 +8,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.core import Tracer
 from jax.extend import core
 from jaxtyping import Array, PyTree
 
@@ -99,7 +100,7 @@ class Graph:
         for node in reversed(self.nodes):
             if node.name in REARRANGEMENTS and value in node.outputs:
                 value = node.inputs[0]
-        is_known = value.constant is not None and not isinstance(value.constant, jax.core.Tracer)
+        is_known = value.constant is not None and not isinstance(value.constant, Tracer)
         return is_known and value.shape == () and bool(np.asarray(value.constant) != 0)
 
     def holds(self, name: str) -> bool:

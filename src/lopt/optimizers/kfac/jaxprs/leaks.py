@@ -8,9 +8,9 @@ and no quotient cancels. The values are unchanged, so that a masked softmax stil
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.core import Tracer
 from jaxtyping import Array
 
 from lopt.optimizers.kfac.jaxprs.graph import Node
@@ -62,7 +62,7 @@ class LeakyEvaluator:
         """The array of which this one is an elementwise function, or `None` if it is fixed."""
         if id(array) in self._sources:
             return self._sources[id(array)][1]
-        return array if isinstance(array, jax.core.Tracer) or jnp.ndim(array) else None
+        return array if isinstance(array, Tracer) or jnp.ndim(array) else None
 
 
 def _leak(value: Any, source: Any) -> Array:
