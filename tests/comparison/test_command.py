@@ -1,4 +1,5 @@
 import json
+import shutil
 from pathlib import Path
 
 import jax.numpy as jnp
@@ -11,6 +12,7 @@ import lopt
 from lopt.cli import app
 from lopt.cli import evaluate as command
 from lopt.cli.sources import find_optimizers, find_tasks
+from lopt.runs.folder import RunFolder
 from lopt.runs.results import Comparison
 from tests.comparison.test_callbacks import scalars
 from tests.comparison.toys import Descent
@@ -98,6 +100,28 @@ def test_a_run_is_evaluated_on_its_own_tasks_and_left_as_it_was(run):
     assert (again[0].curves, again[2].curves) == (learned.curves, adam.curves)
     assert "toys:Bowl" in Path("runs/evaluation/report.html").read_text(encoding="utf-8")
     assert before == {file: file.read_bytes() for file in folder.rglob("*") if file.is_file()}
+
+
+def test_resuming_a_finished_run_keeps_the_comparison_that_it_replaces(run, monkeypatch):
+    monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", "")
+    folder = shutil.copytree(run[0], Path("copy"))
+    flags = ["--resume", "--set", "evaluation.baselines=[]"]
+    assert invoke("recipe", "run", folder / "recipe.toml", *flags).exit_code == 0
+    assert len(Comparison.load(folder / "evaluation.json").tasks[0].results) == 1
+    for name in ("evaluation.json", "curves.png"):
+        assert (folder / name.replace(".", "-step-4.")).read_bytes() == (run[0] / name).read_bytes()
+
+
+def test_a_report_on_several_runs_does_not_replace_that_of_one(run, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(run[0], Path("copy")))
+    assert "Name another with `--out`" in invoke("report", ".", run[0]).output
+    assert Path("report.html").read_bytes() == (run[0] / "report.html").read_bytes()
+
+
+def test_two_evaluations_cannot_write_one_folder():
+    with RunFolder(Path("here"), resume=False):
+        result = invoke("evaluate", "--tasks", "tasks.toml", "--steps", 2, "--out", "here")
+    assert result.exit_code == 1 and "Another run is writing to here" in result.output
 
 
 def test_a_file_is_evaluated_on_the_tasks_of_another():

@@ -2,14 +2,20 @@
 
 import contextlib
 import tomllib
+import traceback
+from pathlib import Path
+from unittest import mock
 
+import jax
 import pytest
 import tomli_w
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import lopt
 from lopt.errors import UserError
 from lopt.recipes.jobs import build_job
+from lopt.recipes.kinds import MisfitError
 from lopt.recipes.reading import read_recipe
 from tests.recipes.conftest import RECIPE
 
@@ -32,18 +38,43 @@ VALUES = st.recursive(
 )
 
 
+def is_deliberate(error):
+    """Whether a check of lopt's refused the recipe. The builder rewords any other error too."""
+    while isinstance(error, UserError) and error.__cause__ is not None:
+        error = error.__cause__
+    if isinstance(error, tomllib.TOMLDecodeError | UnicodeDecodeError):
+        return True
+    last = traceback.extract_tb(error.__traceback__)[-1]
+    ours = last.filename.startswith(str(Path(lopt.__file__).parent)) and "raise" in last.line
+    return ours and isinstance(error, ValueError | MisfitError)
+
+
 @pytest.fixture(scope="module")
 def attempt(tmp_path_factory):
     file = tmp_path_factory.mktemp("fuzz") / "recipe.toml"
 
     def attempt(data, overrides=()):
+        """Returns the job, or `None` if it was refused."""
         file.write_bytes(data)
         try:
-            assert build_job(read_recipe(file, overrides)).steps >= 1
+            job = build_job(recipe := read_recipe(file, overrides))
         except UserError as error:
-            assert str(error).startswith((str(file), "--set "))
+            assert str(error).startswith((str(file), "--set ")) and is_deliberate(error), error
+            return None
+        assert (job.steps, job.seed) == (recipe.table["steps"], recipe.table.get("seed", 0))
+        # The outer optimizer is optax's, which checks nothing until it is used.
+        weights, outer = jax.ShapeDtypeStruct((), float), job.trainer.learner.outer_optimizer
+        jax.eval_shape(lambda x: outer.update(x, outer.init(x), x), weights)
+        return job
 
     return attempt
+
+
+def test_a_sound_recipe_is_built_and_a_crash_is_not_taken_for_a_refusal(attempt):
+    assert attempt(RECIPE.encode()) and not attempt(RECIPE.encode(), ["steps=0"])
+    for crash in (lambda *_: int("a"), lambda *_: {}["a"]):
+        with mock.patch("lopt.recipes.building._call", crash), pytest.raises(AssertionError):
+            attempt(RECIPE.encode())
 
 
 @settings(max_examples=150)

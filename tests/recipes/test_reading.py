@@ -5,9 +5,11 @@ import jax.random as jr
 import numpy as np
 import optax
 import pytest
+from jaxtyping import Array, Int
 
 import lopt
 from lopt.recipes.jobs import build_job
+from lopt.recipes.kinds import Fitting, MisfitError
 from lopt.recipes.reading import read_recipe
 from tests.recipes.conftest import RECIPE
 
@@ -71,6 +73,7 @@ def test_a_wrong_recipe_gets_one_message_that_names_the_file_and_key(
     write, command, tmp_path, old, new, words
 ):
     output = command("recipe", "run", write(old, new), status=1)
+    output = output.removeprefix("Running Python code from the module no_such_module\n")
     assert output.startswith("Error: ") and output.count("\n") == 1
     assert all(word in output for word in ["mine.toml", *words]), output
     assert not (tmp_path / "runs").exists()
@@ -114,6 +117,15 @@ def test_references_to_a_definition_share_one_object(write):
         f"evaluation.tasks={{a = {tasks}, b = {tasks}}}",
     )
     assert job.evaluation.tasks["a"].data is job.evaluation.tasks["b"].data
+
+
+def test_a_whole_number_too_large_for_an_array_is_refused_and_not_wrapped_round():
+    def fit(value):
+        return Fitting(None, None).fit(value, Int[Array, " n"], ("counts",))
+
+    np.testing.assert_array_equal(fit([-(2**31), 5]), [-(2**31), 5])
+    with pytest.raises(MisfitError):
+        fit([2**32 + 5])
 
 
 def test_the_seed_draws_the_weights(write):

@@ -103,6 +103,42 @@ def test_when_one_ends_all_do_and_the_run_resumes(together, tmp_path, process, f
     assert results(folder) == results(together[0])
 
 
+def _freeze_after_step_20(frozen):
+    mock.patch("lopt.runs.hosts._HEARTBEAT_SECONDS", 10).start()
+    if frozen:
+        _after_step_20("SIGSTOP")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("frozen", [0, 1])
+def test_a_frozen_process_gives_the_other_a_message(tmp_path, frozen):
+    prepare = [functools.partial(_freeze_after_step_20, index == frozen) for index in (0, 1)]
+    with pair(tmp_path / "run", prepare=prepare) as runs:
+        output = runs[1 - frozen].wait(None)
+    *_, error, advice = output.splitlines()
+    assert error.startswith("Error: Another process has frozen") and "--resume" in advice
+    assert "stack trace" not in output and "coordination_service" not in output
+    if frozen:
+        assert error.endswith("(stopped sending heartbeats): 1")
+
+
+@pytest.mark.parametrize(
+    ("cluster", "devices", "variables", "expected"),
+    [
+        (Cluster("127.0.0.1:9", 2, 1), None, {}, None),
+        (Cluster("127.0.0.1:9", 2, 0), 2, {}, [0, 1]),
+        (Cluster("127.0.0.1:9", 2, 1), 2, {}, [2, 3]),
+        (Cluster("127.0.0.1:9", 2, 1), 2, {"CUDA_VISIBLE_DEVICES": "4,5"}, [0, 1]),
+        (Cluster("elsewhere:9", 2, 1), 2, {}, [0, 1]),
+        (Cluster("elsewhere:9", 2, 1), 2, {"JAX_LOCAL_DEVICE_IDS": "4,6,7"}, [4, 6]),
+        (Cluster(detect=True), 1, {}, None),
+    ],
+)
+def test_the_gpus_that_a_process_asks_for(cluster, devices, variables, expected):
+    with mock.patch.dict("os.environ", variables, clear=True):
+        assert cluster.local_device_ids(devices) == expected
+
+
 @pytest.mark.slow
 def test_processes_with_different_recipes_refuse(tmp_path):
     with pair(tmp_path / "run", second=["--seed", 5]) as (first, second):
@@ -134,7 +170,7 @@ def _mock_detection():
         (["--detect-cluster"], "(None, None, None) None None"),
         (
             ["--coordinator", "127.0.0.1:9", "--num-processes", 2, "--process-id", 1],
-            "('127.0.0.1:9', 2, 1) deactivate [0]",
+            "('127.0.0.1:9', 2, 1) deactivate [1]",
         ),
     ],
 )

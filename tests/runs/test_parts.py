@@ -17,6 +17,7 @@ from lopt.errors import UserError
 from lopt.runs.checkpoints import CheckpointPolicy, Checkpoints
 from lopt.runs.folder import RunFolder, default_folder
 from lopt.runs.identity import Identity
+from lopt.runs.keeping import keep_copies, keep_results
 from lopt.runs.metrics import MetricsLog, read_metrics
 from lopt.runs.signals import Stopped, StopRequest
 from lopt.storage.records import encode_record
@@ -180,3 +181,17 @@ def test_progress_shows_loss_rate_and_time_left(capsys, monkeypatch, terminal):
     output = capsys.readouterr().out
     assert "step 103/8000  loss 1.500  2.0 steps/s  1:05:48 left" in output
     assert ("\x1b[" in output) == terminal
+
+
+def test_a_copy_replaces_no_other_and_is_not_repeated(tmp_path):
+    for text in ("first", "first", "second", "second"):
+        (tmp_path / "a.json").write_text(text)
+        keep_copies(tmp_path, ["a.json", "absent.png"], 7)
+    copies = {file.name: file.read_text() for file in tmp_path.glob("*-step-*")}
+    assert copies == {"a-step-7.json": "first", "a-step-7-2.json": "second"}
+
+
+def test_a_run_with_no_checkpoint_keeps_its_metrics_when_it_starts_again(tmp_path):
+    (tmp_path / "metrics.jsonl").write_text(rows := '{"step": 1}\n{"step": 2}\n')
+    keep_results(tmp_path, 0, 1, print)
+    assert (tmp_path / "metrics-step-2.jsonl").read_text() == rows

@@ -1,5 +1,6 @@
 """The compiled step: what it exchanges, and the sizes that it refuses."""
 
+import re
 from unittest import mock
 
 import jax
@@ -57,3 +58,13 @@ def test_running_out_all_the_same_gets_the_advice_and_other_errors_do_not():
         raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
     with pytest.raises(jax.errors.JaxRuntimeError), budget.guard():
         raise jax.errors.JaxRuntimeError("INTERNAL")
+
+
+def test_a_tasks_batched_solves_take_one_matrix_at_a_time_on_every_device():
+    solves = job(f"define.tasks={{type='{TOY / 'toy.py'}:Solves'}}", recipe="validated.toml")
+    program = Program(solves)
+    factorised = re.findall(r"= \(f32\[([\d,]+)\].*lapack_sgetrf", program.as_text())
+    assert set(factorised) == {"32,32"}
+    program.start(solves.meta)
+    # The model moves little from 1 in one episode.
+    assert program.advance(1)[0]["loss"] == pytest.approx(1 / 2 + 1 / 4 + 1 / 8, rel=0.03)

@@ -1,5 +1,6 @@
 """However a run is stopped, resuming it ends with the bytes of an unbroken one."""
 
+import dataclasses
 import errno
 import os
 import shlex
@@ -9,8 +10,11 @@ import subprocess
 import sys
 from unittest import mock
 
+import numpy as np
 import pytest
 
+from lopt.runs.metrics import read_metrics
+from lopt.storage.pairs import read_pair, write_pair
 from tests.runs.processes import DEADLINE, TOY, Run, environment, last_step, results
 from tests.runs.soaking import soak
 
@@ -30,10 +34,63 @@ def test_more_steps(tmp_path, unbroken):
     assert "no run in" in Run(RECIPE, "--steps", 13, "--resume", cwd=tmp_path).wait()
     folder = tmp_path / "runs" / "toy"
     (folder / "evaluation.json").write_text("old")
+    weights = (folder / "optimizer.eqx").read_bytes()
     assert "Resuming from step 13." in Run(RECIPE, "--resume", cwd=tmp_path).wait()
     assert results(folder) == results(unbroken)
     assert checkpoints(folder) == [20, 30, 40]
     assert (folder / "evaluation-step-13.json").read_text() == "old"
+    assert read_pair(folder / "optimizer-step-13.eqx")[0] == weights
+    assert not (folder / "evaluation.json").exists()
+
+
+def contents(folder):
+    return {x: x.read_bytes() for x in folder.rglob("[!.]*") if x.is_file()}
+
+
+def test_a_run_whose_checkpoints_are_gone_does_not_start_again_over_its_results(finished):
+    shutil.rmtree(finished / "checkpoints")
+    before = contents(finished)
+    output = Run(RECIPE, "--out", finished, "--resume", "--steps", 5).wait(1)
+    assert "holds no checkpoint" in output and f"--init {finished}" in output
+    assert contents(finished) == before
+
+
+def test_a_run_that_goes_back_keeps_the_weights_and_metrics_that_it_had(finished, unbroken):
+    for file in finished.glob("checkpoints/*[34]0.*"):
+        file.unlink()
+    output = Run(RECIPE, "--out", finished, "--resume", "--steps", 21).wait()
+    assert "had reached step 40, and goes back to step 20" in output and last_step(finished) == 21
+    for name in ("optimizer.eqx", "optimizer.json", "metrics.jsonl"):
+        kept = finished / name.replace(".", "-step-40.")
+        assert kept.read_bytes() == (unbroken / name).read_bytes()
+
+
+def fit(folder, steps, counts_down=False):
+    """Runs or resumes a fit whose loss is the sum of its updates; returns its output and those."""
+    (recipe := folder / "fit.toml").write_text(
+        f"meta = {{ type = '{TOY / 'toy.py'}:Planner', counts_down = {str(counts_down).lower()} }}"
+        f"\nfit.task = {{ type = '{TOY / 'toy.py'}:Line' }}"
+    )
+    output = Run(recipe, "--out", folder / "run", "--resume", "--steps", steps).wait()
+    return output, np.diff([row["loss"] for row in read_metrics(folder / "run/metrics.jsonl")])
+
+
+def test_an_extended_fit_plans_for_its_new_length_and_says_so(tmp_path):
+    assert "planned" not in fit(tmp_path, 2)[0]
+    # A checkpoint need not note its plan.
+    data, manifest = read_pair(path := tmp_path / "run/checkpoints/step-00000002.eqx")
+    write_pair(path, data, dataclasses.replace(manifest, notes={"step": 2}))
+    assert "planned for 2 steps until here, and plans for 4" in fit(tmp_path, 4)[0]
+    output, updates = fit(tmp_path, 8)
+    assert "planned for 4 steps until here, and plans for 8" in output
+    np.testing.assert_allclose(updates, [1 / 2] * 2 + [1 / 4] * 2 + [1 / 8] * 3)
+    assert np.load(tmp_path / "run/model-step-4.eqx") == 1.5
+
+
+@pytest.mark.slow
+def test_an_extended_fit_that_cannot_change_its_plan_says_so(tmp_path):
+    fit(tmp_path, 2, counts_down=True)
+    assert "goes on planning for 2 steps" in fit(tmp_path, 3, counts_down=True)[0]
 
 
 @pytest.mark.parametrize("name", ["SIGINT", "SIGTERM"])

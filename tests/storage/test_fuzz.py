@@ -5,6 +5,7 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
+import equinox as eqx
 import jax
 import numpy as np
 import pytest
@@ -62,23 +63,41 @@ def assert_same_weights(loaded, original):
         assert np.array_equal(ours, theirs)
 
 
+def is_intact(path):
+    """Whether the file says what the saved one does. JSON may differ in its white space."""
+    data, saved = path.read_bytes(), SAVED.with_suffix(path.suffix).read_bytes()
+    with suppress(ValueError):
+        return data == saved or (path.suffix == ".json" and json.loads(data) == json.loads(saved))
+    return False
+
+
+@example(suffix=".json", change=(1, 0, b" "))
 @given(suffix=st.sampled_from([".eqx", ".json"]), change=SPLICES)
 def test_altered_bytes(fresh, original, suffix, change):
     path = fresh()
     splice(path.with_suffix(suffix), *change)
-    with suppress(UserError):
-        loaded = lopt.load(path)
-        assert jax.tree.structure(loaded) == jax.tree.structure(original)
-        assert_same_weights(loaded, original)
+    if is_intact(path.with_suffix(suffix)):
+        assert eqx.tree_equal(lopt.load(path), original)
+    else:
+        with pytest.raises(UserError, match="optimizer"):
+            lopt.load(path)
 
 
+@example(change=(0, 0, b""))
 @given(change=SPLICES)
 def test_altered_bytes_with_no_manifest_to_notice(fresh, original, change):
     path = fresh()
     path.with_suffix(".json").unlink()
     splice(path, *change)
-    with suppress(UserError):
-        assert lopt.load(path, like=original).mlp.layers[0].weight.shape == (2, 19)
+    try:
+        loaded = lopt.load(path, like=original)
+    except UserError:
+        assert not is_intact(path)
+    else:
+        # Altered numbers cannot be noticed, but they must be the ones that NumPy reads.
+        with path.open("rb") as file:
+            for leaf in jax.tree.leaves(eqx.filter(loaded, eqx.is_array)):
+                np.testing.assert_array_equal(leaf, np.load(file), strict=True)
 
 
 RECORD = json.loads(SAVED.with_suffix(".json").read_text())
@@ -87,6 +106,7 @@ ARGUMENTS = [("arguments", name) for name in RECORD["arguments"]]
 
 @settings(max_examples=200)
 @given(place=st.sampled_from(list(places(RECORD))) | st.sampled_from(ARGUMENTS), value=VALUES)
+@example(place=("notes", "step"), value=5)
 @example(place=("arguments", "depth"), value=10**9)
 @example(place=("arguments", "width"), value=10**9)
 @example(place=("arguments", "width"), value=10**30)
@@ -99,5 +119,7 @@ def test_any_value_in_a_manifest_whose_checksum_matches(fresh, original, place, 
     node[place[-1]] = value
     rewrite(path, **record)
     for like in (None, original):
-        with suppress(UserError):
+        try:
             assert_same_weights(lopt.load(path, like), original)
+        except UserError:
+            assert place != ("notes", "step"), "A note has no bearing on the weights."

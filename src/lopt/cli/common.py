@@ -1,14 +1,16 @@
-"""What the commands share: starting JAX, and ending with a message."""
+"""What the commands share: naming the code they run, starting JAX, and ending with a message."""
 
-import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Annotated
 
 import typer
 
-from lopt.cache import cache_dir
+from lopt.cache import cache_compiled_programs
 from lopt.errors import UserError
+from lopt.recipes.code import named_code
+from lopt.recipes.keys import Key
+from lopt.recipes.reading import Recipe
 
 RecipeArgument = Annotated[
     str, typer.Argument(metavar="NAME_OR_FILE", help="A bundled recipe's name, or a TOML file.")
@@ -33,6 +35,15 @@ def plain_errors() -> Iterator[None]:
         raise typer.Exit(1) from error
 
 
+def announce_code(parts: Iterable[tuple[Recipe, Iterable[Key]]]) -> None:
+    """Lists the code that building these places in these recipes runs. Call it before building."""
+    sources = dict.fromkeys(source for recipe, keys in parts for source in named_code(recipe, keys))
+    for source in sources:
+        # A file's name could hold the control characters that erase a line.
+        shown = source if source.isprintable() else ascii(source)
+        typer.echo(f"Running Python code from {shown}", err=True)
+
+
 def start_jax(devices: int | None = None) -> None:
     """Sets up one CPU device per core and the compilation cache, without starting a backend."""
     import jax
@@ -42,6 +53,4 @@ def start_jax(devices: int | None = None) -> None:
     already_set = jax.config.values["jax_num_cpu_devices"] > 0
     if devices is not None or not already_set:
         use_cpu_cores(devices)
-    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
-        jax.config.update("jax_compilation_cache_dir", str(cache_dir() / "compiled"))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    cache_compiled_programs()

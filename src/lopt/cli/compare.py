@@ -1,7 +1,7 @@
 """`lopt evaluate`: its work."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 import jax
@@ -11,16 +11,18 @@ from rich.console import Console
 from rich.text import Text
 
 from lopt.atomic import write_atomically
+from lopt.cli.common import announce_code
 from lopt.cli.sources import recipe_of
 from lopt.cli.tables import print_comparison
 from lopt.errors import UserError
 from lopt.optimizers.base import AbstractOptimizer
-from lopt.recipes.jobs import build_evaluation, build_meta
+from lopt.recipes.comparing import build_evaluation, evaluation_keys
+from lopt.recipes.jobs import META_KEYS, build_meta
 from lopt.recipes.reading import Recipe, read_recipe
 from lopt.runs.comparison import Progress
 from lopt.runs.files import EVALUATION, PLOT, REPORT, TASKS
 from lopt.runs.finish import save_comparison
-from lopt.runs.folder import default_folder
+from lopt.runs.folder import RunFolder, default_folder
 from lopt.runs.report import write_report
 from lopt.runs.table import printable
 from lopt.storage.modules import load
@@ -33,34 +35,43 @@ def compare(
     """Runs the recipe's evaluation on the saved optimizers, prints it, and saves it in `out`."""
     if devices is not None and devices > jax.local_device_count():
         raise UserError(f"--devices is {devices}, but there are {jax.local_device_count()}.")
-    optimizers = {name: _load(file, recipe) for name, file in files.items()}
-    evaluation = build_evaluation(recipe)
+    templates = {file: _template_recipe(file, recipe) for file in files.values()}
     out = out or default_folder(Path("evaluation"), resume=False)
-    typer.echo(f"Tasks from {printable(str(recipe.file))}", err=True)
-    with _reserved(out), _progress() as progress:
-        comparison = evaluation.compare(optimizers, progress, jax.local_devices()[:devices])
-    try:
-        save_comparison(comparison, out)
-    finally:
-        print_comparison(comparison)
-    write_atomically(out / TASKS, _describe_tasks(recipe).encode())
-    write_report([out], out / REPORT)
+    # The lock keeps a second command, begun while the folder is still empty, from writing there.
+    with RunFolder(out, resume=False):
+        typer.echo(f"Tasks from {printable(str(recipe.file))}", err=True)
+        metas = [(source, META_KEYS) for source in templates.values() if source is not None]
+        announce_code([*metas, (recipe, evaluation_keys(recipe))])
+        optimizers = {name: _load(file, templates[file]) for name, file in files.items()}
+        evaluation = build_evaluation(recipe)
+        with _progress() as progress:
+            comparison = evaluation.compare(optimizers, progress, jax.local_devices()[:devices])
+        try:
+            save_comparison(comparison, out)
+        finally:
+            print_comparison(comparison)
+        write_atomically(out / TASKS, _describe_tasks(recipe).encode())
+        write_report([out], out / REPORT)
     typer.echo(f"\nWrote {EVALUATION}, {PLOT} and {REPORT} in {typer.format_filename(out)}")
 
 
-def _load(file: Path, tasks: Recipe) -> AbstractOptimizer:
+def _template_recipe(file: Path, tasks: Recipe) -> Recipe | None:
     """A user's own class needs a template: its run's `[meta]`, or else that of `tasks`."""
-    manifest, like = read_pair(file)[1], None
-    if manifest is None or manifest.arguments is None:
-        own = recipe_of(file)
-        recipe = tasks if own is None else read_recipe(own)
-        if "meta" not in recipe.table:
-            raise UserError(
-                f"{file} is not a built-in optimizer with its manifest, so it needs a template. "
-                f"Describe it in a [meta] table in {recipe.file}."
-            )
-        like = build_meta(recipe)
-    optimizer = load(file, like)
+    manifest = read_pair(file)[1]
+    if manifest is not None and manifest.arguments is not None:
+        return None
+    own = recipe_of(file)
+    recipe = tasks if own is None else read_recipe(own)
+    if "meta" not in recipe.table:
+        raise UserError(
+            f"{file} is not a built-in optimizer with its manifest, so it needs a template. "
+            f"Describe it in a [meta] table in {recipe.file}."
+        )
+    return recipe
+
+
+def _load(file: Path, template: Recipe | None) -> AbstractOptimizer:
+    optimizer = load(file, None if template is None else build_meta(template))
     if not isinstance(optimizer, AbstractOptimizer):
         raise UserError(f"{file} holds a {type(optimizer).__name__}, which is not an optimizer.")
     return optimizer
@@ -71,20 +82,6 @@ def _describe_tasks(recipe: Recipe) -> str:
     names = ["evaluation", "define", *([] if own else ["trainer", "fit"])]
     table = {name: recipe.table[name] for name in names if name in recipe.table}
     return f"# From {printable(str(recipe.file))}\n\n{tomli_w.dumps(table)}"
-
-
-@contextmanager
-def _reserved(folder: Path) -> Iterator[None]:
-    """Makes the folder before the work, to fail early if it cannot, and leaves no empty one."""
-    existed = folder.exists()
-    folder.mkdir(parents=True, exist_ok=True)
-    try:
-        yield
-    except BaseException:
-        if not existed:
-            with suppress(OSError):
-                folder.rmdir()
-        raise
 
 
 @contextmanager

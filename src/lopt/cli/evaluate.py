@@ -7,6 +7,7 @@ import typer
 
 from lopt.cli.common import DevicesOption, plain_errors, start_jax
 from lopt.errors import UserError
+from lopt.runs.files import LOCK
 
 
 def evaluate(
@@ -66,7 +67,11 @@ def evaluate(
         settings = {name: value for name, value in settings.items() if value is not None}
         files = find_optimizers(sources or [])
         recipe = find_tasks(tasks, list(files.values()), overrides or [], settings)
-        if out is not None and out.exists() and (not out.is_dir() or any(out.iterdir())):
+        if (
+            out is not None
+            and out.exists()
+            and (not out.is_dir() or any(x.name != LOCK for x in out.iterdir()))
+        ):
             raise UserError(f"{out} already exists. Choose a new or empty folder for --out.")
         # Only now, so that a mistyped name is refused without the wait for JAX.
         start_jax(devices)

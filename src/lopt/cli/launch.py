@@ -11,11 +11,11 @@ import jax
 import typer
 from jaxtyping import PyTree
 
-from lopt.cli.common import start_jax
+from lopt.cli.common import announce_code, start_jax
 from lopt.cli.progress import Display, say, warn
 from lopt.errors import UserError
 from lopt.recipes.building import Builder
-from lopt.recipes.jobs import build_job
+from lopt.recipes.jobs import build_job, job_keys
 from lopt.recipes.reading import Recipe
 from lopt.runs import hosts
 from lopt.runs.files import BEST, MODEL, OPTIMIZER, RECIPE, REPORT
@@ -83,8 +83,8 @@ class Launch:
             _warn_of_uneven_shares(job)
         with Builder(self.recipe).blame(("fit" if "fit" in job.table else "trainer",)):
             program = Program(job)
-        start.apply(program, warn)
-        meta = self._train(job, program, stop)
+        notes = start.apply(program, warn)
+        meta = self._train(job, program, stop, notes)
         del program
         if self._folder is not None:
             self._finish(job, meta, self._folder.path)
@@ -92,20 +92,30 @@ class Launch:
     def _build(self, stop: StopRequest) -> Job:
         start_jax(self.devices)
         if not self.cluster.wanted:
+            announce_code([(self.recipe, job_keys(self.recipe))])
             return build_job(self.recipe, self.devices)
         if "fit" in self.recipe.table:
             raise self.recipe.error(("fit",), "It trains on one device, so run it on one host.")
         with stop.fatal():
             self.cluster.join(self.devices)
+        if hosts.is_leader():
+            if self.devices not in (None, count := jax.local_device_count()):
+                warn(
+                    f"--devices is {self.devices}, but JAX gave each process {count}. To choose a "
+                    "process's GPUs, list them in JAX_LOCAL_DEVICE_IDS."
+                )
+            announce_code([(self.recipe, job_keys(self.recipe))])
         return build_job(self.recipe)
 
-    def _train(self, job: Job, program: Program, stop: StopRequest) -> PyTree:
+    def _train(
+        self, job: Job, program: Program, stop: StopRequest, notes: dict[str, int]
+    ) -> PyTree:
         folder, step = self._folder, program.step
         if folder is not None and step:
             say(f"Resuming from step {step}.")
         with (
             stop.deferred(),
-            Writer(job, folder, step, warn) if folder else nullcontext() as writer,
+            Writer(job, folder, step, warn, notes) if folder else nullcontext() as writer,
             Display(step, job.steps) if folder else nullcontext() as display,
         ):
             signal = train(job, program, writer, stop, display.show if display else lambda _: None)
@@ -123,7 +133,7 @@ class Launch:
         if job.evaluation is not None:
             say("Comparing with tuned baselines, on fresh seeds.")
         with MemoryBudget(job.trainer.mesh, job.table, ["evaluation"]).guard():
-            comparison = finish_run(job, meta, folder)
+            comparison = finish_run(job, meta, folder, devices=jax.local_devices()[: self.devices])
         if comparison is not None:
             print_comparison(comparison)
         names = (OPTIMIZER, BEST, MODEL, REPORT)

@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from lopt.cli.common import RecipeArgument, SetOption, plain_errors, start_jax
+from lopt.cli.common import RecipeArgument, SetOption, announce_code, plain_errors, start_jax
 from lopt.recipes.catalogue import bundled_recipes
 from lopt.recipes.reading import read_recipe
 
@@ -41,8 +41,9 @@ def check(recipe: RecipeArgument, overrides: SetOption = None) -> None:
     with plain_errors():
         read = read_recipe(recipe, overrides or ())
         start_jax()
-        from lopt.recipes.jobs import build_job, check_job
+        from lopt.recipes.jobs import build_job, check_job, job_keys
 
+        announce_code([(read, job_keys(read))])
         job = build_job(read)
         check_job(read, job)
     typer.echo(f"{read.file} is valid: {type(job.meta).__name__}, {job.steps:,} steps.")

@@ -7,7 +7,7 @@ import typer
 
 from lopt.cli.common import plain_errors
 from lopt.errors import UserError
-from lopt.runs.files import REPORT
+from lopt.runs.files import EVALUATION, RECORD, REPORT
 
 
 def report(
@@ -26,6 +26,9 @@ def report(
     with plain_errors():
         from lopt.runs.report import is_report, write_report
 
+        in_a_run = any(Path(name).exists() for name in (RECORD, EVALUATION))
+        if out is None and len(runs) > 1 and in_a_run and Path(REPORT).exists():
+            raise UserError(f"{REPORT} here is this folder's own. Name another with `--out`.")
         out = out or (runs[0] / REPORT if len(runs) == 1 else Path(REPORT))
         if out.is_dir():
             raise UserError(f"{out} is a folder. Give `--out` a file, such as {out / REPORT}.")

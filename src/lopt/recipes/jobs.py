@@ -12,6 +12,8 @@ from lopt.checks import suggest
 from lopt.mesh import make_mesh
 from lopt.optimizers.base import AbstractOptimizer
 from lopt.recipes.building import Builder
+from lopt.recipes.comparing import trained_on
+from lopt.recipes.keys import Key
 from lopt.recipes.reading import Recipe
 from lopt.runs.callbacks import AbstractCallback
 from lopt.runs.checkpoints import CheckpointPolicy
@@ -20,8 +22,9 @@ from lopt.runs.job import Job
 from lopt.runs.validation import Validation
 from lopt.training.fitter import Fitter
 from lopt.training.trainer import Trainer
-from lopt.unrolls.inner_training import InnerTraining
 from lopt.unrolls.schedules import LONGEST
+
+META_KEYS: list[Key] = [("seed",), ("meta",)]
 
 
 def build_job(recipe: Recipe, devices: int | None = None) -> Job:
@@ -54,6 +57,13 @@ def build_job(recipe: Recipe, devices: int | None = None) -> Job:
     )
 
 
+def job_keys(recipe: Recipe) -> list[Key]:
+    """The places in the recipe that `build_job` builds: all but a description that is text."""
+    return [
+        (name,) for name, x in recipe.table.items() if name != "description" or type(x) is not str
+    ]
+
+
 def check_job(recipe: Recipe, job: Job) -> None:
     """Traces one step without compiling it, which finds the faults that lie between the parts."""
 
@@ -66,17 +76,8 @@ def check_job(recipe: Recipe, job: Job) -> None:
 
 
 def build_meta(recipe: Recipe) -> PyTree:
-    """A recipe's `[meta]`, as it is before any training."""
+    """A recipe's `[meta]`, as it is before any training. It builds only what is at `META_KEYS`."""
     return _meta(Builder(recipe))
-
-
-def build_evaluation(recipe: Recipe) -> Evaluation:
-    """A recipe's `[evaluation]`. It takes what it leaves out from the trainer, if there is one."""
-    builder, trainer = Builder(recipe), None
-    if "trainer" in recipe.table or "fit" in recipe.table:
-        trainer = _meta_and_trainer(builder, _steps(builder), None)[1]
-    table = recipe.table.get("evaluation") or {}
-    return builder.construct(Evaluation, table, ("evaluation",), defaults=_trained_on(trainer))
 
 
 def _required(recipe: Recipe, name: str, meaning: str) -> Any:
@@ -126,7 +127,7 @@ def _meta_and_trainer(
     trainer = builder.construct(Trainer, table, ("trainer",), fixed=fixed)
     with builder.blame(("meta",)):
         eqx.filter_eval_shape(trainer.learner.init, meta)
-        if _inner_trainings(trainer) and not isinstance(meta, AbstractOptimizer):
+        if _trained_on(trainer) and not isinstance(meta, AbstractOptimizer):
             raise ValueError(f"InnerTraining needs an optimizer, got a {type(meta).__name__}.")
     return meta, trainer
 
@@ -152,20 +153,8 @@ def _evaluation(builder: Builder, trainer: Trainer | Fitter) -> Evaluation | Non
     return builder.construct(Evaluation, table, ("evaluation",), defaults=defaults)
 
 
-def _trained_on(trainer: Trainer | Fitter | None) -> dict[str, Any]:
+def _trained_on(trainer: Trainer | Fitter) -> dict[str, Any]:
     """The tasks and the longest run that a trainer uses, as arguments of `Evaluation`."""
     if isinstance(trainer, Fitter):
         return {"tasks": [trainer.task], "num_steps": trainer.num_steps}
-    if trainer is None or not (unrolls := _inner_trainings(trainer)):
-        return {}
-    tasks = {name: unroll.tasks for name, unroll in unrolls.items()}
-    return {
-        "tasks": list(tasks.values()) if all(map(str.isdigit, tasks)) else tasks,
-        "num_steps": max(unroll.schedule.max_length or 1000 for unroll in unrolls.values()),
-    }
-
-
-def _inner_trainings(trainer: Trainer) -> dict[str, InnerTraining]:
-    unrolls = (getattr(estimator, "unroll", None) for estimator in trainer.estimators)
-    named = zip(trainer.names, unrolls, strict=True)
-    return {name: unroll for name, unroll in named if isinstance(unroll, InnerTraining)}
+    return trained_on(dict(zip(trainer.names, trainer.estimators, strict=True)))

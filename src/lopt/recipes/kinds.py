@@ -125,6 +125,8 @@ def _as_array(value: Any, option: Any) -> jax.Array | None:
     except ValueError:
         return None
     dtypes = {"b": [bool], "i": [jnp.float32, jnp.int32], "f": [jnp.float32]}
+    if array.dtype.kind == "i" and (array != array.astype(np.int32)).any():
+        dtypes["i"].remove(jnp.int32)  # The cast would wrap round.
     arrays = (jnp.asarray(array.astype(dtype)) for dtype in dtypes.get(array.dtype.kind, []))
     return next((array for array in arrays if isinstance(array, option)), None)
 

@@ -14,13 +14,16 @@ import optax
 
 import lopt
 from lopt.checks import suggest
+from lopt.recipes.code import OWN_NAME
 
 
 def find_callable(name: str) -> Callable[..., Any]:
     """Resolves `PES`, `datasets.load`, `optax.adam`, `file.py:Name` or `package.module:Name`."""
-    source, colon, attribute = name.rpartition(":")
-    if not colon:
+    if ":" not in name:
         return _built_in(name.removeprefix("lopt."))
+    if not (own := OWN_NAME.fullmatch(name)):
+        raise ValueError(f"{name!r} is neither 'file.py:Name' nor 'package.module:Name'.")
+    source, attribute = own["source"], own["attribute"]
     found: Any = _run_file(Path(source)) if source.endswith(".py") else _import(source)
     for part in attribute.split("."):
         if not hasattr(found, part):

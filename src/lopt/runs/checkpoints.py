@@ -1,10 +1,10 @@
 """When checkpoints are taken, and the folder that holds them."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import final
+from typing import Any, final
 
 from jaxtyping import PyTree
 
@@ -54,11 +54,16 @@ class Checkpoints:
         names = (_NAME.fullmatch(path.name) for path in self.folder.glob("step-*"))
         return sorted({int(name[1]) for name in names if name})
 
-    def save(self, step: int, state: PyTree, keep: int) -> None:
+    def save(self, step: int, state: PyTree, keep: int, notes: Mapping[str, int] = {}) -> None:
         """Saves `state`, and only once it is on the disk removes the oldest checkpoints."""
-        save(self.path(step), state, notes={"step": step})
+        save(self.path(step), state, notes={"step": step, **notes})
         for old in self.steps()[:-keep]:
             remove_pair(self.path(old))
+
+    def notes(self, step: int) -> dict[str, Any]:
+        """What was saved with the checkpoint of `step`, which must be sound."""
+        manifest = read_pair(self.path(step))[1]
+        return manifest.notes if manifest else {}
 
     def newest(self, like: PyTree, warn: Callable[[str], None]) -> tuple[int, bytes] | None:
         """The step and the leaves of the newest sound checkpoint. Damaged ones are set aside."""
@@ -76,7 +81,8 @@ class Checkpoints:
         if faults:
             raise UserError(
                 f"No checkpoint can be used. {' '.join(faults.values())} "
-                f"To start again from step 0, remove {self.folder}."
+                f"Start a new run with another --out, and with --init {self.folder.parent} to go "
+                "on from this one's weights."
             )
         return None
 

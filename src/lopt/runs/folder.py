@@ -10,20 +10,19 @@ import filelock
 from lopt.atomic import PARTIAL, write_atomically
 from lopt.errors import UserError
 from lopt.runs.checkpoints import Checkpoints
-from lopt.runs.files import RECIPE
+from lopt.runs.files import EVALUATION, LOCK, MODEL, OPTIMIZER, RECIPE, RECORD
 from lopt.runs.identity import HARMLESS, Identity
 from lopt.storage.pairs import tidy_up
 from lopt.storage.records import encode_record, read_record
 
 FORMAT, VERSION = "lopt.run", 1
 
-_RECORD, _LOCK = "run.json", ".lock"
 _TYPES = {"name": str, "recipe": str, "data": dict, "init": str | None}
 
 
 def default_folder(recipe: Path, *, resume: bool) -> Path:
     """The next of `runs/NAME`, `runs/NAME-2`, and so on; or, on resuming, the last there is."""
-    if resume and recipe.name == RECIPE and (recipe.parent / _RECORD).exists():
+    if resume and recipe.name == RECIPE and (recipe.parent / RECORD).exists():
         return recipe.parent
     pattern = re.compile(re.escape(recipe.stem) + r"(?:-([1-9]\d*))?")
     names = (pattern.fullmatch(path.name) for path in Path("runs").glob("*"))
@@ -46,13 +45,13 @@ class RunFolder:
         self.path, self._resume = path, resume
         self.checkpoints = Checkpoints(path / "checkpoints")
         self.record: dict[str, Any] | None = None
-        self._lock = filelock.FileLock(path / _LOCK, blocking=False)
+        self._lock = filelock.FileLock(path / LOCK, blocking=False)
 
     def __enter__(self) -> "RunFolder":
         if self.path.exists() and not self.path.is_dir():
             raise UserError(f"{self.path} is a file. Give --out a folder.")
         self._made = not self.path.exists()
-        if not self._made and not (self.path / _LOCK).exists():
+        if not self._made and not (self.path / LOCK).exists():
             self._inspect()
         self.path.mkdir(parents=True, exist_ok=True)
         try:
@@ -73,7 +72,7 @@ class RunFolder:
     def __exit__(self, *exception: object) -> None:
         if self.record is None:
             with suppress(OSError):
-                (self.path / _LOCK).unlink()
+                (self.path / LOCK).unlink()
                 if self._made:
                     self.path.rmdir()
         self._lock.release()
@@ -91,24 +90,35 @@ class RunFolder:
                 f"run, pass --init {self.path} and another --out."
             )
 
+    def check_resumable(self) -> None:
+        """Refuses a run that has results but no checkpoint, which would start again over them."""
+        found = [name for name in (OPTIMIZER, MODEL, EVALUATION) if (self.path / name).exists()]
+        if found and not self.checkpoints.steps():
+            init = f", and --init {self.path} to go on from its weights" * (OPTIMIZER in found)
+            raise UserError(
+                f"The run in {self.path} cannot resume, since {self.checkpoints.folder} holds no "
+                f"checkpoint, and starting again would replace its {found[0]}. Pass another --out "
+                f"for a new run{init}."
+            )
+
     def begin(self, name: str, identity: Identity, init: str | None) -> None:
         """Marks the folder as this run's. `init` is the checksum of the weights it starts from."""
         if self.record is None:
             fields = {"name": name, "recipe": identity.recipe, "data": identity.data, "init": init}
-            write_atomically(self.path / _RECORD, encode_record(FORMAT, VERSION, fields))
+            write_atomically(self.path / RECORD, encode_record(FORMAT, VERSION, fields))
             self.record = fields
         write_atomically(self.path / RECIPE, identity.recipe.encode())
 
     def _inspect(self) -> None:
-        if (self.path / _RECORD).exists():
+        if (self.path / RECORD).exists():
             if not self._resume:
                 raise UserError(
                     f"{self.path} already holds a run. Pass --resume to carry it on, or choose "
                     "another --out."
                 )
-            self.record = read_record(self.path / _RECORD, FORMAT, VERSION, _TYPES)
-        elif any(x.name != _LOCK and not x.match(PARTIAL) for x in self.path.iterdir()):
+            self.record = read_record(self.path / RECORD, FORMAT, VERSION, _TYPES)
+        elif any(x.name != LOCK and not x.match(PARTIAL) for x in self.path.iterdir()):
             raise UserError(
-                f"{self.path} already exists, and has no {_RECORD} to show that it holds a run. "
+                f"{self.path} already exists, and has no {RECORD} to show that it holds a run. "
                 "Choose a new or empty folder for --out."
             )

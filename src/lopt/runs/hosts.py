@@ -15,11 +15,13 @@ from jax.experimental import multihost_utils
 from jaxtyping import PyTree
 
 from lopt.errors import UserError
+from lopt.runs.lost_processes import explain_lost_processes
 from lopt.storage.description import is_key
 
 # How long the others outlive a process that vanishes without closing its connections.
 _HEARTBEAT_SECONDS = 30
 _LOOPBACK = ("localhost", "127.0.0.1", "[::1]")
+_VISIBLE_GPUS = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
 
 
 @dataclass(frozen=True)
@@ -56,23 +58,45 @@ class Cluster:
         """Whether any flag asks for the distributed runtime."""
         return self.detect or self.coordinator is not None
 
+    @property
+    def on_one_host(self) -> bool:
+        """Whether the coordinator's address shows that all the processes share this host."""
+        return self.coordinator is not None and self.coordinator.rpartition(":")[0] in _LOOPBACK
+
+    def local_device_ids(self, devices: int | None) -> list[int] | None:
+        """Which of its host's GPUs this process takes for `--devices`; `None` leaves it to JAX.
+
+        JAX counts these among the GPUs that the process can see, and does nothing to keep two
+        processes off the same one. Left to itself it takes those in `JAX_LOCAL_DEVICE_IDS`; or else
+        one for each process under a detected launcher; or else all. Other devices ignore the ids.
+        """
+        if devices is None:
+            return None
+        if chosen := os.environ.get("JAX_LOCAL_DEVICE_IDS"):
+            return [int(word) for word in chosen.split(",")][:devices]
+        if self.detect:
+            return None
+        shared = self.on_one_host and not any(name in os.environ for name in _VISIBLE_GPUS)
+        first = (self.process_id or 0) * devices if shared else 0
+        return list(range(first, first + devices))
+
     def join(self, devices: int | None) -> None:
         """Waits for every process. This must come before JAX's first array."""
         # That service would take SIGTERM for itself.
         jax.config.update("jax_enable_preemption_service", False)
         # With JAX 0.12, a program from the cache and a freshly compiled one wait for each other.
         jax.config.update("jax_enable_compilation_cache", False)
-        is_local = self.coordinator and self.coordinator.rpartition(":")[0] in _LOOPBACK
+        explain_lost_processes()
         try:
             jax.distributed.initialize(
                 self.coordinator,
                 self.num_processes,
                 self.process_id,
-                local_device_ids=None if devices is None or self.detect else list(range(devices)),
+                local_device_ids=self.local_device_ids(devices),
                 cluster_detection_method=None if self.detect else "deactivate",
                 heartbeat_timeout_seconds=_HEARTBEAT_SECONDS,
                 # By default the coordinator listens on every interface.
-                coordinator_bind_address=self.coordinator if is_local else None,
+                coordinator_bind_address=self.coordinator if self.on_one_host else None,
             )
         except (ValueError, RuntimeError) as error:
             raise UserError(
@@ -140,7 +164,8 @@ def fetch(tree: PyTree) -> PyTree:
 
 def is_lost_contact(error: Exception) -> bool:
     """Whether `error` only says that an exchange with another process broke off."""
-    return re.search(r"Gloo .*(failed|error)|NCCL operation", str(error), re.IGNORECASE) is not None
+    broke_off = re.search(r"Gloo .*(failed|error)|NCCL operation", str(error), re.IGNORECASE)
+    return broke_off is not None and "Duplicate GPU" not in str(error)
 
 
 def leave() -> None:

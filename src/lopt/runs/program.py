@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
+from lopt.backend import loop_over_matrices
 from lopt.mesh import place, replicate, replicated
 from lopt.runs.job import Job
 from lopt.runs.memory import MemoryBudget, check_counts, tree_bytes
@@ -97,7 +98,7 @@ class Program:
             arrays, self._make_state = _flatten(state)
             return arrays
 
-        traced = jax.jit(init).trace(*self._init_arguments(self._job.meta))
+        traced = jax.jit(loop_over_matrices(init)).trace(*self._init_arguments(self._job.meta))
         self._budget.check(tree_bytes(traced.out_info) // self._mesh.size, "The run's state")
         self._init = traced.lower().compile()
         self._check_memory(self._init, "Starting the run")
@@ -113,7 +114,7 @@ class Program:
             return _flatten(state)[0], packed
 
         shardings = [shape.sharding for shape in shapes], replicated(self._mesh)
-        jitted = jax.jit(step, donate_argnums=1, out_shardings=shardings)
+        jitted = jax.jit(loop_over_matrices(step), donate_argnums=1, out_shardings=shardings)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Some donated buffers were not usable")
             self._step = jitted.lower(self._trainer_arrays, shapes).compile()

@@ -1,7 +1,7 @@
 """All that a run writes while it trains."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -9,7 +9,7 @@ import jax
 from jaxtyping import PyTree
 
 from lopt.errors import UserError
-from lopt.runs.files import BEST, EVALUATION, METRICS, MODEL, OPTIMIZER
+from lopt.runs.files import BEST, METRICS, MODEL, OPTIMIZER
 from lopt.runs.folder import RunFolder
 from lopt.runs.job import Job
 from lopt.runs.metrics import MetricsLog, Row
@@ -20,10 +20,21 @@ from lopt.training.fitter import Fitter
 
 
 class Writer:
-    """Writes a run's metrics, checkpoints and weights, from `step` on, while it is entered."""
+    """Writes a run's metrics, checkpoints and weights, from `step` on, while it is entered.
 
-    def __init__(self, job: Job, folder: RunFolder, step: int, warn: Callable[[str], None]):
+    `notes` go into each checkpoint's manifest.
+    """
+
+    def __init__(
+        self,
+        job: Job,
+        folder: RunFolder,
+        step: int,
+        warn: Callable[[str], None],
+        notes: Mapping[str, int] = {},
+    ):
         self._job, self._folder, self._step, self.warn = job, folder, step, warn
+        self._notes = notes
 
     def __enter__(self) -> "Writer":
         path, step = self._folder.path, self._step
@@ -36,9 +47,6 @@ class Writer:
                     "Training is not affected."
                 )
             self._best = self._best_score(path / BEST)
-            if step < self._job.steps and (path / EVALUATION).exists():
-                # It is of weights that are about to be replaced.
-                (path / EVALUATION).replace(path / f"evaluation-step-{step}.json")
             for callback in self._job.callbacks:
                 callback.start(path, step)
                 stack.callback(callback.close)
@@ -68,7 +76,7 @@ class Writer:
     def checkpoint(self, step: int, state: PyTree) -> None:
         """Saves a state, after the metrics that led to it."""
         self._log.sync()
-        self._folder.checkpoints.save(step, state, self._job.checkpoints.keep)
+        self._folder.checkpoints.save(step, state, self._job.checkpoints.keep, self._notes)
         self.publish(step, state)
 
     def publish(self, step: int, state: PyTree) -> None:

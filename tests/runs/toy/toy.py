@@ -41,6 +41,41 @@ class Drift(lopt.AbstractUnroll):
         return state, jnp.sum((state - self.targets) ** 2)
 
 
+class Solves(lopt.AbstractTask):
+    """Its loss makes many batched solves, none of which waits for another."""
+
+    def init(self, key):
+        return jnp.ones(())
+
+    def loss(self, model, batch, key):
+        def solve(shift):
+            return jnp.linalg.solve((model + shift) * jnp.eye(32), jnp.ones(32)).mean()
+
+        return sum(jax.vmap(solve)(jnp.full(16, shift)).mean() for shift in (1.0, 3.0, 7.0))
+
+
+class Planner(lopt.AbstractOptimizer):
+    """Each step adds one over the run's length to the model; or over the steps that are left."""
+
+    counts_down: bool = eqx.field(default=False, static=True)
+
+    def init(self, params, *, num_steps, **extra):
+        return jnp.array(num_steps, jnp.float32) + 0
+
+    def update(self, grads, state, params, **extra):
+        return jax.tree.map(lambda _: 1 / state, params), state - float(self.counts_down)
+
+
+class Line(lopt.AbstractTask):
+    """Its loss is its model, which starts at zero."""
+
+    def init(self, key):
+        return jnp.zeros(())
+
+    def loss(self, model, batch, key):
+        return model
+
+
 class Disturb(AbstractCallback):
     """At one step, sends this process a signal, or limits the size of the files it may write."""
 

@@ -1,0 +1,56 @@
+"""Turns the crash with which JAX answers a lost process into a message.
+
+When a process stops sending heartbeats, JAX's runtime aborts the others from C++, with a stack
+trace and no call to Python. So what native code prints goes through a small process of its own,
+this file run as a script, which outlives the abort. Timing the others from Python would instead
+mistake a process that is busy for one that is frozen.
+"""
+
+import os
+import re
+import signal
+import subprocess
+import sys
+from collections.abc import Iterable, Iterator
+
+_FATAL = re.compile(
+    rb"(?:Use error polling to propagate the following error to all tasks"
+    rb"|Terminating process because the JAX distributed service.*absl::Status): (.*)"
+)
+_PRELUDE = b"Polled an error from coordination service"
+
+
+def explain_lost_processes() -> None:
+    """Sends native code's standard error through `reword`. Python's own goes straight out."""
+    reader, writer = os.pipe()
+    subprocess.Popen([sys.executable, "-I", __file__], stdin=reader, stdout=2)
+    sys.stderr = os.fdopen(os.dup(2), "w", buffering=1, errors="backslashreplace")
+    os.dup2(writer, 2)
+    os.close(reader)
+    os.close(writer)
+
+
+def reword(lines: Iterable[bytes]) -> Iterator[bytes]:
+    """Passes lines on, up to the runtime's fatal error. A message replaces that and the rest."""
+    lines = iter(lines)
+    for line in lines:
+        if fatal := _FATAL.search(line):
+            reason = fatal[1].strip()
+            if reason.endswith(b":"):  # The number of the process is on the next line.
+                reason += b" " + next(lines, b"").strip()
+            yield (
+                b"Error: Another process has frozen, died or cannot be reached. JAX reports: %s\n"
+                b"To carry on, end every process and repeat the command with --resume.\n" % reason
+            )
+            for _ in lines:
+                pass
+        elif _PRELUDE not in line:
+            yield line
+
+
+if __name__ == "__main__":
+    # These reach every process of a job. This one ends when the run closes the pipe.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
+    for text in reword(sys.stdin.buffer):
+        os.write(1, text)
