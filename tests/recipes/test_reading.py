@@ -121,7 +121,7 @@ def test_references_to_a_definition_share_one_object(write):
 
 def test_a_whole_number_too_large_for_an_array_is_refused_and_not_wrapped_round():
     def fit(value):
-        return Fitting(None, None).fit(value, Int[Array, " n"], ("counts",))
+        return Fitting(print, print).fit(value, Int[Array, " n"], ("counts",))
 
     np.testing.assert_array_equal(fit([-(2**31), 5]), [-(2**31), 5])
     with pytest.raises(MisfitError):
