@@ -1,10 +1,12 @@
-"""Lists the public interface. `python -m tests.interface > tests/interface.txt` pins it.
+"""Lists the public interface. `python -m tests.interface` adds what is new to `interface.txt`.
 
-What is pinned must keep working, so a new listing may only add lines, or arguments with defaults.
+That file only gains lines. A signature that has gained an argument stands there in both forms.
 """
 
+import ast
 import dataclasses
 import inspect
+from pathlib import Path
 
 import typer.main
 
@@ -16,6 +18,7 @@ from lopt.runs.comparison import Evaluation
 from lopt.runs.validation import Validation
 from lopt.training.fitter import Fitter
 
+PINNED = Path(__file__).with_name("interface.txt")
 TABLES = {
     "checkpoints": CheckpointPolicy,
     "evaluation": Evaluation,
@@ -94,5 +97,49 @@ def _commands(name, command):
         yield " ".join([name, *(x.opts[0] for x in command.params)])
 
 
+def qualified(lines):
+    """The lines, with each member's class in front of it."""
+    owner = ""
+    for line in lines:
+        owner = line.split("(")[0] if line.startswith("class ") else owner
+        yield owner + line.strip() if line.startswith(" ") else line
+
+
+def accepts(now, pinned):
+    """Whether every use that the line `pinned` allowed is allowed by the line `now`."""
+    name, bracket, _ = pinned.partition("(")
+    if not bracket:  # A property, a base class, a command and its flags, or a list of fields.
+        old, new = (line.replace(",", "").split() for line in (pinned, now))
+        is_list = len(old) > 2 and old[:2] == new[:2] and set(old) <= set(new)
+        return now == pinned or is_list
+    if not now.startswith(name + bracket):
+        return False
+    old, new = (_parameters(line[len(name) :]) for line in (pinned, now))
+    kept = all(new.get(argument) == how for argument, how in old.items())
+    return kept and all(new[argument][1] != "required" for argument in new.keys() - old.keys())
+
+
+def _parameters(signature):
+    """By name, each parameter's position if it has one, and its default."""
+    arguments = ast.parse(f"def f{signature}: pass").body[0].args
+    defaults = [None] * (len(arguments.args) - len(arguments.defaults)) + arguments.defaults
+    pairs = zip(
+        arguments.args + arguments.kwonlyargs, defaults + arguments.kw_defaults, strict=True
+    )
+    found = {
+        x.arg: (
+            index if x in arguments.args else None,
+            ast.unparse(default) if default else "required",
+        )
+        for index, (x, default) in enumerate(pairs)
+    }
+    return found | {f"*{x.arg}": (None, "any") for x in (arguments.vararg, arguments.kwarg) if x}
+
+
 if __name__ == "__main__":
-    print(*listing(), sep="\n")
+    lines, now, place = PINNED.read_text().splitlines(), list(listing()), 0
+    for line, name in zip(now, qualified(now), strict=True):
+        if name not in (known := list(qualified(lines))):
+            lines.insert(place, line)
+        place = known.index(name) + 1 if name in known else place + 1
+    PINNED.write_text("\n".join(lines) + "\n")

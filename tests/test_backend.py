@@ -12,6 +12,7 @@ from jax import lax
 import lopt
 from lopt import backend
 from lopt.optimizers.kfac.factors import damped_inverse, gram
+from lopt.problems import map_problems
 
 
 def invert(key):
@@ -81,3 +82,13 @@ def test_looping_over_matrices_gives_numpys_results_with_no_batch_left():
 def test_no_kind_of_factorisation_stays_batched(function, standard_promotion):
     looped = jax.jit(backend.loop_over_matrices(jax.vmap(function)))
     assert batch_ranks(looped.lower(np.ones((2, 4, 4), np.float32))) == {"0"}
+
+
+def test_problems_that_are_vectorised_hand_lapack_no_batch():
+    def invert_all(matrices):
+        return map_problems(lambda _: lambda x: (None, jnp.linalg.inv(x)), None, matrices)[1]
+
+    matrices = np.arange(1, 5, dtype=np.float32)[:, None, None] * np.eye(2, dtype=np.float32)
+    lowered = jax.jit(invert_all).lower(matrices)
+    assert batch_ranks(lowered) == {"0"}
+    np.testing.assert_allclose(lowered.compile()(matrices), np.linalg.inv(matrices), rtol=1e-6)

@@ -51,7 +51,8 @@ def map_problems(
     arrays, rest = eqx.partition(shared, eqx.is_array)
 
     def on_device(arrays: PyTree, problems: PyTree, real: Array) -> tuple[PyTree, PyTree]:
-        summands, results = _map_blocks(prepare(eqx.combine(arrays, rest)), problems, vectorise)
+        run = prepare(eqx.combine(arrays, rest))
+        summands, results = backend.loop_over_matrices(_map_blocks)(run, problems, vectorise)
         totals = jax.tree.map(lambda x: _sum_where(real, x), summands)
         return totals if devices == 1 else _sum_over_devices(totals), results
 

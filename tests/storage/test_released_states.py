@@ -1,8 +1,11 @@
 """States that a release saved in the middle of training load, and carry on."""
 
+import functools
 import json
+import shutil
 import warnings
 
+import equinox as eqx
 import jax
 import jax.random as jr
 import numpy as np
@@ -10,6 +13,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import lopt
+from lopt.runs.checkpoints import Checkpoints
+from lopt.storage.leaves import encode_leaves
 from tests.fixtures.states import RUNS, advance
 from tests.fixtures.stored import FIXTURES, VERSIONS
 
@@ -57,6 +62,19 @@ def test_a_fit_whose_statistics_were_trained_keeps_its_model():
     with pytest.warns(UserWarning, match="The model is kept"):
         trainer, state, _, losses = resume(1, "batch-norm-fit")
     assert_allclose(advance(trainer, state, 1)[1], losses[0], rtol=1e-4)
+
+
+def test_a_run_resumes_from_such_a_checkpoint(tmp_path):
+    for suffix in "eqx", "json":
+        shutil.copy(
+            FIXTURES / f"v1/states/delayed-fit.{suffix}", tmp_path / f"step-00000003.{suffix}"
+        )
+    (fitter, meta), warned = RUNS["delayed-fit"](), []
+    start = functools.partial(fitter.init, meta, jr.key(0))
+    step, data = Checkpoints(tmp_path).newest(eqx.filter_eval_shape(start), warned.append, start)
+    assert step == 3 and "carries on with all of its state" in warned[0]
+    with pytest.warns(UserWarning):
+        assert data == encode_leaves(resume(1, "delayed-fit")[1])
 
 
 def test_a_state_of_another_run_is_still_refused():

@@ -11,6 +11,7 @@ from jaxtyping import PyTree
 from lopt.checks import check_count, check_positive
 from lopt.errors import UserError
 from lopt.storage.description import leaf_difference, list_leaves
+from lopt.storage.migration import migrate
 from lopt.storage.modules import save
 from lopt.storage.pairs import manifest_path, read_pair, remove_pair
 from lopt.storage.records import DamagedFile
@@ -65,12 +66,17 @@ class Checkpoints:
         manifest = read_pair(self.path(step))[1]
         return manifest.notes if manifest else {}
 
-    def newest(self, like: PyTree, warn: Callable[[str], None]) -> tuple[int, bytes] | None:
-        """The step and the leaves of the newest sound checkpoint. Damaged ones are set aside."""
+    def newest(
+        self, like: PyTree, warn: Callable[[str], None], start: Callable[[], PyTree] | None = None
+    ) -> tuple[int, bytes] | None:
+        """The step and the leaves of the newest sound checkpoint. Damaged ones are set aside.
+
+        If `like` holds shapes, `start` must make the first state, which a migration may need.
+        """
         faults = {}
         for step in reversed(self.steps()):
             try:
-                data = self._read(step, like)
+                data = self._read(step, like, start or (lambda: like), warn)
             except DamagedFile as error:
                 faults[step] = str(error)
                 continue
@@ -86,7 +92,9 @@ class Checkpoints:
             )
         return None
 
-    def _read(self, step: int, like: PyTree) -> bytes:
+    def _read(
+        self, step: int, like: PyTree, start: Callable[[], PyTree], warn: Callable[[str], None]
+    ) -> bytes:
         path = self.path(step)
         if not path.exists():
             raise DamagedFile(f"{path} is missing.")
@@ -95,6 +103,8 @@ class Checkpoints:
             raise DamagedFile(f"{manifest_path(path)} is missing.")
         if manifest.notes.get("step") != step:
             raise DamagedFile(f"{path} was renamed: it is of step {manifest.notes.get('step')}.")
+        if migrated := migrate(path, data, manifest, like, start, warn):
+            return migrated
         if difference := leaf_difference(manifest.leaves, list_leaves(like)):
             raise UserError(
                 f"{path} does not fit the state that this recipe's code now makes, which serves as "

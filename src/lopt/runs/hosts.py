@@ -16,7 +16,7 @@ from jaxtyping import PyTree
 
 from lopt.errors import UserError
 from lopt.runs.lost_processes import explain_lost_processes
-from lopt.storage.description import is_key
+from lopt.trees import is_key
 
 # How long the others outlive a process that vanishes without closing its connections.
 _HEARTBEAT_SECONDS = 30

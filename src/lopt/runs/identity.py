@@ -15,7 +15,7 @@ import numpy as np
 import tomli_w
 
 from lopt.runs.job import Job
-from lopt.storage.description import is_key
+from lopt.trees import is_key
 
 HARMLESS = ("description", "steps", "evaluation", "checkpoints", "callbacks")
 """The sections of a recipe that may change when a run resumes."""

@@ -6,6 +6,7 @@ import tomllib
 from collections.abc import Callable
 from pathlib import Path
 
+import jax.random as jr
 from jaxtyping import PyTree
 
 from lopt.errors import UserError
@@ -83,7 +84,12 @@ class Start:
     def _find(
         self, folder: RunFolder, program: Program, warn: Callable[[str], None]
     ) -> tuple[int, bytes]:
-        checkpoint = folder.checkpoints.newest(program.template, warn)
+        def first_state() -> PyTree:
+            meta = self._initial_meta(folder)
+            meta = self._job.meta if meta is None else meta
+            return self._job.trainer.init(meta, jr.key(self._job.seed))
+
+        checkpoint = folder.checkpoints.newest(program.template, warn, first_state)
         if checkpoint is not None and checkpoint[0] > self._job.steps:
             raise UserError(
                 f"The run in {folder.path} is at step {checkpoint[0]}, past the recipe's "
