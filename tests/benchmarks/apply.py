@@ -2,21 +2,23 @@
 
     python -m tests.benchmarks.apply [--peer CHECKOUT] [--models NAME ...] [--optimizers NAME ...]
 
-Every side compiles one step that takes a gradient, and replaces donated parameters and state. The
-peer's optimizers get the same weights as ours, and must move the parameters to the same place.
+Every side compiles one step that takes a gradient, and replaces donated parameters and state, on
+one device with every core. The peer's optimizers get the same weights as ours, and must move the
+parameters to the same place. The peer is timed in the fastest of its forms.
 """
 
 import argparse
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import jax.random as jr
 import numpy as np
 import optax
 
 import lopt
 from tests.benchmarks.peer import import_peer
-from tests.benchmarks.timing import interleave, machine
+from tests.benchmarks.timing import interleave, machine, time_at_best
 
 _BLOCK = [(1344, 448), (448, 448), (1792, 448), (448, 1792), (1344,), (1792,), *[(448,)] * 6]
 MODELS = {
@@ -65,24 +67,36 @@ def peer_sides(optimizer, shapes, grads):
 
     layers = [{"w": layer.weight.T, "b": layer.bias} for layer in optimizer.mlp.layers]
     if isinstance(optimizer, lopt.MLPOptimizer):
-        forms = {"peer": mlp_lopt.MLPLOpt()}
+        # Its one setting, `compute_summary`, costs tracing and adds nothing to the program.
         theta = {f"mlp/~/linear_{i}": layer for i, layer in enumerate(layers)}
+        forms = {"its only form": (mlp_lopt.MLPLOpt(compute_summary=False), theta)}
     else:
-        forms = {
-            "peer": adafac_mlp_lopt.AdafacMLPLOpt(),
-            "peer, concat_weights=False": adafac_mlp_lopt.AdafacMLPLOpt(concat_weights=False),
+        form = adafac_mlp_lopt.AdafacMLPLOpt
+        whole = {f"{name}{i}": x for i, layer in enumerate(layers) for name, x in layer.items()}
+        scalars = {
+            "_".join([name, *map(str, index)]): jnp.asarray(value)
+            for name, x in whole.items()
+            for index, value in np.ndenumerate(x)
         }
-        network = {f"{name}{i}": x for i, layer in enumerate(layers) for name, x in layer.items()}
-        theta = {**forms["peer"].init(jr.PRNGKey(0)), "nn": {"~": network}}
+        decays = form().init(jr.PRNGKey(0))
+        whole, scalars = ({**decays, "nn": {"~": network}} for network in (whole, scalars))
+        forms = {
+            "concat_weights=True": (form(), whole),
+            "concat_weights=False": (form(concat_weights=False), whole),
+            "concat_weights=False, make_separate_weights=True": (
+                form(concat_weights=False, make_separate_weights=True),
+                scalars,
+            ),
+        }
 
-    def side(form):
+    def side(form, theta):
         def step(theta, state, grads):
             return form.opt_fn(theta).update(state, grads, loss=1.0)
 
         init = jax.jit(lambda params: form.opt_fn(theta).init(params, num_steps=1000))
         return Side(step, theta, init(draw(shapes, 0, 0.05)), grads)
 
-    return {name: side(form) for name, form in forms.items()}
+    return {("peer", setting): side(*pair) for setting, pair in forms.items()}
 
 
 def check_agreement(ours, theirs, shapes):
@@ -92,18 +106,21 @@ def check_agreement(ours, theirs, shapes):
         assert np.abs(one - other).max() <= 1e-3 * np.abs(other - start).max()
 
 
-def compare(name, shapes, with_peer, rounds):
+def compare(name, shapes, with_peer, rounds, search_rounds):
     optimizer, grads = getattr(lopt, name)(key=jr.key(0)), draw(shapes, 1, 0.01)
+    ours = our_side(optimizer, shapes, grads)
     peers = peer_sides(optimizer, shapes, grads) if with_peer else {}
-    sides = {"lopt": our_side(optimizer, shapes, grads), **peers}
-    sides["optax.adam"] = our_side(lopt.FromOptax(optax.adam(1e-3)), shapes, grads)
-    seconds = interleave(sides, rounds, warm_up=1)
-    for peer in peers.values():
-        check_agreement(sides["lopt"], peer, shapes)
-    for label, side in sides.items():
+    adam = our_side(lopt.FromOptax(optax.adam(1e-3)), shapes, grads)
+    sides = {("lopt", ""): ours, **peers, ("optax.adam", ""): adam}
+    interleave(sides, rounds=2, warm_up=0)  # Warms up, and gives the averages a past to agree on.
+    for (_, setting), peer in peers.items():
+        check_agreement(ours, peer, shapes)
+        print(f"  The peer agrees, in {peer.temporary_megabytes():.1f} MB temporary: {setting}")
+    best = time_at_best(sides, rounds, search_rounds)
+    for side, (setting, seconds) in best.items():
         print(
-            f"  {label:28}{1e3 * seconds[label]:8.0f} ms{seconds[label] / seconds['lopt']:8.2f} x"
-            f"{side.temporary_megabytes():9.1f} MB temporary",
+            f"  {side:12}{1e3 * seconds:8.0f} ms{seconds / best['lopt'][1]:8.2f} x"
+            f"{sides[side, setting].temporary_megabytes():9.1f} MB temporary  {setting}",
             flush=True,
         )
 
@@ -114,6 +131,7 @@ def main():
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--optimizers", nargs="+", choices=OPTIMIZERS, default=OPTIMIZERS)
     parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--search-rounds", type=int, default=3)
     arguments = parser.parse_args()
     if arguments.peer:
         import_peer(arguments.peer)
@@ -122,7 +140,8 @@ def main():
         sizes = [np.prod(shape) for shape in MODELS[model]]
         for name in arguments.optimizers:
             print(f"{name} on the {model}: {sum(sizes):,} parameters in {len(sizes)} tensors")
-            compare(name, MODELS[model], bool(arguments.peer), arguments.rounds)
+            rounds = arguments.rounds, arguments.search_rounds
+            compare(name, MODELS[model], bool(arguments.peer), *rounds)
 
 
 if __name__ == "__main__":

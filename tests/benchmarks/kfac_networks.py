@@ -1,6 +1,7 @@
 """One side of `kfac_speed`: trains a network, a round of steps for each line of its input.
 
-It runs as a script, under whichever Python has the side's library.
+It runs as a script, under whichever Python has the side's library. Each batch is split among the
+devices, so their number does not change the work.
 """
 
 import functools
@@ -13,6 +14,7 @@ import jax.numpy as jnp
 import jax.random as jr
 import numpy as np
 import optax
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 
 class Network(NamedTuple):
@@ -28,6 +30,25 @@ NETWORKS = {
 }
 FIXED = {"rate": 0.003, "momentum": 0.9, "damping": 0.03}
 FIRST_DAMPING = 10.0
+
+# The settings that change a side's speed and not its method. `split` makes a device of each core.
+# kfac-jax compiles its own step, and donates the parameters and the state, whatever its settings.
+_LAYOUTS = {"one device": {}, "a device for each core": {"split": True}}
+SETTINGS = {
+    "lopt": _LAYOUTS,
+    "adam": _LAYOUTS,
+    "kfac-jax": {
+        "one device, LU": {},
+        "one device, Cholesky": {"cholesky": True},
+        "multi_device, LU": {"split": True},
+        "multi_device, Cholesky": {"split": True, "cholesky": True},
+        "multi_device, Cholesky, distributed_precon_apply=False": {
+            "split": True,
+            "cholesky": True,
+            "distributed_precon_apply": False,
+        },
+    },
+}
 
 
 def init(network):
@@ -55,7 +76,19 @@ def loss(name, params, batch, register=lambda logits, targets: None):
     return optax.sigmoid_binary_cross_entropy(logits, x).sum(1).mean() + penalty
 
 
-def with_lopt(name, params, batch):
+def place(tree, *axes):
+    """Copies `tree` to every device, or with the axis `"batch"` splits its rows among them."""
+    return jax.device_put(tree, NamedSharding(Mesh(jax.devices(), "batch"), PartitionSpec(*axes)))
+
+
+def under_jit(step, params, state, batches, keys):
+    """What every side returns: parameters, state, batches, keys, and a step that takes them."""
+    step = jax.jit(step, donate_argnums=(0, 1))
+    placed = place(params), place(state), place(batches, "batch"), place(keys)
+    return *placed, lambda params, state, batch, key, t: step(params, state, batch, key)
+
+
+def with_lopt(name, params, batches, keys):
     import lopt
 
     def predict(params, batch, key):
@@ -68,7 +101,6 @@ def with_lopt(name, params, batch):
     settings = FIXED if name == "mlp" else adaptive | {"damping": FIRST_DAMPING}
     kfac = lopt.KFAC(**settings, l2=NETWORKS[name].l2, burn_in=0)
 
-    @functools.partial(jax.jit, donate_argnums=(0, 1))
     def step(params, state, batch, key):
         value, grads = jax.value_and_grad(functools.partial(loss, name))(params, batch)
         updates, state = kfac.update(
@@ -76,14 +108,15 @@ def with_lopt(name, params, batch):
         )
         return optax.apply_updates(params, updates), state, value
 
-    state = kfac.init(params, predict=predict, batch=batch)
-    return state, lambda params, state, batch, key, t: step(params, state, batch, key)
+    state = kfac.init(params, predict=predict, batch=batches[0])
+    return under_jit(step, params, state, batches, keys)
 
 
-def with_kfac_jax(name, params, batch):
+def with_kfac_jax(name, params, batches, keys, cholesky=False, **options):
     import kfac_jax
 
-    fixed = name == "mlp"
+    kfac_jax.utils.set_use_cholesky_inversion(cholesky)
+    fixed, devices = name == "mlp", jax.device_count()
     register = (
         kfac_jax.register_softmax_cross_entropy_loss
         if fixed
@@ -101,9 +134,19 @@ def with_kfac_jax(name, params, batch):
         inverse_update_period=5,
         damping_adaptation_interval=5,
         num_burnin_steps=0,
+        multi_device=devices > 1,
+        **options,
     )
     names = ("learning_rate", "momentum", "damping")
     per_call = dict(zip(names, map(jnp.float32, FIXED.values()), strict=True)) if fixed else {}
+    first_key = jr.key(0)
+    if devices > 1:
+        spread = jax.pmap(lambda x: x)
+        params, per_call, first_key = jax.tree.map(
+            lambda x: spread(jnp.stack([x] * devices)), (params, per_call, first_key)
+        )
+        batches = jax.tree.map(lambda x: spread(x.reshape(devices, -1, *x.shape[1:])), batches)
+        keys = [spread(jr.split(key, devices)) for key in keys]
 
     def step(params, state, batch, key, t):
         params, state, stats = optimizer.step(
@@ -111,38 +154,39 @@ def with_kfac_jax(name, params, batch):
         )
         return params, state, stats["loss"]
 
-    return optimizer.init(params, jr.key(0), batch), step
+    return params, optimizer.init(params, first_key, batches[0]), batches, keys, step
 
 
-def with_adam(name, params, batch):
+def with_adam(name, params, batches, keys):
     adam = optax.adam(1e-3)
 
-    @functools.partial(jax.jit, donate_argnums=(0, 1))
-    def step(params, state, batch):
+    def step(params, state, batch, key):
         value, grads = jax.value_and_grad(functools.partial(loss, name))(params, batch)
         updates, state = adam.update(grads, state)
         return optax.apply_updates(params, updates), state, value
 
-    return adam.init(params), lambda params, state, batch, key, t: step(params, state, batch)
+    return under_jit(step, params, adam.init(params), batches, keys)
 
 
 SIDES = {"lopt": with_lopt, "kfac-jax": with_kfac_jax, "adam": with_adam}
 
 
-def serve(side, name, file):
+def serve(side, setting, name, file, cores):
     """Answers each line with JAX's version and the last loss of one more round."""
-    network, data = NETWORKS[name], np.load(file)
+    network, data, options = NETWORKS[name], np.load(file), dict(SETTINGS[side][setting])
+    devices = max(n for n in range(1, int(cores) + 1) if network.batch_size % n == 0)
+    jax.config.update("jax_num_cpu_devices", devices if options.pop("split", False) else 1)
     x, y = data["x"].reshape(-1, network.batch_size, 784), data["y"].reshape(-1, network.batch_size)
     batches = [(jnp.asarray(x), jnp.asarray(y)) for x, y in zip(x, y, strict=True)]
     keys, params = list(jr.split(jr.key(0), 101)), init(network)
-    state, step = SIDES[side](name, params, batches[0])
+    params, state, batches, keys, step = SIDES[side](name, params, batches, keys, **options)
     counter = itertools.count()
     for _ in sys.stdin:
         for t in itertools.islice(counter, network.steps_per_round):
             batch, key = batches[t % len(batches)], keys[t % len(keys)]
             params, state, value = step(params, state, batch, key, t)
         jax.block_until_ready((params, state))
-        print(jax.__version__, f"{value:.4g}", flush=True)
+        print(jax.__version__, f"{np.mean(np.asarray(value)):.4g}", flush=True)
 
 
 if __name__ == "__main__":

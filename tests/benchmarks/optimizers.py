@@ -1,6 +1,6 @@
 """Each learned optimizer's size and cost, and its loss before and after its recipe.
 
-python -m tests.benchmarks.optimizers [RECIPE ...]
+python -m tests.benchmarks.optimizers [RECIPE ...] [--adam-only]
 """
 
 import argparse
@@ -34,15 +34,41 @@ def loss_of(optimizer, task):
     return lopt.evaluate(optimizer, task, num_steps=100, num_seeds=16, key=jr.key(11)).loss.mean()
 
 
+def tune_adam(task):
+    """A learned optimizer knows the step, so Adam is tuned with schedules as well as without."""
+    schedules = {
+        "constant": lambda rate: rate,
+        "with cosine decay": lambda rate: optax.cosine_decay_schedule(rate, 100),
+        "with warm-up and cosine decay": lambda rate: optax.warmup_cosine_decay_schedule(
+            rate / 5, rate, 4, 100
+        ),
+    }
+    for name, schedule in schedules.items():
+        tuned = lopt.tune(
+            lambda rate, schedule=schedule: optax.adam(schedule(rate)),
+            np.logspace(-3, 0, 7),
+            task,
+            num_steps=100,
+            key=jr.key(10),
+            refine=2,
+        )
+        loss = loss_of(tuned.optimizer, task)
+        print(f"Adam at its best rate, {tuned.best:.3g}, {name}: {loss:.3f}", flush=True)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("recipes", nargs="*", default=RECIPES)
-    names = parser.parse_args().recipes
+    parser.add_argument("--adam-only", action="store_true", help="tune the baseline, and stop")
+    options = parser.parse_args()
     lopt.use_cpu_cores()
     print(machine())
+    tune_adam(build_job(read_recipe(options.recipes[-1])).trainer.estimators[0].unroll.tasks)
+    if options.adam_only:
+        return
     grads = draw(SHAPES, 1, 0.01)
     adam = our_side(lopt.FromOptax(optax.adam(1e-3)), SHAPES, grads)
-    for name in names:
+    for name in options.recipes:
         job = build_job(read_recipe(name))
         task = job.trainer.estimators[0].unroll.tasks
         side = our_side(job.meta, SHAPES, grads)
@@ -58,9 +84,6 @@ def main():
             f"{loss_of(state.meta, task):.3f}",
             flush=True,
         )
-    grid = np.logspace(-3, 0, 7)
-    tuned = lopt.tune(optax.adam, grid, task, num_steps=100, key=jr.key(10), refine=2)
-    print(f"Adam at its best rate, {tuned.best:.3g}: {loss_of(tuned.optimizer, task):.3f}")
 
 
 if __name__ == "__main__":

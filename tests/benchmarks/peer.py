@@ -3,11 +3,26 @@
 It needs flax, dm-haiku, gin-config and chex. TensorFlow, which it uses only for files, is stubbed.
 """
 
+import importlib
+import itertools
 import sys
 from pathlib import Path
 from unittest.mock import MagicMock
 
 import numpy as np
+
+# The settings that change its speed and not its work. `pmap` names the halves of the workload that
+# use `TruncatedPESPMAP`, which ignores `stack`. Its `replicate_data_across_devices` is left out,
+# because problems that share their batches are less work.
+SETTINGS = {
+    "one device, steps_per_jit=10": {"steps_per_jit": 10},
+    "one device, steps_per_jit=50": {"steps_per_jit": 50},
+    "one device, steps_per_jit=50, stacked pairs": {"steps_per_jit": 50, "stack": True},
+    "pmap, steps_per_jit=10": {"steps_per_jit": 10, "pmap": ("quadratics", "images")},
+    "pmap, steps_per_jit=25": {"steps_per_jit": 25, "pmap": ("quadratics", "images")},
+    "pmap, steps_per_jit=50": {"steps_per_jit": 50, "pmap": ("quadratics", "images")},
+    "pmap for the images, steps_per_jit=50": {"steps_per_jit": 50, "pmap": ("images",)},
+}
 
 
 def import_peer(path):
@@ -16,15 +31,31 @@ def import_peer(path):
         raise SystemExit(f"{path} is not a checkout of google/learned_optimization.")
     import flax.training.checkpoints  # noqa: F401  Before the stub, which it would try to use.
 
-    for name in ["tensorflow", "tensorflow.compat", "tensorflow.compat.v2", "tensorflow_datasets"]:
-        sys.modules[name] = MagicMock()
+    stubs = ["tensorflow", "tensorflow.compat", "tensorflow.compat.v2", "tensorflow_datasets"]
+    sys.modules.update({name: MagicMock() for name in stubs})
     sys.path.insert(0, str(path))
+    for name in ["filesystem", "summary", "tasks.datasets.base"]:
+        importlib.import_module(f"learned_optimization.{name}")
+    # JAX's compilation cache would take a stub for TensorFlow, and fail to read or write.
+    for name in stubs:
+        del sys.modules[name]
 
 
-def standard_workload(path, data_file, num_tasks):
-    """A function that takes one outer step of what the `fashion-mnist` recipe describes."""
-    import_peer(path)
+def standard_workload(path, data_file, num_tasks, cores, setting):
+    """A function that takes one outer step of what the `fashion-mnist` recipe describes.
+
+    `setting` is a key of `SETTINGS`. Call it before JAX has made an array.
+    """
+    return _workload(path, data_file, int(num_tasks), int(cores), **SETTINGS[setting])
+
+
+def _workload(path, data_file, num_tasks, cores, steps_per_jit, stack=False, pmap=()):
     import jax
+
+    # Under `pmap` the peer's `num_tasks` is for each device, so the devices must divide ours.
+    devices = max(count for count in range(1, cores + 1) if num_tasks % count == 0)
+    jax.config.update("jax_num_cpu_devices", devices if pmap else 1)
+    import_peer(path)
     from learned_optimization.learned_optimizers import mlp_lopt
     from learned_optimization.optimizers import optax_opts
     from learned_optimization.outer_trainers import (
@@ -36,15 +67,26 @@ def standard_workload(path, data_file, num_tasks):
     from learned_optimization.tasks import base, quadratics
     from learned_optimization.tasks.fixed import image_mlp
 
-    optimizer = mlp_lopt.MLPLOpt()
+    # Summaries that nobody reads would still be traced, one for each row of each tensor.
+    optimizer = mlp_lopt.MLPLOpt(compute_summary=False)
     schedule = truncation_schedule.LogUniformLengthSchedule(100, 300)
     images = image_mlp._MLPImageTask(_datasets(data_file), [32])
+    families = {
+        "quadratics": quadratics.FixedDimQuadraticFamily(10),
+        "images": base.single_task_to_family(images),
+    }
+    options = {"trunc_length": 50, "steps_per_jit": steps_per_jit}
     estimators = []
-    for family in [quadratics.FixedDimQuadraticFamily(10), base.single_task_to_family(images)]:
+    for name, family in families.items():
+        count = num_tasks // devices if name in pmap else num_tasks
         unroll = lopt_truncated_step.VectorizedLOptTruncatedStep(
-            family, optimizer, schedule, num_tasks, random_initial_iteration_offset=300
+            family, optimizer, schedule, count, random_initial_iteration_offset=300
         )
-        estimators.append(truncated_pes.TruncatedPES(unroll, trunc_length=50))
+        estimators.append(
+            truncated_pes.TruncatedPESPMAP(unroll, num_devices=devices, **options)
+            if name in pmap
+            else truncated_pes.TruncatedPES(unroll, stack_antithetic_samples=stack, **options)
+        )
     learner = gradient_learner.SingleMachineGradientLearner(
         optimizer, estimators, optax_opts.Adam(1e-3)
     )
@@ -61,26 +103,18 @@ def standard_workload(path, data_file, num_tasks):
 
 
 def _datasets(data_file):
-    """Batches from arrays in memory, prefetched by a thread as its own loader does."""
+    """Batches that are cut beforehand, so that the peer pays for no loader and no shuffling."""
     import jax
-    from flax.training.prefetch_iterator import PrefetchIterator
     from learned_optimization.tasks.datasets import base
 
     with np.load(data_file) as arrays:
         x, y = arrays["x"], arrays["y"]
 
-    def batches():
-        generator = np.random.default_rng(0)
-        while True:
-            for rows in generator.permutation(len(x))[: len(x) // 128 * 128].reshape(-1, 128):
-                yield {"image": x[rows], "label": y[rows]}
-
-    def split():
-        return base.ThreadSafeIterator(base.LazyIterator(lambda: PrefetchIterator(batches(), 1000)))
-
+    starts = range(0, len(x) - 127, 128)
+    batches = [{"image": x[i : i + 128], "label": y[i : i + 128]} for i in starts]
     shapes = {"image": ((128, *x.shape[1:]), x.dtype), "label": ((128,), y.dtype)}
     return base.Datasets(
-        *(split() for _ in range(4)),
+        *(itertools.cycle(batches) for _ in range(4)),
         extra_info={"num_classes": 10},
         abstract_batch={name: jax.core.ShapedArray(*shape) for name, shape in shapes.items()},
     )

@@ -2,13 +2,13 @@
 
     python -m tests.benchmarks.standard [--peer CHECKOUT] [--num-tasks 4 16] [--own-task]
 
-Each side has a process of its own, set up as its users would, and the sides take turns.
+Each side has a process of its own, with every core, and the sides take turns. The peer runs at the
+fastest of `peer.SETTINGS`, which a short search finds for each `num_tasks`.
 """
 
 import argparse
 import multiprocessing
 import tempfile
-import time
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
@@ -21,12 +21,12 @@ import numpy as np
 import optax
 
 import lopt
+from lopt.backend import available_cores
 from lopt.recipes.jobs import build_job
 from lopt.recipes.reading import read_recipe
 from tests.benchmarks import peer
-from tests.benchmarks.timing import interleave, machine
+from tests.benchmarks.timing import machine, start_all, time_at_best
 
-STEPS_PER_TURN = 8
 _step = None
 
 
@@ -90,22 +90,21 @@ def _prepare(make, *arguments):
     _step = make(*arguments)
 
 
-def _take_turn():
-    jax.block_until_ready([_step() for _ in range(STEPS_PER_TURN)])
+def _take_turn(steps):
+    jax.block_until_ready([_step() for _ in range(steps)])
 
 
-def measure(makers, rounds):
-    """The median seconds for one call of the function that each maker returns."""
+def measure(makers, steps, rounds, search_rounds):
+    """As `time_at_best`, for the functions that the makers return, each in a process of its own."""
+
+    def start(maker):
+        context = multiprocessing.get_context("spawn")
+        pool = stack.enter_context(ProcessPoolExecutor(1, context, _prepare, maker))
+        pool.submit(_take_turn, 3).result()  # The peer compiles in its second step too.
+        return lambda: pool.submit(_take_turn, steps).result()
+
     with ExitStack() as stack:
-        sides = {}
-        for name, maker in makers.items():
-            context = multiprocessing.get_context("spawn")
-            pool = stack.enter_context(ProcessPoolExecutor(1, context, _prepare, maker))
-            sides[name] = lambda pool=pool: pool.submit(_take_turn).result()
-            # The peer's loader refills in the background, which must not be in another's turn.
-            sides[f"pause after {name}"] = lambda: time.sleep(0.05)
-        seconds = interleave(sides, rounds)
-    return {name: seconds[name] / STEPS_PER_TURN for name in makers}
+        return time_at_best(start_all(start, makers), rounds, search_rounds, steps, pause=0.05)
 
 
 def main():
@@ -114,24 +113,30 @@ def main():
     parser.add_argument("--num-tasks", type=int, nargs="+", default=[4, 16])
     parser.add_argument("--own-task", action="store_true", help="also time a user-written task")
     parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--search-rounds", type=int, default=3)
     options = parser.parse_args()
     print(machine())
     for num_tasks in options.num_tasks:
+        print(f"num_tasks {num_tasks}", flush=True)
         with tempfile.TemporaryDirectory() as folder:
-            makers = {"products": (products, 1024), "lopt": (ours, num_tasks)}
+            makers = {("products", ""): (products, 1024), ("lopt", ""): (ours, num_tasks)}
             if options.own_task:
-                makers["lopt, own task"] = ours, num_tasks, True
+                makers["lopt, own task", ""] = ours, num_tasks, True
             if options.peer:
-                arguments = options.peer, save_images(folder), num_tasks
-                makers["peer"] = peer.standard_workload, *arguments
-            seconds = measure(makers, options.rounds)
-        rate = 2 * 1024**3 / seconds.pop("products")
+                arguments = options.peer, save_images(folder), num_tasks, available_cores()
+                for setting in peer.SETTINGS:
+                    makers["peer", setting] = peer.standard_workload, *arguments, setting
+            steps = max(2, 16 // num_tasks)
+            best = measure(makers, steps, options.rounds, options.search_rounds)
+        rate = 2 * 1024**3 / best.pop("products")[1]
         floor = matrix_flops(num_tasks) / rate
-        print(f"num_tasks {num_tasks}: at {rate / 1e9:.0f} GFLOP/s it takes {1e3 * floor:.1f} ms")
-        for name, time_taken in seconds.items():
-            line = f"  {name:15} {1e3 * time_taken:6.1f} ms, {floor / time_taken:4.0%} of the limit"
-            if "peer" in seconds and name != "peer":
-                line += f", {seconds['peer'] / time_taken:.2f} times the peer's steps per second"
+        print(f"  At {rate / 1e9:.0f} GFLOP/s, the limit is {1e3 * floor:.1f} ms.")
+        for side, (setting, seconds) in best.items():
+            line = f"  {side:15} {1e3 * seconds:6.1f} ms, {floor / seconds:4.0%} of the limit"
+            if side == "peer":
+                line += f", with {setting}"
+            elif options.peer:
+                line += f", {best['peer'][1] / seconds:.2f} times the peer's steps per second"
             print(line, flush=True)
 
 
