@@ -3,6 +3,7 @@ import os
 import jax
 import pytest
 from hypothesis import settings
+from typer.testing import CliRunner
 
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
@@ -36,3 +37,19 @@ def standard_promotion():
     """For libraries and users' code that rely on JAX's default promotion rules."""
     with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
         yield
+
+
+@pytest.fixture
+def command(monkeypatch, tmp_path):
+    """Runs `lopt ARGUMENTS` in this process, whose JAX is set up already."""
+    from lopt.cli import app
+
+    monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", "")
+    monkeypatch.chdir(tmp_path)
+
+    def command(*arguments, status=0):
+        result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+        assert result.exit_code == status, result.output
+        return result.output
+
+    return command

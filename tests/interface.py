@@ -6,16 +6,17 @@ That file only gains lines. A signature that has gained an argument stands there
 import ast
 import dataclasses
 import inspect
+import pkgutil
 from pathlib import Path
 
 import typer.main
 
 import lopt
 from lopt.cli import app
+from lopt.evaluation.comparison import Evaluation
+from lopt.evaluation.validation import Validation
 from lopt.recipes.reading import SECTIONS
 from lopt.runs.checkpoints import CheckpointPolicy
-from lopt.runs.comparison import Evaluation
-from lopt.runs.validation import Validation
 from lopt.training.fitter import Fitter
 
 PINNED = Path(__file__).with_name("interface.txt")
@@ -27,15 +28,27 @@ TABLES = {
 }
 # Classes that users are handed but never build.
 RESULTS = [
+    "curvature.layers.Layer",
+    "estimators.bound_unroll.BoundUnroll",
     "estimators.estimate.Trace",
-    "optimizers.kfac.layout.Layer",
-    "optimizers.kfac.state.KFACStats",
+    "estimators.estimator.ProblemOutcome",
+    "estimators.windows.WindowSteps",
+    "evaluation.seeds.Curves",
+    "evaluation.tuning.Tuned",
+    "optimizers.kfac.algorithm.KFACStats",
+    "reports.results.Comparison",
+    "runs.launch.RunResult",
     "training.learner.LearnerState",
-    "training.seeds.Curves",
     "training.trainer.TrainerState",
-    "training.tuning.Tuned",
     "training.variance.GradientVariance",
 ]
+# Their methods and properties that are public. The reference shows no others.
+MEMBERS = {
+    "BoundUnroll": ["noise", "pair", "single"],
+    "Comparison": ["rows", "save"],
+    "RunResult": ["metrics"],
+    "WindowSteps": ["differences"],
+}
 
 
 def exports(module=lopt):
@@ -70,13 +83,22 @@ def listing():
         else:
             yield f"{name}{_arguments(value)}"
     for name in RESULTS:
-        module, _, cls = name.rpartition(".")
-        fields = dataclasses.fields(getattr(__import__(f"lopt.{module}", fromlist=[cls]), cls))
-        yield f"result {cls}: {', '.join(field.name for field in fields)}"
+        cls = pkgutil.resolve_name(f"lopt.{name}")
+        if fields := [field for field in _fields(cls) if not field.startswith("_")]:
+            yield f"result {cls.__name__}: {', '.join(fields)}"
+        for member in MEMBERS.get(cls.__name__, ()):
+            is_method = inspect.isfunction(x := getattr(cls, member))
+            yield f"result {cls.__name__}.{member}{_arguments(x) if is_method else ''}"
     yield f"recipe: {', '.join(SECTIONS)}"
     for name, cls in TABLES.items():
         yield f"recipe [{name}]{_arguments(cls.__init__)}"
     yield from _commands("lopt", typer.main.get_command(app))
+
+
+def _fields(cls):
+    if dataclasses.is_dataclass(cls):
+        return [field.name for field in dataclasses.fields(cls)]
+    return getattr(cls, "_fields", ())
 
 
 def _is_built(cls):
@@ -121,6 +143,7 @@ def accepts(now, pinned):
 
 def _parameters(signature):
     """By name, each parameter's position if it has one, and its default."""
+    signature = signature.replace("<factory>", "factory")  # A dataclass's made default.
     arguments = ast.parse(f"def f{signature}: pass").body[0].args
     defaults = [None] * (len(arguments.args) - len(arguments.defaults)) + arguments.defaults
     pairs = zip(

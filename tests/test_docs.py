@@ -13,9 +13,8 @@ from pathlib import Path
 import pytest
 import typer.main
 
+import lopt
 from lopt.cli import app
-from lopt.recipes.jobs import build_job, check_job
-from lopt.recipes.reading import read_recipe
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -58,7 +57,7 @@ def test_toml_parses_and_whole_recipes_check(page, tmp_path, standard_promotion)
     for text in blocks(page, "toml"):
         if "steps" in tomllib.loads(text):
             (file := tmp_path / "recipe.toml").write_text(text, "utf-8")
-            check_job(read_recipe(file), build_job(read_recipe(file)))
+            lopt.check_recipe(file)
 
 
 @pytest.mark.slow

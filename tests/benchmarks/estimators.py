@@ -17,8 +17,8 @@ import numpy as np
 import optax
 
 import lopt
-from lopt.recipes.jobs import build_job
 from lopt.recipes.reading import read_recipe
+from lopt.recipes.sections import build_plan
 from tests.benchmarks.timing import interleave, machine
 from tests.estimators.support import ALL, EVOLVING, WINDOWED, flat, make
 
@@ -28,7 +28,7 @@ LIMIT_SECONDS = 45
 
 def quickstart(seed):
     """The optimizer as that seed draws it, the unroll, and the outer optimizer."""
-    job = build_job(read_recipe("quickstart", seed=seed))
+    job = build_plan(read_recipe("quickstart", seed=seed))
     return job.meta, job.trainer.estimators[0].unroll, job.trainer.learner.outer_optimizer
 
 

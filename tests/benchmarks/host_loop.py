@@ -17,15 +17,13 @@ from pathlib import Path
 import jax
 
 import lopt
-from lopt.cli.progress import Display
-from lopt.recipes.jobs import build_job
 from lopt.recipes.reading import read_recipe
+from lopt.recipes.sections import build_plan
+from lopt.runs.compiled import CompiledTrainer
 from lopt.runs.folder import RunFolder
-from lopt.runs.loop import train
-from lopt.runs.program import Program
-from lopt.runs.signals import StopRequest
-from lopt.runs.start import Start
-from lopt.runs.writer import Writer
+from lopt.runs.loop import RunRecorder, StopRequest, train
+from lopt.runs.progress import ProgressDisplay
+from lopt.runs.resuming import ResumePoint
 from tests.benchmarks.timing import interleave, machine
 
 
@@ -41,8 +39,8 @@ def main():
     parser.add_argument("--rounds", type=int, default=15)
     options = parser.parse_args()
     lopt.use_cpu_cores()
-    job = build_job(read_recipe(options.recipe))
-    program = Program(job)
+    job = build_plan(read_recipe(options.recipe))
+    program = CompiledTrainer(job)
 
     def bare():
         for step in range(options.steps):
@@ -62,17 +60,18 @@ def main():
     def run():
         start = time.perf_counter()
         turn = dataclasses.replace(job, steps=program.step + options.steps)
-        train(turn, program, writer, stop, display.show)
+        train(turn, program, recorder, stop, display.show)
         spent["all"] += time.perf_counter() - start
 
     with contextlib.ExitStack() as stack:
         path = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         folder = stack.enter_context(RunFolder(path, resume=False))
-        Start(job, folder, None).apply(program, print)
+        ResumePoint(job, folder, None).apply(program, print)
         stack.enter_context(contextlib.redirect_stdout(Terminal()))
         stop = stack.enter_context(StopRequest())
-        writer = stack.enter_context(Writer(job, folder, 0, print))
-        display = stack.enter_context(Display(0, 10**6))
+        recorder, display = RunRecorder(job, folder, True, print), ProgressDisplay(10**6)
+        stack.enter_context(recorder.recording(0))
+        stack.enter_context(display.showing(0))
         seconds = interleave({"bare": bare, "run": run}, options.rounds, warm_up=1)
     print(machine())
     for name, total in seconds.items():

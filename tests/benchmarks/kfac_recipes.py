@@ -17,8 +17,8 @@ import numpy as np
 import optax
 
 import lopt
-from lopt.recipes.jobs import build_job
 from lopt.recipes.reading import read_recipe
+from lopt.recipes.sections import build_plan
 from tests.benchmarks.timing import machine
 
 FIRST_BATCH_SIZE, FIRST_RATE = 256, 1e-3
@@ -92,7 +92,7 @@ def autoencoder(options):
     def each_way(size, rate):
         return [(size, 2 * rate), (size, rate / 2), (max(1, size // 2), rate), (2 * size, rate)]
 
-    job = build_job(read_recipe("kfac-autoencoder", options.set))
+    job = build_plan(read_recipe("kfac-autoencoder", options.set))
     task = job.trainer.task
     print("Seed 1:")
     seconds = fit_kfac(job, seed=1)
@@ -108,7 +108,7 @@ def autoencoder(options):
 
 def meta(options):
     lopt.use_cpu_cores()
-    job = build_job(read_recipe("kfac-meta", options.set))
+    job = build_plan(read_recipe("kfac-meta", options.set))
     unroll = job.trainer.estimators[0].unroll
     run = {"task": unroll.tasks, "num_steps": unroll.schedule.max_length}
 

@@ -18,7 +18,7 @@ from pathlib import Path
 import numpy as np
 
 import lopt
-from lopt.backend import available_cores
+from lopt.parallel.backend import available_cores
 from tests.benchmarks import kfac_networks
 from tests.benchmarks.timing import machine, start_all, time_at_best
 

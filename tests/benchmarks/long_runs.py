@@ -13,9 +13,9 @@ from pathlib import Path
 import jax
 
 import lopt
-from lopt.recipes.jobs import build_job
 from lopt.recipes.reading import read_recipe
-from lopt.runs.program import Program
+from lopt.recipes.sections import build_plan
+from lopt.runs.compiled import CompiledTrainer
 from tests.runs.exchanges import exchanged_bytes
 from tests.runs.processes import TOY, Run, last_step
 from tests.runs.soaking import soak
@@ -44,9 +44,9 @@ def run_exchange(folder, recipe):
     lopt.use_cpu_cores(2)
     for num_tasks in [4, 40]:
         setting = f"trainer.estimators.*.num_tasks={num_tasks}"
-        job = build_job(read_recipe(recipe or "fashion-mnist", [setting]))
+        job = build_plan(read_recipe(recipe or "fashion-mnist", [setting]))
         count = sum(x.size for x in jax.tree.leaves(job.meta) if isinstance(x, jax.Array))
-        sizes = exchanged_bytes(Program(job))
+        sizes = exchanged_bytes(CompiledTrainer(job))
         print(f"num_tasks {num_tasks}: all-reduces of {sizes} bytes, for {count} meta-parameters")
 
 

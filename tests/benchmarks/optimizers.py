@@ -13,8 +13,8 @@ import numpy as np
 import optax
 
 import lopt
-from lopt.recipes.jobs import build_job
 from lopt.recipes.reading import read_recipe
+from lopt.recipes.sections import build_plan
 from tests.benchmarks.apply import draw, our_side
 from tests.benchmarks.timing import interleave, machine
 
@@ -63,13 +63,13 @@ def main():
     options = parser.parse_args()
     lopt.use_cpu_cores()
     print(machine())
-    tune_adam(build_job(read_recipe(options.recipes[-1])).trainer.estimators[0].unroll.tasks)
+    tune_adam(build_plan(read_recipe(options.recipes[-1])).trainer.estimators[0].unroll.tasks)
     if options.adam_only:
         return
     grads = draw(SHAPES, 1, 0.01)
     adam = our_side(lopt.FromOptax(optax.adam(1e-3)), SHAPES, grads)
     for name in options.recipes:
-        job = build_job(read_recipe(name))
+        job = build_plan(read_recipe(name))
         task = job.trainer.estimators[0].unroll.tasks
         side = our_side(job.meta, SHAPES, grads)
         seconds = interleave({"ours": side, "adam": adam})

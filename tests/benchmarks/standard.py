@@ -21,9 +21,9 @@ import numpy as np
 import optax
 
 import lopt
-from lopt.backend import available_cores
-from lopt.recipes.jobs import build_job
+from lopt.parallel.backend import available_cores
 from lopt.recipes.reading import read_recipe
+from lopt.recipes.sections import build_plan
 from tests.benchmarks import peer
 from tests.benchmarks.timing import machine, start_all, time_at_best
 
@@ -69,7 +69,7 @@ def ours(num_tasks, own_task=False):
         task = '{type = "tests.benchmarks.standard:OwnTask", data = {ref = "data"}}'
         overrides.append('define.data={type = "datasets.load", name = "fashion-mnist", size = 8}')
         overrides.append(f"trainer.estimators.images.unroll.tasks={task}")
-    job = build_job(read_recipe("fashion-mnist", overrides))
+    job = build_plan(read_recipe("fashion-mnist", overrides))
     state = job.trainer.init(job.meta, jr.key(1))
 
     def step():

@@ -18,7 +18,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from lopt.backend import available_cores
+from lopt.parallel.backend import available_cores
 from tests.benchmarks.standard import save_images
 from tests.benchmarks.timing import machine
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import jax
 
-from lopt.backend import available_cores
+from lopt.parallel.backend import available_cores
 
 
 def interleave(sides, rounds=15, warm_up=2, pause=0.0):

@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 
+from lopt._internal.checks import UserError
 from lopt.datasets import from_arrays, from_text
-from lopt.errors import UserError
-from lopt.recipes.jobs import build_job
 from lopt.recipes.reading import read_recipe
+from lopt.recipes.sections import build_plan
 from tests.datasets.helpers import assert_same
 
 X, Y = [[1.5, 2], [3, 4], [5, 6]], ["a", "b", "a"]
@@ -28,7 +28,7 @@ def data_of(tmp_path):
             f'[fit.task]\ntype = "{task}"\n[fit.task.data]\n{data}',
             encoding="utf-8",
         )
-        return build_job(read_recipe(str(tmp_path / "recipe.toml"))).trainer.task.data
+        return build_plan(read_recipe(str(tmp_path / "recipe.toml"))).trainer.task.data
 
     return data_of
 

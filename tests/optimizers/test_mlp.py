@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import lopt
-from lopt import backend
+from lopt.parallel import backend
 from tests.optimizers.plain import Plain
 from tests.optimizers.support import array, assert_close, draw, jostle, replay
 

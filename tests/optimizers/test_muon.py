@@ -12,8 +12,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import lopt
-from lopt.optimizers.muon import algebra
-from lopt.optimizers.muon.shapes import as_matrices
+from lopt.optimizers.axes import as_matrices
+from lopt.optimizers.muon_controller import (
+    init_factors,
+    normalise,
+    orthogonalise,
+    rms,
+    update_factors,
+    whiten,
+)
 from tests.optimizers import plain_muon
 from tests.optimizers.support import array, assert_close, draw, jostle, replay
 
@@ -141,16 +148,14 @@ def test_the_state_is_at_most_four_numbers_a_parameter(shape):
 def test_orthogonalising_is_accurate_across_six_decades_of_singular_values(shape):
     u, _, vt = np.linalg.svd(np.random.default_rng(0).normal(size=shape), full_matrices=False)
     matrix = u * np.logspace(0, -6, min(shape)) @ vt
-    assert_close(
-        jax.jit(algebra.orthogonalise)(array(matrix)), plain_muon.newton_schulz(matrix), 0.02
-    )
+    assert_close(jax.jit(orthogonalise)(array(matrix)), plain_muon.newton_schulz(matrix), 0.02)
 
 
 def test_the_derivative_of_normalising_is_the_plain_one_but_at_zero():
     x, tangent = draw([(3, 4), (3, 4)], 0)
     plain = jax.jvp(lambda x: x / jnp.sqrt(jnp.mean(x**2)), [x], [tangent])
-    assert_close(jax.jvp(algebra.normalise, [x], [tangent]), plain)
-    assert not np.any(jax.jvp(algebra.normalise, [0 * x], [tangent])[1])
+    assert_close(jax.jvp(normalise, [x], [tangent]), plain)
+    assert not np.any(jax.jvp(normalise, [0 * x], [tangent])[1])
 
 
 def test_strong_whitening_is_the_inverse_cube_root_of_the_covariance():
@@ -159,11 +164,11 @@ def test_strong_whitening_is_the_inverse_cube_root_of_the_covariance():
     grads = axes * np.sqrt(variances) @ generator.normal(size=(4000, 4, 64))
 
     def step(factors, grad):
-        white = algebra.whiten(factors, grad)
+        white = whiten(factors, grad)
         settings = array(0.01), array(200), array(0)
-        return algebra.update_factors(factors, white / algebra.rms(white), *settings), None
+        return update_factors(factors, white / rms(white), *settings), None
 
-    left, right = eqx.filter_jit(jax.lax.scan)(step, algebra.init_factors(4, 64), array(grads))[0]
+    left, right = eqx.filter_jit(jax.lax.scan)(step, init_factors(4, 64), array(grads))[0]
     found = axes.T @ np.asarray(left) @ axes
     np.testing.assert_allclose(found / found[0, 0], np.diag([1, 1 / 2, 1 / 3, 1 / 4]), atol=0.03)
     np.testing.assert_allclose(right, 1, atol=1e-4)

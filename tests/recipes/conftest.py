@@ -1,7 +1,4 @@
 import pytest
-from typer.testing import CliRunner
-
-from lopt.cli import app
 
 RECIPE = """\
 steps = 3
@@ -41,17 +38,3 @@ def write(tmp_path):
         return file
 
     return write
-
-
-@pytest.fixture
-def command(monkeypatch, tmp_path):
-    """Runs `lopt ARGUMENTS` in this process, whose JAX is set up already."""
-    monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", "")
-    monkeypatch.chdir(tmp_path)
-
-    def command(*arguments, status=0):
-        result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
-        assert result.exit_code == status, result.output
-        return result.output
-
-    return command

@@ -6,9 +6,8 @@ import jax.random as jr
 import numpy as np
 import pytest
 
-from lopt.recipes.catalogue import bundled_recipes
-from lopt.recipes.jobs import build_job
-from lopt.recipes.reading import read_recipe
+from lopt.recipes.reading import bundled_recipes, read_recipe
+from lopt.recipes.sections import build_plan
 from tests.datasets.fashion import fashion_mnist_folder
 from tests.runs.processes import Run, last_step
 
@@ -23,7 +22,7 @@ from tests.runs.processes import Run, last_step
     ],
 )
 def test_on_influence_balancing_only_unbiased_estimators_converge(kind, converges):
-    job = build_job(read_recipe("influence-balancing", [f"trainer.estimators.chain.type={kind}"]))
+    job = build_plan(read_recipe("influence-balancing", [f"trainer.estimators.chain.type={kind}"]))
     state = job.trainer.init(job.meta, jr.key(0))
     for _ in range(job.steps):
         state, _ = job.trainer.step(state)

@@ -8,15 +8,14 @@ import jax.numpy as jnp
 import pytest
 
 import lopt
-from lopt.errors import UserError
-from lopt.recipes.comparing import build_evaluation
-from lopt.recipes.jobs import build_job
+from lopt._internal.checks import UserError
+from lopt.evaluation.comparison import Evaluation
 from lopt.recipes.reading import read_recipe
-from lopt.runs.comparison import Evaluation
-from tests.comparison.toys import Descent
+from lopt.recipes.sections import build_evaluation, build_plan
+from tests.evaluation.toys import Descent
 
 FILES = {
-    "meta": "from tests.comparison.toys import Descent\nmake = lambda: Descent(0.1)",
+    "meta": "from tests.evaluation.toys import Descent\nmake = lambda: Descent(0.1)",
     "task": "make = lambda: lopt.tasks.Quadratics(2)",
     "held_out": "make = lambda: lopt.tasks.Quadratics(3)",
     "schedule": "make = lambda: lopt.ConstantSchedule(3)",
@@ -122,6 +121,6 @@ def test_evaluate_finds_the_tasks_that_the_run_does(write, monkeypatch, override
     monkeypatch.chdir((file := write()).parent)
     file.with_name("factory.py").write_text(FACTORY)
     recipe = read_recipe(file, [override])
-    alone, whole = build_evaluation(recipe), build_job(recipe).evaluation
+    alone, whole = build_evaluation(recipe), build_plan(recipe).evaluation
     assert (list(alone.tasks), alone.num_steps) == (names, num_steps)
     assert (alone.tasks, alone.num_steps) == (whole.tasks, whole.num_steps)

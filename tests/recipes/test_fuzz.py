@@ -13,10 +13,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import lopt
-from lopt.errors import UserError
-from lopt.recipes.jobs import build_job
-from lopt.recipes.kinds import MisfitError
+from lopt._internal.checks import UserError
+from lopt.recipes.conversion import MisfitError
 from lopt.recipes.reading import read_recipe
+from lopt.recipes.sections import build_plan
 from tests.recipes.conftest import RECIPE
 
 
@@ -57,7 +57,7 @@ def attempt(tmp_path_factory):
         """Returns the job, or `None` if it was refused."""
         file.write_bytes(data)
         try:
-            job = build_job(recipe := read_recipe(file, overrides))
+            job = build_plan(recipe := read_recipe(file, overrides))
         except UserError as error:
             assert str(error).startswith((str(file), "--set ")) and is_deliberate(error), error
             return None

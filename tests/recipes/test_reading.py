@@ -8,14 +8,14 @@ import pytest
 from jaxtyping import Array, Int
 
 import lopt
-from lopt.recipes.jobs import build_job
-from lopt.recipes.kinds import Fitting, MisfitError
+from lopt.recipes.conversion import ArgumentConverter, MisfitError
 from lopt.recipes.reading import read_recipe
+from lopt.recipes.sections import build_plan
 from tests.recipes.conftest import RECIPE
 
 
 def built(file, *overrides):
-    return build_job(read_recipe(file, overrides))
+    return build_plan(read_recipe(file, overrides))
 
 
 def test_tables_become_the_modules_that_python_would_build(write):
@@ -121,7 +121,7 @@ def test_references_to_a_definition_share_one_object(write):
 
 def test_a_whole_number_too_large_for_an_array_is_refused_and_not_wrapped_round():
     def fit(value):
-        return Fitting(print, print).fit(value, Int[Array, " n"], ("counts",))
+        return ArgumentConverter(print, print).fit(value, Int[Array, " n"], ("counts",))
 
     np.testing.assert_array_equal(fit([-(2**31), 5]), [-(2**31), 5])
     with pytest.raises(MisfitError):

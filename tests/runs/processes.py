@@ -16,7 +16,7 @@ TOY = Path(__file__).parent / "toy"
 DEADLINE = 240
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["lopt.cli.launch", "lopt.cli.tables", "lopt.runs.finish"])
+_CONTEXT.set_forkserver_preload(["lopt.cli", "lopt.recipes.running"])
 
 
 @functools.cache
@@ -113,7 +113,7 @@ def _main(arguments, cwd, variables, log, prepare, report):
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
     if not report:
-        mock.patch("lopt.runs.finish.write_report").start()
+        mock.patch("lopt.runs.launch.write_report").start()
     if prepare is not None:
         prepare()
     sys.argv = ["lopt", *arguments]

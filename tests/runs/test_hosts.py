@@ -9,10 +9,10 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from lopt.errors import UserError
+from lopt._internal.checks import UserError
+from lopt.reports.run_files import read_metrics
+from lopt.runs.compiled import CompiledTrainer
 from lopt.runs.hosts import Cluster
-from lopt.runs.metrics import read_metrics
-from lopt.runs.program import Program
 from tests.runs.processes import TOY, Run, host_flags, last_step, results
 
 RECIPE = TOY / "toy.toml"
@@ -69,7 +69,7 @@ def test_a_checkpoint_of_two_processes_resumes_on_three_devices(together, unbrok
 
 
 def _after_step_20(fault):
-    advance = Program.advance
+    advance = CompiledTrainer.advance
 
     def faulty(program, count):
         if program.step == 20:
@@ -78,7 +78,7 @@ def _after_step_20(fault):
             signal.raise_signal(signal.Signals[fault])
         return advance(program, count)
 
-    mock.patch.object(Program, "advance", faulty).start()
+    mock.patch.object(CompiledTrainer, "advance", faulty).start()
 
 
 @pytest.mark.slow

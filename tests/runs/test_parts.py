@@ -4,6 +4,7 @@ import errno
 import math
 import os
 import signal
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -12,15 +13,14 @@ import tomli_w
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lopt.cli.progress import Display
-from lopt.errors import UserError
+from lopt._internal.checks import UserError
+from lopt.reports.run_files import MetricsLog, read_metrics
 from lopt.runs.checkpoints import CheckpointPolicy, Checkpoints
-from lopt.runs.folder import RunFolder, default_folder
-from lopt.runs.identity import Identity
-from lopt.runs.keeping import keep_copies, keep_results
-from lopt.runs.metrics import MetricsLog, read_metrics
-from lopt.runs.signals import Stopped, StopRequest
-from lopt.storage.records import encode_record
+from lopt.runs.folder import RunFolder, default_folder, keep_copies, keep_results
+from lopt.runs.loop import Stopped, StopRequest
+from lopt.runs.plan import RunIdentity
+from lopt.runs.progress import ProgressDisplay
+from lopt.storage.manifest import encode_record
 
 STATE = {"x": np.arange(3.0)}
 
@@ -130,7 +130,7 @@ RECIPE = {
 def test_what_counts_as_a_change(old, new, difference):
     text = tomli_w.dumps(RECIPE)
     assert old in text
-    differences = Identity(text, {}).differences(Identity(text.replace(old, new), {}))
+    differences = RunIdentity(text, {}).differences(RunIdentity(text.replace(old, new), {}))
     assert differences[-1:] == ([difference] if difference else [])
 
 
@@ -148,7 +148,7 @@ def test_default_folders(tmp_path, monkeypatch):
 
 def test_a_run_of_a_newer_lopt_is_refused_and_unlocked(tmp_path):
     with RunFolder(tmp_path, resume=False) as folder:
-        folder.begin("name", Identity("", {}), None)
+        folder.begin(SimpleNamespace(name="name", is_recipe=True), RunIdentity("", {}), None)
     (tmp_path / "run.json").write_bytes(encode_record("lopt.run", 2, {}))
     for _ in range(2):
         with pytest.raises(UserError, match="format version 2"), RunFolder(tmp_path, resume=True):
@@ -175,7 +175,10 @@ def test_only_a_later_second_ctrl_c_breaks_into_a_deferred_stop():
 def test_progress_shows_loss_rate_and_time_left(capsys, monkeypatch, terminal):
     monkeypatch.setattr("sys.stdout.isatty", lambda: terminal)
     monkeypatch.setenv("TERM", "xterm")
-    with mock.patch("time.monotonic", return_value=0.0) as clock, Display(100, 8000) as display:
+    with (
+        mock.patch("time.monotonic", return_value=0.0) as clock,
+        (display := ProgressDisplay(8000)).showing(100),
+    ):
         clock.return_value = 1.5
         display.show([{"step": 101 + n, "loss": x} for n, x in enumerate([1.0, math.nan, 2.0])])
     output = capsys.readouterr().out

@@ -13,7 +13,7 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from lopt.runs.metrics import read_metrics
+from lopt.reports.run_files import read_metrics
 from lopt.storage.pairs import read_pair, write_pair
 from tests.runs.processes import DEADLINE, TOY, Run, environment, last_step, results
 from tests.runs.soaking import soak

@@ -12,9 +12,9 @@ import numpy as np
 import pytest
 
 import lopt
-from lopt.recipes.jobs import build_job
 from lopt.recipes.reading import read_recipe
-from lopt.runs.metrics import read_metrics
+from lopt.recipes.sections import build_plan
+from lopt.reports.run_files import read_metrics
 from tests.runs.processes import TOY, Run, last_step, results
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")  # for optax's Adam
@@ -23,7 +23,7 @@ RECIPE = TOY / "toy.toml"
 
 
 def test_a_run_is_the_plain_loop_over_its_trainer(unbroken):
-    job = build_job(read_recipe(unbroken / "recipe.toml"), 1)
+    job = build_plan(read_recipe(unbroken / "recipe.toml"), 1)
     state = job.trainer.init(job.meta, jr.key(job.seed))
     rows = read_metrics(unbroken / "metrics.jsonl")
     for step, row in enumerate(rows, start=1):
@@ -123,7 +123,7 @@ def test_init_gives_the_first_weights_even_if_no_checkpoint_was_reached(unbroken
     shutil.rmtree(weights)
     start("--resume").wait()
 
-    like = build_job(read_recipe(RECIPE), 1).meta
+    like = build_plan(read_recipe(RECIPE), 1).meta
     first, second = (
         lopt.load(x / "optimizer.eqx", like).force for x in (unbroken, tmp_path / "run")
     )
@@ -152,7 +152,7 @@ def test_the_best_weights_are_kept_across_a_resume(tmp_path):
     assert 3 < best <= 20, "the recipe must reach its best weights before the resume"
     notes = json.loads((tmp_path / "best.json").read_text())["notes"]
     assert notes == {"step": best, "validation/loss": scores[best]}
-    validation = build_job(read_recipe(TOY / "validated.toml"), 1).validation
+    validation = build_plan(read_recipe(TOY / "validated.toml"), 1).validation
     assert validation.score(lopt.load(tmp_path / "best.eqx")) == pytest.approx(scores[best], 1e-4)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import lopt
-from lopt.atomic import write_atomically
+from lopt._internal.atomic import write_atomically
 from lopt.storage.pairs import read_pair, tidy_up
 
 

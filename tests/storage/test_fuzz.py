@@ -13,7 +13,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import lopt
-from lopt.errors import UserError
+from lopt._internal.checks import UserError
 from tests.storage.test_modules import rewrite
 
 SAVED = Path(__file__).parents[1] / "fixtures" / "v1" / "run" / "optimizer.eqx"

@@ -15,9 +15,9 @@ import numpy as np
 import pytest
 
 import lopt
-from lopt.errors import UserError
+from lopt._internal.checks import UserError
 from lopt.storage.built_ins import BUILT_INS
-from lopt.storage.records import encode_record
+from lopt.storage.manifest import encode_record
 
 
 def filled(make):

@@ -10,6 +10,7 @@ import pytest
 from jax.sharding import Mesh
 
 import lopt
+from lopt.parallel import backend
 from tests.estimators.support import ALL, exact_gradient, flat, linear, linear_meta, make
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")  # for optax's Adam
@@ -123,7 +124,7 @@ def test_a_step_on_several_devices_follows_the_exact_gradient():
 @pytest.mark.slow
 def test_vectorised_problems_give_the_result_of_problems_run_in_turn(monkeypatch):
     def with_blocks_of(size):
-        monkeypatch.setattr(lopt.backend, "problems_at_once", lambda *_: size)
+        monkeypatch.setattr(backend, "problems_at_once", lambda *_: size)
         # A class of its own, or the program compiled for the other size would be used again.
         unroll = type("Fresh", (Noisy,), {})(lopt.LogUniformSchedule(2, 6))
         estimators = [make(kind, unroll, num_tasks=4) for kind in [lopt.NRES, lopt.FullBackprop]]
@@ -133,10 +134,10 @@ def test_vectorised_problems_give_the_result_of_problems_run_in_turn(monkeypatch
 
 
 def test_an_accelerator_vectorises_every_problem(monkeypatch):
-    assert lopt.backend.problems_at_once(12, 2**20) == 1
-    assert lopt.backend.problems_at_once(12, 2**14 // 5) == 4
+    assert backend.problems_at_once(12, 2**20) == 1
+    assert backend.problems_at_once(12, 2**14 // 5) == 4
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    assert lopt.backend.problems_at_once(12, 2**20) == 12
+    assert backend.problems_at_once(12, 2**20) == 12
 
 
 class Passing(lopt.AbstractTaskFamily):
@@ -158,3 +159,16 @@ def test_data_is_in_neither_the_state_nor_the_program():
 def test_a_trainer_needs_estimators():
     with pytest.raises(ValueError, match="`estimators` must be one or more"):
         lopt.Trainer([], optax.adam(0.1))
+
+
+def test_the_gradient_that_is_handed_back_is_the_one_that_was_followed():
+    estimator = lopt.FullBackprop(linear(start=1.0), num_tasks=1)
+    trainable = {"s0": False, "w": True}
+    trainer = lopt.Trainer(estimator, optax.sgd(0.01), mesh(1), trainable=trainable, l2=2.0)
+    before = trainer.init(linear_meta(), jr.key(0))
+    after, _, gradient = trainer.step_with_gradient(before)
+    w = np.asarray(before.meta["w"])
+    assert gradient["s0"] is None
+    expected = exact_gradient(start=1.0)[1:] + 2 * w / np.linalg.norm(w)
+    np.testing.assert_allclose(gradient["w"], expected, rtol=1e-5)
+    np.testing.assert_allclose(after.meta["w"], w - 0.01 * expected, rtol=1e-5)

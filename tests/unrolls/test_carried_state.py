@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 import lopt
-from lopt.unrolls.layout import Layout, array_ids
+from lopt.unrolls.carry import CarryLayout, array_ids
 from tests.estimators.support import ALL, EVOLVING, make, over
 
 LENGTH = 7
@@ -179,7 +179,7 @@ def test_every_estimator_and_evaluate_agree_with_a_plain_loop(machine):
 def layout_of(first, step, shared=()):
     """`first` is a function, so that it runs within the trace."""
     found = []
-    jax.eval_shape(lambda: found.append(Layout.of(first(), array_ids(shared), step)))
+    jax.eval_shape(lambda: found.append(CarryLayout.of(first(), array_ids(shared), step)))
     return found[0]
 
 

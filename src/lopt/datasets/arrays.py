@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from lopt.checks import check_choice, check_count
+from lopt._internal.checks import check_choice, check_count
 from lopt.datasets.dataset import Dataset
 from lopt.datasets.reading import check_memory
 

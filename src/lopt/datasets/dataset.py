@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import jax.random as jr
 from jaxtyping import Array, Integer, PRNGKeyArray, Shaped
 
-from lopt.checks import check_choice, check_count
+from lopt._internal.checks import check_choice, check_count
 
 SPLITS = ("train", "valid", "test")
 

@@ -6,7 +6,7 @@ from typing import Literal
 
 import numpy as np
 
-from lopt.checks import check_choice, check_count
+from lopt._internal.checks import check_choice, check_count
 from lopt.datasets.arrays import Kind, check_options, from_arrays, look_like_classes
 from lopt.datasets.dataset import Dataset
 from lopt.datasets.layout import find_layout

@@ -7,9 +7,9 @@ from typing import Literal, get_args
 import jax
 import numpy as np
 
-from lopt.checks import check_choice, check_count
-from lopt.datasets import bundled
+from lopt._internal.checks import check_choice, check_count
 from lopt.datasets.arrays import split_sizes
+from lopt.datasets.bundled import digits, python_docs, table, two_moons
 from lopt.datasets.dataset import Dataset
 from lopt.datasets.images import CIFAR_BATCHES, read_cifar, read_mnist, to_pixels
 from lopt.datasets.prepared import Arrays, cached
@@ -91,12 +91,12 @@ def load(name: Name, size: int | None = None, *, folder: str | Path | None = Non
     if folder is not None:
         raise ValueError(f"{name} is not read from a folder, so `folder` cannot be given.")
     if name == "digits":
-        return bundled.digits(size)
+        return digits(size)
     if size is not None:
         raise ValueError(f"`size` resizes images, and {name} has none.")
     if name == "python-docs":
-        return bundled.python_docs()
-    return bundled.two_moons() if name == "two-moons" else bundled.table(name)
+        return python_docs()
+    return two_moons() if name == "two-moons" else table(name)
 
 
 def _published(name: str, size: int | None, folder: Path | None) -> Dataset:

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from lopt.atomic import write_atomically
-from lopt.cache import cache_dir
+from lopt._internal.atomic import write_atomically
+from lopt._internal.cache import cache_dir
 from lopt.datasets.numpy_files import arrays_in, parse_npy
 from lopt.datasets.reading import MAX_BYTES, checksum
 

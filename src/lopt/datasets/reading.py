@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 from charset_normalizer import from_bytes
 
-from lopt.checks import suggest
+from lopt._internal.checks import suggest
 
 MAX_BYTES = 2**30
 _GZIP_MAGIC = b"\x1f\x8b"

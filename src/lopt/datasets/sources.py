@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from lopt.cache import cache_dir
+from lopt._internal.cache import cache_dir
 from lopt.datasets.reading import checksum
 
 SYSTEM_DIR = Path("/usr/share/datasets")

@@ -10,7 +10,7 @@ from typing import NamedTuple, NoReturn
 
 import numpy as np
 
-from lopt.checks import suggest
+from lopt._internal.checks import suggest
 from lopt.datasets.cells import Row, fold, is_missing, is_number, parse, read_lines, read_rows, show
 from lopt.datasets.layout import ROW_NAMES, Layout
 from lopt.datasets.reading import check_memory

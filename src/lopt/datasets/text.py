@@ -6,7 +6,7 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from lopt.checks import check_count
+from lopt._internal.checks import check_count
 from lopt.datasets.arrays import check_shares, split_sizes
 from lopt.datasets.dataset import Dataset
 from lopt.datasets.reading import MAX_BYTES, blaming, check_memory, decode, read_bytes

@@ -1,8 +1,9 @@
-"""Runs one problem through a whole episode, and reduces its curve to a meta-loss."""
+"""Estimators that run a whole episode at every call, and reduce its curve to a meta-loss."""
 
 import inspect
 from collections.abc import Callable
-from typing import Literal, NamedTuple
+from dataclasses import KW_ONLY
+from typing import Any, Literal, NamedTuple, final
 
 import equinox as eqx
 import jax
@@ -11,50 +12,62 @@ import jax.random as jr
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
-from lopt.checks import check_choice
-from lopt.estimators.base import AbstractProblemEstimator, Observed
+from lopt._internal.checks import check_choice
+from lopt._internal.trees import as_real, select
+from lopt.estimators.bound_unroll import BoundUnroll
 from lopt.estimators.estimate import Trace
-from lopt.estimators.options import Remat, rematerialise
-from lopt.estimators.system import System
-from lopt.problems import anywhere
-from lopt.trees import as_real, select
+from lopt.estimators.estimator import (
+    AbstractProblemEstimator,
+    ProblemOutcome,
+    Remat,
+    check_noise,
+    check_remat,
+    rematerialise,
+)
+from lopt.parallel.problems import any_in_block
+from lopt.unrolls.unroll import AbstractUnroll
 
 MetaLoss = Literal["mean", "final", "min"] | Callable[..., Array]
 
 
-class _Summary(NamedTuple):
-    """What the named meta-losses need of each member's curve, in memory that does not grow."""
+class _CurveSummary(NamedTuple):
+    """What the named meta-losses need of each particle's curve, in memory that does not grow."""
 
-    total: Float[Array, " members"]
-    first: Float[Array, " members"]
-    final: Float[Array, " members"]
-    least: Float[Array, " members"]
-    lost: Bool[Array, " members"]
-    healthy_steps: Int[Array, ""]
+    total: Float[Array, " particles"]
+    first: Float[Array, " particles"]
+    final: Float[Array, " particles"]
+    least: Float[Array, " particles"]
+    has_diverged: Bool[Array, " particles"]
+    steps_before_divergence: Int[Array, ""]
 
-    def add(self, step: Array, losses: Array, divergence_loss: float | None) -> "_Summary":
-        lost = self.lost | ~jnp.isfinite(losses)
-        losses = jnp.where(lost, jnp.nan if divergence_loss is None else divergence_loss, losses)
-        return _Summary(
+    def add(self, step: Array, losses: Array, divergence_loss: float | None) -> "_CurveSummary":
+        has_diverged = self.has_diverged | ~jnp.isfinite(losses)
+        losses = jnp.where(
+            has_diverged, jnp.nan if divergence_loss is None else divergence_loss, losses
+        )
+        return _CurveSummary(
             total=self.total + losses,
             first=jnp.where(step == 0, losses, self.first),
             final=losses,
             # A comparison with NaN is false, which passes over the steps that diverged.
             least=jnp.where((step <= 1) | (losses < self.least), losses, self.least),
-            lost=lost,
-            healthy_steps=jnp.where(jnp.any(lost), self.healthy_steps, step + 1),
+            has_diverged=has_diverged,
+            steps_before_divergence=jnp.where(
+                jnp.any(has_diverged), self.steps_before_divergence, step + 1
+            ),
         )
 
 
 class AbstractEpisodeEstimator(AbstractProblemEstimator):
-    """An estimator whose calls run a whole new episode of each problem."""
+    """An estimator whose calls run a whole new episode of each problem.
 
-    meta_loss: eqx.AbstractVar[MetaLoss]
-    relative: eqx.AbstractVar[bool]
+    A subclass has the fields `unroll` and `num_tasks`, and may have `meta_loss` and `relative`, as
+    `FullES` does. Its `estimate_problem` calls `run_episode`, and it keeps no state.
+    """
 
     def __check_init__(self) -> None:
-        if not callable(self.meta_loss):
-            check_choice("meta_loss", self.meta_loss, ["mean", "final", "min"])
+        if not callable(meta_loss := getattr(self, "meta_loss", "mean")):
+            check_choice("meta_loss", meta_loss, ["mean", "final", "min"])
         # An `unroll` of the wrong kind is the base class's to refuse, and that check comes later.
         schedule = getattr(self.unroll, "schedule", None)
         if schedule is not None and schedule.max_length is None:
@@ -63,29 +76,36 @@ class AbstractEpisodeEstimator(AbstractProblemEstimator):
                 "be endless. Use a windowed estimator, such as PES."
             )
 
-    def init_problem(self, system: System) -> None:
+    def init_problem(self, bound: BoundUnroll) -> None:
         return None
 
     def run_episode(
         self,
-        system: System,
-        members: PyTree,
+        bound: BoundUnroll,
+        particle_weights: PyTree,
         key: PRNGKeyArray,
         *,
         stop_at: Int[Array, ""] | None = None,
-        divergence_loss: float | None = None,
         remat: Remat = False,
-    ) -> tuple[Observed, Int[Array, ""]]:
-        """Runs an episode, to step `stop_at` if that is given.
+    ) -> ProblemOutcome:
+        """Draws a problem, and runs one episode of it.
+
+        **Arguments:**
+
+        - `bound`: As `estimate_problem` was given it.
+        - `particle_weights`: What `bound.pair` or `bound.single` gave.
+        - `key`: Decides the problem, its length and its batches.
+        - `stop_at`: The number of steps to take, if not all.
+        - `remat`: As for `TruncatedBackprop`.
 
         **Returns:**
 
-        What was seen, with each member's meta-loss as its loss, and the number of steps before the
-        first that diverged.
+        The `ProblemOutcome`, with each particle's meta-loss as its `loss`.
         """
+        divergence_loss = getattr(self, "divergence_loss", None)
         length_key, start_key, key = jr.split(key, 3)
-        length = system.draw_length(length_key)
-        particles = system.start(members, length, start_key)
+        length = bound.draw_length(length_key)
+        particles = bound.start(particle_weights, length, start_key)
         end = length if stop_at is None else stop_at
 
         def take(step: Array, carry: PyTree) -> PyTree:
@@ -93,32 +113,34 @@ class AbstractEpisodeEstimator(AbstractProblemEstimator):
             # Vectorised with a longer episode, a finished one steps on. Whatever comes of that,
             # NaN included, must reach neither its result nor its gradient.
             current, particles = select(
-                step < end, (members, particles), lax.stop_gradient((members, particles))
+                step < end,
+                (particle_weights, particles),
+                lax.stop_gradient((particle_weights, particles)),
             )
-            particles, losses, scalars = system.step(current, particles, jr.fold_in(key, step))
+            particles, losses, scalars = bound.step(current, particles, jr.fold_in(key, step))
             totals = jax.tree.map(jnp.add, totals, scalars)
             taken = particles, summary.add(step, losses, divergence_loss), totals
             return select(step < end, taken, carry)
 
         def body(counted: PyTree, _: None) -> PyTree:
             step, carry = counted
-            carry = lax.cond(anywhere(step < end), take, lambda _, carry: carry, step, carry)
+            carry = lax.cond(any_in_block(step < end), take, lambda _, carry: carry, step, carry)
             return (step + 1, carry), carry[1].final
 
         zero = jnp.zeros((), jnp.int32)
-        zeros = jnp.zeros(len(jax.tree.leaves(members)[0]), system.weights.dtype)
-        summary = _Summary(zeros, zeros, zeros, zeros, zeros.astype(bool), zero)
-        carry = particles, summary, dict.fromkeys(system.scalar_names, zeros)
+        zeros = jnp.zeros(len(jax.tree.leaves(particle_weights)[0]), bound.weights.dtype)
+        summary = _CurveSummary(zeros, zeros, zeros, zeros, zeros.astype(bool), zero)
+        carry = particles, summary, dict.fromkeys(bound.scalar_names, zeros)
         (_, (_, summary, totals)), curves = lax.scan(
-            rematerialise(body, remat), (zero, carry), length=system.unroll.schedule.max_length
+            rematerialise(body, remat), (zero, carry), length=bound.unroll.schedule.max_length
         )
 
         steps = jnp.arange(len(curves), dtype=jnp.int32)
         num_steps = end.astype(zeros.dtype)
-        observed = Observed(
+        return ProblemOutcome(
             loss=self._meta_loss(summary, curves, end),
             usable=jnp.asarray(True),
-            diverged=jnp.any(summary.lost),
+            diverged=jnp.any(summary.has_diverged),
             episodes_ended=jnp.ones((), jnp.int32),
             scalars={name: jnp.mean(total) / num_steps for name, total in totals.items()},
             trace=Trace(
@@ -126,17 +148,20 @@ class AbstractEpisodeEstimator(AbstractProblemEstimator):
                 jnp.where(steps < end, steps, -1),
                 steps == end - 1,
             ),
+            steps_before_divergence=summary.steps_before_divergence,
         )
-        return observed, summary.healthy_steps
 
     def _meta_loss(
-        self, summary: _Summary, curves: Float[Array, "steps members"], length: Int[Array, ""]
-    ) -> Float[Array, " members"]:
-        if callable(meta_loss := self.meta_loss):
+        self,
+        summary: _CurveSummary,
+        curves: Float[Array, "steps particles"],
+        length: Int[Array, ""],
+    ) -> Float[Array, " particles"]:
+        if callable(meta_loss := getattr(self, "meta_loss", "mean")):
             extra = (
                 {"length": length} if "length" in inspect.signature(meta_loss).parameters else {}
             )
-            losses = jax.vmap(lambda curve: meta_loss(curve, **extra), in_axes=1)(curves)
+            losses: Any = jax.vmap(lambda curve: meta_loss(curve, **extra), in_axes=1)(curves)
             losses = as_real("What `meta_loss` gave", losses)
             if losses.ndim != 1:
                 raise ValueError(f"`meta_loss` must return a scalar, got shape {losses.shape[1:]}.")
@@ -144,4 +169,88 @@ class AbstractEpisodeEstimator(AbstractProblemEstimator):
             mean = summary.total / length.astype(curves.dtype)
             losses = {"mean": mean, "final": summary.final, "min": summary.least}[meta_loss]
         # By the size of the first loss, since dividing by a negative one would turn descent round.
-        return losses / jnp.abs(summary.first) if self.relative else losses
+        return losses / jnp.abs(summary.first) if getattr(self, "relative", False) else losses
+
+
+@final
+class FullES(AbstractEpisodeEstimator):
+    """Evolution strategies over whole episodes: unbiased, for any function of the loss curve.
+
+    With ε ~ N(0, σ² I), and D the meta-loss under θ + ε less that under θ - ε, the estimate is
+    ε D / (2σ²).
+
+    **Arguments:**
+
+    - `unroll`, `num_tasks`, `sigma`, `divergence_loss`, `trace`: As for `PES`, with the episode as
+        the window.
+    - `meta_loss`: `"mean"`; `"final"`; `"min"`, the least loss after the first step and before any
+        divergence; or a function of the curve. A curve has the schedule's `max_length`, and repeats
+        a shorter episode's final loss. A function with a `length` parameter is given that too.
+    - `relative`: Divide the meta-loss by the absolute value of the first step's loss.
+    """
+
+    unroll: AbstractUnroll
+    _: KW_ONLY
+    num_tasks: int = eqx.field(static=True)
+    sigma: float = eqx.field(static=True, default=0.01)
+    meta_loss: MetaLoss = eqx.field(static=True, default="mean")
+    relative: bool = eqx.field(static=True, default=False)
+    divergence_loss: float | None = eqx.field(static=True, default=None)
+    trace: bool = eqx.field(static=True, default=False)
+
+    def __check_init__(self) -> None:
+        check_noise(self.sigma, self.divergence_loss)
+
+    def estimate_problem(
+        self, bound: BoundUnroll, state: None, key: PRNGKeyArray
+    ) -> tuple[Float[Array, " size"], ProblemOutcome, None]:
+        noise_key, key = jr.split(key)
+        noise = bound.noise(self.sigma, noise_key)
+        outcome = self.run_episode(bound, bound.pair(noise), key)
+        plus, minus = outcome.loss
+        return noise * (plus - minus) / (2 * self.sigma**2), outcome, None
+
+
+@final
+class FullBackprop(AbstractEpisodeEstimator):
+    """Reverse mode through whole episodes: the exact gradient of each one's meta-loss.
+
+    Through a long or chaotic episode that gradient can be too noisy to use, where the ES family's
+    smoothed one is not. A problem whose meta-loss or gradient is not finite is left out.
+
+    **Arguments:**
+
+    - `unroll`, `num_tasks`, `meta_loss`, `relative`, `trace`: As for `FullES`, but without pairs.
+    - `remat`: As for `TruncatedBackprop`.
+    """
+
+    unroll: AbstractUnroll
+    _: KW_ONLY
+    num_tasks: int = eqx.field(static=True)
+    meta_loss: MetaLoss = eqx.field(static=True, default="mean")
+    relative: bool = eqx.field(static=True, default=False)
+    remat: Remat = eqx.field(static=True, default=True)
+    trace: bool = eqx.field(static=True, default=False)
+
+    def __check_init__(self) -> None:
+        check_remat(self.remat)
+
+    def estimate_problem(
+        self, bound: BoundUnroll, state: None, key: PRNGKeyArray
+    ) -> tuple[Float[Array, " size"], ProblemOutcome, None]:
+        # The minimum outlives a divergence, but its gradient would be zero times infinity there.
+        # So a first pass finds the step to stop before.
+        whole, stop_at = None, None
+        if self.meta_loss == "min":
+            whole = self.run_episode(bound, bound.single(bound.weights), key)
+            stop_at = whole.steps_before_divergence
+
+        def meta_loss(weights: Array) -> tuple[Array, ProblemOutcome]:
+            particle_weights = bound.single(weights)
+            outcome = self.run_episode(
+                bound, particle_weights, key, stop_at=stop_at, remat=self.remat
+            )
+            return outcome.loss[0], outcome
+
+        grad, outcome = jax.grad(meta_loss, has_aux=True)(bound.weights)
+        return grad, outcome if whole is None else whole, None

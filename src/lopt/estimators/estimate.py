@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PyTree, Shaped
 
-from lopt.trees import all_finite
+from lopt._internal.trees import all_finite
 
 
 @final
@@ -17,13 +17,13 @@ class Trace(eqx.Module):
 
     **Attributes:**
 
-    - `losses`: The plus and the minus member's for the ES family; backprop has one member.
+    - `losses`: The plus and the minus particle's for the ES family; backprop has one particle.
     - `steps`: Each step's number within its episode, from 0. Past the end of a full episode it is
         -1, and the loss is NaN.
     - `ends`: Whether the step was its episode's last.
     """
 
-    losses: Float[Array, "*problems steps members"]
+    losses: Float[Array, "*problems steps particles"]
     steps: Int[Array, "*problems steps"]
     ends: Bool[Array, "*problems steps"]
 

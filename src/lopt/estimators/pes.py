@@ -1,4 +1,12 @@
-"""Persistent evolution strategies."""
+"""Evolution strategies that are unbiased although they run only a window at a time: PES and NRES.
+
+Both perturb the weights θ by noise ε ~ N(0, σ² I), and run an antithetic pair of particles, one
+under θ + ε and one under θ - ε. The particles keep their own states from window to window, so the
+difference Dₜ between their losses at step t holds the effect of all the noise since the episode
+began. Crediting Dₜ to all of that noise is what removes the bias of truncation.
+
+`windows.py` runs the particles, and `estimator.py` averages over the problems.
+"""
 
 from dataclasses import KW_ONLY
 from typing import final
@@ -6,36 +14,46 @@ from typing import final
 import equinox as eqx
 import jax.numpy as jnp
 import jax.random as jr
+from jax import lax
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from lopt.estimators.base import Observed
-from lopt.estimators.options import check_noise
-from lopt.estimators.system import System
-from lopt.estimators.windows import AbstractWindowEstimator, Episode, blank_episode
-from lopt.unrolls.base import AbstractUnroll
+from lopt._internal.trees import as_key
+from lopt.estimators.bound_unroll import BoundUnroll
+from lopt.estimators.estimator import ProblemOutcome, check_noise
+from lopt.estimators.windows import AbstractWindowEstimator, Episode
+from lopt.unrolls.unroll import AbstractUnroll
 
-_State = tuple[Episode, Float[Array, " size"]]
+_PESState = tuple[Episode, Float[Array, " size"]]
 
 
 @final
 class PES(AbstractWindowEstimator):
     """Persistent evolution strategies: unbiased, with new noise in every window.
 
-    With D_t the loss under `meta + e` less the loss under `meta - e`, the estimate is the mean over
-    the window of D_t / (2 sigma^2) times the sum of every e that step t's episode has seen. See
-    Vicol, Metz and Sohl-Dickstein 2021, "Unbiased gradient estimation in unrolled computation
-    graphs with persistent evolution strategies".
+    Each window draws a new ε. With ξₜ the sum of every ε that step t's episode has seen, and Dₜ the
+    loss under θ + ε less the loss under θ - ε, a window of W steps estimates the gradient as
+
+        g = 1/W · Σₜ ξₜ Dₜ / (2σ²).
+
+    This is the antithetic estimator of Vicol, Metz and Sohl-Dickstein 2021, "Unbiased gradient
+    estimation in unrolled computation graphs with persistent evolution strategies", for a pair and
+    as a mean per step.
+
+    ```python
+    unroll = lopt.InnerTraining(task, lopt.ConstantSchedule(100))
+    trainer = lopt.Trainer(lopt.PES(unroll, num_tasks=16, window=20), optax.adam(3e-3))
+    ```
 
     **Arguments:**
 
-    - `unroll`: The system to estimate the gradient of.
+    - `unroll`: What to estimate the gradient of, such as an `InnerTraining`.
     - `num_tasks`: The number of problems. Each is an antithetic pair.
     - `window`: How many steps a call advances each problem.
-    - `sigma`: The standard deviation of the noise.
+    - `sigma`: σ, the standard deviation of the noise.
     - `stagger`: Cut each problem's first episode at a random step, so that the problems do not all
         sit at one stage of their episodes.
-    - `divergence_loss`: What a member scores from a non-finite loss to the end of the window. With
-        `None` its pair is left out of the estimate. Either way the pair then restarts.
+    - `divergence_loss`: What a particle scores from a non-finite loss to the end of the window.
+        With `None` its pair is left out of the estimate. Either way the pair then restarts.
     - `trace`: Keep every step's loss in `Estimate.trace`.
     """
 
@@ -51,21 +69,75 @@ class PES(AbstractWindowEstimator):
     def __check_init__(self) -> None:
         check_noise(self.sigma, self.divergence_loss)
 
-    def init_problem(self, system: System) -> _State:
-        return blank_episode(system, 2), jnp.zeros_like(system.weights)
+    def init_problem(self, bound: BoundUnroll) -> _PESState:
+        return self.blank_episode(bound, 2), jnp.zeros_like(bound.weights)
 
     def estimate_problem(
-        self, system: System, state: _State, key: PRNGKeyArray
-    ) -> tuple[Float[Array, " size"], Observed, _State]:
+        self, bound: BoundUnroll, state: _PESState, key: PRNGKeyArray
+    ) -> tuple[Float[Array, " size"], ProblemOutcome, _PESState]:
         episode, earlier_noise = state
         noise_key, key = jr.split(key)
-        noise = system.noise(self.sigma, noise_key)
-        window, episode = self.advance(
-            system, system.pair(noise), episode, key, divergence_loss=self.divergence_loss
+        noise = bound.noise(self.sigma, noise_key)
+        steps, episode = self.advance(bound, bound.pair(noise), episode, key)
+        # ξₜ is this window's noise, plus the earlier noise at the steps of the episode that was
+        # already under way. An episode that began in this window has seen none of that.
+        continued = steps.restarts == 0
+        grad = noise * jnp.mean(steps.differences)
+        grad += earlier_noise * jnp.mean(jnp.where(continued, steps.differences, 0))
+        noise_so_far = noise + jnp.where(continued[-1], earlier_noise, 0)
+        return grad / (2 * self.sigma**2), steps.outcome, (episode, noise_so_far)
+
+
+@final
+class NRES(AbstractWindowEstimator):
+    """Noise-reuse evolution strategies: one draw of noise for each episode, kept across windows.
+
+    With εₜ the noise of step t's episode, and Dₜ the loss under θ + εₜ less the loss under θ - εₜ,
+    a window of W steps estimates the gradient as
+
+        g = 1/W · Σₜ εₜ Dₜ / (2σ²).
+
+    It is unbiased while `meta` stands still, and its variance does not grow as the window shrinks.
+    Long episodes need more problems or a lower outer rate, since their noise is renewed seldom. See
+    Li et al. 2023, "Variance-reduced gradient estimation via noise-reuse in online evolution
+    strategies".
+
+    **Arguments:**
+
+    - `unroll`, `num_tasks`, `window`, `sigma`, `stagger`, `divergence_loss`, `trace`: As for `PES`.
+    """
+
+    unroll: AbstractUnroll
+    _: KW_ONLY
+    num_tasks: int = eqx.field(static=True)
+    window: int = eqx.field(static=True)
+    sigma: float = eqx.field(static=True, default=0.01)
+    stagger: bool = eqx.field(static=True, default=True)
+    divergence_loss: float | None = eqx.field(static=True, default=None)
+    trace: bool = eqx.field(static=True, default=False)
+
+    def __check_init__(self) -> None:
+        check_noise(self.sigma, self.divergence_loss)
+
+    def init_problem(self, bound: BoundUnroll) -> Episode:
+        return self.blank_episode(bound, 2)
+
+    def estimate_problem(
+        self, bound: BoundUnroll, state: Episode, key: PRNGKeyArray
+    ) -> tuple[Float[Array, " size"], ProblemOutcome, Episode]:
+        def noise(seed: Array) -> Array:
+            return bound.noise(self.sigma, as_key(seed))
+
+        steps, episode = self.advance(
+            bound, lambda seed: bound.pair(noise(seed)), state, key, per_episode=True
         )
-        # Only the episode that was under way when the window began has seen the earlier noise.
-        continued = window.restarts == 0
-        grad = noise * jnp.mean(window.differences)
-        grad += earlier_noise * jnp.mean(jnp.where(continued, window.differences, 0))
-        seen = noise + jnp.where(continued[-1], earlier_noise, 0)
-        return grad / (2 * self.sigma**2), window.observed, (episode, seen)
+
+        # The noise is drawn again from each episode's seed, so that it need not be kept.
+        def add_episode(index: Array, grad: Array) -> Array:
+            within = steps.restarts == index
+            difference = jnp.mean(jnp.where(within, steps.differences, 0))
+            return grad + difference * noise(steps.seeds[jnp.argmax(within)])
+
+        first, last = steps.restarts[0], steps.restarts[-1]
+        grad = lax.fori_loop(first, last + 1, add_episode, jnp.zeros_like(bound.weights))
+        return grad / (2 * self.sigma**2), steps.outcome, episode

@@ -1,4 +1,8 @@
-"""Advances one problem by a window of steps, restarting its episodes as they end."""
+"""Advances one problem by a window of steps, restarting its episodes as they end.
+
+An episode may end anywhere in a window, and several may end in one. The restart takes no step of
+its own: it happens just before the next step, under that step's weights.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -10,18 +14,19 @@ import jax.random as jr
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree, UInt32
 
-from lopt.checks import check_count
-from lopt.estimators.base import AbstractProblemEstimator, Observed
+from lopt._internal.checks import check_count
+from lopt._internal.trees import select, side_key
+from lopt.estimators.bound_unroll import BoundUnroll, Particles
 from lopt.estimators.estimate import Trace
-from lopt.estimators.options import Remat, rematerialise
-from lopt.estimators.system import Particles, System
-from lopt.problems import anywhere
-from lopt.trees import select
-from lopt.unrolls.keys import side_key
+from lopt.estimators.estimator import AbstractProblemEstimator, ProblemOutcome, Remat, rematerialise
+from lopt.parallel.problems import any_in_block
 
 
 class Episode(NamedTuple):
-    """A problem under way. It is over when `step` reaches `end`; both are 0 before the first."""
+    """An episode under way. It is over when `step` reaches `end`; both are 0 before the first.
+
+    `seed` is drawn afresh for each episode, for an estimator whose noise lasts as long as one.
+    """
 
     particles: Particles
     step: Int[Array, ""]
@@ -29,100 +34,131 @@ class Episode(NamedTuple):
     seed: UInt32[Array, "2"]
 
 
-class Window(NamedTuple):
-    """The steps of one window.
+class WindowSteps(NamedTuple):
+    """What `advance` saw at each step of one window.
 
-    - `losses`: Each member's, after any `divergence_loss`.
-    - `restarts`: How many episodes have begun in this window, up to and including this step.
+    **Attributes:**
+
+    - `losses`: Each particle's loss, after any `divergence_loss`.
+    - `restarts`: How many episodes have begun in this window, up to and including the step. It is
+        0 at the steps of the episode that was already under way.
     - `seeds`: The `seed` of the step's episode.
+    - `outcome`: The window's `ProblemOutcome`.
     """
 
-    losses: Float[Array, "steps members"]
+    losses: Float[Array, "steps particles"]
     restarts: Int[Array, " steps"]
     seeds: UInt32[Array, "steps 2"]
-    observed: Observed
+    outcome: ProblemOutcome
 
     @property
     def differences(self) -> Float[Array, " steps"]:
-        """The plus member's losses less the minus member's."""
+        """The plus particle's losses less the minus particle's."""
         return self.losses[:, 0] - self.losses[:, 1]
 
 
-def blank_episode(system: System, num_members: int) -> Episode:
-    """An episode that is over, so that the first step starts one under that step's noise."""
-    zero = jnp.zeros((), jnp.int32)
-    return Episode(system.blank(num_members), zero, zero, jnp.zeros(2, jnp.uint32))
-
-
 class AbstractWindowEstimator(AbstractProblemEstimator):
-    """An estimator whose calls advance each problem by `window` steps."""
+    """An estimator whose calls advance each problem by `window` steps.
+
+    A subclass has the fields `unroll`, `num_tasks` and `window`, and may have `stagger`, as `PES`
+    does. Its `init_problem` includes a `blank_episode`, and its `estimate_problem` calls `advance`.
+    """
 
     window: eqx.AbstractVar[int]
-    stagger: eqx.AbstractVar[bool]
 
     def __check_init__(self) -> None:
         check_count("window", self.window)
 
+    def blank_episode(self, bound: BoundUnroll, num_particles: int) -> Episode:
+        """An episode that is over, so that the first step starts one under that step's weights.
+
+        **Arguments:**
+
+        - `bound`: As `init_problem` was given it.
+        - `num_particles`: 2 for an antithetic pair, and otherwise 1.
+        """
+        zero = jnp.zeros((), jnp.int32)
+        return Episode(bound.blank(num_particles), zero, zero, jnp.zeros(2, jnp.uint32))
+
     def advance(
         self,
-        system: System,
-        members: PyTree | Callable[[UInt32[Array, "2"]], PyTree],
+        bound: BoundUnroll,
+        particle_weights: PyTree | Callable[[UInt32[Array, "2"]], PyTree],
         episode: Episode,
         key: PRNGKeyArray,
         *,
         per_episode: bool = False,
-        divergence_loss: float | None = None,
         remat: Remat = False,
-    ) -> tuple[Window, Episode]:
-        """Runs one window.
+    ) -> tuple[WindowSteps, Episode]:
+        """Runs one window, restarting episodes as they end. After a divergence, the next one does.
 
-        With `per_episode`, `members` is a function that draws them from an episode's `seed`.
+        **Arguments:**
+
+        - `bound`: As `estimate_problem` was given it.
+        - `particle_weights`: What `bound.pair` or `bound.single` gave.
+        - `episode`: What `blank_episode` or the last window returned.
+        - `key`: The randomness of the steps and of any restarts.
+        - `per_episode`: If true, `particle_weights` is a function that draws them from an episode's
+            seed, and it is called again at each restart.
+        - `remat`: As for `TruncatedBackprop`.
+
+        **Returns:**
+
+        The `WindowSteps`, and the episode that is under way after them.
         """
+        stagger = getattr(self, "stagger", True)
+        divergence_loss = getattr(self, "divergence_loss", None)
 
         def restart(carry: PyTree, key: PRNGKeyArray) -> PyTree:
             episode, _ = carry
             length_key, cut_key, seed_key, start_key = jr.split(side_key(key, "restart"), 4)
-            end = length = system.draw_length(length_key)
-            if self.stagger and system.unroll.schedule.max_length is not None:
+            end = length = bound.draw_length(length_key)
+            if stagger and bound.unroll.schedule.max_length is not None:
                 cut = 1 + jr.bits(cut_key, (), jnp.uint32) % length.astype(jnp.uint32)
                 end = jnp.where(episode.end == 0, cut.astype(jnp.int32), length)
             seed = jr.bits(seed_key, (2,), jnp.uint32)
-            drawn = members(seed) if per_episode else None
-            particles = system.start(drawn if per_episode else members, length, start_key)
-            fresh = Episode(particles, jnp.zeros_like(end), end, seed), drawn
+            episode_weights = particle_weights(seed) if per_episode else None
+            particles = bound.start(
+                episode_weights if per_episode else particle_weights, length, start_key
+            )
+            fresh = Episode(particles, jnp.zeros_like(end), end, seed), episode_weights
             return select(episode.step == episode.end, fresh, carry)
 
         def step(carry: PyTree, key: PRNGKeyArray) -> PyTree:
             over = carry[0].step == carry[0].end
-            episode, drawn = lax.cond(anywhere(over), restart, lambda c, _: c, carry, key)
-            current = drawn if per_episode else members
-            particles, losses, scalars = system.step(current, episode.particles, key)
+            episode, episode_weights = lax.cond(
+                any_in_block(over), restart, lambda c, _: c, carry, key
+            )
+            current = episode_weights if per_episode else particle_weights
+            particles, losses, scalars = bound.step(current, episode.particles, key)
             stepped = episode._replace(particles=particles, step=episode.step + 1)
             trace = losses, episode.step, stepped.step == episode.end
-            return (stepped, drawn), (trace, over, episode.seed, scalars)
+            return (stepped, episode_weights), (trace, over, episode.seed, scalars)
 
-        carry = episode, members(episode.seed) if per_episode else None
+        carry = episode, particle_weights(episode.seed) if per_episode else None
         (episode, _), (trace, began, seeds, scalars) = lax.scan(
             rematerialise(step, remat), carry, jr.split(key, self.window)
         )
-        window = _score(Trace(*trace), began, seeds, scalars, divergence_loss)
-        end = jnp.where(window.observed.diverged, episode.step, episode.end)
+        window = _score_window(Trace(*trace), began, seeds, scalars, divergence_loss)
+        end = jnp.where(window.outcome.diverged, episode.step, episode.end)
         return window, episode._replace(end=end)
 
 
-def _score(
+def _score_window(
     trace: Trace,
     began: Bool[Array, " steps"],
     seeds: UInt32[Array, "steps 2"],
-    scalars: dict[str, Float[Array, "steps members"]],
+    scalars: dict[str, Float[Array, "steps particles"]],
     divergence_loss: float | None,
-) -> Window:
-    lost = jnp.cumsum((~jnp.isfinite(trace.losses)).astype(jnp.int32), axis=0) > 0
-    diverged = jnp.any(lost)
-    losses = jnp.where(lost, 0.0 if divergence_loss is None else divergence_loss, trace.losses)
+) -> WindowSteps:
+    has_diverged = jnp.cumsum((~jnp.isfinite(trace.losses)).astype(jnp.int32), axis=0) > 0
+    diverged = jnp.any(has_diverged)
+    losses = jnp.where(
+        has_diverged, 0.0 if divergence_loss is None else divergence_loss, trace.losses
+    )
     # The rest of the window is charged to the episode that diverged, whose noise is to blame.
-    began &= ~jnp.pad(jnp.any(lost, axis=1), (1, 0))[:-1]
-    observed = Observed(
+    began &= ~jnp.pad(jnp.any(has_diverged, axis=1), (1, 0))[:-1]
+    outcome = ProblemOutcome(
         loss=jnp.mean(losses, axis=0),
         usable=~diverged | (divergence_loss is not None),
         diverged=diverged,
@@ -130,4 +166,4 @@ def _score(
         scalars=jax.tree.map(jnp.mean, scalars),
         trace=trace,
     )
-    return Window(losses, jnp.cumsum(began.astype(jnp.int32)), seeds, observed)
+    return WindowSteps(losses, jnp.cumsum(began.astype(jnp.int32)), seeds, outcome)

@@ -17,7 +17,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PyTree
 
-from lopt.trees import as_arrays
+from lopt._internal.trees import as_arrays
 
 Tensor = Float[Array, "..."]
 

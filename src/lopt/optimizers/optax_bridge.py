@@ -1,6 +1,11 @@
-"""Conversions between optax's optimizers and ours."""
+"""Teaches `flax.serialization` the Equinox modules that an optimizer's state is made of.
 
+Conversions between optax's optimizers and ours.
+"""
+
+import sys
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, final
 
@@ -11,10 +16,9 @@ import optax
 from jax.core import Tracer
 from jaxtyping import Array, Int, PyTree
 
-from lopt.checks import check_count
-from lopt.optimizers.base import AbstractOptimizer
-from lopt.optimizers.flax_state import register_with_flax
-from lopt.trees import as_arrays
+from lopt._internal.checks import check_count
+from lopt._internal.trees import as_arrays
+from lopt.optimizers.optimizer import AbstractOptimizer
 
 AnyOptimizer = AbstractOptimizer | optax.GradientTransformation
 
@@ -149,3 +153,29 @@ _OUR_NAMES = {theirs: ours for ours, theirs in _OPTAX_NAMES.items()}
 
 def _given(extra: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in extra.items() if value is not None}
+
+
+def register_with_flax(state: PyTree) -> None:
+    """Registers the class of every module in `state`, if the program has imported Flax."""
+    if (serialization := sys.modules.get("flax.serialization")) is None:
+        return
+
+    def save(module: eqx.Module) -> dict[str, Any]:
+        return serialization.to_state_dict(_fields(module)[0])
+
+    def restore(module: eqx.Module, saved: dict[str, Any]) -> eqx.Module:
+        fields, structure = _fields(module)
+        restored = serialization.from_state_dict(fields, saved)
+        return structure.unflatten(restored[name] for name in fields)
+
+    for node in jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, eqx.Module)):
+        if isinstance(node, eqx.Module):
+            with suppress(ValueError):  # It is registered already.
+                serialization.register_serialization_state(type(node), save, restore)
+            register_with_flax(_fields(node)[0])
+
+
+def _fields(module: eqx.Module) -> tuple[dict[str, PyTree], Any]:
+    """The fields that are not static, by name, and the structure that holds them."""
+    fields, structure = jax.tree.flatten_with_path(module, is_leaf=lambda x: x is not module)
+    return {jax.tree_util.keystr(path, simple=True): x for path, x in fields}, structure

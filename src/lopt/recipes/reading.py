@@ -1,16 +1,118 @@
-"""Reads a recipe's TOML. Nothing here imports JAX or runs the user's code."""
+"""Finds the Python code that a recipe names, without running any.
+
+The recipes that come with lopt.
+
+Places within a recipe, and the `KEY=VALUE` overrides that change them.
+
+Reads a recipe's TOML. Nothing here imports JAX or runs the user's code.
+"""
 
 import codecs
+import copy
+import re
+import sys
 import tomllib
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lopt.checks import suggest
-from lopt.errors import UserError
-from lopt.recipes.catalogue import bundled_recipes
-from lopt.recipes.keys import Key, apply_override, show_key
+import tomli_w
+
+from lopt._internal.checks import UserError, suggest
+
+
+def bundled_recipes() -> dict[str, Path]:
+    """Each bundled recipe's file, by name."""
+    here = Path(__file__).resolve().parent
+    # A wheel has them inside the package. An editable install leaves them in the checkout.
+    folder = here / "bundled" if (here / "bundled").is_dir() else here.parents[2] / "recipes"
+    return {file.stem: file for file in sorted(folder.glob("*.toml"), key=lambda file: file.stem)}
+
+
+RecipeKey = tuple[str | int, ...]
+
+
+def show_key(key: RecipeKey) -> str:
+    """A key as `--set` takes it, such as `trainer.estimators.0.window`."""
+    return ".".join(map(str, key))
+
+
+def put(table: Any, key: RecipeKey, value: Any) -> None:
+    """Replaces the value at a key that exists."""
+    for part in key[:-1]:
+        table = table[part]
+    table[key[-1]] = value
+
+
+def apply_override(table: dict[str, Any], override: str) -> list[RecipeKey]:
+    """Changes `table` as `KEY=VALUE` says, and returns the keys that were set.
+
+    A `*` in the key stands for every entry of a list or table. The value is TOML, or else text.
+    """
+    name, equals, text = override.partition("=")
+    parts = [part.strip() for part in re.sub(r"\[([^][]*)\]", r".\1", name).split(".")]
+    try:
+        if not equals or not all(parts):
+            raise ValueError("Write it as KEY=VALUE, such as meta.width=8.")
+        return list(_set(table, (), parts, _parse_value(text.strip())))
+    except ValueError as error:
+        raise UserError(f"--set {override}: {error}") from error
+    except RecursionError as error:
+        raise UserError(f"--set {override[:40]}...: It is nested too deeply.") from error
+
+
+def _as_toml(key: str, value: Any) -> str:
+    """A Python value as it would be typed after `--set KEY=`."""
+    value = value.tolist() if hasattr(value, "tolist") else value  # One of NumPy's or JAX's.
+    if isinstance(value, Mapping):
+        pairs = (f"{_as_toml(key, str(name))} = {_as_toml(key, x)}" for name, x in value.items())
+        return "{" + ", ".join(pairs) + "}"
+    if isinstance(value, list | tuple):
+        return "[" + ", ".join(_as_toml(key, item) for item in value) + "]"
+    if not isinstance(value, int | float | str | Path):
+        raise UserError(
+            f"`overrides` gives {key} a {type(value).__name__}, which a recipe cannot hold. "
+            'Describe an object by a dictionary with a "type", or pass it to `lopt.run`.'
+        )
+    plain = str(value) if isinstance(value, Path) else value
+    return tomli_w.dumps({"value": plain}).removeprefix("value = ").strip()
+
+
+def _parse_value(text: str) -> Any:
+    try:
+        parsed = tomllib.loads(f"value = {text}")
+    except tomllib.TOMLDecodeError as error:
+        if text.startswith(("[", "{", '"', "'")):
+            raise ValueError("The value is not valid TOML. Text inside it needs quotes.") from error
+        return text
+    return parsed["value"] if len(parsed) == 1 else text
+
+
+def _set(node: Any, key: RecipeKey, parts: list[str], value: Any) -> Iterator[RecipeKey]:
+    for entry in _entries(node, key, parts[0]):
+        if len(parts) == 1:
+            node[entry] = copy.deepcopy(value)
+            yield (*key, entry)
+        else:
+            child = node.setdefault(entry, {}) if isinstance(node, dict) else node[entry]
+            yield from _set(child, (*key, entry), parts[1:], value)
+
+
+def _entries(node: Any, key: RecipeKey, part: str) -> list[Any]:
+    if not isinstance(node, dict | list):
+        raise ValueError(f"{show_key(key)} is {node!r}, which has no keys.")
+    if isinstance(node, dict) and "ref" in node and part != "ref":
+        raise ValueError(f"{show_key(key)} is a reference. Set define.{node['ref']} instead.")
+    entries = list(node if isinstance(node, dict) else range(len(node)))
+    if part == "*" and entries:
+        return entries
+    if isinstance(node, dict):
+        return [part]
+    if part not in map(str, entries):
+        raise ValueError(f"{show_key(key)} is a list of {len(node)}, numbered from 0.")
+    return [int(part)]
+
 
 SECTIONS = (
     *("description", "steps", "seed", "define", "meta", "trainer", "fit"),
@@ -27,35 +129,37 @@ class Recipe:
     file: Path
     text: str
     table: dict[str, Any]
-    overridden: tuple[Key, ...] = ()
+    overridden: tuple[RecipeKey, ...] = ()
 
-    def error(self, key: Key, message: str) -> UserError:
+    def error(self, key: RecipeKey, message: str) -> UserError:
         """An error that names the file and the key."""
         source = " (from the command line)" if self._is_overridden(key) else ""
         place = f"{show_key(key)}{source}: " if key else ""
         return UserError(f"{self.file}: {place}{message}")
 
-    def locate(self, key: Key, path: str) -> Path:
+    def locate(self, key: RecipeKey, path: str) -> Path:
         """A path is relative to where it was written: the recipe, or the working directory."""
         folder = Path.cwd() if self._is_overridden(key) else self.file.parent
         return (folder / Path(path).expanduser()).resolve()
 
-    def _is_overridden(self, key: Key) -> bool:
+    def _is_overridden(self, key: RecipeKey) -> bool:
         return any(key[: len(prefix)] == prefix for prefix in self.overridden)
 
 
 def read_recipe(
     name_or_file: str | Path,
-    overrides: Sequence[str] = (),
+    overrides: Sequence[str] | Mapping[str, Any] = (),
     *,
     steps: int | None = None,
     seed: int | None = None,
 ) -> Recipe:
-    """Reads a bundled recipe or a file, and applies `KEY=VALUE` overrides to it."""
+    """Reads a bundled recipe or a file, and applies overrides: `KEY=VALUE`, or values by key."""
     file = find_recipe(name_or_file)
     text = _read_text(file)
     table = _parse(file, text)
     given = {"steps": steps, "seed": seed}
+    if isinstance(overrides, Mapping):
+        overrides = [f"{key}={_as_toml(key, value)}" for key, value in overrides.items()]
     overrides = [*overrides, *(f"{name}={x}" for name, x in given.items() if x is not None)]
     overridden = tuple(key for override in overrides for key in apply_override(table, override))
     recipe = Recipe(file.stem, file, text, table, overridden)
@@ -104,3 +208,54 @@ def _parse(file: Path, text: str) -> dict[str, Any]:
         raise UserError(f"{file} is not valid TOML: {error}.{hint}") from error
     except RecursionError as error:
         raise UserError(f"{file} is nested too deeply to be a recipe.") from error
+
+
+OWN_NAME = re.compile(r"(?P<source>.*\.py|\w[\w.-]*):(?P<attribute>[\w.]+)", re.DOTALL)
+"""`file.py:Name` or `package.module:Name`. Nothing else in a recipe makes lopt run code."""
+
+
+def announce_code(parts: Iterable[tuple[Recipe, Iterable[RecipeKey]]]) -> None:
+    """Lists the code that building these places in these recipes runs. Call it before building."""
+    sources = dict.fromkeys(source for recipe, keys in parts for source in named_code(recipe, keys))
+    for source in sources:
+        # A file's name could hold the control characters that erase a line.
+        shown = source if source.isprintable() else ascii(source)
+        print(f"Running Python code from {shown}", file=sys.stderr, flush=True)
+
+
+def named_code(recipe: Recipe, keys: Iterable[RecipeKey]) -> list[str]:
+    """The files and modules that building the recipe's values at `keys` runs, each listed once."""
+    definitions, followed = recipe.table.get("define"), set()
+
+    def visit(key: RecipeKey, node: Any) -> Iterator[str]:
+        if isinstance(node, str) and (name := OWN_NAME.fullmatch(node)):
+            yield from _describe_source(recipe, key, name["source"])
+        ref = node.get("ref") if isinstance(node, dict) else None
+        if isinstance(ref, str) and isinstance(definitions, dict) and ref not in followed:
+            followed.add(ref)
+            yield from visit(("define", ref), definitions.get(ref))
+        if isinstance(node, dict | list):
+            for part, child in node.items() if isinstance(node, dict) else enumerate(node):
+                yield from visit((*key, part), child)
+
+    found = []
+    for key in keys:
+        node: Any = recipe.table
+        for part in key:
+            node = node.get(part) if isinstance(node, dict) else node[part]
+        try:
+            found += visit(key, node)
+        except RecursionError as error:
+            raise recipe.error(key, "It is nested too deeply.") from error
+    return list(dict.fromkeys(found))
+
+
+def _describe_source(recipe: Recipe, key: RecipeKey, source: str) -> list[str]:
+    """Leaves out a file that cannot be found, which cannot run either. Building reports it."""
+    if not source.endswith(".py"):
+        return [f"the module {source}"]
+    try:
+        file = recipe.locate(key, source)
+        return [str(file)] if file.is_file() else []
+    except (OSError, ValueError, RuntimeError):
+        return []

@@ -1,1 +1,1 @@
-"""The host side of a run: its loop, folder, checkpoints and reports."""
+"""The host side of a run: its loop, its folder, its checkpoints, and several hosts."""

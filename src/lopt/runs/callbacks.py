@@ -6,8 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, final
 
-from lopt.checks import check_count
-from lopt.errors import UserError
+from lopt._internal.checks import UserError, check_count
 
 
 class AbstractCallback(abc.ABC):
@@ -17,8 +16,14 @@ class AbstractCallback(abc.ABC):
     it too, so open files and connections in `start` and not in `__init__`.
     """
 
-    def start(self, folder: Path, step: int) -> None:  # noqa: B027
-        """Called once, with the run's folder and the steps already taken: 0 unless it resumes."""
+    def start(self, folder: Path | None, step: int) -> None:  # noqa: B027
+        """Called once, before the first step.
+
+        **Arguments:**
+
+        - `folder`: The run's folder, or `None` if it keeps nothing on disk.
+        - `step`: The steps already taken, which is 0 unless the run resumes.
+        """
 
     @abc.abstractmethod
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
@@ -49,10 +54,12 @@ class TensorBoard(AbstractCallback):
         self._writer: Any = None
         self._due: dict[str, int] = {}
 
-    def start(self, folder: Path, step: int) -> None:
+    def start(self, folder: Path | None, step: int) -> None:
         from tensorboardX import SummaryWriter
 
-        events = Path(self.folder or folder / "tensorboard")
+        if not (events := self.folder or (folder and folder / "tensorboard")):
+            raise UserError("TensorBoard needs a `folder`, since the run has none.")
+        events = Path(events)
         # A resumed run repeats the steps since its checkpoint; the purge hides their first values.
         # The suffix keeps it from overwriting a file that was begun in the same second.
         count = len(list(events.glob("*tfevents*")))

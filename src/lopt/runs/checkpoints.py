@@ -8,13 +8,12 @@ from typing import Any, final
 
 from jaxtyping import PyTree
 
-from lopt.checks import check_count, check_positive
-from lopt.errors import UserError
-from lopt.storage.description import leaf_difference, list_leaves
+from lopt._internal.checks import DamagedFile, UserError, check_count, check_positive
+from lopt.reports.run_files import OPTIMIZER
+from lopt.storage.leaves import leaf_difference, list_leaves
 from lopt.storage.migration import migrate
 from lopt.storage.modules import save
 from lopt.storage.pairs import manifest_path, read_pair, remove_pair
-from lopt.storage.records import DamagedFile
 
 _NAME = re.compile(r"step-(\d+)\.(eqx|json)")
 
@@ -39,6 +38,14 @@ class CheckpointPolicy:
         check_count("every", self.every)
         check_positive("seconds", self.seconds)
         check_count("keep", self.keep)
+
+
+def new_run_advice(folder: Path) -> str:
+    """What to tell the user of a run that cannot resume."""
+    return (
+        f"To go on from its weights, start a new run in another folder with --init {folder}, or "
+        f"from `lopt.load` of its {OPTIMIZER}."
+    )
 
 
 class Checkpoints:
@@ -87,8 +94,7 @@ class Checkpoints:
         if faults:
             raise UserError(
                 f"No checkpoint can be used. {' '.join(faults.values())} "
-                f"Start a new run with another --out, and with --init {self.folder.parent} to go "
-                "on from this one's weights."
+                + new_run_advice(self.folder.parent)
             )
         return None
 
@@ -107,7 +113,7 @@ class Checkpoints:
             return migrated
         if difference := leaf_difference(manifest.leaves, list_leaves(like)):
             raise UserError(
-                f"{path} does not fit the state that this recipe's code now makes, which serves as "
+                f"{path} does not fit the state that this run's code now makes, which serves as "
                 f"the template: {difference}. Resume with the code that wrote it."
             )
         return data

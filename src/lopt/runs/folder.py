@@ -1,19 +1,37 @@
-"""A run's folder: who may write it, and whether a run may start or carry on in it."""
+"""Keeps a run's results under other names before the run replaces them.
 
+A run's folder: who may write it, and whether a run may start or carry on in it.
+"""
+
+import itertools
 import re
+import tomllib
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import filelock
 
-from lopt.atomic import PARTIAL, write_atomically
-from lopt.errors import UserError
-from lopt.runs.checkpoints import Checkpoints
-from lopt.runs.files import EVALUATION, LOCK, MODEL, OPTIMIZER, RECIPE, RECORD
-from lopt.runs.identity import HARMLESS, Identity
-from lopt.storage.pairs import tidy_up
-from lopt.storage.records import encode_record, read_record
+from lopt._internal.atomic import PARTIAL, write_atomically
+from lopt._internal.checks import UserError
+from lopt.reports.run_files import (
+    EVALUATION,
+    LOCK,
+    METRICS,
+    MODEL,
+    OPTIMIZER,
+    PLOT,
+    RECIPE,
+    RECORD,
+    REPORT,
+    SETTINGS,
+    description_file,
+)
+from lopt.runs.checkpoints import Checkpoints, new_run_advice
+from lopt.runs.plan import HARMLESS, RunIdentity, RunPlan
+from lopt.storage.manifest import encode_record, read_record
+from lopt.storage.pairs import manifest_path, read_pair, tidy_up
 
 FORMAT, VERSION = "lopt.run", 1
 
@@ -49,7 +67,7 @@ class RunFolder:
 
     def __enter__(self) -> "RunFolder":
         if self.path.exists() and not self.path.is_dir():
-            raise UserError(f"{self.path} is a file. Give --out a folder.")
+            raise UserError(f"{self.path} is a file, and not a folder.")
         self._made = not self.path.exists()
         if not self._made and not (self.path / LOCK).exists():
             self._inspect()
@@ -58,7 +76,7 @@ class RunFolder:
             self._lock.acquire()
         except filelock.Timeout:
             raise UserError(
-                f"Another run is writing to {self.path}. Stop it first, or choose another --out."
+                f"Another run is writing to {self.path}. Stop it first, or choose another folder."
             ) from None
         try:
             self._inspect()
@@ -77,48 +95,112 @@ class RunFolder:
                     self.path.rmdir()
         self._lock.release()
 
-    def check_same(self, identity: Identity) -> None:
+    def check_same(self, identity: RunIdentity) -> None:
         """Refuses to carry on a run with another recipe or other data."""
         if self.record is None:
             return
-        began = Identity(self.record["recipe"], self.record["data"])
+        began = RunIdentity(self.record["recipe"], self.record["data"])
         if differences := began.differences(identity):
             more = f"; and {len(differences) - 5} more" if len(differences) > 5 else ""
             raise UserError(
                 f"The run in {self.path} cannot resume, since {'; '.join(differences[:5])}{more}. "
-                f"Only these may change: {', '.join(HARMLESS)}. To go on from its weights in a new "
-                f"run, pass --init {self.path} and another --out."
+                f"Only these may change: {', '.join(HARMLESS)}. " + new_run_advice(self.path)
             )
 
     def check_resumable(self) -> None:
         """Refuses a run that has results but no checkpoint, which would start again over them."""
         found = [name for name in (OPTIMIZER, MODEL, EVALUATION) if (self.path / name).exists()]
         if found and not self.checkpoints.steps():
-            init = f", and --init {self.path} to go on from its weights" * (OPTIMIZER in found)
+            advice = new_run_advice(self.path) if OPTIMIZER in found else "Choose another folder."
             raise UserError(
                 f"The run in {self.path} cannot resume, since {self.checkpoints.folder} holds no "
-                f"checkpoint, and starting again would replace its {found[0]}. Pass another --out "
-                f"for a new run{init}."
+                f"checkpoint, and starting again would replace its {found[0]}. {advice}"
             )
 
-    def begin(self, name: str, identity: Identity, init: str | None) -> None:
+    def begin(self, plan: RunPlan, identity: RunIdentity, init: str | None) -> None:
         """Marks the folder as this run's. `init` is the checksum of the weights it starts from."""
         if self.record is None:
-            fields = {"name": name, "recipe": identity.recipe, "data": identity.data, "init": init}
+            fields = {
+                "name": plan.name,
+                "recipe": identity.recipe,
+                "data": identity.data,
+                "init": init,
+            }
             write_atomically(self.path / RECORD, encode_record(FORMAT, VERSION, fields))
             self.record = fields
-        write_atomically(self.path / RECIPE, identity.recipe.encode())
+        file = RECIPE if plan.is_recipe else SETTINGS
+        write_atomically(self.path / file, identity.recipe.encode())
 
     def _inspect(self) -> None:
         if (self.path / RECORD).exists():
             if not self._resume:
                 raise UserError(
-                    f"{self.path} already holds a run. Pass --resume to carry it on, or choose "
-                    "another --out."
+                    f"{self.path} already holds a run. Pass --resume (`resume=True`) to carry it "
+                    "on, or choose another folder."
                 )
             self.record = read_record(self.path / RECORD, FORMAT, VERSION, _TYPES)
         elif any(x.name != LOCK and not x.match(PARTIAL) for x in self.path.iterdir()):
             raise UserError(
                 f"{self.path} already exists, and has no {RECORD} to show that it holds a run. "
-                "Choose a new or empty folder for --out."
+                "Choose a new or empty folder."
             )
+
+
+def keep_results(folder: Path, step: int, steps: int, warn: Callable[[str], None]) -> None:
+    """Copies what a run would replace by going on from `step` to `steps`.
+
+    That is the result of a run that reached its end and is extended; and the weights and metrics of
+    one that goes back, because its newest checkpoints are damaged or gone. Only the rows that a
+    kill left after a checkpoint are dropped with no copy, since the run is about to repeat them.
+
+    Call it before the folder's recipe is replaced, since that says where the run was to end.
+    """
+    published = _published_step(folder)
+    reached = step if published is None else published
+    results = [OPTIMIZER, MODEL, EVALUATION, PLOT, REPORT]
+    if reached > step:
+        keep_copies(folder, [*results, METRICS], reached)
+        warn(
+            f"The run had reached step {reached}, and goes back to step {step}. Its weights and "
+            f"metrics are kept as {folder}/*-step-{reached}*."
+        )
+    elif step == 0 and (folder / METRICS).exists():
+        keep_copies(folder, [METRICS], (folder / METRICS).read_bytes().count(b"\n"))
+    elif step == steps:
+        return
+    elif (folder / EVALUATION).exists() or reached == _last_step(folder):
+        keep_copies(folder, results, reached)
+    # They are of weights that are about to be replaced.
+    for name in (EVALUATION, PLOT):
+        (folder / name).unlink(missing_ok=True)
+
+
+def keep_copies(folder: Path, names: Iterable[str], step: int) -> None:
+    """Copies each `NAME.EXT` that exists to `NAME-step-STEP.EXT`, and weights with their manifest.
+
+    If other contents have such a name already, all get the first free number: `-step-STEP-2`.
+    """
+    files = [folder / name for name in names]
+    files += [manifest_path(file) for file in files if file.suffix == ".eqx"]
+    contents = {file: file.read_bytes() for file in files if file.exists()}
+    for number in itertools.count(1):
+        label = f"step-{step}" if number == 1 else f"step-{step}-{number}"
+        copies = {file.with_stem(f"{file.stem}-{label}"): data for file, data in contents.items()}
+        if all(not copy.exists() or copy.read_bytes() == data for copy, data in copies.items()):
+            for copy, data in copies.items():
+                write_atomically(copy, data)
+            return
+
+
+def _published_step(folder: Path) -> int | None:
+    with suppress(FileNotFoundError, UserError):
+        manifest = read_pair(folder / OPTIMIZER)[1]
+        return manifest.notes.get("step") if manifest else None
+    return None
+
+
+def _last_step(folder: Path) -> int | None:
+    """Where the run was to end, by the recipe that it last ran with."""
+    with suppress(OSError, ValueError):
+        return tomllib.loads(description_file(folder).read_text("utf-8")).get("steps")
+    return None

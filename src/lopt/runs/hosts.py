@@ -2,11 +2,10 @@
 
 import os
 import re
-import sys
-from contextlib import suppress
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import jax
 import jax.random as jr
@@ -14,9 +13,9 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jaxtyping import PyTree
 
-from lopt.errors import UserError
+from lopt._internal.checks import RunWarning, UserError
+from lopt._internal.trees import is_key
 from lopt.runs.lost_processes import explain_lost_processes
-from lopt.trees import is_key
 
 # How long the others outlive a process that vanishes without closing its connections.
 _HEARTBEAT_SECONDS = 30
@@ -81,7 +80,10 @@ class Cluster:
         return list(range(first, first + devices))
 
     def join(self, devices: int | None) -> None:
-        """Waits for every process. This must come before JAX's first array."""
+        """Waits for every process. This must come before JAX's first array.
+
+        It changes JAX's settings and this process's streams, so only the command line calls it.
+        """
         # That service would take SIGTERM for itself.
         jax.config.update("jax_enable_preemption_service", False)
         # With JAX 0.12, a program from the cache and a freshly compiled one wait for each other.
@@ -109,6 +111,13 @@ class Cluster:
                 f"The processes have different numbers of devices, {sorted(counts)}. "
                 f"Pass --devices {min(counts)} to each."
             )
+        if is_leader() and devices not in (None, count := jax.local_device_count()):
+            warnings.warn(
+                f"--devices is {devices}, but JAX gave each process {count}. To choose a process's "
+                "GPUs, list them in JAX_LOCAL_DEVICE_IDS.",
+                RunWarning,
+                stacklevel=2,
+            )
         if not is_leader():
             # The libraries under JAX print there too. Errors go to the other stream.
             with Path(os.devnull).open("w") as nowhere:
@@ -117,26 +126,26 @@ class Cluster:
         multihost_utils.sync_global_devices("lopt")
 
 
-def several() -> bool:
+def is_multihost() -> bool:
     """Whether other processes take part."""
     return jax.distributed.is_initialized() and jax.process_count() > 1
 
 
 def is_leader() -> bool:
     """Whether this is the process that writes and prints."""
-    return not several() or jax.process_index() == 0
+    return not is_multihost() or jax.process_index() == 0
 
 
-def largest(*numbers: int) -> list[int]:
+def max_over_hosts(*numbers: int) -> list[int]:
     """The largest value that any process has for each number. All must call it together."""
-    if not several():
+    if not is_multihost():
         return list(numbers)
     return multihost_utils.process_allgather(np.array(numbers, np.int32)).max(axis=0).tolist()
 
 
-def share(data: bytes) -> bytes:
+def broadcast_bytes(data: bytes) -> bytes:
     """The leader's `data`, so that only the leader needs to see the run folder."""
-    if not several():
+    if not is_multihost():
         return data
     size = multihost_utils.broadcast_one_to_all(np.array([len(data)], np.int64).view(np.uint8))
     size = int(size.view(np.int64)[0])
@@ -146,7 +155,7 @@ def share(data: bytes) -> bytes:
     return multihost_utils.broadcast_one_to_all(buffer).tobytes()
 
 
-def fetch(tree: PyTree) -> PyTree:
+def fetch_to_host(tree: PyTree) -> PyTree:
     """A copy of `tree` in this host's memory, whole. All processes must call it together."""
 
     def whole(leaf: Any) -> Any:
@@ -166,17 +175,3 @@ def is_lost_contact(error: Exception) -> bool:
     """Whether `error` only says that an exchange with another process broke off."""
     broke_off = re.search(r"Gloo .*(failed|error)|NCCL operation", str(error), re.IGNORECASE)
     return broke_off is not None and "Duplicate GPU" not in str(error)
-
-
-def leave() -> None:
-    """Waits for the others and parts from them. The process keeps its own devices."""
-    if jax.distributed.is_initialized():
-        jax.distributed.shutdown()
-
-
-def abort(status: int) -> NoReturn:
-    """Ends this process at once. A normal exit would wait for the others, as they wait for it."""
-    for stream in (sys.stdout, sys.stderr):
-        with suppress(OSError, ValueError):
-            stream.flush()
-    os._exit(status)

@@ -1,15 +1,201 @@
-"""The host loop: bursts of steps, and between them all that the compiled step cannot do."""
+"""The host loop: bursts of compiled steps, and between them all that a compiled step cannot do.
 
+That is answering Ctrl-C, validating, logging the metrics and saving checkpoints.
+"""
+
+import functools
+import math
+import signal
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from types import FrameType
 
-from lopt.errors import UserError
+import jax
+import numpy as np
+from jaxtyping import PyTree
+
+from lopt._internal.checks import UserError
+from lopt.reports.run_files import (
+    BEST,
+    METRICS,
+    MODEL,
+    OPTIMIZER,
+    MetricsLog,
+    MetricsRow,
+    MetricsTable,
+    read_metrics_table,
+)
 from lopt.runs import hosts
-from lopt.runs.job import Job
-from lopt.runs.metrics import Row
-from lopt.runs.program import Program
-from lopt.runs.signals import StopRequest
-from lopt.runs.writer import Writer
+from lopt.runs.compiled import CompiledTrainer
+from lopt.runs.folder import RunFolder
+from lopt.runs.plan import RunPlan
+from lopt.storage.leaves import is_array
+from lopt.storage.modules import load, save
+from lopt.storage.pairs import read_pair
+from lopt.training.fitter import Fitter
+
+
+class Stopped(KeyboardInterrupt):
+    """A signal ended the run. `result` is the `RunResult` so far, if training had begun."""
+
+    def __init__(self, number: int, result: object = None):
+        self.signal, self.result = signal.Signals(number), result
+
+
+class StopRequest:
+    """Handles the two signals while it is entered. They raise `Stopped` unless `deferred`.
+
+    **Attributes:**
+
+    - `number`: The first signal that arrived, or 0.
+    """
+
+    def __init__(self) -> None:
+        self.number, self._arrived, self._deferring = 0, 0.0, False
+
+    def __enter__(self) -> "StopRequest":
+        # Only the main thread gets signals, and a handler that is not Python's cannot be put back.
+        is_main = threading.current_thread() is threading.main_thread()
+        numbers = [x for x in (signal.SIGINT, signal.SIGTERM) if signal.getsignal(x) is not None]
+        numbers = numbers if is_main else []
+        self._previous = {number: signal.signal(number, self._handle) for number in numbers}
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        for number, handler in self._previous.items():
+            signal.signal(number, handler)
+
+    @contextmanager
+    def deferred(self) -> Iterator[None]:
+        """Within this, a signal only sets `number`. A second Ctrl-C still stops at once."""
+        self._deferring = True
+        try:
+            yield
+        finally:
+            self._deferring = False
+
+    @contextmanager
+    def fatal(self) -> Iterator[None]:
+        """Within this, a signal kills: for a wait during which Python's handlers cannot run."""
+        for number in self._previous:
+            signal.signal(number, signal.SIG_DFL)
+        try:
+            yield
+        finally:
+            for number in self._previous:
+                signal.signal(number, self._handle)
+
+    def _handle(self, number: int, frame: FrameType | None) -> None:
+        if not self.number:
+            self.number, self._arrived = number, time.monotonic()
+            if not self._deferring:
+                raise Stopped(number)
+        # A launcher that forwards signals delivers each one twice, within a moment.
+        elif time.monotonic() - self._arrived > 1 and (
+            number == signal.SIGINT or not self._deferring
+        ):
+            raise Stopped(number)
+
+
+class RunRecorder:
+    """Takes in a run's metrics and states: for its folder, its callbacks and its result.
+
+    Without a `folder` the metrics stay in memory. Only the process that `is_leader` validates,
+    warns and calls the callbacks. `notes` go into each checkpoint's manifest.
+
+    **Attributes:**
+
+    - `best`: `meta` at its best validation score so far, or `None`.
+    """
+
+    def __init__(
+        self,
+        plan: RunPlan,
+        folder: RunFolder | None,
+        is_leader: bool,
+        warn: Callable[[str], None],
+        notes: Mapping[str, int] = {},
+    ):
+        self._plan, self._folder, self._notes = plan, folder, notes
+        self._validation = plan.validation if is_leader else None
+        self._callbacks = plan.callbacks if is_leader else ()
+        self.warn = warn if is_leader else lambda _: None
+        self._log: MetricsLog | MetricsTable = MetricsTable()
+        self.best, self._best_score = None, math.inf
+
+    @contextmanager
+    def recording(self, step: int) -> Iterator[None]:
+        """Opens the log and starts the callbacks, for a run that goes on from `step`."""
+        path = None if self._folder is None else self._folder.path
+        with ExitStack() as stack:
+            if path is not None:
+                self._log = log = MetricsLog(path / METRICS, step)
+                stack.callback(log.close)
+                if log.found_step < step:
+                    self.warn(
+                        f"{log.path} has lost steps {log.found_step + 1} to {step}. "
+                        "Training is not affected."
+                    )
+                self._recall_best(path / BEST)
+            for callback in self._callbacks:
+                callback.start(path, step)
+                stack.callback(callback.close)
+            yield
+
+    def record(self, rows: list[MetricsRow], compiled: CompiledTrainer) -> None:
+        """Logs the steps just made, after adding the validation score to the last if it is due."""
+        if self._validation is not None and compiled.step % self._validation.every == 0:
+            meta = on_device(hosts.fetch_to_host(compiled.state.meta))
+            score = rows[-1]["validation/loss"] = self._validation.score(meta, self._plan.devices)
+            if score < self._best_score:
+                self.best, self._best_score = meta, score
+                if self._folder is not None:
+                    notes = {"step": compiled.step, "validation/loss": score}
+                    save(self._folder.path / BEST, meta, notes=notes)
+        self._log.append(rows)
+        for callback in self._callbacks:
+            for row in rows:
+                callback.log(int(row["step"]), {k: x for k, x in row.items() if k != "step"})
+
+    def checkpoint(self, step: int, state: PyTree) -> None:
+        """Saves a state, after the metrics that led to it."""
+        if self._folder is not None and isinstance(self._log, MetricsLog):
+            self._log.sync()
+            self._folder.checkpoints.save(step, state, self._plan.checkpoints.keep, self._notes)
+            self.publish(step, state)
+
+    def publish(self, step: int, state: PyTree) -> None:
+        """Saves what has been learned, for use outside the run."""
+        if self._folder is not None:
+            save(self._folder.path / OPTIMIZER, state.meta, notes={"step": step})
+            if isinstance(fitter := self._plan.trainer, Fitter):
+                save(self._folder.path / MODEL, fitter.model(state), notes={"step": step})
+
+    def metrics_up_to(self, step: int) -> Callable[[], dict[str, np.ndarray]]:
+        """A function that gives the metrics. A long run's are not held until they are asked for."""
+        if isinstance(self._log, MetricsTable):
+            return self._log.as_arrays
+        return functools.partial(read_metrics_table, self._log.path.resolve(), step)
+
+    def _recall_best(self, path: Path) -> None:
+        """The score is kept with the weights, so that the two cannot disagree after a crash."""
+        if not path.exists():
+            return
+        try:
+            manifest, self.best = read_pair(path)[1], load(path, like=self._plan.meta)
+        except UserError as error:
+            self.warn(f"{error} The next validation will replace it.")
+        else:
+            self._best_score = (manifest.notes if manifest else {}).get("validation/loss", math.inf)
+
+
+def on_device(tree: PyTree) -> PyTree:
+    """`tree` with JAX's arrays in place of NumPy's."""
+    return jax.tree.map(lambda leaf: jax.device_put(leaf) if is_array(leaf) else leaf, tree)
+
 
 PATIENCE = 100
 """After this many steps in a row on which no problem counted, a run gives up."""
@@ -20,57 +206,49 @@ _LONGEST_BURST = 1000
 
 
 def train(
-    job: Job,
-    program: Program,
-    writer: Writer | None,
+    plan: RunPlan,
+    compiled: CompiledTrainer,
+    recorder: RunRecorder,
     stop: StopRequest,
-    show: Callable[[list[Row]], None],
+    show: Callable[[list[MetricsRow]], None],
 ) -> int:
-    """Takes `program` to `job.steps` and returns 0, or returns the signal that stopped it sooner.
+    """Takes `compiled` to `plan.steps` and returns 0, or returns the signal that stopped it sooner.
 
-    Either way its state is then in a checkpoint. Every process runs this, and only the leader has a
-    `writer`. Clocks and signals differ between processes, so they agree on both after each burst.
+    Either way its state is then in a checkpoint. Every process runs this. Clocks and signals differ
+    between processes, so they agree on both after each burst.
     """
-    if program.step == job.steps:
-        state = hosts.fetch(program.state)
-        if writer is not None:
-            # The run may have been killed between its last checkpoint and its weights.
-            writer.publish(program.step, state)
+    if compiled.step == plan.steps:
+        # The run may have been killed between its last checkpoint and its weights.
+        recorder.publish(compiled.step, hosts.fetch_to_host(compiled.state))
     burst, wasted, saved_at = 1, 0, time.monotonic()
-    while program.step < job.steps:
-        count, began = min(burst, _until_next_event(job, program.step)), time.monotonic()
-        rows = program.advance(count)
+    while compiled.step < plan.steps:
+        count, began = min(burst, _until_next_event(plan, compiled.step)), time.monotonic()
+        rows = compiled.advance(count)
         microseconds = min(int(1e6 * (time.monotonic() - began) / count), 10**9)
-        if writer is not None:
-            if job.validation is not None and program.step % job.validation.every == 0:
-                rows[-1] |= writer.validate(program.step, hosts.fetch(program.state.meta))
-            writer.log(rows)
+        recorder.record(rows, compiled)
         show(rows)
-        wasted = _count_wasted(rows, wasted, job.steps)
+        wasted = _count_wasted(rows, wasted, plan.steps)
 
-        overdue = time.monotonic() - saved_at >= job.checkpoints.seconds
-        signal, overdue, microseconds = hosts.largest(stop.number, int(overdue), microseconds)
+        overdue = int(time.monotonic() - saved_at >= plan.checkpoints.seconds)
+        signal, overdue, microseconds = hosts.max_over_hosts(stop.number, overdue, microseconds)
         burst = max(1, min(int(1e6 * _BURST_SECONDS) // (microseconds + 1), _LONGEST_BURST))
-        due = program.step % job.checkpoints.every == 0 or program.step == job.steps
+        due = compiled.step % plan.checkpoints.every == 0 or compiled.step == plan.steps
         if due or overdue or signal:
-            state = hosts.fetch(program.state)
-            if writer is not None:
-                writer.checkpoint(program.step, state)
-            del state
+            recorder.checkpoint(compiled.step, hosts.fetch_to_host(compiled.state))
             saved_at = time.monotonic()
         if signal:
             return signal
-    if wasted and writer is not None:
-        writer.warn(f"Everything diverged from step {job.steps - wasted + 1} to the end.")
+    if wasted:
+        recorder.warn(f"Everything diverged from step {plan.steps - wasted + 1} to the end.")
     return 0
 
 
-def _until_next_event(job: Job, step: int) -> int:
-    periods = [job.checkpoints.every, *([job.validation.every] if job.validation else [])]
-    return min(job.steps - step, *(period - step % period for period in periods))
+def _until_next_event(plan: RunPlan, step: int) -> int:
+    periods = [plan.checkpoints.every, *([plan.validation.every] if plan.validation else [])]
+    return min(plan.steps - step, *(period - step % period for period in periods))
 
 
-def _count_wasted(rows: list[Row], wasted: int, steps: int) -> int:
+def _count_wasted(rows: list[MetricsRow], wasted: int, steps: int) -> int:
     """The length of the current run of steps that taught nothing."""
     for row in rows:
         wasted = wasted + 1 if row["weight"] == 0 else 0

@@ -12,18 +12,14 @@ import jax.numpy as jnp
 import jax.random as jr
 from jaxtyping import PyTree
 
-from lopt.optimizers.kfac.optimizer import KFAC
-from lopt.optimizers.kfac.schedules import LearnableSchedule
-from lopt.optimizers.learned.adafactor_mlp import AdafactorMLPOptimizer
-from lopt.optimizers.learned.adam import LearnableAdam
-from lopt.optimizers.learned.adam_controller import AdamController
-from lopt.optimizers.learned.coordinate_rnn import CoordinateRNN
-from lopt.optimizers.learned.hierarchical import HierarchicalOptimizer
-from lopt.optimizers.learned.mlp import MLPOptimizer
-from lopt.optimizers.learned.rate_controller import RateController
-from lopt.optimizers.learned.sgd import LearnableMomentum, LearnableSGD
-from lopt.optimizers.muon.controller import MuonController
-from lopt.storage.description import is_array, list_leaves
+from lopt.optimizers.kfac.algorithm import KFAC
+from lopt.optimizers.kfac.settings import LearnableSchedule
+from lopt.optimizers.learned.controllers import AdamController, RateController
+from lopt.optimizers.learned.mlp import AdafactorMLPOptimizer, MLPOptimizer
+from lopt.optimizers.learned.recurrent import CoordinateRNN, HierarchicalOptimizer
+from lopt.optimizers.learned.sgd_and_adam import LearnableAdam, LearnableMomentum, LearnableSGD
+from lopt.optimizers.muon_controller import MuonController
+from lopt.storage.leaves import is_array, list_leaves
 
 # A name in a file is only ever looked up here, and never imported.
 BUILT_INS: dict[str, Any] = {

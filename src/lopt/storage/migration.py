@@ -14,9 +14,8 @@ import jax
 import numpy as np
 from jaxtyping import PyTree
 
-from lopt.estimators.base import ProblemsState
-from lopt.storage.description import Leaf, leaf_difference, list_leaves
-from lopt.storage.leaves import encode_leaves, read_array
+from lopt.estimators.estimator import ProblemsState
+from lopt.storage.leaves import StoredLeaf, encode_leaves, leaf_difference, list_leaves, read_array
 from lopt.storage.manifest import Manifest
 from lopt.training.fitter import FitterState
 
@@ -60,7 +59,7 @@ def migrate(
     return encode_leaves([arrays[leaf.path] for leaf in wanted])
 
 
-def _restart_episodes(saved: Sequence[Leaf], like: PyTree) -> _Repair:
+def _restart_episodes(saved: Sequence[StoredLeaf], like: PyTree) -> _Repair:
     """A problem that is all zeros has no episode under way, and so starts one at its next step."""
     dropped, added = set(), {}
     nodes = jax.tree.leaves_with_path(like, is_leaf=lambda node: isinstance(node, ProblemsState))
@@ -76,7 +75,7 @@ def _restart_episodes(saved: Sequence[Leaf], like: PyTree) -> _Repair:
     return _Repair(dropped, added, "All that was learned is kept; the episodes under way restart.")
 
 
-def _complete_fit(saved: Sequence[Leaf], first: FitterState) -> _Repair:
+def _complete_fit(saved: Sequence[StoredLeaf], first: FitterState) -> _Repair:
     """The leaves that were left out come last, and had been held at their first values."""
     old, new = (
         [x for x in xs if x.path.startswith(".descent")] for xs in (saved, list_leaves(first))

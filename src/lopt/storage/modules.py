@@ -7,19 +7,19 @@ from typing import Any
 
 from jaxtyping import PyTree
 
-from lopt.errors import UserError
+from lopt._internal.checks import UserError
 from lopt.storage.built_ins import find_arguments, rebuild
-from lopt.storage.description import (
+from lopt.storage.leaves import (
+    decode_leaves,
+    encode_leaves,
     leaf_difference,
     list_leaves,
     list_settings,
     setting_difference,
 )
-from lopt.storage.leaves import decode_leaves, encode_leaves
-from lopt.storage.manifest import Manifest
+from lopt.storage.manifest import Manifest, checksum
 from lopt.storage.migration import migrate
 from lopt.storage.pairs import leaves_path, manifest_path, read_pair, write_pair
-from lopt.storage.records import checksum
 
 
 def save(path: str | Path, module: PyTree, *, notes: Mapping[str, Any] | None = None) -> None:

@@ -9,8 +9,8 @@ import json
 from contextlib import suppress
 from pathlib import Path
 
-from lopt.atomic import PARTIAL, move, staged, write_atomically
-from lopt.errors import UserError
+from lopt._internal.atomic import PARTIAL, move, staged, write_atomically
+from lopt._internal.checks import UserError
 from lopt.storage.manifest import FORMAT, Manifest
 
 
@@ -29,7 +29,7 @@ def manifest_path(path: Path) -> Path:
 
 def write_pair(path: Path, data: bytes, manifest: Manifest) -> None:
     """Replaces both files, or neither."""
-    _refuse_stranger(manifest_path(path))
+    _check_manifest_is_ours(manifest_path(path))
     _settle(path)
     with staged(path, data) as temporary:
         write_atomically(_waiting_path(path), manifest.encode())
@@ -78,7 +78,7 @@ def _settle(path: Path) -> None:
     waiting.unlink(missing_ok=True)
 
 
-def _refuse_stranger(path: Path) -> None:
+def _check_manifest_is_ours(path: Path) -> None:
     """A `model.json` of the user's own may well lie beside `model.eqx`."""
     try:
         found = json.loads(path.read_bytes())

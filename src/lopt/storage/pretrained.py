@@ -2,9 +2,9 @@
 
 import equinox as eqx
 
-from lopt.checks import check_choice
-from lopt.optimizers.learned.hyperparameters import Scalar
-from lopt.optimizers.muon.controller import MuonController
+from lopt._internal.checks import check_choice
+from lopt.optimizers.muon_controller import MuonController
+from lopt.optimizers.optimizer import Scalar
 from lopt.storage.modules import load
 from lopt.storage.shipped import shipped_optimizers
 

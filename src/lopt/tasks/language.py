@@ -6,7 +6,7 @@ import equinox as eqx
 import jax
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
-from lopt.checks import check_count, check_depth
+from lopt._internal.checks import check_count, check_depth
 from lopt.datasets.dataset import Dataset
 from lopt.datasets.named import load
 from lopt.tasks.networks import GRU, ActivationName, Transformer

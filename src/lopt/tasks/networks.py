@@ -14,7 +14,7 @@ import jax.random as jr
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from lopt.pickling import AbstractPicklable
+from lopt._internal.pickling import AbstractPicklable
 
 ActivationName = Literal["relu", "leaky_relu", "elu", "gelu", "silu", "tanh", "sigmoid"]
 BATCH_AXIS = "batch"

@@ -11,9 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray, Shaped
 
-from lopt.checks import check_choice, check_count, check_positive
+from lopt._internal.checks import check_choice, check_count, check_positive
+from lopt.curvature.likelihoods import Bernoulli, Normal
 from lopt.datasets.dataset import Dataset
-from lopt.likelihoods import Bernoulli, Normal
 from lopt.tasks.networks import MLP, ActivationName
 from lopt.tasks.supervised import (
     AbstractDataTask,
@@ -21,7 +21,7 @@ from lopt.tasks.supervised import (
     as_widths,
     check_activation,
     check_data,
-    clip,
+    clip_loss,
     is_text,
 )
 
@@ -172,7 +172,7 @@ class Autoencoder(AbstractDataTask):
 
     def normalise(self, loss: Float[Array, ""]) -> Float[Array, ""]:
         loss = loss / math.prod(self.data.input_shape)
-        return clip(loss, 1.5 * math.log(2)) if self.likelihood == "bernoulli" else loss
+        return clip_loss(loss, 1.5 * math.log(2)) if self.likelihood == "bernoulli" else loss
 
 
 def _squared_error(

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import jax.random as jr
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from lopt import backend
-from lopt.checks import check_count
-from lopt.tasks.base import AbstractTask, AbstractTaskFamily
-from lopt.tasks.ranges import Range, as_range, log_uniform
+from lopt._internal.checks import check_count
+from lopt.parallel import backend
+from lopt.tasks.families import Range, as_range, log_uniform
+from lopt.tasks.task import AbstractTask, AbstractTaskFamily
 
 
 @final

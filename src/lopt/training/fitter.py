@@ -12,15 +12,14 @@ from jax import lax
 from jax.sharding import Mesh
 from jaxtyping import Array, Int, PRNGKeyArray, PyTree, UInt32
 
-from lopt.checks import check_count
-from lopt.mesh import make_mesh, replicate, replicated
-from lopt.optimizers.base import AbstractOptimizer
-from lopt.pickling import AbstractPicklable
-from lopt.tasks.base import AbstractTask, AbstractTaskFamily
-from lopt.trees import all_finite
+from lopt._internal.checks import check_count
+from lopt._internal.pickling import AbstractPicklable
+from lopt._internal.trees import all_finite, as_key
+from lopt.optimizers.optimizer import AbstractOptimizer
+from lopt.parallel.problems import make_mesh, replicate, replicated
+from lopt.tasks.task import AbstractTask, AbstractTaskFamily
 from lopt.unrolls import descent
-from lopt.unrolls.keys import as_key
-from lopt.unrolls.layout import Layout, array_ids
+from lopt.unrolls.carry import CarryLayout, array_ids
 
 
 @final
@@ -95,19 +94,19 @@ class Fitter(AbstractPicklable):
         state = FitterState(meta, task_layout.pack(task), layout.pack(first), step, seed, count)
         return self._pin(state)
 
-    def _unpack(self, state: FitterState) -> tuple[AbstractTask, descent.DescentState, Layout]:
+    def _unpack(self, state: FitterState) -> tuple[AbstractTask, descent.DescentState, CarryLayout]:
         """Only the layouts are taken from these draws, so the compiler drops them."""
         task = self._draw(state.key)[1].unpack(state.task)
         layout = self._start(state.meta, task, state.key)[1]
         return task, layout.unpack(state.descent)._replace(step=state.step), layout
 
-    def _draw(self, seed: Array) -> tuple[AbstractTask, Layout]:
+    def _draw(self, seed: Array) -> tuple[AbstractTask, CarryLayout]:
         task = self.task.sample(_keys(seed)[0])
-        return task, Layout.of(task, array_ids(self.task))
+        return task, CarryLayout.of(task, array_ids(self.task))
 
     def _start(
         self, meta: AbstractOptimizer, task: AbstractTask, seed: Array
-    ) -> tuple[descent.DescentState, Layout]:
+    ) -> tuple[descent.DescentState, CarryLayout]:
         first = descent.start(meta, task, self.num_steps, _keys(seed)[1])
         return first, descent.find_layout(meta, task, first)
 

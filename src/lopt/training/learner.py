@@ -10,11 +10,11 @@ import optax
 from jax import lax
 from jaxtyping import Array, Int, PyTree
 
-from lopt.checks import check_positive
+from lopt._internal.checks import check_positive
+from lopt._internal.pickling import AbstractPicklable
+from lopt._internal.trees import all_finite, select
+from lopt.estimators.bound_unroll import global_norm, partition_meta, trainable_mask
 from lopt.estimators.estimate import Estimate
-from lopt.estimators.trainable import norm, partition, trainable_mask
-from lopt.pickling import AbstractPicklable
-from lopt.trees import all_finite, select
 
 
 @final
@@ -59,23 +59,38 @@ class Learner(AbstractPicklable):
 
     def init(self, meta: PyTree) -> LearnerState:
         """Makes the state that precedes the first update."""
-        weights, frozen = partition(meta, trainable_mask(meta, self.trainable))
+        weights, frozen = partition_meta(meta, trainable_mask(meta, self.trainable))
         weights = _strongly_typed(weights)
         outer_state = _strongly_typed(self.outer_optimizer.init(weights))
         return LearnerState(eqx.combine(weights, frozen), outer_state, jnp.zeros((), jnp.int32))
 
-    @eqx.filter_jit
     def update(self, state: LearnerState, estimates: Sequence[Estimate]) -> LearnerState:
         """Takes one step along the estimates' weighted mean.
 
         Estimates that are not finite are left out. If that leaves none, or the step would make
         `meta` non-finite, only `step` changes.
+
+        **Arguments:**
+
+        - `state`: What `init` or the last `update` returned.
+        - `estimates`: What the estimators gave at `state.meta`.
+
+        **Returns:**
+
+        The next `LearnerState`.
         """
+        return self.update_with_gradient(state, estimates)[0]
+
+    @eqx.filter_jit
+    def update_with_gradient(
+        self, state: LearnerState, estimates: Sequence[Estimate]
+    ) -> tuple[LearnerState, PyTree]:
+        """As `update`, but it also returns the gradient, as `Trainer.step_with_gradient` does."""
         estimate = Estimate.combine(estimates)
-        weights, frozen = partition(state.meta, trainable_mask(state.meta, self.trainable))
+        weights, frozen = partition_meta(state.meta, trainable_mask(state.meta, self.trainable))
         grad = _of_weights(estimate.grad, weights)
         if self.l2:
-            size = norm(weights)
+            size = global_norm(weights)
             pull = jnp.where(size > 0, self.l2 / size, 0)
             grad = jax.tree.map(lambda g, w: g + pull.astype(w.dtype) * w, grad, weights)
         updates, outer_state = optax.with_extra_args_support(self.outer_optimizer).update(
@@ -83,9 +98,10 @@ class Learner(AbstractPicklable):
         )
         updated = optax.apply_updates(weights, updates)
         # A finite gradient whose square overflows would leave Adam's moments infinite for good.
-        sound = (estimate.weight > 0) & all_finite((norm(grad), updated))
+        sound = (estimate.weight > 0) & all_finite((global_norm(grad), updated))
         weights, outer_state = select(sound, (updated, outer_state), (weights, state.outer_state))
-        return LearnerState(eqx.combine(weights, frozen), outer_state, state.step + 1)
+        followed = select(sound, grad, optax.tree.zeros_like(grad))
+        return LearnerState(eqx.combine(weights, frozen), outer_state, state.step + 1), followed
 
 
 def _strongly_typed(tree: PyTree) -> PyTree:

@@ -12,13 +12,20 @@ from jax import lax
 from jax.sharding import Mesh, Sharding
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree, Shaped, UInt32
 
-from lopt.estimators.base import AbstractEstimator, ProblemsState
+from lopt._internal.pickling import AbstractPicklable
+from lopt._internal.trees import as_key, as_threefry
+from lopt.estimators.bound_unroll import global_norm
 from lopt.estimators.estimate import Estimate
-from lopt.estimators.trainable import norm
-from lopt.mesh import by_problem, make_mesh, place, replicate, replicated, use_mesh
-from lopt.pickling import AbstractPicklable
+from lopt.estimators.estimator import AbstractEstimator, ProblemsState
+from lopt.parallel.problems import (
+    make_mesh,
+    place,
+    replicate,
+    replicated,
+    sharded_by_problem,
+    use_mesh,
+)
 from lopt.training.learner import Learner, LearnerState
-from lopt.unrolls.keys import as_key, as_threefry
 
 
 @final
@@ -98,6 +105,23 @@ class Trainer(AbstractPicklable):
         metrics are there for the whole step, and as `NAME/loss` and so on for each estimator, with
         its `NAME/best_loss` so far. Estimators given in a list are named by their index.
         """
+        return self._step(state)[:2]
+
+    @eqx.filter_jit
+    def step_with_gradient(
+        self, state: TrainerState
+    ) -> tuple[TrainerState, dict[str, Shaped[Array, ""]], PyTree]:
+        """Takes the same step as `step`, and also hands back the meta-gradient that it followed.
+
+        **Returns:**
+
+        The next state, the metrics, and what the outer optimizer was given: the estimates' weighted
+        mean, plus the pull of `l2`. That is shaped like `meta`, with `None` for the leaves that are
+        not trained. It is zero if the step was skipped because nothing finite was estimated.
+        """
+        return self._step(state)
+
+    def _step(self, state: TrainerState) -> tuple[TrainerState, dict[str, Array], PyTree]:
         state = self._lay_out(state, lax.with_sharding_constraint)
         estimates, estimator_states = [], []
         keys = jr.split(jr.fold_in(as_key(state.key), state.step), len(self.estimators))
@@ -108,7 +132,7 @@ class Trainer(AbstractPicklable):
                 )
                 estimates.append(estimate)
                 estimator_states.append(estimator_state)
-        learned = self.learner.update(
+        learned, gradient = self.learner.update_with_gradient(
             LearnerState(state.meta, state.outer_state, state.step), estimates
         )
 
@@ -128,7 +152,7 @@ class Trainer(AbstractPicklable):
         )
         return (
             self._lay_out(state, lax.with_sharding_constraint),
-            lax.with_sharding_constraint(metrics, replicated(self.mesh)),
+            *lax.with_sharding_constraint((metrics, gradient), replicated(self.mesh)),
         )
 
     def shard(self, state: TrainerState) -> TrainerState:
@@ -154,7 +178,9 @@ class Trainer(AbstractPicklable):
     ) -> TrainerState:
         def lay_out(node: PyTree) -> PyTree:
             if isinstance(node, ProblemsState):
-                rows = jax.tree.map(lambda x: put(x, by_problem(self.mesh, len(x))), node.problems)
+                rows = jax.tree.map(
+                    lambda x: put(x, sharded_by_problem(self.mesh, len(x))), node.problems
+                )
                 return ProblemsState(rows, lay_out(node.seed), node.mask)
             return put(node, replicated(self.mesh)) if eqx.is_array(node) else node
 
@@ -162,5 +188,9 @@ class Trainer(AbstractPicklable):
 
 
 def _metrics(estimate: Estimate) -> dict[str, Array]:
-    whole = {"loss": estimate.loss, "grad_norm": norm(estimate.grad), "weight": estimate.weight}
+    whole = {
+        "loss": estimate.loss,
+        "grad_norm": global_norm(estimate.grad),
+        "weight": estimate.weight,
+    }
     return estimate.metrics | whole

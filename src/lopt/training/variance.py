@@ -10,9 +10,9 @@ import numpy as np
 import optax
 from jaxtyping import PRNGKeyArray, PyTree
 
-from lopt.checks import check_count
-from lopt.estimators.base import AbstractEstimator
-from lopt.estimators.trainable import ravel
+from lopt._internal.checks import check_count
+from lopt.estimators.bound_unroll import ravel_weights
+from lopt.estimators.estimator import AbstractEstimator
 from lopt.estimators.windows import AbstractWindowEstimator
 from lopt.training.trainer import Trainer
 
@@ -62,22 +62,20 @@ def gradient_variance(
     check_count("num_calls", num_calls)
     burn_in = _calls_per_episode(estimator) if burn_in is None else burn_in
     check_count("burn_in", burn_in, minimum=0)
-    trainer = Trainer(estimator, _KEEP_GRADIENT, trainable=trainable)
+    trainer = Trainer(estimator, optax.set_to_zero(), trainable=trainable)
 
-    runs, diverged, state = [], [], None
+    runs, diverged, gradient = [], [], None
     for run_key in jr.split(key, num_seeds):
         state, grads = trainer.init(meta, run_key), []
         for call in range(burn_in + num_calls):
-            before = state.outer_state[0]
-            state, metrics = trainer.step(state)
+            state, metrics, gradient = trainer.step_with_gradient(state)
             if call >= burn_in:
                 diverged.append(float(metrics.get("diverged", 0)))
-                if state.outer_state[0] > before:
-                    grads.append(np.asarray(ravel(state.outer_state[1])[0], np.float64))
+                if metrics["weight"] > 0 and np.isfinite(metrics["grad_norm"]):
+                    grads.append(np.asarray(ravel_weights(gradient)[0], np.float64))
         if not grads:
             raise ValueError(f"All {num_calls} calls of a run diverged at this `meta`.")
         runs.append(np.stack(grads))
-    assert state is not None
 
     everything = np.concatenate(runs)
     mean = everything.mean(axis=0)
@@ -85,7 +83,7 @@ def gradient_variance(
     # The spread about the measured mean leaves out that mean's own error.
     variance = float(everything.var(axis=0).sum() + squared_error)
     signal = max(0.0, float(mean @ mean - squared_error))
-    like, unravel = ravel(state.outer_state[1])
+    like, unravel = ravel_weights(gradient)
     return GradientVariance(
         mean=unravel(jnp.asarray(mean, like.dtype)),
         variance=variance,
@@ -99,10 +97,3 @@ def _calls_per_episode(estimator: AbstractEstimator) -> int:
     if not isinstance(estimator, AbstractWindowEstimator):
         return 0
     return math.ceil((estimator.unroll.schedule.max_length or 0) / estimator.window)
-
-
-# An outer optimizer that leaves `meta` alone, and keeps a count of its gradients and the last one.
-_KEEP_GRADIENT = optax.GradientTransformation(
-    lambda params: (jnp.zeros((), jnp.int32), optax.tree.zeros_like(params)),
-    lambda updates, state, params=None: (optax.tree.zeros_like(updates), (state[0] + 1, updates)),  # pyright: ignore[reportIndexIssue, reportOperatorIssue]
-)

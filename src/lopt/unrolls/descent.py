@@ -8,14 +8,13 @@ import jax.numpy as jnp
 import jax.random as jr
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
-from lopt.optimizers.base import AbstractOptimizer
+from lopt._internal.trees import as_real, side_key
+from lopt.optimizers.optimizer import AbstractOptimizer
 from lopt.tasks import models
-from lopt.tasks.base import AbstractTask, AbstractTaskFamily, find_l2
-from lopt.trees import as_real
-from lopt.unrolls.base import Scalars
-from lopt.unrolls.keys import side_key
-from lopt.unrolls.layout import Layout, array_ids
+from lopt.tasks.task import AbstractTask, AbstractTaskFamily, find_l2
+from lopt.unrolls.carry import CarryLayout, array_ids
 from lopt.unrolls.purity import check_pure
+from lopt.unrolls.unroll import Scalars
 
 
 class _Ties(eqx.Module):
@@ -132,12 +131,16 @@ def check_start(optimizer: AbstractOptimizer, tasks: AbstractTaskFamily, num_ste
     check_pure(f"{type(tasks).__name__}, or the optimizer that trains it,", draw_and_start)
 
 
-def find_layout(optimizer: AbstractOptimizer, task: AbstractTask, state: DescentState) -> Layout:
+def find_layout(
+    optimizer: AbstractOptimizer, task: AbstractTask, state: DescentState
+) -> CarryLayout:
     """Which leaves of `state` a loop over `step` has to carry. An impure step is refused."""
     found, shared = [], array_ids((optimizer, task, models.constant_arrays(state.model)))
 
     def probe() -> None:
-        found.append(Layout.of(state, shared, lambda x: step(optimizer, task, x, jr.key(0))[0]))
+        found.append(
+            CarryLayout.of(state, shared, lambda x: step(optimizer, task, x, jr.key(0))[0])
+        )
 
     check_pure(f"{type(task).__name__}, or the optimizer that trains it,", probe)
     return found[0]

@@ -8,14 +8,13 @@ import jax.random as jr
 import optax
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
-from lopt.checks import check_choice, suggest
-from lopt.optimizers.base import AbstractOptimizer
+from lopt._internal.checks import check_choice, suggest
 from lopt.optimizers.optax_bridge import FromOptax
-from lopt.tasks.base import AbstractTask, AbstractTaskFamily
+from lopt.optimizers.optimizer import AbstractOptimizer
+from lopt.tasks.task import AbstractTask, AbstractTaskFamily
 from lopt.unrolls import descent
-from lopt.unrolls.base import AbstractUnroll, Scalars
 from lopt.unrolls.descent import DescentState
-from lopt.unrolls.schedules import AbstractTruncationSchedule
+from lopt.unrolls.unroll import AbstractTruncationSchedule, AbstractUnroll, Scalars
 
 
 @final

@@ -11,7 +11,7 @@ import numpy as np
 from jax.core import Tracer
 from jax.extend.core import Literal
 
-from lopt.trees import is_key
+from lopt._internal.trees import is_key
 
 HOST_DATA_ADVICE = (
     "Draw from the `key` instead: keep data in a field and sample it, as `Dataset.sample` does, or "

@@ -15,7 +15,7 @@ import numpy as np
 import optax
 
 import lopt
-from lopt.runs.baselines import BASELINES, warm_cosine
+from lopt.evaluation.baselines import BASELINES, warm_cosine
 from lopt.unrolls import descent
 
 SEEDS, TUNING_SEED = (0, 1, 2), 100

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 import lopt
-from lopt.optimizers.muon.rule import Knobs
+from lopt.optimizers.muon_controller import Knobs
 from tests.benchmarks.transfer import limits, unseen, validation
 from tests.benchmarks.transfer.runs import Runs, mean
 

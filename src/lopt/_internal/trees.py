@@ -1,0 +1,90 @@
+"""Small operations on pytrees and their leaves.
+
+Random keys: those kept in a state, and those that cost nothing on a step that ignores them.
+"""
+
+from collections.abc import Callable
+from typing import Any, Literal
+
+import equinox as eqx
+import equinox.internal as eqxi
+import jax
+import jax.numpy as jnp
+import jax.random as jr
+from jax import lax
+from jaxtyping import Array, ArrayLike, Bool, PRNGKeyArray, PyTree, UInt32
+
+# Far from the counters that splitting a key or drawing from it reaches.
+_COUNTERS = {"restart": 0xFFFF_FFFF, "step": 0xFFFF_FFFE}
+
+
+def as_key(seed: UInt32[Array, "2"]) -> PRNGKeyArray:
+    """The key that a state keeps as plain data. It does not depend on JAX's default generator."""
+    return jr.wrap_key_data(seed, impl="threefry2x32")
+
+
+def as_threefry(key: PRNGKeyArray) -> PRNGKeyArray:
+    """`key` as a typed key of JAX's usual generator, or one drawn from it if it is of another.
+
+    Under `vmap`, the `rbg` generators draw every lane from the first lane's key. A problem's
+    numbers would then depend on which problems share its device.
+    """
+    key = key if is_key(key) else jr.wrap_key_data(key)
+    return key if jr.key_impl(key) == "threefry2x32" else as_key(jr.bits(key, (2,), jnp.uint32))
+
+
+def side_key(key: PRNGKeyArray, purpose: Literal["restart", "step"]) -> PRNGKeyArray:
+    """A key independent of `key`, which stays usable. A split would hash on every step."""
+    return jr.fold_in(key, _COUNTERS[purpose])
+
+
+def select(flag: Bool[Array, ""], chosen: PyTree, otherwise: PyTree) -> PyTree:
+    """`jnp.where` over two pytrees."""
+    return jax.tree.map(lambda a, b: jnp.where(flag, a, b), chosen, otherwise)
+
+
+def replace_if(condition: Bool[Array, ""], compute: Callable[[], PyTree], old: PyTree) -> PyTree:
+    """`compute()` if `condition` holds, else `old`. Under `vmap` it runs only if some lane asks."""
+    return lax.cond(
+        eqxi.unvmap_any(condition), lambda: select(condition, compute(), old), lambda: old
+    )
+
+
+def all_finite(tree: PyTree) -> Bool[Array, ""]:
+    """False if any array holds a NaN or an infinity, or is so large that its sum overflows."""
+    # A sum is several times as fast as a test of every element.
+    return jnp.all(jnp.array([jnp.isfinite(jnp.sum(x)) for x in jax.tree.leaves(tree)], bool))
+
+
+def is_key(leaf: Any) -> bool:
+    """Whether `leaf` is a typed random key, or stands for one."""
+    is_array = isinstance(leaf, jax.Array | jax.ShapeDtypeStruct)
+    return is_array and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def as_arrays(params: PyTree) -> PyTree:
+    """Makes an array of every parameter that optax would take for one.
+
+    A `ShapeDtypeStruct` becomes zeros, and a Python float a scalar. Inside an Equinox module a
+    Python float stays as it is: there it is a setting, such as dropout's probability.
+    """
+
+    def from_shape(leaf: Any) -> Any:
+        is_shape = isinstance(leaf, jax.ShapeDtypeStruct) and not is_key(leaf)
+        return jnp.zeros_like(leaf) if is_shape else leaf
+
+    def convert(node: Any) -> Any:
+        if isinstance(node, float | complex):
+            return jnp.asarray(node, jnp.result_type(node))
+        return jax.tree.map(from_shape, node)
+
+    return jax.tree.map(convert, params, is_leaf=lambda node: isinstance(node, eqx.Module))
+
+
+def as_real(name: str, value: ArrayLike) -> Array:
+    """A loss or a metric as a real array. An imaginary part beyond rounding is an error."""
+    value = jnp.asarray(value)
+    if not jnp.iscomplexobj(value):
+        return value
+    message = f"{name} is complex, but must be real. Return its real part or its absolute value."
+    return eqx.error_if(value.real, jnp.abs(value.imag) > 1e-4 * (1 + jnp.abs(value.real)), message)

@@ -1,0 +1,248 @@
+"""The commands and their flags. Each parses, calls the library, and prints."""
+
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import typer
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from lopt._internal.checks import UserError
+from lopt.cli.process import RunProcess, plain_errors, start_jax
+from lopt.recipes.reading import bundled_recipes, read_recipe
+from lopt.reports.run_files import BEST, EVALUATION, MODEL, OPTIMIZER, PLOT, REPORT, check_is_free
+
+app = typer.Typer(
+    help="Meta-train optimizers, and compare them with hand-designed ones.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+recipes = typer.Typer(help="List, show, check and run recipes.", no_args_is_help=True)
+app.add_typer(recipes, name="recipe")
+
+_HOSTS = "Several hosts"
+RecipeArgument = Annotated[
+    str, typer.Argument(metavar="NAME_OR_FILE", help="A bundled recipe's name, or a TOML file.")
+]
+SetOption = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Override a key, as in meta.width=8."),
+]
+DevicesOption = Annotated[
+    int | None,
+    typer.Option(min=1, max=1024, help="How many devices to use. By default, every core or GPU."),
+]
+
+
+@recipes.command("list")
+def list_recipes() -> None:
+    """List the bundled recipes."""
+    table = Table(box=None, show_header=False, pad_edge=False)
+    table.add_column(style="bold", no_wrap=True)
+    for name in bundled_recipes():
+        table.add_row(name, Text(read_recipe(name).table["description"]))
+    Console(width=None if sys.stdout.isatty() else 200).print(table)
+
+
+@recipes.command()
+def show(recipe: RecipeArgument) -> None:
+    """Print a recipe, to read it or to start your own from it."""
+    with plain_errors():
+        read = read_recipe(recipe)
+    if sys.stdout.isatty():
+        from rich.syntax import Syntax
+
+        syntax = Syntax(read.text.rstrip(), "toml", theme="ansi_dark", word_wrap=True)
+        Console().print(syntax)
+    else:
+        typer.echo(read.text, nl=False)
+    if ".py:" in read.text:
+        typer.echo(f"The Python files that it names are in {read.file.parent}.", err=True)
+
+
+@recipes.command()
+def check(recipe: RecipeArgument, overrides: SetOption = None) -> None:
+    """Build a recipe and trace one step of it, without compiling or training."""
+    with plain_errors():
+        read = read_recipe(recipe, overrides or ())
+        start_jax()
+        from lopt.recipes.running import trace_one_step
+
+        plan = trace_one_step(read)
+    typer.echo(f"{read.file} is valid: {type(plan.meta).__name__}, {plan.steps:,} steps.")
+
+
+@recipes.command()
+def run(
+    recipe: RecipeArgument,
+    out: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="The run's folder. By default, a new one under runs/."),
+    ] = None,
+    steps: Annotated[int | None, typer.Option(help="The step at which to end.")] = None,
+    seed: Annotated[int | None, typer.Option(help="A seed in place of the recipe's.")] = None,
+    devices: DevicesOption = None,
+    overrides: SetOption = None,
+    resume: Annotated[
+        bool, typer.Option("--resume", help="Carry on from the folder's newest checkpoint.")
+    ] = False,
+    init: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE", help="Start from saved weights, another run's, or: pretrained."
+        ),
+    ] = None,
+    coordinator: Annotated[
+        str | None,
+        typer.Option(metavar="HOST:PORT", help="Where process 0 listens.", rich_help_panel=_HOSTS),
+    ] = None,
+    num_processes: Annotated[
+        int | None,
+        typer.Option(min=1, help="How many processes there are.", rich_help_panel=_HOSTS),
+    ] = None,
+    process_id: Annotated[
+        int | None, typer.Option(min=0, help="Which one this is, from 0.", rich_help_panel=_HOSTS)
+    ] = None,
+    detect_cluster: Annotated[
+        bool,
+        typer.Option(
+            "--detect-cluster",
+            help="Let JAX find those three, as it can under Slurm or Open MPI.",
+            rich_help_panel=_HOSTS,
+        ),
+    ] = False,
+) -> None:
+    """Run a recipe: train, save the result, and compare it with tuned baselines."""
+    with plain_errors():
+        read = read_recipe(recipe, overrides or (), steps=steps, seed=seed)
+        # Only now, so that a mistyped recipe is refused without the wait for JAX.
+        from lopt.recipes.running import carry_out
+        from lopt.reports.table import print_comparison
+        from lopt.runs.folder import default_folder
+        from lopt.runs.hosts import Cluster
+
+        cluster = Cluster(coordinator, num_processes, process_id, detect_cluster)
+        if cluster.wanted and "fit" in read.table:
+            raise read.error(("fit",), "It trains on one device, so run it on one host.")
+        folder = out or default_folder(read.file, resume=resume)
+
+    def work(leave_cluster: Callable[[], None]) -> None:
+        count = None if cluster.wanted else devices  # Joining has chosen each process's devices.
+        result = carry_out(
+            read, folder, resume=resume, init=init, devices=count, on_trained=leave_cluster
+        )
+        if result.comparison is not None:
+            print_comparison(result.comparison)
+        if result.folder is not None:
+            saved = [name for name in (OPTIMIZER, BEST, MODEL, REPORT) if (folder / name).exists()]
+            typer.echo(f"Saved in {folder}: {', '.join(saved)}")
+
+    raise typer.Exit(RunProcess(folder, devices, cluster).supervise(work))
+
+
+@app.command()
+def evaluate(
+    sources: Annotated[
+        list[Path] | None,
+        typer.Argument(
+            metavar="RUN_OR_FILE",
+            help="Run folders, saved optimizers, or: pretrained. With none, the baselines alone.",
+        ),
+    ] = None,
+    tasks: Annotated[
+        str | None,
+        typer.Option(
+            metavar="RECIPE",
+            help="The bundled recipe, TOML file or run with the tasks. By default, the first run.",
+        ),
+    ] = None,
+    baselines: Annotated[
+        str | None,
+        typer.Option(
+            metavar="A,B",
+            help="From sgd, adam, adamw, muon, kfac; or none. By default, the first four.",
+        ),
+    ] = None,
+    steps: Annotated[int | None, typer.Option(min=1, help="The length of each run.")] = None,
+    seeds: Annotated[int | None, typer.Option(min=1, help="How many runs of each.")] = None,
+    seed: Annotated[int | None, typer.Option(min=0, help="Chooses other seeds.")] = None,
+    measure: Annotated[
+        Literal["mean", "final"] | None,
+        typer.Option(help="Tune for the loss over the whole run, or over its last tenth."),
+    ] = None,
+    rates: Annotated[
+        str | None, typer.Option(metavar="X,Y,Z", help="A grid in place of each baseline's own.")
+    ] = None,
+    overrides: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="KEY=VALUE", help="Override a key of the tasks' recipe."),
+    ] = None,
+    devices: DevicesOption = None,
+    out: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="For the results. By default, a new folder under runs/."),
+    ] = None,
+) -> None:
+    """Compare saved optimizers with tuned baselines, on any tasks."""
+    with plain_errors():
+        from lopt.recipes.sources import find_optimizers, find_tasks
+
+        settings: dict[str, Any] = {
+            "baselines": None if baselines is None else _parse_names(baselines),
+            "num_steps": steps,
+            "num_seeds": seeds,
+            "seed": seed,
+            "measure": measure,
+            "rates": None if rates is None else _parse_rates(rates),
+        }
+        settings = {name: value for name, value in settings.items() if value is not None}
+        files = find_optimizers(sources or [])
+        recipe = find_tasks(tasks, list(files.values()), overrides or [], settings)
+        if out is not None:
+            check_is_free(out)
+        # Only now, so that a mistyped name is refused without the wait for JAX.
+        start_jax(devices)
+        from lopt.recipes.evaluating import compare_saved
+        from lopt.reports.table import print_comparison
+        from lopt.runs.folder import default_folder
+
+        out = out or default_folder(Path("evaluation"), resume=False)
+        compare_saved(files, recipe, devices, out, show=print_comparison)
+    typer.echo(f"\nWrote {EVALUATION}, {PLOT} and {REPORT} in {typer.format_filename(out)}")
+
+
+@app.command()
+def report(
+    runs: Annotated[
+        list[Path], typer.Argument(metavar="RUN", help="Folders of runs or of evaluations.")
+    ],
+    out: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE",
+            help="The page to write. By default report.html: in the run, or here for several.",
+        ),
+    ] = None,
+) -> None:
+    """Write one self-contained HTML page about one or several runs."""
+    with plain_errors():
+        from lopt.reports import page
+
+        out = page.report(runs, out)
+    typer.echo(f"Wrote {typer.format_filename(out)}")
+
+
+def _parse_names(text: str) -> list[str]:
+    names = text.lower().replace("-", "").replace(",", " ").split()
+    return [] if names == ["none"] else names
+
+
+def _parse_rates(text: str) -> list[float]:
+    try:
+        return [float(word) for word in text.replace(",", " ").split()]
+    except ValueError:
+        raise UserError(f"--rates takes numbers, as in 0.001,0.01,0.1, got {text!r}.") from None

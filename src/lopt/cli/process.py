@@ -1,0 +1,150 @@
+"""What only a process of its own may do: set JAX up, join other hosts, and exit with a message.
+
+The library raises and changes no setting. Everything that would be rude inside a user's program is
+here.
+"""
+
+import errno
+import os
+import shlex
+import sys
+import traceback
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import typer
+
+from lopt._internal.cache import cache_compiled_programs
+from lopt._internal.checks import RunWarning, UserError
+from lopt.reports.run_files import RECIPE, RECORD
+
+if TYPE_CHECKING:
+    from lopt.runs.hosts import Cluster
+
+_ERROR = typer.style("Error:", fg="red", bold=True)
+
+
+@contextmanager
+def plain_errors() -> Iterator[None]:
+    """Ends the command with one message, and no traceback, if the fault is in what it was given."""
+    try:
+        yield
+    except (UserError, OSError) as error:
+        typer.echo(f"{_ERROR} {error}", err=True)
+        raise typer.Exit(1) from error
+
+
+def start_jax(devices: int | None = None) -> None:
+    """Sets up one CPU device per core and the compilation cache, without starting a backend."""
+    import jax
+
+    from lopt.parallel.backend import use_cpu_cores
+
+    already_set = jax.config.values["jax_num_cpu_devices"] > 0
+    if devices is not None or not already_set:
+        use_cpu_cores(devices)
+    cache_compiled_programs()
+
+
+class RunProcess:
+    """One process of `lopt recipe run`, which says how to carry on however the run ends."""
+
+    def __init__(self, folder: Path, devices: int | None, cluster: "Cluster"):
+        self._folder, self._devices, self._cluster = folder, devices, cluster
+        self._index, self._left_cluster = 0, False
+
+    def supervise(self, work: Callable[[Callable[[], None]], None]) -> int:
+        """Joins the other processes, calls `work(leave_cluster)`, and returns the exit status."""
+        import jax
+
+        from lopt.runs import hosts
+        from lopt.runs.loop import Stopped, StopRequest
+
+        status = 1
+        try:
+            with _plain_warnings(), StopRequest() as stop:
+                start_jax(self._devices)
+                if self._cluster.wanted:
+                    with stop.fatal():
+                        self._cluster.join(self._devices)
+                    self._index = jax.process_index()
+                work(self._leave_cluster)
+            return 0
+        except Stopped as stopped:
+            status = 128 + stopped.signal
+            if self._index == 0:
+                self._complain(f"Stopped by {stopped.signal.name}.{self._how_to_resume()}")
+        except (UserError, OSError) as error:
+            self._complain(f"{_ERROR} {self._explain(error)}")
+        except Exception as error:
+            if not jax.distributed.is_initialized():
+                raise
+            if hosts.is_lost_contact(error):
+                self._complain(f"Error: Another process has failed.{self._how_to_resume()}")
+            else:
+                self._complain(traceback.format_exc() + self._how_to_resume().lstrip())
+        if self._cluster.wanted and not self._left_cluster and jax.distributed.is_initialized():
+            _exit_at_once(status)
+        return status
+
+    def _leave_cluster(self) -> None:
+        """Lets the other processes end while process 0 runs the comparison on its own devices."""
+        import jax
+
+        if jax.distributed.is_initialized():
+            jax.distributed.shutdown()
+        self._left_cluster = True
+
+    def _complain(self, message: str) -> None:
+        typer.echo((f"Process {self._index}: " if self._index else "") + message, err=True)
+
+    def _explain(self, error: Exception) -> str:
+        if not isinstance(error, OSError) or error.filename is None:
+            return str(error)
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            return (
+                f"There is no room to write {error.filename} ({error.strerror}). Free some space."
+                f"{self._how_to_resume()}"
+            )
+        return f"{error.filename}: {error.strerror}."
+
+    def _how_to_resume(self) -> str:
+        from lopt.runs.checkpoints import Checkpoints
+
+        if self._index or not (self._folder / RECORD).exists():
+            return ""
+        if not (recipe := self._folder.resolve() / RECIPE).exists():
+            return " To carry on, repeat the command with --resume."
+        command = ["lopt", "recipe", "run", str(recipe), "--resume"]
+        command += ["--devices", str(self._devices)] if self._devices else []
+        steps = Checkpoints(self._folder / "checkpoints").steps()
+        saved = f"Step {steps[-1]} is saved" if steps else "There is no checkpoint yet"
+        where = " on every process, with the flags that join them" if self._cluster.wanted else ""
+        return f" {saved}. To carry on, run{where}:\n  {shlex.join(command)}"
+
+
+@contextmanager
+def _plain_warnings() -> Iterator[None]:
+    """Prints a run's warnings as messages, without the line of lopt that raised them."""
+    show = warnings.showwarning
+
+    def show_plainly(message: Warning | str, category: type, *details: Any, **more: Any) -> None:
+        if category is not RunWarning:
+            return show(message, category, *details, **more)
+        with suppress(OSError):
+            typer.echo(f"{typer.style('Warning:', fg='yellow', bold=True)} {message}", err=True)
+
+    with warnings.catch_warnings(action="always", category=RunWarning):
+        warnings.showwarning = show_plainly
+        yield
+
+
+def _exit_at_once(status: int) -> None:
+    """A normal exit would wait for the other processes, as they wait for this one."""
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError, ValueError):
+            stream.flush()
+    os._exit(status)

@@ -1,0 +1,146 @@
+"""Evaluates a graph with derivatives that are zero only where nothing can get through.
+
+A cotangent is zero behind a mask, but also behind a dead ReLU, a saturated tanh, or a softmax over
+a single key, where two terms cancel. To tell padding from those, every activation function leaks,
+and no quotient cancels. The values are unchanged, so that a masked softmax still gives exact zeros.
+
+Evaluates a graph with taps: a zero added to a use's output, and its other operand recorded.
+
+The cotangent of the zero is that of the output, so one `vjp` serves every layer.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+from jax.core import Tracer
+from jaxtyping import Array
+
+from lopt.curvature.jaxprs.graph import Graph, Node, Value
+from lopt.curvature.jaxprs.uses import Use
+from lopt.curvature.shards import vary, varying_axes
+
+Evaluate = Callable[[Node, list[Any]], Sequence[Any]]
+
+
+def zero_for(use: Use) -> Array:
+    """The zero to add. Unless it varies as the output does, `shard_map` sums its cotangent."""
+    aval = use.node.outputs[0].aval
+    return vary(jnp.zeros(use.output_shape, aval.dtype), varying_axes(aval))
+
+
+def bind(node: Node, operands: list[Any]) -> Sequence[Any]:
+    """Evaluates one operation as it was traced."""
+    primitive = node.eqn.primitive
+    with node.eqn.ctx.manager:
+        result = primitive.bind(*operands, **primitive.get_bind_params(node.params))
+    return result if primitive.multiple_results else [result]
+
+
+def replay(
+    graph: Graph, inputs: Sequence[Any], zeros: Mapping[Use, Array], evaluate: Evaluate = bind
+) -> tuple[list[Any], dict[Use, Any]]:
+    """Returns the graph's outputs, and the other operand of each use that has a zero."""
+    values = dict(zip(graph.inputs, inputs, strict=True))
+    records, taps = {}, {}
+    for use in zeros:
+        taps.setdefault(use.node, []).append(use)
+
+    def read(value: Value) -> Any:
+        return values.get(value, value.constant)
+
+    for node in graph.nodes:
+        operands = [read(value) for value in node.inputs]
+        if node.body is not None:
+            outputs, recorded = _replay_scan(node, operands, zeros, evaluate)
+            records |= recorded
+        else:
+            outputs = evaluate(node, operands)
+        for use in taps.get(node, ()):
+            outputs = [outputs[0] + zeros[use]]
+            records[use] = jnp.asarray(read(use.other))
+        values.update(zip(node.outputs, outputs, strict=True))
+    return [read(value) for value in graph.outputs], records
+
+
+def _replay_scan(
+    node: Node, operands: list[Any], zeros: Mapping[Use, Array], evaluate: Evaluate
+) -> tuple[list[Any], dict[Use, Any]]:
+    constants, carries = node.scan_counts()
+    nodes = _nodes_within(node.body)
+    inside = [use for use in zeros if use.node in nodes]
+
+    def step(carry: list[Any], sliced: tuple[list[Any], list[Array]]) -> tuple[list[Any], Any]:
+        inputs = [*operands[:constants], *carry, *sliced[0]]
+        taps = dict(zip(inside, sliced[1], strict=True))
+        outputs, records = replay(node.body, inputs, taps, evaluate)
+        return outputs[:carries], (outputs[carries:], [records[use] for use in inside])
+
+    carry, (stacked, records) = lax.scan(
+        step,
+        operands[constants : constants + carries],
+        (operands[constants + carries :], [zeros[use] for use in inside]),
+        **{name: node.params[name] for name in ("length", "reverse", "unroll")},
+    )
+    return [*carry, *stacked], dict(zip(inside, records, strict=True))
+
+
+def _nodes_within(graph: Graph) -> set[Node]:
+    nested = (_nodes_within(node.body) for node in graph.nodes if node.body is not None)
+    return set(graph.nodes).union(*nested)
+
+
+_SLOPE = 1 / 32
+
+# What activation functions are made of. `exp` must not leak: an additive mask works through it.
+_ELEMENTWISE = {
+    *("abs", "add", "div", "integer_pow", "mul", "neg", "square", "sub"),
+    *("clamp", "erf", "erfc", "logistic", "max", "min", "tanh"),
+    *("and", "ge", "gt", "le", "lt", "not", "or", "select_n"),
+    *("broadcast_in_dim", "convert_element_type", "pvary"),
+}
+
+
+class LeakyEvaluator:
+    """Stands in for `bind` during one replay.
+
+    An activation function is any elementwise function of a single array, its source, and of fixed
+    numbers. Applying a mask takes two arrays, so it does not leak.
+    """
+
+    def __init__(self) -> None:
+        # By the `id` of an array: the array, which keeps the `id` its own, and then its source.
+        self._sources: dict[int, tuple[Any, Any]] = {}
+
+    def __call__(self, node: Node, operands: list[Any]) -> Sequence[Any]:
+        if (callee := node.callee()) is not None:
+            return replay(callee, operands, {}, self)[0]
+        varying = [x for x in operands if self._source(x) is not None]
+        sources = list({id(source): source for source in map(self._source, varying)}.values())
+        if len(sources) > 1 and node.name == "div" and node.outputs[0].is_float:
+            return bind(node, [operands[0], _leak(operands[1], operands[1])])
+        outputs = bind(node, operands)
+        if len(sources) > 1 or len(outputs) != 1 or not node.primitives() <= _ELEMENTWISE:
+            return outputs
+        output, source = outputs[0], next(iter(sources), None)
+        if source is not None:
+            is_float = node.outputs[0].is_float
+            if output.shape != source.shape or (is_float and output.dtype != source.dtype):
+                return outputs
+            if is_float and any(x.dtype == source.dtype for x in varying):
+                output = _leak(output, source)
+        self._sources[id(output)] = output, source
+        return [output]
+
+    def _source(self, array: Any) -> Any:
+        """The array of which this one is an elementwise function, or `None` if it is fixed."""
+        if id(array) in self._sources:
+            return self._sources[id(array)][1]
+        return array if isinstance(array, Tracer) or jnp.ndim(array) else None
+
+
+def _leak(value: Any, source: Any) -> Array:
+    """`value`, with a small slope in `source` added to its derivative."""
+    finite = jnp.where(jnp.isfinite(source), source, 0)
+    return value + _SLOPE * (finite - lax.stop_gradient(finite))

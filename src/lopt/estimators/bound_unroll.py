@@ -1,0 +1,211 @@
+"""An unroll bound to its meta-parameters: what an estimator starts and steps.
+
+An estimator works on the trainable part of `meta` as one real vector. This module makes that
+vector, perturbs it, and runs the unroll under it.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import jax.random as jr
+from jax.flatten_util import ravel_pytree
+from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, PyTree
+
+from lopt._internal.trees import as_real
+from lopt.unrolls.carry import CarryLayout, array_ids
+from lopt.unrolls.purity import check_pure
+from lopt.unrolls.unroll import LONGEST, AbstractUnroll, Scalars
+
+TrainableMask = tuple[bool, ...]
+
+
+def trainable_mask(meta: PyTree, trainable: PyTree) -> TrainableMask:
+    """One flag for each leaf of `meta`, from an Equinox filter spec. Only floats are trained."""
+    try:
+        chosen = eqx.filter(meta, True if trainable is None else trainable, replace=False)
+    except ValueError as error:
+        raise ValueError(f"`trainable` is not a filter spec that fits `meta`: {error}") from error
+    mask = tuple(eqx.is_inexact_array(leaf) for leaf in jax.tree.leaves(chosen))
+    if not any(mask):
+        raise ValueError(
+            f"`meta` ({type(meta).__name__}) has nothing to train. Meta-parameters are its "
+            "floating-point arrays (not Python numbers) that `trainable` selects."
+        )
+    return mask
+
+
+def partition_meta(meta: PyTree, mask: TrainableMask) -> tuple[PyTree, PyTree]:
+    """The trained leaves of `meta` and the others, each with `None` in the other's places."""
+    structure = jax.tree.structure(meta)
+    if structure.num_leaves != len(mask):
+        raise ValueError(
+            f"`meta` has {structure.num_leaves} leaves, but the state was made for {len(mask)}."
+        )
+    return eqx.partition(meta, structure.unflatten(mask))
+
+
+def ravel_weights(weights: PyTree) -> tuple[Float[Array, " size"], Callable[[Array], PyTree]]:
+    """The weights as one real vector, in float32 or wider, and the function that undoes that.
+
+    A complex weight gives its real and its imaginary part, so each gets noise of its own. Undoing
+    a gradient in the vector then gives the direction uphill, which is what optax expects.
+    """
+    wide = any(jnp.finfo(leaf.dtype).bits == 64 for leaf in jax.tree.leaves(weights))
+    dtype = jnp.float64 if wide else jnp.float32
+
+    def to_real(leaf: Array) -> Array:
+        parts = jnp.stack([leaf.real, leaf.imag]) if jnp.iscomplexobj(leaf) else leaf
+        return jnp.asarray(parts, dtype)
+
+    def from_real(parts: Array, like: Array) -> Array:
+        leaf = jax.lax.complex(parts[0], parts[1]) if jnp.iscomplexobj(like) else parts
+        return leaf.astype(like.dtype)
+
+    vector, unravel = ravel_pytree(jax.tree.map(to_real, weights))
+    return vector, lambda vector: jax.tree.map(from_real, unravel(vector), weights)
+
+
+def global_norm(tree: PyTree) -> Float[Array, ""]:
+    """The Euclidean norm of all of a pytree's arrays."""
+    return jnp.linalg.norm(ravel_weights(tree)[0])
+
+
+class Particles(NamedTuple):
+    """One problem and the states of its particles, packed by their `CarryLayout`s.
+
+    The arrays of `states` have the particles on their leading axis.
+    """
+
+    problem: list[Array]
+    states: list[Array]
+
+
+class BoundUnroll:
+    """An unroll together with `meta`, as the methods of an estimator are given it.
+
+    A *particle* is one set of weights, with the state that the unroll has under them. An ES
+    estimator gives each problem two, an antithetic pair, and backpropagation gives it one. A
+    problem's particles get the same task and the same keys, so whatever depends on those alone,
+    such as a batch, is computed once. It is valid only during the call that it is passed to.
+
+    **Attributes:**
+
+    - `weights`: The leaves of `meta` that `trainable` selects, as one real vector. The others are
+        held fixed. A gradient in this vector is what an estimator has to produce.
+    - `unroll`, `outer_step`: The unroll, and the number of outer steps taken.
+    """
+
+    def __init__(
+        self,
+        unroll: AbstractUnroll,
+        meta: PyTree,
+        mask: TrainableMask,
+        outer_step: Int[Array, ""],
+        *,
+        check: bool = False,
+    ):
+        self.unroll, self.outer_step = unroll, outer_step
+        weights, self._frozen = partition_meta(meta, mask)
+        self.weights, self._unravel = ravel_weights(weights)
+        # With `check`, an impure unroll is refused, at the cost of tracing it once more.
+        name = f"{type(unroll).__name__}, or a task or an optimizer that it runs,"
+        trace = partial(check_pure, name) if check else eqx.filter_eval_shape
+        self._problem, self._state, self.scalar_names = self._probe(weights, trace)
+
+    def noise(self, sigma: float, key: PRNGKeyArray) -> Float[Array, " size"]:
+        """A draw from N(0, sigma² I), shaped like `weights`."""
+        return sigma * jr.normal(key, self.weights.shape, self.weights.dtype)
+
+    def pair(self, noise: Float[Array, " size"]) -> PyTree:
+        """The weights of an antithetic pair of particles: `weights + noise`, `weights - noise`."""
+        return jax.vmap(self._unravel)(jnp.stack([self.weights + noise, self.weights - noise]))
+
+    def single(self, weights: Float[Array, " size"]) -> PyTree:
+        """The weights of a lone particle, from a vector that may be differentiated in."""
+        return jax.vmap(self._unravel)(weights[None])
+
+    def blank(self, num_particles: int) -> Particles:
+        """Zeros in the shape of what `start` returns."""
+        return Particles(self._problem.zeros(), self._state.zeros(num_particles))
+
+    def draw_length(self, key: PRNGKeyArray) -> Int[Array, ""]:
+        """The length of an episode; if it is endless, one that is never reached."""
+        length = self.unroll.schedule.sample(self.outer_step, key)
+        return jnp.asarray(LONGEST if length is None else length, jnp.int32)
+
+    def start(
+        self, particle_weights: PyTree, length: Int[Array, ""], key: PRNGKeyArray
+    ) -> Particles:
+        """Draws a problem, and starts each particle on it."""
+        problem_key, state_key = jr.split(key)
+        problem = self.unroll.sample(problem_key)
+
+        def start_particle(weights: PyTree) -> list[Array]:
+            return self._state.pack(self._init(weights, problem, length, state_key))
+
+        return Particles(self._problem.pack(problem), jax.vmap(start_particle)(particle_weights))
+
+    def step(
+        self, particle_weights: PyTree, particles: Particles, key: PRNGKeyArray
+    ) -> tuple[Particles, Float[Array, " particles"], dict[str, Float[Array, " particles"]]]:
+        """Steps each particle, giving its loss and the scalars that it reports."""
+        problem = self._problem.unpack(particles.problem)
+
+        def step_particle(weights: PyTree, arrays: list[Array]) -> PyTree:
+            state, loss, scalars = self._step(weights, problem, self._state.unpack(arrays), key)
+            return self._state.pack(state), loss, scalars
+
+        states, losses, scalars = jax.vmap(step_particle)(particle_weights, particles.states)
+        return Particles(particles.problem, states), losses, scalars
+
+    def _init(self, weights: PyTree, problem: PyTree, length: Array, key: PRNGKeyArray) -> PyTree:
+        endless = self.unroll.schedule.max_length is None
+        meta = eqx.combine(weights, self._frozen)
+        return self.unroll.init(meta, problem, None if endless else length, key)
+
+    def _step(
+        self, weights: PyTree, problem: PyTree, state: PyTree, key: PRNGKeyArray
+    ) -> tuple[PyTree, Array, Scalars]:
+        result = self.unroll.step(eqx.combine(weights, self._frozen), problem, state, key)
+        name = f"{type(self.unroll).__name__}.step"
+        if not isinstance(result, tuple) or len(result) not in (2, 3):
+            raise ValueError(f"{name} must return (state, loss) or (state, loss, scalars).")
+        state, loss, scalars = result if len(result) == 3 else (*result, {})
+
+        def as_scalar(label: str, value: ArrayLike) -> Array:
+            if jnp.shape(value) != ():
+                raise ValueError(f"{name} must give a scalar as {label}, got {jnp.shape(value)}.")
+            return as_real(f"What {name} gave as {label}", value).astype(self.weights.dtype)
+
+        scalars = {label: as_scalar(repr(label), value) for label, value in scalars.items()}
+        return state, as_scalar("its loss", loss), scalars
+
+    def _probe(
+        self, weights: PyTree, trace: Callable[[Callable[[], PyTree]], object]
+    ) -> tuple[CarryLayout, CarryLayout, list[str]]:
+        """Traces the unroll, for the layouts of problem and state and the names it reports."""
+        found, names, shared = [], [], array_ids((self.unroll, self._frozen))
+
+        def probe() -> PyTree:
+            key = jr.key(0)
+            problem = self.unroll.sample(key)
+            # New tracers, so that whatever is made from the weights is known to vary.
+            varying = jax.lax.optimization_barrier(weights)
+            first = self._init(varying, problem, self.draw_length(key), key)
+            results = []
+
+            def step(state: PyTree) -> PyTree:
+                state, loss, scalars = self._step(varying, problem, state, key)
+                names[:] = scalars
+                results.append((state, loss, scalars))
+                return state
+
+            found.append((CarryLayout.of(problem, shared), CarryLayout.of(first, shared, step)))
+            return problem, first, results
+
+        trace(probe)
+        return *found[0], names

@@ -1,0 +1,265 @@
+"""What every estimator is, and the base that averages one over many problems.
+
+`AbstractProblemEstimator` takes an estimate that is written for one problem. It spreads the
+problems over the devices, leaves out those that diverge, and averages the rest.
+"""
+
+import abc
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import jax.random as jr
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, PyTree, UInt32
+
+from lopt._internal.checks import check_count, check_positive
+from lopt._internal.trees import all_finite, as_threefry
+from lopt.estimators.bound_unroll import (
+    BoundUnroll,
+    TrainableMask,
+    partition_meta,
+    ravel_weights,
+    trainable_mask,
+)
+from lopt.estimators.estimate import Estimate, Trace
+from lopt.parallel.problems import map_problems
+from lopt.unrolls.purity import HOST_DATA_ADVICE
+from lopt.unrolls.unroll import AbstractUnroll
+
+Remat = bool | Callable[[Callable[..., Any]], Callable[..., Any]]
+
+
+def rematerialise(step: Callable[..., Any], remat: Remat) -> Callable[..., Any]:
+    """Wraps the body of a scan as `remat` says."""
+    if callable(remat):
+        return remat(step)
+    return jax.checkpoint(step, prevent_cse=False) if remat else step  # pyright: ignore[reportPrivateImportUsage]
+
+
+def check_remat(remat: object) -> None:
+    """Refuses a senseless `remat`."""
+    if not (isinstance(remat, bool) or callable(remat)):
+        raise ValueError(
+            f"`remat` must be a flag, or a wrapper like jax.checkpoint, got {remat!r}."
+        )
+
+
+def check_noise(sigma: float, divergence_loss: float | None) -> None:
+    """Refuses senseless settings of the ES family."""
+    check_positive("sigma", sigma)
+    if divergence_loss is not None and not math.isfinite(divergence_loss):
+        raise ValueError(f"`divergence_loss` must be finite or None, got {divergence_loss!r}.")
+
+
+class AbstractEstimator(eqx.Module):
+    """Estimates the gradient of a mean loss per step in `meta`, which is any pytree.
+
+    Both methods are pure. A state is a pytree of plain arrays, with keys kept as key data. To write
+    an estimator, start from `AbstractWindowEstimator` or `AbstractEpisodeEstimator`, which do most
+    of the work. Subclass this one to wrap another estimator, or if there is no unroll.
+    """
+
+    @abc.abstractmethod
+    def init(self, meta: PyTree, key: PRNGKeyArray, trainable: PyTree = None) -> PyTree:
+        """Makes the state that precedes the first estimate.
+
+        **Arguments:**
+
+        - `meta`: What is being learned.
+        - `key`: Seeds the state.
+        - `trainable`: An Equinox filter spec for the leaves of `meta` that get a gradient. With
+            `None`, all its floating-point arrays do.
+
+        **Returns:**
+
+        The state.
+        """
+
+    @abc.abstractmethod
+    def estimate(
+        self, meta: PyTree, state: PyTree, outer_step: Int[ArrayLike, ""], key: PRNGKeyArray
+    ) -> tuple[Estimate, PyTree]:
+        """Advances every problem.
+
+        **Arguments:**
+
+        - `meta`: The point at which to estimate the gradient.
+        - `state`: What `init` or the last call returned.
+        - `outer_step`: The number of outer steps taken, which a curriculum of lengths follows.
+        - `key`: The randomness of this call.
+
+        **Returns:**
+
+        An `Estimate`, and the next state.
+        """
+
+
+class ProblemOutcome(NamedTuple):
+    """One problem's loss, divergence and metrics, over a window or an episode.
+
+    **Attributes:**
+
+    - `loss`: Each particle's mean loss per step, or its meta-loss.
+    - `usable`: Whether the problem counts in the estimate. It also does not if its gradient or its
+        loss is not finite.
+    - `diverged`: Whether any loss was not finite. With a `divergence_loss` it is still usable.
+    - `episodes_ended`: How many episodes reached their last step.
+    - `scalars`: The means of what the unroll reported.
+    - `trace`: The loss of every step.
+    - `steps_before_divergence`: For a whole episode, how many steps had finite losses.
+    """
+
+    loss: Float[Array, " particles"]
+    usable: Bool[Array, ""]
+    diverged: Bool[Array, ""]
+    episodes_ended: Int[Array, ""]
+    scalars: dict[str, Float[Array, ""]]
+    trace: Trace | None
+    steps_before_divergence: Int[Array, ""] | None = None
+
+
+class ProblemsState(eqx.Module):
+    """The state of an `AbstractProblemEstimator`. The arrays of `problems` have a row for each."""
+
+    problems: PyTree
+    seed: UInt32[Array, ""]
+    mask: TrainableMask = eqx.field(static=True)
+
+
+class AbstractProblemEstimator(AbstractEstimator):
+    """Averages an estimate, which a subclass writes for one problem, over `num_tasks` of them.
+
+    It spreads the problems over the devices, gives each a key that does not depend on its device,
+    leaves out those that diverge, and confines the gradient to the leaves that `trainable` selects.
+
+    A subclass has the fields `unroll` and `num_tasks`. It may have a flag `trace`, which keeps
+    every step's loss in `Estimate.trace`, and a `divergence_loss`, as `PES` has.
+    """
+
+    unroll: eqx.AbstractVar[AbstractUnroll]
+    num_tasks: eqx.AbstractVar[int]
+
+    def __check_init__(self) -> None:
+        check_count("num_tasks", self.num_tasks)
+        if not isinstance(self.unroll, AbstractUnroll):
+            raise ValueError(
+                f"`unroll` must be an AbstractUnroll, got a {type(self.unroll).__name__}. "
+                "To train on a task, pass `lopt.InnerTraining(task, schedule)`."
+            )
+
+    @abc.abstractmethod
+    def init_problem(self, bound: BoundUnroll) -> PyTree:
+        """Makes what one problem keeps between calls.
+
+        **Arguments:**
+
+        - `bound`: The unroll, with the trainable weights as one vector.
+
+        **Returns:**
+
+        A pytree of plain arrays, or `None`. Every problem starts from a copy of it.
+        """
+
+    @abc.abstractmethod
+    def estimate_problem(
+        self, bound: BoundUnroll, state: PyTree, key: PRNGKeyArray
+    ) -> tuple[Float[Array, " size"], ProblemOutcome, PyTree]:
+        """Advances one problem.
+
+        **Arguments:**
+
+        - `bound`: The unroll, with the trainable weights as one vector.
+        - `state`: What `init_problem` or the last call returned for this problem.
+        - `key`: This problem's own randomness, for this call.
+
+        **Returns:**
+
+        The gradient in `bound.weights`, the `ProblemOutcome` of the steps taken, and the next
+        state.
+        """
+
+    def init(self, meta: PyTree, key: PRNGKeyArray, trainable: PyTree = None) -> ProblemsState:
+        return _init(self, meta, key, trainable_mask(meta, trainable))
+
+    def estimate(
+        self, meta: PyTree, state: ProblemsState, outer_step: Int[ArrayLike, ""], key: PRNGKeyArray
+    ) -> tuple[Estimate, ProblemsState]:
+        try:
+            return _estimate(self, meta, state, jnp.asarray(outer_step, jnp.int32), key)
+        except NotImplementedError as error:
+            if "IO effect" not in str(error):
+                raise
+            raise ValueError(
+                f"A task or an unroll cannot use `io_callback` here. {HOST_DATA_ADVICE}"
+            ) from error
+
+
+@eqx.filter_jit
+def _init(
+    estimator: AbstractProblemEstimator, meta: PyTree, key: PRNGKeyArray, mask: TrainableMask
+) -> ProblemsState:
+    bound = BoundUnroll(estimator.unroll, meta, mask, jnp.zeros((), jnp.int32), check=True)
+    one = estimator.init_problem(bound)
+    problems = jax.tree.map(lambda x: jnp.broadcast_to(x, (estimator.num_tasks, *x.shape)), one)
+    return ProblemsState(problems, jr.bits(key, (), jnp.uint32), mask)
+
+
+@eqx.filter_jit
+def _estimate(
+    estimator: AbstractProblemEstimator,
+    meta: PyTree,
+    state: ProblemsState,
+    outer_step: Int[Array, ""],
+    key: PRNGKeyArray,
+) -> tuple[Estimate, ProblemsState]:
+    def prepare(shared: PyTree) -> PyTree:
+        estimator, meta, outer_step = shared
+        bound = BoundUnroll(estimator.unroll, meta, state.mask, outer_step)
+
+        def run(problem: PyTree) -> PyTree:
+            grad, outcome, problem_state = estimator.estimate_problem(bound, *problem)
+            trace = outcome.trace if getattr(estimator, "trace", False) else None
+            return _summands(grad, outcome), (problem_state, trace)
+
+        return run
+
+    # A problem's key depends on its index among all problems, and not on the device it is on.
+    key = jr.fold_in(as_threefry(key), state.seed + outer_step.astype(jnp.uint32))
+    keys = jr.split(key, estimator.num_tasks)
+    (means, counts), (problems, trace) = map_problems(
+        prepare,
+        (estimator, meta, outer_step),
+        (state.problems, keys),
+        vectorise=bool(jax.tree.leaves(state.problems)),
+    )
+    weight = means["grad"][1]
+    grad = means.pop("grad")[0] / jnp.maximum(weight, 1)
+    metrics = {name: total / count for name, (total, count) in means.items()}
+    metrics |= {name: count.astype(jnp.int32) for name, count in counts.items()}
+    unravel = ravel_weights(partition_meta(meta, state.mask)[0])[1]
+    estimate = Estimate(unravel(grad), metrics.pop("loss"), weight, metrics, trace)
+    return estimate, ProblemsState(problems, state.seed, state.mask)
+
+
+def _summands(grad: Array, outcome: ProblemOutcome) -> tuple[dict[str, PyTree], dict[str, Array]]:
+    """One problem's terms of the means, each with its weight, and of the counts."""
+    counts = {"diverged": outcome.diverged, "episodes_ended": outcome.episodes_ended}
+    means = {"grad": grad, "loss": jnp.mean(outcome.loss)}
+    if len(outcome.loss) == 2:
+        means["loss_difference"] = jnp.abs(outcome.loss[0] - outcome.loss[1])
+    if taken := set(outcome.scalars) & {*counts, *means, "weight", "grad_norm", "best_loss"}:
+        raise ValueError(f"An unroll cannot report {min(taken)!r}: lopt reports that itself.")
+    usable = outcome.usable & all_finite((grad, outcome.loss))
+    counts["diverged"] |= ~usable
+
+    def weigh(value: Array) -> tuple[Array, Array]:
+        counted = usable & all_finite(value)
+        return jnp.where(counted, value, 0), counted.astype(grad.dtype)
+
+    return (
+        {name: weigh(value) for name, value in (means | outcome.scalars).items()},
+        {name: count.astype(grad.dtype) for name, count in counts.items()},
+    )

@@ -1,0 +1,1 @@
+"""Measures finished optimizers: on several seeds, against tuned baselines, or for validation."""

@@ -1,0 +1,284 @@
+"""Compares optimizers with baselines that were tuned on other seeds."""
+
+import itertools
+import math
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from time import perf_counter
+from typing import Any, Literal, final
+
+import equinox as eqx
+import jax.random as jr
+import numpy as np
+from jaxtyping import PRNGKeyArray
+from rich.console import Console
+from rich.text import Text
+
+from lopt._internal.checks import UserError, check_choice, check_count, check_positive
+from lopt.evaluation.baselines import BASELINES, Baseline
+from lopt.evaluation.seeds import Curves, MultiSeedRunner
+from lopt.evaluation.summaries import OptimizerRuns, summarise_task, thin_curves
+from lopt.evaluation.tuning import SettingSweep
+from lopt.optimizers.optax_bridge import AnyOptimizer, FromOptax, as_optimizer
+from lopt.reports.results import Comparison, TaskResults, TuningResult
+from lopt.reports.table import printable
+from lopt.tasks.task import AbstractTaskFamily
+from lopt.unrolls import descent
+
+Tasks = AbstractTaskFamily | Sequence[AbstractTaskFamily] | Mapping[str, AbstractTaskFamily]
+
+
+def name_tasks(tasks: Tasks) -> dict[str, AbstractTaskFamily]:
+    """Keeps the names of a mapping. Other tasks are named by class, and numbered if they clash."""
+    if not isinstance(tasks, Mapping):
+        listed = tasks if isinstance(tasks, Sequence) else [tasks]
+        kinds = [type(task).__name__ for task in listed]
+        counts, seen, tasks = Counter(kinds), Counter[str](), {}
+        for kind, task in zip(kinds, listed, strict=True):
+            seen[kind] += 1
+            tasks[kind if counts[kind] == 1 else f"{kind} {seen[kind]}"] = task
+    if not tasks or not all(isinstance(task, AbstractTaskFamily) for task in tasks.values()):
+        kinds = [type(task).__name__ for task in tasks.values()]
+        raise ValueError(f"`tasks` must be one or more tasks or task families, got {kinds}.")
+    return dict(tasks)
+
+
+def has_split(tasks: AbstractTaskFamily, split: str) -> bool:
+    """Whether a batch can be drawn from `split`, which a user's data may have left empty."""
+    try:
+        eqx.filter_eval_shape(lambda tasks: tasks.sample(jr.key(0)).batch(jr.key(0), split), tasks)
+    except (ValueError, KeyError):
+        return False
+    return True
+
+
+def has_predict(tasks: AbstractTaskFamily) -> bool:
+    """Whether the family's tasks define `predict`."""
+    return eqx.filter_eval_shape(lambda tasks: tasks.sample(jr.key(0)).has_predict(), tasks)
+
+
+ShowStage = Callable[[str], object]
+
+# Set these seeds apart from each other, and from those of meta-training and of validation.
+_TUNING, _REPORTING = 0x74756E65, 0x72657074
+
+
+def compare(
+    optimizers: AnyOptimizer | Mapping[str, AnyOptimizer],
+    tasks: Tasks,
+    *,
+    num_steps: int,
+    num_seeds: int = 8,
+    baselines: Sequence[str] = ("sgd", "adam", "adamw", "muon"),
+    measure: Literal["mean", "final"] = "mean",
+    rates: Sequence[float | int] | None = None,
+    refine: int = 2,
+    reference: str | None = None,
+    seed: int = 0,
+    progress: bool = True,
+) -> Comparison:
+    """Compares optimizers with tuned baselines, as `lopt evaluate` does.
+
+    Each baseline's rate is tuned for each task. All the optimizers then train the same tasks, from
+    the same models and on the same batches, with seeds that the tuning has not seen.
+
+    ```python
+    comparison = lopt.compare({"mine": result.meta}, {"digits": task}, num_steps=100)
+    print(comparison)
+    comparison.save("report.html")
+    ```
+
+    **Arguments:**
+
+    - `optimizers`: A learned optimizer or one of optax's, or several by name. They are not tuned.
+    - `tasks`: A task or a family, a list of them, or a dictionary that names them.
+    - `num_steps`, `num_seeds`: The length and the number of the runs, in tuning too.
+    - `baselines`: Any of `"sgd"`, `"adam"`, `"adamw"`, `"muon"` and `"kfac"`.
+    - `measure`: What the rates are tuned for: the training loss over the whole run (`"mean"`), or
+        over its last tenth (`"final"`).
+    - `rates`: One grid for all the baselines, in place of their own.
+    - `refine`: How many rounds of closer search follow the grid, as for `tune`.
+    - `reference`: The baseline whose final loss is the target. By default, the lowest.
+    - `seed`: Chooses the seeds.
+    - `progress`: Whether to say, on standard error, what is being run.
+
+    **Returns:**
+
+    A `Comparison`. Nothing is written until its `save` is called.
+    """
+    if not isinstance(optimizers, Mapping):
+        is_ours = not isinstance(as_optimizer(optimizers), FromOptax)
+        optimizers = {type(optimizers).__name__ if is_ours else "optax": optimizers}
+    evaluation = Evaluation(
+        name_tasks(tasks),
+        num_steps,
+        num_seeds,
+        baselines,
+        measure=measure,
+        rates=rates,
+        refine=refine,
+        reference=reference,
+        seed=seed,
+    )
+    with showing_stages() if progress else nullcontext() as show:
+        return evaluation.compare(optimizers, show)
+
+
+@contextmanager
+def showing_stages() -> Iterator[ShowStage]:
+    """Shows what a comparison is running: on one line of a terminal, or else a line for each."""
+    console = Console(stderr=True, force_jupyter=False)
+    if console.is_terminal:
+        with console.status("") as status:
+            yield lambda text: status.update(Text(printable(text)))
+    else:
+        yield lambda text: print(printable(text), file=sys.stderr)
+
+
+@final
+class Evaluation:
+    """The checked settings of a comparison, as `compare` or `[evaluation]` gives them."""
+
+    def __init__(
+        self,
+        tasks: Sequence[AbstractTaskFamily] | Mapping[str, AbstractTaskFamily],
+        num_steps: int,
+        num_seeds: int = 8,
+        baselines: Sequence[str] = ("adam",),
+        *,
+        measure: Literal["mean", "final"] = "mean",
+        rates: Sequence[float | int] | None = None,
+        refine: int = 2,
+        reference: str | None = None,
+        seed: int = 0,
+    ):
+        check_count("num_steps", num_steps)
+        check_count("num_seeds", num_seeds)
+        check_count("refine", refine, 0)
+        check_count("seed", seed, 0)
+        check_choice("measure", measure, ["mean", "final"])
+        self.baselines = tuple(
+            dict.fromkeys([baselines] if isinstance(baselines, str) else baselines)
+        )
+        for name in self.baselines:
+            check_choice("baselines", name, BASELINES)
+        if reference is not None:
+            check_choice("reference", reference, self.baselines)
+        if rates is not None and len(rates) == 0:
+            raise ValueError("`rates` is empty. Leave it out for each baseline's own grid.")
+        for rate in rates or ():
+            check_positive("rates", rate)
+        self.rates = rates and tuple(sorted({float(rate) for rate in rates}))
+        self.tasks, self.num_steps, self.num_seeds = name_tasks(tasks), num_steps, num_seeds
+        self.measure, self.refine, self.reference, self.seed = measure, refine, reference, seed
+
+    def compare(
+        self,
+        optimizers: Mapping[str, AnyOptimizer],
+        progress: ShowStage | None = None,
+        devices: Sequence[Any] | None = None,
+    ) -> Comparison:
+        """Runs `optimizers` as they are and the baselines tuned, telling `progress` of each."""
+        if not optimizers and not self.baselines:
+            raise UserError("There is nothing to compare: no optimizers and no baselines.")
+        taken = {BASELINES[name].label for name in self.baselines}
+        optimizers = {f"{n} (given)" if n in taken else n: o for n, o in optimizers.items()}
+        # A task that an optimizer cannot even start on should not wait for hours on the others.
+        for (name, optimizer), task in itertools.product(optimizers.items(), self.tasks):
+            with _naming_optimizer_and_task(name, task):
+                descent.check_start(as_optimizer(optimizer), self.tasks[task], self.num_steps)
+        progress = progress or (lambda _: None)
+        tasks = [self._on_task(task, optimizers, progress, devices) for task in self.tasks]
+        steps = thin_curves(np.arange(self.num_steps, dtype=float)[None])[0]
+        return Comparison(self.num_steps, self.num_seeds, self.seed, self.measure, steps, tasks)
+
+    def _on_task(
+        self,
+        task: str,
+        optimizers: Mapping[str, AnyOptimizer],
+        progress: ShowStage,
+        devices: Sequence[Any] | None,
+    ) -> TaskResults:
+        splits = ["test"] if has_split(self.tasks[task], "test") else []
+        seeds = MultiSeedRunner(
+            self.tasks[task], self.num_steps, self.num_seeds, None, splits, devices
+        )
+        trials, warnings = [], []
+        for name, optimizer in optimizers.items():
+            progress(f"{task}: running {name}")
+            with _naming_optimizer_and_task(name, task):
+                trials.append(self._trial(name, None, partial(seeds.run, optimizer), seeds))
+        for baseline in (BASELINES[name] for name in self.baselines):
+            if baseline.needs_predict and not has_predict(seeds.tasks):
+                warnings.append(f"{baseline.label} is left out: this task has no `predict`.")
+                continue
+            progress(f"{task}: tuning {baseline.label}")
+            sweep = SettingSweep(seeds, eqx.Partial(baseline.make, self.num_steps))
+            with _naming_optimizer_and_task(baseline.label, task):
+                tuning = self._tune(baseline, sweep)
+            warnings += _tuning_warnings(baseline.label, tuning)
+            run = partial(sweep.run, tuning.rate)
+            trials.append(self._trial(baseline.label, tuning, run, seeds))
+        reference = None if self.reference is None else BASELINES[self.reference].label
+        return summarise_task(task, trials, warnings, reference)
+
+    def _tune(self, baseline: Baseline, sweep: SettingSweep) -> TuningResult:
+        grid = self.rates or baseline.rates
+        tuned = sweep.tune(grid, self._key(_TUNING), self.measure, self.refine)
+        scores = [score if math.isfinite(score) else math.nan for score in tuned.scores]
+        return TuningResult(baseline.description, tuned.best, list(tuned.grid), scores)
+
+    def _trial(
+        self,
+        name: str,
+        tuning: TuningResult | None,
+        run: Callable[..., Curves],
+        seeds: MultiSeedRunner,
+    ) -> OptimizerRuns:
+        key = self._key(_REPORTING)
+        curves = run(key)
+        loss = np.asarray(curves.loss, np.float64)
+        test = {n: np.asarray(x, np.float64) for n, x in curves.final.get("test", {}).items()}
+        steps_per_device = math.ceil(self.num_seeds / seeds.mesh.size) * self.num_steps
+        seconds = _time(lambda: run(key, score=False)) / steps_per_device
+        return OptimizerRuns(name, tuning, loss, test, seconds)
+
+    def _key(self, purpose: int) -> PRNGKeyArray:
+        return jr.fold_in(jr.key(self.seed), purpose)
+
+
+@contextmanager
+def _naming_optimizer_and_task(optimizer: str, task: str) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise UserError(f"{optimizer} cannot train the task {task}: {error}") from error
+
+
+def _time(run: Callable[[], Curves]) -> float:
+    """The least of up to five runs of a compiled program; of just one, if it is long."""
+    times: list[float] = []
+    while len(times) < 5 and sum(times) < 0.5:
+        start = perf_counter()
+        run()
+        times.append(perf_counter() - start)
+    return min(times)
+
+
+def _tuning_warnings(label: str, tuning: TuningResult) -> list[str]:
+    if all(math.isnan(score) for score in tuning.scores):
+        return [
+            f"{label} diverged on some seed at every rate, so it is not tuned. Try lower rates."
+        ]
+    if len(tuning.rates) == 1:
+        return [f"{label} was given a single rate, so it is not tuned."]
+    if tuning.rate in (min(tuning.rates), max(tuning.rates)):
+        beyond = "lower" if tuning.rate == min(tuning.rates) else "higher"
+        return [
+            f"{label}'s best rate, {tuning.rate:.3g}, is at the edge of its grid. "
+            f"A {beyond} one may do better."
+        ]
+    return []

@@ -1,0 +1,183 @@
+"""Trains tasks with a finished optimizer.
+
+Trains one task from several seeds, as one compiled program.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, final
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import jax.random as jr
+import numpy as np
+from jax import lax
+from jax.sharding import Mesh
+from jaxtyping import Array, Float, Key, PRNGKeyArray, PyTree
+
+from lopt._internal.checks import check_choice, check_count
+from lopt._internal.trees import as_threefry
+from lopt.optimizers.optax_bridge import AnyOptimizer, as_optimizer
+from lopt.optimizers.optimizer import AbstractOptimizer
+from lopt.parallel.problems import make_mesh, map_problems, replicate, use_mesh
+from lopt.tasks.task import AbstractTask, AbstractTaskFamily
+from lopt.unrolls import descent
+from lopt.unrolls.purity import check_pure
+
+Record = Callable[[PyTree, PyTree, PyTree], PyTree]
+
+# How many batches a final model is scored on.
+_SCORING_BATCHES = 32
+
+
+@final
+class Curves(eqx.Module):
+    """What `evaluate` returns. Every array has the seeds on its leading axis.
+
+    **Attributes:**
+
+    - `loss`: The training loss before each update, not normalised.
+    - `params`: The floating-point arrays of the final models.
+    - `records`: What `record` returned, with the steps on the second axis.
+    - `final`: For each of `splits`, the final models' `"loss"` and metrics.
+    """
+
+    loss: Float[Array, "seeds steps"]
+    params: PyTree
+    records: PyTree
+    final: dict[str, dict[str, Float[Array, " seeds"]]]
+
+
+@final
+class MultiSeedRunner(eqx.Module):
+    """A task laid out on this process's devices, ready for any optimizer to train."""
+
+    tasks: AbstractTaskFamily
+    num_steps: int = eqx.field(static=True)
+    num_seeds: int = eqx.field(static=True)
+    record: Record | None
+    splits: tuple[str, ...] = eqx.field(static=True)
+    mesh: Mesh = eqx.field(static=True)
+
+    def __init__(
+        self,
+        task: AbstractTaskFamily,
+        num_steps: int,
+        num_seeds: int,
+        record: Record | None = None,
+        splits: Sequence[str] = (),
+        devices: Sequence[Any] | None = None,
+    ):
+        check_count("num_steps", num_steps)
+        check_count("num_seeds", num_seeds)
+        if not isinstance(task, AbstractTaskFamily):
+            raise ValueError(f"`task` must be a task or a task family, got {type(task).__name__}.")
+        self.splits = (splits,) if isinstance(splits, str) else tuple(splits)
+        for split in self.splits:
+            check_choice("splits", split, ["train", "valid", "test"])
+        self.mesh = make_mesh((devices or jax.local_devices())[:num_seeds])
+        self.tasks = replicate(task, self.mesh)
+        self.num_steps, self.num_seeds, self.record = num_steps, num_seeds, record
+
+    def run(self, optimizer: AnyOptimizer, key: PRNGKeyArray, *, score: bool = True) -> Curves:
+        """Trains from every seed. Without `score`, the same program leaves `final` as zeros."""
+        return self.run_made(as_optimizer, as_optimizer(optimizer), key, score=score)
+
+    def run_made(
+        self,
+        make: Callable[[Any], AnyOptimizer],
+        argument: PyTree,
+        key: PRNGKeyArray,
+        *,
+        score: bool = True,
+    ) -> Curves:
+        """Trains with `make(argument)`, called inside the program so that one serves all values."""
+        curves = self._run(make, *replicate((argument, key, np.asarray(score)), self.mesh))
+        # CPU devices deadlock once a few dozen programs that exchange data are queued.
+        return jax.block_until_ready(curves)
+
+    @eqx.filter_jit
+    def normalise(
+        self, loss: Float[Array, "seeds n"], key: PRNGKeyArray
+    ) -> Float[Array, "seeds n"]:
+        """Puts each row of `loss` through the `normalise` of the task that its seed drew."""
+
+        def one(loss: Array, key: PRNGKeyArray) -> Array:
+            return jax.vmap(self.tasks.sample(jr.split(key, 4)[0]).normalise)(loss)
+
+        return jax.vmap(one)(loss, self._seed_keys(key))
+
+    @eqx.filter_jit
+    def _run(self, make: Callable, argument: PyTree, key: PRNGKeyArray, score: Array) -> Curves:
+        def prepare(shared: PyTree) -> PyTree:
+            seeds, make, argument, score = shared
+            optimizer = as_optimizer(make(argument))
+            return lambda key: (None, seeds._train(optimizer, key, score))
+
+        with use_mesh(self.mesh):
+            shared, keys = (self, make, argument, score), self._seed_keys(key)
+            return Curves(*map_problems(prepare, shared, keys, vectorise=False)[1])
+
+    def _seed_keys(self, key: PRNGKeyArray) -> Key[Array, " seeds"]:
+        return jr.split(as_threefry(key), self.num_seeds)
+
+    def _train(self, optimizer: AbstractOptimizer, key: PRNGKeyArray, score: Array) -> PyTree:
+        task_key, start_key, step_key, score_key = jr.split(key, 4)
+        descent.check_start(optimizer, self.tasks, self.num_steps)
+        task = self.tasks.sample(task_key)
+        state = descent.start(optimizer, task, self.num_steps, start_key)
+        layout = descent.find_layout(optimizer, task, state)
+
+        def step(arrays: list[Array], key: PRNGKeyArray) -> PyTree:
+            before = layout.unpack(arrays)
+            after, loss, grads, _ = descent.step(optimizer, task, before, key)
+            params = before.partition()[0]
+            kept = self.record and self.record(params, grads, before.optimizer_state)
+            return layout.pack(after), (loss, eqx.filter(kept, eqx.is_array_like))
+
+        keys = jr.split(step_key, self.num_steps)
+        arrays, (losses, records) = lax.scan(step, layout.pack(state), keys)
+        state = layout.unpack(arrays)
+        for split in self.splits:
+            check_pure(type(task).__name__, partial(task.batch, score_key, split))
+        final = {split: _score(task, state, split, score_key, score) for split in self.splits}
+        return losses, eqx.filter(state.model, eqx.is_inexact_array), records, final
+
+
+def _score(
+    task: AbstractTask, state: descent.DescentState, split: str, key: PRNGKeyArray, wanted: Array
+) -> dict[str, Array]:
+    @jax.jit
+    def score() -> dict[str, Array]:
+        keys = jr.split(key, _SCORING_BATCHES)
+        loss, aux = lax.map(lambda key: descent.score(task, state, split, key), keys)
+        return {name: jnp.mean(x.astype(float)) for name, x in (aux | {"loss": loss}).items()}
+
+    return lax.cond(wanted, score, lambda: jax.tree.map(jnp.zeros_like, jax.eval_shape(score)))
+
+
+def evaluate(
+    optimizer: AnyOptimizer,
+    task: AbstractTaskFamily,
+    *,
+    num_steps: int,
+    num_seeds: int = 8,
+    key: PRNGKeyArray,
+    record: Record | None = None,
+    splits: Sequence[str] = (),
+) -> Curves:
+    """Trains a task from several seeds, spread over this process's devices.
+
+    One `key` gives every optimizer the same tasks, initial models and batches.
+
+    **Arguments:**
+
+    - `optimizer`: An `AbstractOptimizer`, or one of optax's.
+    - `task`: A task, or a family from which each seed draws one.
+    - `num_steps`, `num_seeds`: The length and the number of the runs.
+    - `record`: `record(params, grads, state)` is kept from every step. It is given the parameters
+        and the optimizer's state before the update, and the gradient at those parameters.
+    - `splits`: The splits to score the final models on: in inference mode, over 32 batches.
+    """
+    return MultiSeedRunner(task, num_steps, num_seeds, record, splits).run(optimizer, key)

@@ -1,0 +1,131 @@
+"""Sweeps a baseline's setting, so that a comparison with it is fair."""
+
+import math
+import warnings
+from collections.abc import Callable, Sequence
+from numbers import Real
+from typing import Any, Literal, final
+
+import equinox as eqx
+import jax
+import numpy as np
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from lopt._internal.checks import check_choice, check_count
+from lopt.evaluation.seeds import Curves, MultiSeedRunner
+from lopt.evaluation.summaries import final_loss, has_diverged
+from lopt.optimizers.optax_bridge import AnyOptimizer, as_optimizer
+from lopt.optimizers.optimizer import AbstractOptimizer
+from lopt.tasks.task import AbstractTaskFamily
+
+
+@final
+class Tuned(eqx.Module):
+    """What `tune` returns.
+
+    **Attributes:**
+
+    - `best`: The value with the lowest score.
+    - `optimizer`, `curves`: The optimizer made from it, and its runs.
+    - `grid`, `scores`: Every value tried and its score, which is infinite if any seed diverged.
+    - `at_edge`: Whether `best` is the least or the greatest of a grid of numbers.
+    """
+
+    best: Any
+    optimizer: AbstractOptimizer
+    curves: Curves
+    grid: tuple[Any, ...]
+    scores: tuple[float, ...]
+    at_edge: bool
+
+
+def tune(
+    make_optimizer: Callable[[Any], AnyOptimizer],
+    grid: Sequence[Any] | np.ndarray | Array,
+    task: AbstractTaskFamily,
+    *,
+    num_steps: int,
+    num_seeds: int = 8,
+    key: PRNGKeyArray,
+    measure: Literal["mean", "final"] = "mean",
+    refine: int = 0,
+) -> Tuned:
+    """Finds the value of `grid` for which `make_optimizer(value)` trains `task` best.
+
+    It warns if that is at the edge of the grid, where a wider grid may do better. Report the
+    winner's figures from another `key`: those it was chosen on flatter it.
+
+    **Arguments:**
+
+    - `make_optimizer`: For example `optax.adam`. If it can take a traced number, a grid of floats
+        is compiled only once.
+    - `measure`: The mean training loss over the whole run, or over its final tenth.
+    - `refine`: How many times to go on to try the geometric means of the best value and its two
+        neighbours. The grid must then be of positive numbers.
+    - `task`, `num_steps`, `num_seeds`, `key`: As for `evaluate`.
+    """
+    sweep = SettingSweep(MultiSeedRunner(task, num_steps, num_seeds), make_optimizer)
+    tuned = sweep.tune(grid, key, measure, refine)
+    if min(tuned.scores) == math.inf:
+        warnings.warn("With every value of `grid`, some seed diverged.", stacklevel=2)
+    elif tuned.at_edge and len(tuned.grid) > 1:
+        warnings.warn(f"The best value, {tuned.best:g}, is at the edge of `grid`.", stacklevel=2)
+    return tuned
+
+
+class SettingSweep:
+    """Runs `make(value)` for many values, in one compiled program if `make` allows it."""
+
+    def __init__(self, seeds: MultiSeedRunner, make: Callable[[Any], AnyOptimizer]):
+        self._seeds, self._make, self._traceable = seeds, make, True
+
+    def run(self, value: Any, key: PRNGKeyArray, *, score: bool = True) -> Curves:
+        """As `MultiSeedRunner.run`, with the optimizer that `value` makes."""
+        if self._traceable and isinstance(value, float):
+            try:
+                return self._seeds.run_made(self._make, jax.device_put(value), key, score=score)
+            except (TypeError, ValueError):
+                # Either it needs a Python number, or the same error is about to come up again.
+                self._traceable = False
+        return self._seeds.run(self._make(value), key, score=score)
+
+    def tune(
+        self, grid: Sequence[Any] | np.ndarray | Array, key: PRNGKeyArray, measure: str, refine: int
+    ) -> Tuned:
+        """As `tune`, without its warnings."""
+        check_choice("measure", measure, ["mean", "final"])
+        check_count("refine", refine, 0)
+        values = list(grid if isinstance(grid, Sequence) else grid.tolist())
+        numeric = all(isinstance(value, Real) for value in values)
+        if not values:
+            raise ValueError("`grid` is empty.")
+        if refine and not (numeric and min(values) > 0):
+            raise ValueError(f"`refine` needs a `grid` of positive numbers, got {values}.")
+
+        scores, best, best_curves = [], None, None
+        for remaining in range(refine, -1, -1):
+            for value in values[len(scores) :]:
+                curves = self.run(value, key, score=False)
+                scores.append(_score(np.asarray(curves.loss, np.float64), measure))
+                if np.argmin(scores) == len(scores) - 1:
+                    best, best_curves = value, curves
+            if remaining:
+                values += _between(best, values)
+        assert best_curves is not None
+        if refine:
+            values, scores = zip(*sorted(zip(values, scores, strict=True)), strict=True)
+        at_edge = numeric and best in (min(values), max(values))
+        optimizer = as_optimizer(self._make(best))
+        return Tuned(best, optimizer, best_curves, tuple(values), tuple(scores), at_edge)
+
+
+def _score(loss: Float[np.ndarray, "seeds steps"], measure: str) -> float:
+    if has_diverged(loss).any():
+        return math.inf
+    return float((final_loss(loss) if measure == "final" else loss).mean())
+
+
+def _between(best: Any, values: Sequence[Any]) -> list[float]:
+    below = max((value for value in values if value < best), default=None)
+    above = min((value for value in values if value > best), default=None)
+    return [math.sqrt(best * neighbour) for neighbour in (below, above) if neighbour is not None]

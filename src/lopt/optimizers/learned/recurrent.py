@@ -1,0 +1,203 @@
+"""A recurrent network for each tensor, above an MLP for each parameter.
+
+A recurrent network for each parameter.
+"""
+
+from typing import Any, final
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import jax.random as jr
+from jax import lax
+from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
+
+from lopt import features
+from lopt._internal.checks import check_count
+from lopt.features.descriptors import LossHistory
+from lopt.optimizers.learned.controllers import append_to_rows, init_memories, join_rows, split_rows
+from lopt.optimizers.learned.mlp import make_head, make_mlp, scale_fields
+from lopt.optimizers.optimizer import (
+    AbstractOptimizer,
+    Scalar,
+    array_settings,
+    require,
+    require_num_steps,
+    setting,
+    static_setting,
+)
+
+
+@final
+class CoordinateRNN(AbstractOptimizer):
+    """One GRU, run on every parameter, reads (log(1 + |g|), sign g) and gives the update.
+
+    The update is `step_scale` times a linear read-out that starts at zero, so before meta-training
+    nothing moves. Each parameter keeps `width` numbers of state. See Andrychowicz et al. 2016,
+    "Learning to learn by gradient descent by gradient descent".
+
+    **Arguments:**
+
+    - `width`: The number of units.
+    - `step_scale`: The scale of the read-out.
+    - `key`: Draws the initial weights.
+    """
+
+    cell: eqx.nn.GRUCell
+    readout: Float[Array, " width"]
+    width: int = eqx.field(static=True)
+    step_scale: float | None = eqx.field(static=True)
+    array_settings: dict[str, Float[Array, ""]]
+
+    def __init__(self, width: int = 16, step_scale: Scalar = 1e-3, *, key: PRNGKeyArray):
+        check_count("width", width)
+        self.cell = eqx.nn.GRUCell(2, width, dtype=jnp.float32, key=key)
+        self.readout = jnp.zeros(width, jnp.float32)
+        self.width, self.step_scale = width, static_setting("step_scale", step_scale)
+        self.array_settings = array_settings(step_scale=step_scale)
+
+    def init(self, params: PyTree, **extra: Any) -> list[Array]:
+        return features.init_tensors(lambda p: jnp.zeros((self.width, p.size), p.dtype), params)
+
+    def update(
+        self, grads: PyTree, state: list[Array], params: PyTree, **extra: Any
+    ) -> tuple[PyTree, list[Array]]:
+        def rule(grad: Array, hidden: Array, param: Array) -> tuple[Array, Array]:
+            # Parameters go on the last axis, where the processor's vectors run.
+            inputs = jnp.stack([jnp.log1p(jnp.abs(grad)), jnp.sign(grad)]).reshape(2, -1)
+            hidden = jax.vmap(self.cell, in_axes=1, out_axes=1)(inputs, hidden)
+            return setting(self, "step_scale") * (self.readout @ hidden).reshape(grad.shape), hidden
+
+        return features.update_tensors(rule, grads, state, params)
+
+
+_MOMENTA = features.Momenta((0.5, 0.9, 0.99))
+_SECOND_MOMENT = features.Momenta((0.99,))
+_LOSSES = features.LossFeatures()
+_NUM_FEATURES = 10
+_NUM_STATISTICS = 11
+_NUM_PROGRESS_FEATURES = 8
+_SUMMARY_SIZE = 8
+_CONTEXT_SIZE = 8
+
+_Averages = tuple[Array, Array]
+
+
+class HierarchicalState(eqx.Module):
+    """How far the run has come, the losses so far, and each tensor's memory and averages."""
+
+    step: Int[Array, ""]
+    num_steps: Int[Array, ""]
+    losses: LossHistory
+    memories: Float[Array, "tensors 2 width"]
+    averages: list[_Averages]
+
+
+@final
+class HierarchicalOptimizer(AbstractOptimizer):
+    """One LSTM, run on every tensor, steers the MLP that computes that tensor's updates.
+
+    The LSTM reads the tensor's statistics, the loss features, the fraction of the run that has
+    passed, and a summary averaged over all tensors. It gives a log scale s, and a context that
+    joins the MLP's ten normalised features. The update is
+    -step_scale * o0 * exp(exp_scale * o1 + s). See Metz et al. 2020, "Tasks, stability,
+    architecture, and compute: training more effective learned optimizers, and using them to train
+    themselves".
+
+    `init` needs `num_steps`, and `update` needs `loss`.
+
+    **Arguments:**
+
+    - `width`, `depth`: The size and number of the MLP's hidden layers.
+    - `step_scale`, `exp_scale`: The scales of the MLP's two outputs.
+    - `lstm_width`: The number of the LSTM's units.
+    - `key`: Draws the initial weights.
+    """
+
+    mlp: eqx.nn.MLP
+    lstm: features.LSTM
+    summary: eqx.nn.Linear
+    width: int = eqx.field(static=True)
+    depth: int = eqx.field(static=True)
+    step_scale: float | None = eqx.field(static=True)
+    exp_scale: float | None = eqx.field(static=True)
+    array_settings: dict[str, Float[Array, ""]]
+    lstm_width: int = eqx.field(static=True)
+
+    def __init__(
+        self,
+        width: int = 16,
+        depth: int = 2,
+        step_scale: Scalar = 1e-3,
+        exp_scale: Scalar = 1e-3,
+        *,
+        lstm_width: int = 32,
+        key: PRNGKeyArray,
+    ):
+        check_count("lstm_width", lstm_width)
+        mlp_key, lstm_key, summary_key = jr.split(key, 3)
+        in_size = _NUM_STATISTICS + _LOSSES.size + _NUM_PROGRESS_FEATURES + _SUMMARY_SIZE
+        self.mlp = make_mlp(_NUM_FEATURES + _CONTEXT_SIZE, width, depth, mlp_key)
+        self.lstm = features.LSTM(in_size, 1 + _CONTEXT_SIZE, lstm_width, key=lstm_key)
+        self.summary = eqx.nn.Linear(
+            _NUM_STATISTICS + lstm_width, _SUMMARY_SIZE, dtype=jnp.float32, key=summary_key
+        )
+        self.width, self.depth, self.lstm_width = width, depth, lstm_width
+        self.step_scale, self.exp_scale, self.array_settings = scale_fields(step_scale, exp_scale)
+
+    def init(self, params: PyTree, **extra: Any) -> HierarchicalState:
+        return HierarchicalState(
+            jnp.zeros((), jnp.int32),
+            require_num_steps(self, extra),
+            _LOSSES.init(),
+            init_memories(self.lstm, params),
+            features.map_stacks(
+                lambda p: (_MOMENTA.init(p), _SECOND_MOMENT.init(p)), features.stack(params, params)
+            ),
+        )
+
+    def update(
+        self, grads: PyTree, state: HierarchicalState, params: PyTree, **extra: Any
+    ) -> tuple[PyTree, HierarchicalState]:
+        curve, losses = _LOSSES.update(state.losses, require(self, extra, "loss"))
+        grad_stacks, param_stacks = features.stack(grads, params), features.stack(params, params)
+        averages = features.map_stacks(_average, grad_stacks, state.averages)
+        tensors = grad_stacks, averages, param_stacks
+
+        rows = join_rows(features.map_stacks(_describe, *tensors), _NUM_STATISTICS)
+        progress = features.progress_features(state.step, state.num_steps)
+        inputs = append_to_rows(rows, curve, progress, self._pool(rows, state.memories))
+        orders, memories = jax.vmap(self.lstm.update)(state.memories, inputs)
+
+        stacks = features.map_stacks(self._update_tensor, *tensors, split_rows(orders, grad_stacks))
+        state = HierarchicalState(state.step + 1, state.num_steps, losses, memories, averages)
+        return features.unstack(stacks, grads, params), state
+
+    def _pool(self, rows: Array, memories: Array) -> Array:
+        summaries = jax.vmap(self.summary)(jnp.concatenate([rows, memories[:, 0]], axis=1))
+        return jnp.sum(jnp.tanh(summaries), axis=0) / max(1, len(rows))
+
+    def _update_tensor(self, grad: Array, averages: _Averages, param: Array, order: Array) -> Array:
+        head, scale = make_head(self), jnp.exp(order[0])
+        return features.per_parameter(
+            self.mlp,
+            _hierarchical_features,
+            [grad, param, *averages],
+            context=order[1:],
+            head=lambda outputs: scale * head(outputs),
+        )
+
+
+def _average(grad: Array, averages: _Averages) -> _Averages:
+    return _MOMENTA.update(averages[0], grad), _SECOND_MOMENT.update(averages[1], jnp.square(grad))
+
+
+def _describe(grad: Array, averages: _Averages, param: Array) -> Array:
+    return features.tensor_statistics(grad, [param, *jnp.unstack(averages[0])])
+
+
+def _hierarchical_features(
+    grad: Array, param: Array, momenta: Array, second_moment: Array
+) -> list[Array]:
+    inverse_rms = lax.rsqrt(second_moment + 1e-12)
+    return [grad, param, momenta, grad[None] * inverse_rms, momenta * inverse_rms, inverse_rms]

@@ -1,0 +1,217 @@
+"""Adam, with meta-learned hyperparameters.
+
+SGD and momentum, with meta-learned hyperparameters.
+"""
+
+from typing import Any, final
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PyTree
+
+from lopt import features
+from lopt.optimizers.optimizer import AbstractOptimizer, as_log, as_logit
+
+
+@final
+class LearnableSGD(AbstractOptimizer):
+    """The update is -rate * g - weight_decay * p.
+
+    **Arguments:**
+
+    - `rate`: The initial learning rate.
+    - `weight_decay`: Its initial value, which is not multiplied by the rate. `None` leaves it out.
+    """
+
+    log_rate: Float[Array, ""]
+    log_weight_decay: Float[Array, ""] | None
+
+    def __init__(
+        self,
+        rate: float | Float[Array, ""] = 0.01,
+        weight_decay: float | Float[Array, ""] | None = None,
+    ):
+        self.log_rate = as_log("rate", rate)
+        self.log_weight_decay = (
+            None if weight_decay is None else as_log("weight_decay", weight_decay)
+        )
+
+    @property
+    def rate(self) -> Float[Array, "*batch"]:
+        """The learning rate."""
+        return jnp.exp(self.log_rate)
+
+    @property
+    def weight_decay(self) -> Float[Array, "*batch"] | None:
+        """The weight decay, if there is one."""
+        return None if self.log_weight_decay is None else jnp.exp(self.log_weight_decay)
+
+    def init(self, params: PyTree, **extra: Any) -> None:
+        return None
+
+    def update(
+        self, grads: PyTree, state: None, params: PyTree, **extra: Any
+    ) -> tuple[PyTree, None]:
+        return sgd_updates(grads, params, self.rate, self.weight_decay), None
+
+
+@final
+class LearnableMomentum(AbstractOptimizer):
+    """Heavy-ball momentum, as in `optax.sgd`: m <- momentum * m + g, and the update is -rate * m.
+
+    **Arguments:**
+
+    - `rate`: The initial learning rate.
+    - `momentum`: The initial decay, between 0 and 1.
+    """
+
+    log_rate: Float[Array, ""]
+    logit_momentum: Float[Array, ""]
+
+    def __init__(
+        self, rate: float | Float[Array, ""] = 0.01, momentum: float | Float[Array, ""] = 0.9
+    ):
+        self.log_rate = as_log("rate", rate)
+        self.logit_momentum = as_logit("momentum", momentum)
+
+    @property
+    def rate(self) -> Float[Array, "*batch"]:
+        """The learning rate."""
+        return jnp.exp(self.log_rate)
+
+    @property
+    def momentum(self) -> Float[Array, "*batch"]:
+        """The velocity's decay."""
+        return jax.nn.sigmoid(self.logit_momentum)
+
+    def init(self, params: PyTree, **extra: Any) -> list[Array]:
+        return features.init_tensors(jnp.zeros_like, params)
+
+    def update(
+        self, grads: PyTree, state: list[Array], params: PyTree, **extra: Any
+    ) -> tuple[PyTree, list[Array]]:
+        rate, momentum = self.rate, self.momentum
+
+        def rule(grad: Array, velocity: Array, param: Array) -> tuple[Array, Array]:
+            velocity = momentum * velocity + grad
+            return -rate * velocity, velocity
+
+        return features.update_tensors(rule, grads, state, params)
+
+
+def sgd_updates(
+    grads: PyTree, params: PyTree, rate: Array, weight_decay: Array | None = None
+) -> PyTree:
+    """-rate * g - weight_decay * p for every tensor."""
+    stacks = [-rate * grad for grad in features.stack(grads, params)]
+    if weight_decay is not None:
+        pairs = zip(stacks, features.stack(params, params), strict=True)
+        stacks = [update - weight_decay * param for update, param in pairs]
+    return features.unstack(stacks, grads, params)
+
+
+class AdamMoments(eqx.Module):
+    """One tensor's averages of g and g^2, both debiased.
+
+    `masses` are the same two averages of the constant 1. They take the place of Adam's 1 - b^t,
+    which holds only while the decays stay fixed.
+    """
+
+    first: Array
+    second: Array
+    masses: Array
+
+    def root(self) -> Array:
+        """The root of the second moment, with a finite derivative at zero."""
+        return jnp.sqrt(self.second + 1e-30)
+
+
+@final
+class LearnableAdam(AbstractOptimizer):
+    """Adam, as in `optax.adam`. See Kingma and Ba 2015.
+
+    **Arguments:**
+
+    - `rate`: The initial learning rate.
+    - `b1`, `b2`: The initial decays of the first and second moments, between 0 and 1.
+    - `eps`: The initial value of what is added to the root of the second moment.
+    """
+
+    log_rate: Float[Array, ""]
+    logit_b1: Float[Array, ""]
+    logit_b2: Float[Array, ""]
+    log_eps: Float[Array, ""]
+
+    def __init__(
+        self,
+        rate: float | Float[Array, ""] = 1e-3,
+        b1: float | Float[Array, ""] = 0.9,
+        b2: float | Float[Array, ""] = 0.999,
+        eps: float | Float[Array, ""] = 1e-8,
+    ):
+        self.log_rate, self.log_eps = as_log("rate", rate), as_log("eps", eps)
+        self.logit_b1, self.logit_b2 = as_logit("b1", b1), as_logit("b2", b2)
+
+    @property
+    def rate(self) -> Float[Array, "*batch"]:
+        """The learning rate."""
+        return jnp.exp(self.log_rate)
+
+    @property
+    def b1(self) -> Float[Array, "*batch"]:
+        """The first moment's decay."""
+        return jax.nn.sigmoid(self.logit_b1)
+
+    @property
+    def b2(self) -> Float[Array, "*batch"]:
+        """The second moment's decay."""
+        return jax.nn.sigmoid(self.logit_b2)
+
+    @property
+    def eps(self) -> Float[Array, "*batch"]:
+        """What is added to the root of the second moment."""
+        return jnp.exp(self.log_eps)
+
+    def init(self, params: PyTree, **extra: Any) -> list[AdamMoments]:
+        return features.init_tensors(init_moments, params)
+
+    def update(
+        self, grads: PyTree, state: list[AdamMoments], params: PyTree, **extra: Any
+    ) -> tuple[PyTree, list[AdamMoments]]:
+        def rule(
+            grad: Array, both: tuple[AdamMoments, Array], _: Array
+        ) -> tuple[Array, AdamMoments]:
+            return adam_update(self, grad, *both)
+
+        stacks = features.stack(jax.tree.map(_size, grads), params)
+        # A lone tensor's state has no axis for its stack.
+        sizes = [stack if len(stack) > 1 else jnp.squeeze(stack, 0) for stack in stacks]
+        return features.update_tensors(rule, grads, list(zip(state, sizes, strict=True)), params)
+
+
+def _size(grad: Any) -> Any:
+    """What is squared for the second moment. As in optax, both parts of a complex one get |g|."""
+    is_complex = eqx.is_array_like(grad) and jnp.iscomplexobj(grad)
+    return jax.lax.complex(jnp.abs(grad), jnp.abs(grad)) if is_complex else grad
+
+
+def init_moments(param: Array) -> AdamMoments:
+    """The moments before any gradient."""
+    return AdamMoments(jnp.zeros_like(param), jnp.zeros_like(param), jnp.zeros(2, param.dtype))
+
+
+def adam_update(
+    adam: LearnableAdam, grad: Array, moments: AdamMoments, size: Array
+) -> tuple[Array, AdamMoments]:
+    """Adam's update of one tensor. The second moment averages the square of `size`."""
+    # 1 - b, without the cancellation that would cost a decay near 1 most of its digits.
+    weights = jax.nn.sigmoid(-jnp.stack([adam.logit_b1, adam.logit_b2]))
+    masses = moments.masses + weights * (1 - moments.masses)
+    shares = weights / masses
+    moments = AdamMoments(
+        moments.first + shares[0] * (grad - moments.first),
+        moments.second + shares[1] * (jnp.square(size) - moments.second),
+        masses,
+    )
+    return -adam.rate * moments.first / (moments.root() + adam.eps), moments

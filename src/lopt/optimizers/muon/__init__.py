@@ -1,1 +1,0 @@
-"""A learned controller over whitened, orthogonalised momentum."""

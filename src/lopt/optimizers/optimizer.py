@@ -1,0 +1,137 @@
+"""How a hyperparameter is stored when it is meta-learned.
+
+Positive values are stored as logarithms and decays as logits, so no meta-update can leave the range
+in which the rule makes sense.
+
+A fixed setting, such as `step_scale`, is a static field. `optax.inject_hyperparams` passes it as an
+array, which a static field cannot hold. The field is then `None`, and the optimizer's
+`array_settings` has the value.
+
+What every optimizer is.
+"""
+
+import abc
+from collections.abc import Mapping
+from typing import Any
+
+import jax.numpy as jnp
+from jax.core import Tracer
+from jaxtyping import Array, Float, Int, PyTree, Shaped
+
+from lopt._internal.checks import check_count, check_positive
+from lopt._internal.pickling import AbstractPicklable
+
+
+class AbstractOptimizer(AbstractPicklable):
+    """Turns gradients into updates.
+
+    A learned optimizer *is* its weights: its floating-point array leaves are the meta-parameters,
+    while Python numbers and static fields are settings.
+
+    `params` is any pytree of arrays and may have `None` leaves. The built-in optimizers also take
+    a whole Equinox model. Both methods must accept, and may ignore, any `**extra`.
+    """
+
+    @abc.abstractmethod
+    def init(self, params: PyTree, **extra: Any) -> PyTree:
+        """Makes the state that precedes the first update.
+
+        **Arguments:**
+
+        - `params`: The parameters to be trained.
+        - `**extra`: `num_steps`, the length of the run (`None` if it has no end); `key`; a `batch`;
+            and `predict(params, batch, key)` if the task defines it.
+        """
+
+    @abc.abstractmethod
+    def update(
+        self, grads: PyTree, state: PyTree, params: PyTree, **extra: Any
+    ) -> tuple[PyTree, PyTree]:
+        """Computes one update.
+
+        **Arguments:**
+
+        - `grads`: The gradient of the loss at `params`. For a complex parameter it is the conjugate
+            of what `jax.grad` gives, as in optax.
+        - `state`: What `init` or the last `update` returned.
+        - `params`: The current parameters.
+        - `**extra`: `loss`, its value at `params`; `loss_fn(params)`, the loss on the same batch;
+            `key`; the `batch`; and `predict(params, batch, key)` if the task defines it, with the
+            task's `l2` if it has one.
+
+        **Returns:**
+
+        The updates and the next state. Updates are added to the parameters, as in optax, and have
+        their shapes and dtypes.
+        """
+
+    def metrics(self, state: PyTree) -> dict[str, Shaped[Array, ""]]:
+        """Scalars to report after an update, read from its state. By default there are none."""
+        return {}
+
+
+def require(optimizer: AbstractOptimizer, extra: Mapping[str, Any], name: str) -> Any:
+    """Returns `extra[name]`, or raises an error that says how to supply it."""
+    if extra.get(name) is None:
+        raise ValueError(f"{type(optimizer).__name__} needs `{name}`. {_HINTS.get(name, '')}")
+    return extra[name]
+
+
+def require_num_steps(optimizer: AbstractOptimizer, extra: Mapping[str, Any]) -> Int[Array, ""]:
+    """The length of the run, which is traced during meta-training."""
+    num_steps = require(optimizer, extra, "num_steps")
+    if not isinstance(num_steps, Array):
+        check_count("num_steps", num_steps)
+    return jnp.array(num_steps, jnp.int32)
+
+
+_HINTS = {
+    "loss": "Pass `loss=` to `update`, or `value=` if it is wrapped by `to_optax`.",
+    "num_steps": "Pass `num_steps=` to `to_optax` or `init`, or meta-train on episodes that end.",
+    "predict": "Pass `predict=`, or define `predict` on the task.",
+    "batch": "Pass `batch=`.",
+    "key": "Pass `key=`.",
+}
+
+
+Scalar = float | int | Float[Array, ""]
+
+
+def as_log(name: str, value: float | Array) -> Float[Array, ""]:
+    """The logarithm of a positive argument."""
+    _check(name, value)
+    return jnp.log(jnp.asarray(value, jnp.float32))
+
+
+def as_logit(name: str, value: float | Array) -> Float[Array, ""]:
+    """The logit of an argument between 0 and 1."""
+    logarithm = as_log(name, value)
+    if not isinstance(value, Tracer) and value >= 1:
+        raise ValueError(f"`{name}` must be below 1, got {_as_number(value)!r}.")
+    return logarithm - jnp.log(jnp.asarray(1 - value, jnp.float32))
+
+
+def static_setting(name: str, value: Scalar, *, or_zero: bool = False) -> float | None:
+    """A positive setting's value for its static field: `None` if it was given as an array."""
+    _check(name, value, or_zero=or_zero)
+    return None if isinstance(value, Array) else float(value)
+
+
+def array_settings(**settings: Scalar) -> dict[str, Float[Array, ""]]:
+    """Those of the settings that were given as arrays."""
+    return {name: x.astype(jnp.float32) for name, x in settings.items() if isinstance(x, Array)}
+
+
+def setting(optimizer: Any, name: str) -> Scalar:
+    """The value of an optimizer's setting, however it was given."""
+    return optimizer.array_settings.get(name, getattr(optimizer, name))
+
+
+def _check(name: str, value: object, *, or_zero: bool = False) -> None:
+    # An array may come from a schedule, and a warm-up starts at zero.
+    if not isinstance(value, Tracer):
+        check_positive(name, _as_number(value), or_zero=or_zero or isinstance(value, Array))
+
+
+def _as_number(value: object) -> object:
+    return value.item() if isinstance(value, Array) and value.ndim == 0 else value

@@ -1,0 +1,148 @@
+"""Spreads independent problems over devices, and over one device's time.
+
+The mesh of devices, and where arrays lie on it.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.core import Tracer
+from jax.flatten_util import ravel_pytree
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jaxtyping import Array, Bool, PyTree
+
+from lopt.parallel import backend
+
+DEVICE_AXIS = "lopt_devices"
+
+
+def make_mesh(devices: Sequence[Any]) -> Mesh:
+    """A mesh with one axis, along which problems are spread."""
+    return Mesh(np.array(devices), (DEVICE_AXIS,))
+
+
+def use_mesh(mesh: Mesh) -> AbstractContextManager[Any]:
+    """Makes `map_problems` spread its work over `mesh`. Enter it inside a jitted function."""
+    return jax.sharding.use_abstract_mesh(mesh.abstract_mesh)
+
+
+def replicated(mesh: Mesh) -> NamedSharding:
+    """A whole copy on every device."""
+    return NamedSharding(mesh, PartitionSpec())
+
+
+def sharded_by_problem(mesh: Mesh, num_problems: int) -> NamedSharding:
+    """The leading axis cut among the devices, if they divide it; otherwise a copy on each."""
+    if mesh.size == 1 or num_problems % mesh.size:
+        return replicated(mesh)
+    return NamedSharding(mesh, PartitionSpec(DEVICE_AXIS))
+
+
+def place(array: Any, sharding: jax.sharding.Sharding) -> Array:
+    """Lays out an array that every process holds whole."""
+    if isinstance(array, Tracer):
+        return lax.with_sharding_constraint(array, sharding)
+    local = sharding.is_fully_addressable and getattr(array, "is_fully_addressable", True)
+    if local or getattr(array, "sharding", None) == sharding:
+        return jax.device_put(array, sharding)
+    # Across processes `device_put` compares the values, and so rejects NaN.
+    return jax.make_array_from_callback(array.shape, sharding, np.asarray(array).__getitem__)
+
+
+def replicate(tree: PyTree, mesh: Mesh) -> PyTree:
+    """Copies a pytree's arrays to every device: once, however often an array occurs in it."""
+    arrays = {id(leaf): leaf for leaf in jax.tree.leaves(tree) if eqx.is_array(leaf)}
+    placed = {name: place(array, replicated(mesh)) for name, array in arrays.items()}
+    return jax.tree.map(lambda leaf: placed.get(id(leaf), leaf), tree)
+
+
+_BLOCK = "lopt_block"
+
+
+def any_in_block(flag: Bool[Array, ""]) -> Bool[Array, ""]:
+    """Whether `flag` holds for any problem that is vectorised with this one.
+
+    A `cond` on a problem's own flag would run both branches on every step. On this it does not.
+    """
+    return lax.pmax(flag.astype(jnp.int32), _BLOCK) > 0
+
+
+def map_problems(
+    prepare: Callable[[PyTree], Callable[[PyTree], tuple[PyTree, PyTree]]],
+    shared: PyTree,
+    problems: PyTree,
+    *,
+    vectorise: bool = True,
+) -> tuple[PyTree, PyTree]:
+    """Computes `summand, result = prepare(shared)(problem)` for every problem.
+
+    **Arguments:**
+
+    - `prepare`: Called on each device, with that device's copy of `shared`.
+    - `shared`: Everything that the problems have in common.
+    - `problems`: Arrays with the problems on their leading axis.
+    - `vectorise`: False if the problems are larger than their arrays suggest.
+
+    **Returns:**
+
+    The sum of the summands, which is all that the devices exchange, and the stacked results.
+    """
+    count = len(jax.tree.leaves(problems)[0])
+    mesh = jax.sharding.get_abstract_mesh()
+    devices = mesh.shape.get(DEVICE_AXIS, 1)
+    arrays, rest = eqx.partition(shared, eqx.is_array)
+
+    def on_device(arrays: PyTree, problems: PyTree, real: Array) -> tuple[PyTree, PyTree]:
+        run = prepare(eqx.combine(arrays, rest))
+        summands, results = backend.loop_over_matrices(_map_blocks)(run, problems, vectorise)
+        totals = jax.tree.map(lambda x: _sum_where(real, x), summands)
+        return totals if devices == 1 else _sum_over_devices(totals), results
+
+    if devices == 1:
+        return on_device(arrays, problems, jnp.ones(count, bool))
+
+    # Devices that do not divide the problems fill up with copies, which count for nothing.
+    indices = np.arange(-(-count // devices) * devices)
+    if len(indices) > count:
+        problems = jax.tree.map(lambda x: x[indices % count], problems)
+    whole, cut = PartitionSpec(), PartitionSpec(DEVICE_AXIS)
+    # With `check_vma`, a user's `scan` over a constant carry would raise.
+    totals, results = jax.shard_map(
+        on_device, in_specs=(whole, cut, cut), out_specs=(whole, cut), check_vma=False
+    )(arrays, problems, jnp.asarray(indices < count))
+    return totals, jax.tree.map(lambda x: x[:count], results)
+
+
+def _map_blocks(run: Callable[[PyTree], PyTree], problems: PyTree, vectorise: bool) -> PyTree:
+    leaves = jax.tree.leaves(problems)
+    count = len(leaves[0])
+    size = backend.problems_at_once(
+        count, sum(x.size * x.dtype.itemsize for x in leaves) // count if vectorise else None
+    )
+    if size == 1:
+        # An axis that no array has: `anywhere` finds its name, and nothing is vectorised.
+        def alone(problem: PyTree) -> PyTree:
+            return jax.vmap(lambda: run(problem), (), None, _BLOCK, axis_size=1)()
+
+        return lax.map(alone, problems)
+    blocks = jax.tree.map(lambda x: x.reshape(count // size, size, *x.shape[1:]), problems)
+    outputs = lax.map(jax.vmap(run, axis_name=_BLOCK), blocks)
+    return jax.tree.map(lambda x: x.reshape(count, *x.shape[2:]), outputs)
+
+
+def _sum_where(real: Array, x: Array) -> Array:
+    return jnp.sum(x, axis=0, where=real.reshape((-1,) + (1,) * (x.ndim - 1)))
+
+
+def _sum_over_devices(totals: PyTree) -> PyTree:
+    """In one exchange, since the devices wait for each other at every one."""
+    if not jax.tree.leaves(totals):
+        return totals
+    flat, unravel = ravel_pytree(totals)
+    return unravel(lax.psum(flat, DEVICE_AXIS))

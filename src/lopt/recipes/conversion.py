@@ -1,0 +1,173 @@
+"""Fits a recipe's values to the annotations of the arguments that they are given for."""
+
+import collections.abc as abc
+import datetime
+import inspect
+import types
+import typing
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Literal, get_args, get_origin
+
+import jax
+import jax.numpy as jnp
+import jaxtyping
+import numpy as np
+import optax
+
+from lopt._internal.checks import suggest
+from lopt.optimizers.optax_bridge import FromOptax
+from lopt.optimizers.optimizer import AbstractOptimizer
+from lopt.recipes.reading import RecipeKey
+
+_WORDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
+_LISTS = (list, tuple, abc.Sequence, abc.Iterable, abc.Collection)
+_TABLES = (dict, abc.Mapping)
+_PLAIN = (bool, int, float, str, list, dict, datetime.date, datetime.time)
+
+
+class MisfitError(Exception):
+    """The value at `key` is not of the kind that was wanted."""
+
+    def __init__(self, key: RecipeKey, value: Any, annotation: Any):
+        self.key = key
+        message = f"It must be {_describe(annotation)}, got {_describe_value(value)}."
+        if isinstance(value, str) and (words := _words_of(annotation)):
+            message = f"It cannot be {value!r}. {suggest(value, words)}"
+        super().__init__(message)
+
+
+class ArgumentConverter:
+    """Converts values, with `to_path` and `to_function` for the text that stands for those."""
+
+    def __init__(
+        self,
+        to_path: Callable[[RecipeKey, str], Path],
+        to_function: Callable[[RecipeKey, str], Callable],
+    ):
+        self._to_path, self._to_function = to_path, to_function
+
+    def fit(self, value: Any, annotation: Any, key: RecipeKey) -> Any:
+        """`value` as the annotation wants it: `1` as `1.0`, a list as a tuple, and so on."""
+        options = _options(annotation)
+        if isinstance(value, str):
+            if Path in options:
+                return self._to_path(key, value)
+            if ":" in value and abc.Callable in map(_kind, options) and str not in options:
+                return self._to_function(key, value)
+        if any(_is_already(value, option) for option in options):
+            return value
+        misfit = MisfitError(key, value, annotation)
+        for option in sorted(options, key=_is_array):
+            try:
+                if (converted := self._convert(value, option, key)) is not None:
+                    return converted
+            except MisfitError as error:
+                misfit = max(misfit, error, key=lambda misfit: len(misfit.key))
+        raise misfit
+
+    def _convert(self, value: Any, option: Any, key: RecipeKey) -> Any:
+        kind, arguments = _kind(option), get_args(option)
+        if kind is float and type(value) is int and abs(value) < 2**63:
+            return float(value)
+        if kind is int and type(value) is float and value.is_integer() and abs(value) < 2**63:
+            return int(value)
+        if kind in _LISTS and isinstance(value, list):
+            if kind is not tuple or not arguments or arguments[-1] is ...:
+                arguments = (arguments[:1] or (Any,)) * len(value)
+            if len(arguments) == len(value):
+                items = [self.fit(x, arguments[i], (*key, i)) for i, x in enumerate(value)]
+                return items if kind is list else tuple(items)
+        if kind in _TABLES and isinstance(value, dict):
+            wanted = arguments[1] if arguments else Any
+            return {name: self.fit(x, wanted, (*key, name)) for name, x in value.items()}
+        if kind is optax.GradientTransformation and isinstance(value, list) and value:
+            return optax.chain(*self.fit(value, list[kind], key))
+        if kind is AbstractOptimizer and isinstance(value, list | optax.GradientTransformation):
+            return FromOptax(self.fit(value, optax.GradientTransformation, key))
+        return _as_array(value, option) if _is_array(option) else None
+
+
+def _options(annotation: Any) -> tuple[Any, ...]:
+    if get_origin(annotation) in (typing.Union, types.UnionType):
+        return tuple(option for member in get_args(annotation) for option in _options(member))
+    if get_origin(annotation) is typing.Annotated:
+        return _options(get_args(annotation)[0])
+    return (annotation,)
+
+
+def _kind(option: Any) -> Any:
+    return get_origin(option) or option
+
+
+def _is_array(option: Any) -> bool:
+    shaped = isinstance(option, type) and issubclass(option, jaxtyping.AbstractArray)
+    return shaped or option is jax.Array
+
+
+def _is_already(value: Any, option: Any) -> bool:
+    kind = _kind(option)
+    if kind is Literal:
+        return any(type(value) is type(word) and value == word for word in get_args(option))
+    if kind in _WORDS:
+        return type(value) is kind and not (kind is int and abs(value) >= 2**63)
+    if kind in _LISTS + _TABLES:
+        return not isinstance(value, _PLAIN) and isinstance(value, kind)
+    if kind in (Any, inspect.Parameter.empty) or not isinstance(kind, type):
+        return True
+    try:
+        return isinstance(value, kind)
+    except TypeError:  # A protocol, which cannot be checked.
+        return not isinstance(value, _PLAIN)
+
+
+def _as_array(value: Any, option: Any) -> jax.Array | None:
+    try:
+        array = np.asarray(value)
+    except ValueError:
+        return None
+    dtypes = {"b": [bool], "i": [jnp.float32, jnp.int32], "f": [jnp.float32]}
+    if array.dtype.kind == "i" and (array != array.astype(np.int32)).any():
+        dtypes["i"].remove(jnp.int32)  # The cast would wrap round.
+    arrays = (jnp.asarray(array.astype(dtype)) for dtype in dtypes.get(array.dtype.kind, []))
+    return next((array for array in arrays if isinstance(array, option)), None)
+
+
+def _words_of(annotation: Any) -> list[str]:
+    literals = [option for option in _options(annotation) if _kind(option) is Literal]
+    return [word for literal in literals for word in get_args(literal) if isinstance(word, str)]
+
+
+def _describe(annotation: Any) -> str:
+    options = _options(annotation)
+    if float in options:
+        options = [x for x in options if _kind(x) in (float, str, Literal, *_LISTS, *_TABLES)]
+    return " or ".join(dict.fromkeys(_describe_one(x) for x in options if x is not type(None)))
+
+
+def _describe_one(option: Any) -> str:
+    kind = _kind(option)
+    if kind is Literal:
+        return " or ".join(map(repr, get_args(option)))
+    if kind is tuple and get_args(option) and ... not in get_args(option):
+        return f"a list of {len(get_args(option))}"
+    if _is_array(option):
+        return f"numbers that fit {option.__name__}"
+    names = _WORDS | dict.fromkeys(_LISTS, "a list") | dict.fromkeys(_TABLES, "a table")
+    names |= {Path: "a path", abc.Callable: "a function, such as 'file.py:name'"}
+    return names.get(kind) or f"a table whose `type` makes {_with_article(kind)}"
+
+
+def _describe_value(value: Any) -> str:
+    if isinstance(value, dict):
+        return "a table with no `type`"
+    if isinstance(value, list):
+        return f"a list of {len(value)}"
+    if isinstance(value, _PLAIN):
+        return repr(value) if isinstance(value, str) else str(value).lower()
+    return _with_article(type(value))
+
+
+def _with_article(kind: Any) -> str:
+    name = getattr(kind, "__name__", str(kind))
+    return f"an {name}" if name[0] in "AEIOU" else f"a {name}"

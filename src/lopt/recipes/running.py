@@ -1,0 +1,117 @@
+"""Runs or checks a recipe: what `lopt recipe run` and `lopt recipe check` do."""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import equinox as eqx
+import jax.random as jr
+from jaxtyping import PyTree
+
+from lopt._internal.checks import check_count
+from lopt.recipes.building import RecipeBuilder
+from lopt.recipes.reading import Recipe, announce_code, read_recipe
+from lopt.recipes.sections import build_plan, plan_keys
+from lopt.runs import hosts
+from lopt.runs.launch import RunResult, launch
+from lopt.runs.plan import RunPlan
+from lopt.storage.shipped import resolve_weights
+
+
+def run_recipe(
+    recipe: str | Path,
+    *,
+    overrides: Mapping[str, Any] | None = None,
+    steps: int | None = None,
+    seed: int | None = None,
+    folder: str | Path | None = None,
+    resume: bool = False,
+    init: str | Path | None = None,
+    devices: int | None = None,
+    progress: bool = True,
+) -> RunResult:
+    """Runs a recipe as `lopt recipe run` does: it trains, and then compares with tuned baselines.
+
+    On the same number of devices the result is the command's, bit for bit. The command makes a
+    device of each CPU core; to do the same, call `lopt.use_cpu_cores()` first.
+
+    ```python
+    result = lopt.run_recipe("quickstart", overrides={"meta.width": 8}, folder="runs/narrow")
+    print(result.comparison)
+    ```
+
+    **Arguments:**
+
+    - `recipe`: A bundled recipe's name, or a TOML file. Any Python files that it names are listed
+        on standard error, and then run.
+    - `overrides`: Values in place of the recipe's, by dotted key, as `--set` takes them. A value is
+        anything that TOML can hold, and a path is relative to the working directory.
+    - `steps`, `seed`: In place of the recipe's.
+    - `folder`, `resume`, `progress`: As for `run`.
+    - `init`: The weights to start from: a saved optimizer, a run's folder, or `"pretrained"`.
+    - `devices`: How many devices to use. By default, all.
+
+    **Returns:**
+
+    A `RunResult`, as `run` does.
+    """
+    read = read_recipe(recipe, overrides or {}, steps=steps, seed=seed)
+    return carry_out(read, folder, resume=resume, init=init, devices=devices, progress=progress)
+
+
+def check_recipe(recipe: str | Path, *, overrides: Mapping[str, Any] | None = None) -> None:
+    """Builds a recipe and traces one step of it, without compiling or training.
+
+    **Arguments:**
+
+    - `recipe`, `overrides`: As for `run_recipe`.
+
+    **Returns:**
+
+    Nothing. A fault raises a `ValueError` that names the file and the key.
+    """
+    trace_one_step(read_recipe(recipe, overrides or {}))
+
+
+def carry_out(
+    recipe: Recipe,
+    folder: str | Path | None,
+    *,
+    resume: bool,
+    init: str | Path | None,
+    devices: int | None,
+    progress: bool = True,
+    on_trained: Callable[[], None] = lambda: None,
+) -> RunResult:
+    """`run_recipe`, for a recipe that has been read. `on_trained` is as for `launch`."""
+    if devices is not None:
+        check_count("devices", devices)
+    if hosts.is_leader():
+        announce_code([(recipe, plan_keys(recipe))])
+    return launch(
+        build_plan(recipe, devices),
+        folder,
+        resume=resume,
+        progress=progress,
+        init=None if init is None else resolve_weights(Path(init)),
+        compiling=_blaming_the_trainer(recipe),
+        on_trained=on_trained,
+    )
+
+
+def trace_one_step(recipe: Recipe) -> RunPlan:
+    """Builds a recipe's plan and traces a step, which finds the faults between its parts."""
+    announce_code([(recipe, plan_keys(recipe))])
+    plan = build_plan(recipe)
+
+    def first_step() -> PyTree:
+        state = plan.trainer.init(plan.meta, jr.key(0))
+        return plan.trainer.step(state)  # pyright: ignore[reportArgumentType]
+
+    with _blaming_the_trainer(recipe):
+        eqx.filter_eval_shape(first_step)
+    return plan
+
+
+def _blaming_the_trainer(recipe: Recipe) -> Any:
+    return RecipeBuilder(recipe).blame(("fit" if "fit" in recipe.table else "trainer",))

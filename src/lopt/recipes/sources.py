@@ -1,0 +1,76 @@
+"""Finds the optimizers and the tasks that `lopt evaluate` was given. Nothing here imports JAX."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from lopt._internal.checks import UserError
+from lopt.recipes.reading import Recipe, bundled_recipes, read_recipe
+from lopt.reports.run_files import OPTIMIZER, RECIPE, short_names
+from lopt.storage.shipped import resolve_weights
+
+_BASELINES = ["sgd", "adam", "adamw", "muon"]
+
+
+def find_optimizers(sources: Sequence[Path]) -> dict[str, Path]:
+    """The file that each source stands for, by a name that tells it from the others."""
+    found = {str(x): resolve_weights(x) for x in sources if resolve_weights(x) != x}
+    files = [_optimizer_file(source) for source in sources if str(source) not in found]
+    named_by = [file.parent if file.name == OPTIMIZER else file for file in files]
+    for name, file in zip(short_names(named_by), files, strict=True):
+        # A bare "best.eqx" would not say of which run.
+        bare = name == file.name and recipe_of(file) is not None
+        found[f"{file.resolve().parent.name}/{name}" if bare else name] = file
+    return found
+
+
+def find_tasks(
+    given: str | None, files: Sequence[Path], overrides: Sequence[str], settings: Mapping[str, Any]
+) -> Recipe:
+    """The recipe whose tasks to use, with the flags' `settings` put in its `[evaluation]`."""
+    if given is None:
+        source = next(filter(None, map(recipe_of, files)), None)
+        if source is None:
+            raise UserError(
+                "There is no run to take the tasks from: one that `lopt.run` made has no recipe. "
+                "Name them with --tasks: a TOML file, a run's folder, or a bundled recipe such as "
+                "quickstart."
+            )
+    elif given not in bundled_recipes() and (Path(given) / RECIPE).is_file():
+        source = Path(given) / RECIPE
+    else:
+        source = given
+    recipe = read_recipe(source, overrides)
+    own = recipe.table.get("evaluation", {})
+    own = {} if isinstance(own, bool) else own
+    if not isinstance(own, dict):
+        return recipe  # Building it reports this.
+    # A run ends with a quick comparison. This is the full one, unless it is asked not to be.
+    listed = own.get("baselines", [])
+    if ("evaluation", "baselines") not in recipe.overridden and isinstance(listed, list):
+        own = own | {"baselines": _BASELINES + [name for name in listed if name not in _BASELINES]}
+    return dataclasses.replace(
+        recipe,
+        table=recipe.table | {"evaluation": own | dict(settings)},
+        overridden=(*recipe.overridden, *(("evaluation", name) for name in settings)),
+    )
+
+
+def recipe_of(file: Path) -> Path | None:
+    """The recipe of the run that a saved optimizer lies in, if it lies in one."""
+    return file.parent / RECIPE if (file.parent / RECIPE).is_file() else None
+
+
+def _optimizer_file(source: Path) -> Path:
+    if source.is_dir():
+        if not (source / OPTIMIZER).is_file():
+            inside = sorted(str(file.parent) for file in source.glob(f"*/{OPTIMIZER}"))
+            hint = f" Did you mean a run inside it, such as {inside[0]}?" if inside else ""
+            raise UserError(f"{source} has no {OPTIMIZER}.{hint}")
+        return source / OPTIMIZER
+    if source.suffix == ".toml" or (not source.exists() and str(source) in bundled_recipes()):
+        raise UserError(f"{source} is a recipe, not an optimizer. For its tasks: --tasks {source}")
+    if not source.exists():
+        raise UserError(f"{source} does not exist. Give a run's folder or a saved optimizer.")
+    return source.with_suffix(".eqx") if source.suffix == ".json" else source

@@ -1,0 +1,117 @@
+"""One self-contained page about one or several runs."""
+
+import base64
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from lopt._internal.atomic import write_atomically
+from lopt._internal.checks import UserError
+from lopt.reports.run_files import EVALUATION, RECORD, REPORT, RunRecord, read_records
+
+
+class _Chart(NamedTuple):
+    title: str
+    svg: bytes
+
+
+def report(folders: str | Path | Sequence[str | Path], out: str | Path | None = None) -> Path:
+    """Writes one self-contained HTML page about one or several runs, as `lopt report` does.
+
+    **Arguments:**
+
+    - `folders`: The folder of a run or of a saved comparison, or several. A run may still be going.
+    - `out`: The page to write. By default it is `report.html`: in the folder if there is one, and
+        otherwise in the working directory. It replaces no file but an earlier report.
+
+    **Returns:**
+
+    The path of the page.
+    """
+    paths = [Path(folders)] if isinstance(folders, str | Path) else [Path(x) for x in folders]
+    if not paths:
+        raise UserError("`folders` is empty: there is nothing to report on.")
+    in_a_run = any(Path(name).exists() for name in (RECORD, EVALUATION))
+    if out is None and len(paths) > 1 and in_a_run and Path(REPORT).exists():
+        raise UserError(f"{REPORT} here is this folder's own. Name another file (`--out`).")
+    out = Path(out or (paths[0] / REPORT if len(paths) == 1 else REPORT))
+    check_may_replace(out)
+    write_report(paths, out)
+    return out
+
+
+def check_may_replace(path: Path) -> None:
+    """Refuses to write a page over anything but an earlier report."""
+    if path.is_dir():
+        raise UserError(f"{path} is a folder. Name a file, such as {path / REPORT}.")
+    if path.exists() and not is_report(path):
+        raise UserError(f"{path} exists and is not a report of lopt's. Name another file.")
+
+
+def write_report(folders: Sequence[Path], path: Path) -> None:
+    """Writes the page about some folders, over whatever is at `path`."""
+    write_page(read_records(folders), path)
+
+
+def write_page(records: Sequence[RunRecord], path: Path) -> None:
+    """Writes the page about some runs. It holds no script and loads nothing."""
+    from lopt.reports import plots
+
+    trained = [record for record in records if record.rows]
+    plain = all(record.plain for record in trained)
+    x_label = "Step" if plain else "Outer step"
+    charts = [
+        _Chart(title, plots.metric_svg(title, x_label, {r.name: r.series(name) for r in records}))
+        for name, title in _charted(trained, plain).items()
+    ]
+    page = render("report.html", records=records, plain=plain, charts=charts)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_atomically(path, page.encode(errors="replace"))
+
+
+def render(template: str, **values: object) -> str:
+    """Fills in a template. Every value is escaped, so users' text stays text."""
+    import jinja2
+
+    from lopt.reports import plots, table
+
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("lopt.reports", "templates"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {"printable": table.printable, "svg_address": _svg_address}
+    return environment.get_template(template).render(table=table, plots=plots, **values)
+
+
+def is_report(path: Path) -> bool:
+    """Whether a file is one that `write_report` wrote, and so may be replaced."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return b'<meta name="generator" content="lopt">' in file.read(256)
+
+
+def _charted(records: Sequence[RunRecord], plain: bool) -> dict[str, str]:
+    """The metrics that get a chart, with their titles."""
+    logged = {name: None for record in records for row in record.rows for name in row}
+    titles = {
+        "loss": "Training loss" if plain else "Meta-loss",
+        "validation/loss": "Validation score",
+        "grad_norm": "Norm of the meta-gradient",
+    }
+    estimators = [name.removesuffix("/best_loss") for name in logged if name.endswith("/best_loss")]
+    if len(estimators) > 1:
+        titles |= {f"{name}/loss": f"Meta-loss of estimator {name}" for name in estimators}
+    if plain:
+        titles |= {name: name for name in logged if name.startswith(("task/", "optimizer/"))}
+    if any(row.get("diverged") for record in records for row in record.rows):
+        titles["diverged"] = "Divergences"
+    return {name: title for name, title in titles.items() if name in logged}
+
+
+def _svg_address(svg: bytes) -> str:
+    # As an image, an SVG shares no ids or styles with the page and can run nothing.
+    return "data:image/svg+xml;base64," + base64.b64encode(svg).decode()

@@ -1,0 +1,223 @@
+"""Draws curves. Importing this imports matplotlib, but never pyplot or a window system."""
+
+import io
+import math
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import matplotlib.style
+import numpy as np
+from matplotlib import ticker
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from lopt.reports.results import Comparison, OptimizerResult, TaskResults
+from lopt.reports.table import format_number, printable
+
+Series = tuple[Sequence[float], Sequence[float]]
+
+# Told apart by most colour-blind readers. A baseline keeps its colour from plot to plot.
+_COLOURS = ("#0b62c4", "#cc3366", "#00a6c7", "#8a8a00", "#8a5a1e", "#101820")
+_BASELINE_COLOURS = {
+    "Adam": "#e08a00",
+    "AdamW": "#b8430a",
+    "SGD": "#7d8590",
+    "Muon": "#1a9463",
+    "K-FAC": "#8c6bb1",
+}
+_DASHES = ("-", "--", "-.", ":")
+_STYLE = {
+    "axes.axisbelow": True,
+    "axes.edgecolor": "#9aa1aa",
+    "axes.grid": True,
+    "axes.labelcolor": "#424a53",
+    "axes.spines.right": False,
+    "axes.spines.top": False,
+    "axes.titlelocation": "left",
+    "axes.titlesize": 11,
+    "axes.titleweight": "bold",
+    "axes.xmargin": 0.01,
+    "font.size": 9.5,
+    "grid.color": "#e8ebef",
+    "legend.edgecolor": "none",
+    "lines.linewidth": 1.6,
+    "svg.fonttype": "none",
+    "svg.hashsalt": "lopt",
+    "text.parse_math": False,  # A `$` in a user's name is a dollar sign.
+    "xtick.color": "#57606a",
+    "ytick.color": "#57606a",
+}
+
+
+def comparison_png(comparison: Comparison) -> bytes:
+    """Every task's training curves, in a grid."""
+    count = len(comparison.tasks)
+    across = min(count, 2 if count <= 4 else 3)
+    down = math.ceil(count / across)
+
+    def draw(figure: Figure) -> None:
+        for index, task in enumerate(comparison.tasks):
+            axes = figure.add_subplot(down, across, index + 1)
+            _draw_curves(axes, comparison, task, title=task.name)
+        note = f"Moving averages, with their mean and range over {comparison.num_seeds} seeds."
+        figure.supxlabel(note if comparison.num_seeds > 1 else "", color="#57606a", fontsize=8.5)
+
+    return _render(draw, (6.4 * across, 4.0 * down + 0.2), "png")
+
+
+def curves_svg(comparison: Comparison, task: TaskResults) -> bytes:
+    """One task's training curves, with their range over the seeds."""
+    return _render(
+        lambda f: _draw_curves(f.add_subplot(), comparison, task, "Training"), (6.4, 3.8)
+    )
+
+
+def tuning_svg(comparison: Comparison, task: TaskResults) -> bytes:
+    """Each baseline's score at every rate that was tried, with a dot on the chosen one."""
+
+    def draw(figure: Figure) -> None:
+        axes, scores = figure.add_subplot(), []
+        for result, style in zip(task.results, _styles(task.results), strict=True):
+            if tuning := result.tuning:
+                axes.plot(tuning.rates, tuning.scores, marker=".", ms=4, lw=1.1, **style)
+                chosen = np.where(np.equal(tuning.rates, tuning.rate), tuning.scores, np.nan)
+                axes.plot(tuning.rates, chosen, "o", ms=7, mec="white", color=style["color"])
+                # Rates that are far too high would squash the valley. The lowest barely trains.
+                untrained = tuning.scores[0]
+                ceiling = untrained + 2 * abs(untrained) if abs(untrained) > 0 else math.inf
+                scores += [s for s in tuning.scores if s <= ceiling]
+        axes.set(xscale="log", xlabel="Rate", title="Tuning")
+        axes.set_ylabel(f"{comparison.measure.capitalize()} loss")
+        _label_log_axis(axes.xaxis, (1.0,))
+        _scale(axes, np.array(scores))
+
+    return _render(draw, (3.9, 3.8))
+
+
+def metric_svg(title: str, x_label: str, series: Mapping[str, Series | None]) -> bytes:
+    """One metric of several runs. A run that lacks it is given as `None`, to keep its colour."""
+
+    def draw(figure: Figure) -> None:
+        axes, lines, shown = figure.add_subplot(), {}, []
+        for index, (name, points) in enumerate(series.items()):
+            if points is not None:
+                lines[name], values = _draw_metric(axes, *points, _style(index))
+                shown.append(values)
+        axes.set(xlabel=x_label, title=_shorten(title))
+        axes.xaxis.set_major_locator(ticker.MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
+        _scale(axes, np.concatenate(shown))
+        if len(series) > 1:
+            axes.legend(list(lines.values()), [_shorten(name) for name in lines])
+
+    return _render(draw, (5.15, 3.1))
+
+
+def _draw_curves(axes: Axes, comparison: Comparison, task: TaskResults, title: str) -> None:
+    lines, labels, shown = [], [], [np.empty(0)]
+    for result, style in zip(task.results, _styles(task.results), strict=True):
+        curves, lost = np.array(result.curves), np.array(result.diverged)
+        style |= {
+            "marker": "o" if len(comparison.steps) == 1 else "",
+            "zorder": 3 - bool(result.tuning) / 2,
+        }
+        if lost.all():
+            style["ls"] = ":"
+            lines += axes.plot(comparison.steps, np.median(curves, 0), **style)
+            shown.append(curves[:, 0])
+        else:
+            held = _smooth(curves[~lost])
+            low, mean, high = held.min(axis=0), held.mean(axis=0), held.max(axis=0)
+            lines += axes.plot(comparison.steps, mean, **style)
+            axes.fill_between(comparison.steps, low, high, color=style["color"], alpha=0.13, lw=0)
+            # One lucky seed, decades below the rest, should not flatten all the curves.
+            shown += [np.where(low >= 0, np.maximum(low, mean / 2), low), high]
+        rate = f", rate {format_number(result.tuning.rate, 2)}" if result.tuning else ""
+        fate = f" ({lost.sum()} of {len(lost)} diverged)" if lost.any() else ""
+        labels.append(_shorten(result.name) + rate + fate)
+    axes.set(xlabel="Step", ylabel="Training loss", title=_shorten(title))
+    axes.xaxis.set_major_locator(ticker.MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
+    _scale(axes, np.concatenate(shown))
+    if lines:
+        axes.legend(lines, labels)
+
+
+def _smooth(curves: np.ndarray) -> np.ndarray:
+    """A moving average over a fifteenth of the run, and over less at first, where losses plunge."""
+    count = curves.shape[1]
+    reaches = np.minimum(np.arange(count) // 8, count // 30)
+    return np.stack([curves[:, i - r : i + r + 1].mean(axis=1) for i, r in enumerate(reaches)], 1)
+
+
+def _draw_metric(
+    axes: Axes, steps: Sequence[float], values: Sequence[float], style: dict[str, Any]
+) -> tuple[Any, np.ndarray]:
+    """Draws a long series as a moving average, over a band of its range."""
+    x, y = np.array(steps, float), np.ma.masked_invalid(np.array(values, float))
+    if len(x) < 200:
+        marker = "." if len(x) <= 30 else ""
+        return axes.plot(x, y, marker=marker, **style)[0], y.filled(np.nan)
+    reach = max(5, len(x) // 100)
+    centres = np.linspace(0, len(x) - 1, 200).round().astype(int)
+    # The window starts narrow, so that the first value is shown as it was.
+    parts = [slice(max(0, i - reach), i + min(i + 1, reach)) for i in centres]
+    middle = x[centres]
+    mean, low, high = (
+        np.array([reduce(y[part]) if y[part].count() else np.nan for part in parts])
+        for reduce in (np.ma.mean, np.ma.min, np.ma.max)
+    )
+    axes.fill_between(middle, low, high, color=style["color"], alpha=0.13, lw=0)
+    return axes.plot(middle, mean, **style)[0], np.concatenate([low, high])
+
+
+def _scale(axes: Axes, values: np.ndarray) -> None:
+    """Fits the axis to `values`: logarithmically, unless some are negative or all are close."""
+    values = values[np.isfinite(values)]
+    if not len(values) or values.min() == values.max():
+        return
+    positive = values[values > 0]
+    if values.min() >= 0 and positive.max() > 5 * positive.min():
+        span = positive.max() / positive.min()
+        axes.set_yscale("log")
+        axes.set_ylim(positive.min() / span**0.04, positive.max() * span**0.04)
+        _label_log_axis(axes.yaxis, (1.0, 2.0, 5.0) if span < 500 else (1.0,))
+    else:
+        margin = 0.04 * (values.max() - values.min())
+        axes.set_ylim(values.min() - margin, values.max() + margin)
+
+
+def _label_log_axis(axis: Any, multiples: tuple[float, ...]) -> None:
+    axis.set_major_locator(ticker.LogLocator(subs=multiples))
+    axis.set_major_formatter(ticker.FuncFormatter(lambda value, _: format_number(value, 1)))
+    axis.set_minor_locator(ticker.NullLocator())
+
+
+def _styles(results: Sequence[OptimizerResult]) -> list[dict[str, Any]]:
+    given = iter(range(len(results)))
+    return [
+        {"color": _BASELINE_COLOURS[result.name], "ls": "-"}
+        if result.tuning and result.name in _BASELINE_COLOURS
+        else _style(next(given))
+        for result in results
+    ]
+
+
+def _style(index: int) -> dict[str, Any]:
+    cycle, place = divmod(index, len(_COLOURS))
+    return {"color": _COLOURS[place], "ls": _DASHES[cycle % len(_DASHES)]}
+
+
+def _shorten(name: str) -> str:
+    name = printable(name)
+    return name if len(name) <= 40 else f"{name[:19]}…{name[-20:]}"
+
+
+def _render(draw: Callable[[Figure], None], size: tuple[float, float], kind: str = "svg") -> bytes:
+    with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing from")
+        figure, file = Figure(figsize=size), io.BytesIO()
+        figure.set_layout_engine("constrained", w_pad=0.1, h_pad=0.08)
+        draw(figure)
+        metadata = {"Date": None, "Creator": None} if kind == "svg" else {"Software": None}
+        figure.savefig(file, format=kind, dpi=150, metadata=metadata)
+    return file.getvalue()

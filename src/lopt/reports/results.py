@@ -1,0 +1,230 @@
+"""What a comparison found, and its file. Reading one needs no JAX."""
+
+import dataclasses
+import json
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from lopt._internal.atomic import write_atomically
+from lopt._internal.checks import UserError
+
+FORMAT, VERSION = "lopt.evaluation", 1
+
+
+@dataclass(frozen=True)
+class TuningResult:
+    """How a baseline's rate was chosen. A score is NaN where some seed diverged."""
+
+    description: str
+    rate: float
+    rates: list[float]
+    scores: list[float]
+
+
+@dataclass(frozen=True)
+class OptimizerResult:
+    """One optimizer on one task. Lists have one item per seed, and NaN for a seed that diverged.
+
+    **Attributes:**
+
+    - `tuning`: `None` for an optimizer that ran as it was given.
+    - `mean_loss`, `final_loss`: The training loss over the whole run, and over its last tenth.
+    - `test`: The final model's `"loss"` and metrics on the test split, if the task has one.
+    - `steps_to_target`: `None` if it did not end at the task's target, or if a seed diverged.
+    - `curves`: The training loss, averaged over the stretches that the comparison's `steps` name.
+    """
+
+    name: str
+    tuning: TuningResult | None
+    diverged: list[bool]
+    mean_loss: list[float]
+    final_loss: list[float]
+    test: dict[str, list[float]]
+    steps_to_target: int | None
+    seconds_per_step: float
+    curves: list[list[float]]
+
+
+@dataclass(frozen=True)
+class TaskResults:
+    """Every optimizer on one task.
+
+    **Attributes:**
+
+    - `reference`, `target`: The tuned baseline whose final loss is to be reached, and that loss.
+        Both are `None` if there is no baseline whose every seed held.
+    - `warnings`: What a reader must know to trust the figures.
+    """
+
+    name: str
+    results: list[OptimizerResult]
+    reference: str | None
+    target: float | None
+    warnings: list[str]
+
+
+@dataclass(frozen=True, repr=False)
+class Comparison:
+    """What `compare` returns: optimizers and tuned baselines, on a set of tasks.
+
+    It prints as the table of `lopt evaluate`, and in a notebook it shows the curves as well.
+
+    **Attributes:**
+
+    - `num_steps`, `num_seeds`, `seed`, `measure`: As they were given to `compare`.
+    - `steps`: The middle step of each point of the curves.
+    - `tasks`: Each task's results, with the fields of `evaluation.json`.
+    """
+
+    num_steps: int
+    num_seeds: int
+    seed: int
+    measure: str
+    steps: list[float]
+    tasks: list[TaskResults]
+
+    def rows(self) -> list[dict[str, Any]]:
+        """The figures, with a row for each task, optimizer and seed, for `pandas.DataFrame`.
+
+        **Returns:**
+
+        Dictionaries of `task`, `optimizer`, `seed`, `tuned_rate`, `diverged`, `mean_loss`,
+        `final_loss`, `test_NAME` for the test loss and each metric, and `steps_to_target` and
+        `seconds_per_step`, which an optimizer's seeds share. The losses of a seed that diverged
+        are NaN.
+        """
+        return [
+            {
+                "task": task.name,
+                "optimizer": result.name,
+                "seed": seed,
+                "tuned_rate": result.tuning.rate if result.tuning else None,
+                "diverged": result.diverged[seed],
+                "mean_loss": result.mean_loss[seed],
+                "final_loss": result.final_loss[seed],
+                **{f"test_{name}": values[seed] for name, values in result.test.items()},
+                "steps_to_target": result.steps_to_target,
+                "seconds_per_step": result.seconds_per_step,
+            }
+            for task in self.tasks
+            for result in task.results
+            for seed in range(self.num_seeds)
+        ]
+
+    def save(self, path: str | Path) -> Path:
+        """Saves the report.
+
+        **Arguments:**
+
+        - `path`: A file that ends in `.html`, for the page alone. Or a new or empty folder, for the
+            page, the figures and a plot; `lopt.report` can then put it beside other runs.
+
+        **Returns:**
+
+        The path of the page.
+        """
+        from lopt.reports import page, run_files
+
+        if (path := Path(path)).suffix.lower() == ".html":
+            page.check_may_replace(path)
+            page.write_page(
+                [run_files.RunRecord(path.stem, "", False, "", None, False, [], self)], path
+            )
+            return path
+        run_files.check_is_free(path)
+        path.mkdir(parents=True, exist_ok=True)
+        self.write_figures(path)
+        return page.report(path)
+
+    def __repr__(self) -> str:
+        from lopt.reports.table import comparison_text
+
+        return comparison_text(self)
+
+    def _repr_html_(self) -> str:
+        from lopt.reports.page import render
+
+        return render("comparison.html", comparison=self)
+
+    def write_figures(self, folder: Path) -> None:
+        """Writes `evaluation.json` and `curves.png` in a folder, over any that are there."""
+        from lopt.reports.plots import comparison_png
+        from lopt.reports.run_files import EVALUATION, PLOT
+
+        self.write_json(folder / EVALUATION)
+        write_atomically(folder / PLOT, comparison_png(self))
+
+    def write_json(self, path: Path) -> None:
+        """Writes strict JSON, in which `null` stands for a number that is not finite."""
+        data = {"format": FORMAT, "version": VERSION} | _without_nan(dataclasses.asdict(self))
+        write_atomically(path, json.dumps(data, allow_nan=False).encode() + b"\n")
+
+    @staticmethod
+    def load(path: Path) -> "Comparison":
+        """Reads what `write_json` wrote."""
+        try:
+            data = json.loads(path.read_bytes())
+            if data["format"] != FORMAT:
+                raise ValueError(f"its format is {data['format']!r}")
+            if (version := int(data["version"])) <= VERSION:
+                return _comparison(data)
+        except (ValueError, KeyError, TypeError, AttributeError, OverflowError) as error:
+            raise UserError(
+                f"{path} is damaged, or was not written by lopt ({type(error).__name__}: {error}). "
+                "`lopt evaluate` makes a new one."
+            ) from error
+        raise UserError(
+            f"{path} has format version {version}, newer than this lopt's {VERSION}. Upgrade lopt "
+            "to read it."
+        )
+
+
+def _without_nan(data: Any) -> Any:
+    if isinstance(data, dict):
+        return {name: _without_nan(value) for name, value in data.items()}
+    if isinstance(data, list):
+        return [_without_nan(value) for value in data]
+    return None if isinstance(data, float) and not math.isfinite(data) else data
+
+
+def _comparison(data: dict[str, Any]) -> Comparison:
+    counts = (int(data[name]) for name in ("num_steps", "num_seeds", "seed"))
+    steps = _numbers(data["steps"])
+    shape = int(data["num_seeds"]), len(steps)
+    tasks = [
+        TaskResults(
+            str(task["name"]),
+            [_result(result, *shape) for result in task["results"]],
+            None if task["reference"] is None else str(task["reference"]),
+            None if task["target"] is None else float(task["target"]),
+            [str(warning) for warning in task["warnings"]],
+        )
+        for task in data["tasks"]
+    ]
+    return Comparison(*counts, measure=str(data["measure"]), steps=steps, tasks=tasks)
+
+
+def _result(data: dict[str, Any], num_seeds: int, num_points: int) -> OptimizerResult:
+    if (tuning := data["tuning"]) is not None:
+        rates = _numbers(tuning["rates"])
+        scores = _numbers(tuning["scores"], len(rates))
+        tuning = TuningResult(str(tuning["description"]), float(tuning["rate"]), rates, scores)
+    return OptimizerResult(
+        str(data["name"]),
+        tuning,
+        [bool(flag) for flag in _numbers(data["diverged"], num_seeds)],
+        _numbers(data["mean_loss"], num_seeds),
+        _numbers(data["final_loss"], num_seeds),
+        {name: _numbers(values, num_seeds) for name, values in data["test"].items()},
+        None if data["steps_to_target"] is None else int(data["steps_to_target"]),
+        float(data["seconds_per_step"]),
+        [_numbers(data["curves"][seed], num_points) for seed in range(len(data["curves"]))],
+    )
+
+
+def _numbers(values: Any, count: int | None = None) -> list[float]:
+    if count is not None and len(values) != count:
+        raise ValueError(f"expected {count} numbers, found {len(values)}")
+    return [math.nan if value is None else float(value) for value in values]

@@ -1,0 +1,262 @@
+"""Prints a comparison, fitted to the terminal's width.
+
+A comparison in words and figures, the same for a terminal and for a page.
+"""
+
+import io
+import itertools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from lopt.reports.results import Comparison, OptimizerResult, TaskResults
+
+
+class Cell(NamedTuple):
+    """A figure, its standard error if it has one, and whether it is its column's best."""
+
+    text: str
+    error: str = ""
+    best: bool = False
+
+
+class Column(NamedTuple):
+    """One figure for each optimizer. An `optional` column may be dropped for lack of room."""
+
+    heading: str
+    cells: list[Cell]
+    optional: bool = False
+
+
+_NOTHING = Cell("-")
+
+
+def table_columns(task: TaskResults) -> list[Column]:
+    """The table of one task, with the optimizers' names first."""
+    results = task.results
+    table = [Column("Optimizer", [Cell(printable(result.name)) for result in results])]
+    if any(result.tuning for result in results):
+        rates = [Cell(format_number(r.tuning.rate, 2)) if r.tuning else _NOTHING for r in results]
+        table.append(Column("Tuned rate", rates))
+    table.append(Column("Mean loss", _losses([result.mean_loss for result in results])))
+    table.append(Column("Final loss", _losses([result.final_loss for result in results])))
+    metrics = {name for result in results for name in result.test}
+    if "loss" in metrics:
+        table.append(Column("Test loss", _losses([r.test.get("loss", []) for r in results])))
+    for name in sorted(metrics - {"loss"}):
+        cells = [_average(result.test.get(name, [])) for result in results]
+        table.append(Column(f"Test {printable(name)}", cells, optional=True))
+    if task.target is not None:
+        table.append(Column("Steps to target", [_steps(result) for result in results]))
+        table.append(Column("Time to target", [_time(result) for result in results]))
+    shares = [Cell(f"{sum(result.diverged)}/{len(result.diverged)}") for result in results]
+    return [*table, Column("Diverged", shares)]
+
+
+def describe_findings(comparison: Comparison, task: TaskResults) -> list[str]:
+    """How each given optimizer did against the best baseline, in what that was tuned for."""
+    measure, rival = comparison.measure, _best_baseline(comparison, task)
+    sentences = []
+    for result in task.results:
+        name, lost = printable(result.name), sum(result.diverged)
+        if lost:
+            rest = "" if lost == len(result.diverged) else "; its losses are those of the rest"
+            sentences.append(f"{name} diverged on {lost} of {len(result.diverged)} seeds{rest}.")
+        elif result.tuning is None and rival is not None:
+            gap = _gap(_tuned_measure(result, measure), _tuned_measure(rival, measure))
+            sentences.append(f"{name}: {measure} loss {gap} tuned {printable(rival.name)}'s.")
+    if task.target is not None:
+        reference = printable(str(task.reference))
+        sentences.append(f"The target is {reference}'s final loss, {format_number(task.target)}.")
+    return sentences
+
+
+def count_wins(comparison: Comparison) -> list[str]:
+    """On how many of several tasks each given optimizer beat every baseline."""
+    measure, wins = comparison.measure, {}
+    contests = [(task, _best_baseline(comparison, task)) for task in comparison.tasks]
+    for task, rival in contests:
+        for result in task.results:
+            if result.tuning is None and rival is not None:
+                won = _tuned_measure(result, measure) < _tuned_measure(rival, measure)
+                wins.setdefault(printable(result.name), []).append(won)
+    return [
+        f"{name} has a lower {measure} loss than every baseline on {sum(won)} of {len(won)} tasks."
+        for name, won in wins.items()
+        if len(won) > 1
+    ]
+
+
+def describe_method(comparison: Comparison) -> str:
+    """A paragraph on how the figures were made."""
+    seeds, steps = _count(comparison.num_seeds, "fresh seed"), _count(comparison.num_steps, "step")
+    error = ", ± one standard error" if comparison.num_seeds > 1 else ""
+    text = (
+        f"Averages over {seeds}{error}. Mean loss is the training loss over the whole run of "
+        f"{steps}; final loss, over its last tenth."
+    )
+    baselines = {
+        f"{printable(result.name)} ({printable(result.tuning.description)})": None
+        for task in comparison.tasks
+        for result in task.results
+        if result.tuning
+    }
+    if baselines:
+        text += f" Tuned for {comparison.measure} loss, on other seeds: {', '.join(baselines)}."
+    return text
+
+
+def format_number(value: float, digits: int = 3) -> str:
+    """A number to `digits` significant figures, as briefly as it can be read."""
+    if value == 0 or not math.isfinite(value):
+        return f"{value:g}"
+    mantissa, exponent = f"{value:.{digits - 1}e}".split("e")
+    if -3 <= int(exponent) < 5:
+        return f"{value:.{max(0, digits - 1 - int(exponent))}f}"
+    return f"{mantissa}e{int(exponent)}"
+
+
+def printable(text: str) -> str:
+    """Replaces what a terminal would obey or a page could not hold, such as an escape code."""
+    return "".join(c if c.isprintable() else "\N{REPLACEMENT CHARACTER}" for c in text)
+
+
+def _losses(rows: Sequence[Sequence[float]]) -> list[Cell]:
+    # Only an optimizer whose every seed held can be the best.
+    means = [np.mean(row) if len(row) and np.isfinite(row).all() else math.inf for row in rows]
+    least = min(means) if len(rows) > 1 else math.nan
+    return [
+        _average(row)._replace(best=math.isfinite(mean) and bool(mean == least))
+        for row, mean in zip(rows, means, strict=True)
+    ]
+
+
+def _average(values: Sequence[float]) -> Cell:
+    held = [value for value in values if math.isfinite(value)]
+    if not held:
+        return _NOTHING
+    mean = format_number(float(np.mean(held)))
+    if len(held) == 1:
+        return Cell(mean)
+    error = float(np.std(held, ddof=1)) / math.sqrt(len(held))
+    if "e" in mean or mean == "0":
+        return Cell(mean, f"±{format_number(error, 1)}")
+    return Cell(mean, f"±{error:.{len(mean.partition('.')[2])}f}")
+
+
+def _steps(result: OptimizerResult) -> Cell:
+    if any(result.diverged):
+        return _NOTHING
+    return Cell("never" if result.steps_to_target is None else f"{result.steps_to_target:,}")
+
+
+def _time(result: OptimizerResult) -> Cell:
+    if result.steps_to_target is None:
+        return _NOTHING
+    seconds = result.steps_to_target * result.seconds_per_step
+    scale, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "µs")
+    return Cell(f"{format_number(seconds * scale, 2)} {unit}")
+
+
+def _tuned_measure(result: OptimizerResult, measure: str) -> float:
+    """NaN, which is less than nothing, if any seed diverged."""
+    return float(np.mean(result.final_loss if measure == "final" else result.mean_loss))
+
+
+def _best_baseline(comparison: Comparison, task: TaskResults) -> OptimizerResult | None:
+    sound = [result for result in task.results if result.tuning and not any(result.diverged)]
+    return min(sound, key=lambda result: _tuned_measure(result, comparison.measure), default=None)
+
+
+def _gap(ours: float, theirs: float) -> str:
+    side = "below" if ours < theirs else "above"
+    if ours == theirs:
+        return "equal to"
+    if ours <= 0 or theirs <= 0:
+        return f"{format_number(abs(ours - theirs))} {side}"
+    if not 0.1 < ours / theirs < 2:
+        return f"{format_number(ours / theirs, 2)} times"
+    return f"{abs(ours / theirs - 1):.1%} {side}"
+
+
+def _count(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def print_comparison(comparison: Comparison, console: Console | None = None) -> None:
+    """Prints each task's table and what it shows, then how the figures were made."""
+    console = console or Console()
+
+    def say(text: str, style: str = "") -> None:
+        # A `Text` is never read as markup. What the terminal cannot encode would raise.
+        console.print(Text(_encodable(text, console), style), width=min(console.width, 100))
+
+    for task in comparison.tasks:
+        console.line()
+        say(printable(task.name), "bold")
+        if task.results:
+            console.print(_fit(table_columns(task), console), crop=False)
+        for sentence in describe_findings(comparison, task):
+            say(sentence)
+        for warning in task.warnings:
+            say(f"Warning: {printable(warning)}", "yellow")
+    console.line()
+    for sentence in count_wins(comparison):
+        say(sentence, "bold")
+    say(describe_method(comparison), "dim")
+
+
+def comparison_text(comparison: Comparison) -> str:
+    """What `print_comparison` prints, without colours."""
+    file = io.StringIO()
+    print_comparison(comparison, Console(file=file, width=120, force_jupyter=False))
+    return "\n".join(line.rstrip() for line in file.getvalue().splitlines()).strip("\n")
+
+
+def _fit(columns: Sequence[Column], console: Console) -> Table:
+    """The fullest layout that fits. No figure is ever cut short: in the end, names are folded."""
+    essential = [column for column in columns if not column.optional]
+    unbounded = console.options.update_width(10_000)
+    table, width = Table(), 0
+    for compact, chosen in itertools.product([False, True], [columns, essential]):
+        table = _table(chosen, compact, console)
+        width = console.measure(table, options=unbounded).maximum
+        if width <= console.width:
+            return table
+    shortest = len(essential[0].heading)
+    longest = max(shortest, *(Text(cell.text).cell_len for cell in essential[0].cells))
+    table.columns[0].width = names = max(shortest, longest + console.width - width)
+    table.width = width - longest + names
+    return table
+
+
+def _table(columns: Sequence[Column], compact: bool, console: Console) -> Table:
+    """A `compact` table has one word on each line of a heading, and errors below their figures."""
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
+    table.add_column(columns[0].heading, overflow="fold")
+    for column in columns[1:]:
+        heading = _encodable(column.heading, console)
+        words = heading.replace("accuracy", "acc.").split() if compact else heading.rsplit(" ", 1)
+        table.add_column(Text("\n".join(words)), justify="right", no_wrap=True)
+    before_error = "\n" if compact else " "
+    for row in zip(*(column.cells for column in columns), strict=True):
+        table.add_row(*(_cell(cell, before_error, console) for cell in row))
+    return table
+
+
+def _cell(cell: Cell, before_error: str, console: Console) -> Text:
+    figure = _encodable(cell.text, console), "bold green" if cell.best else ""
+    error = _encodable(cell.error and before_error + cell.error, console), "dim"
+    return Text.assemble(figure, error)
+
+
+def _encodable(text: str, console: Console) -> str:
+    if console.options.ascii_only:
+        text = text.replace("±", "+-").replace("µs", "us")
+    return text.encode(console.encoding, "replace").decode(console.encoding)

@@ -1,0 +1,245 @@
+"""A run from start to end: `lopt.run`, and the stages that it shares with a recipe's run.
+
+A run claims its folder, checks that it may start or resume there, compiles the trainer, trains,
+and then compares the result with tuned baselines if its plan has an evaluation.
+"""
+
+import dataclasses
+import functools
+import warnings
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from pathlib import Path
+from typing import final
+
+import jax
+import numpy as np
+from jaxtyping import PyTree
+
+from lopt._internal.checks import RunWarning, check_count
+from lopt.evaluation.validation import Validation
+from lopt.optimizers.optax_bridge import FromOptax
+from lopt.reports.page import write_report
+from lopt.reports.results import Comparison
+from lopt.reports.run_files import EVALUATION, PLOT, REPORT
+from lopt.runs import hosts
+from lopt.runs.callbacks import AbstractCallback
+from lopt.runs.checkpoints import CheckpointPolicy
+from lopt.runs.compiled import CompiledTrainer, MemoryBudget
+from lopt.runs.folder import RunFolder, keep_copies
+from lopt.runs.loop import RunRecorder, Stopped, StopRequest, on_device, train
+from lopt.runs.plan import RunPlan, describe_settings
+from lopt.runs.progress import ProgressDisplay
+from lopt.runs.resuming import ResumePoint
+from lopt.training.fitter import Fitter
+from lopt.training.trainer import Trainer
+from lopt.unrolls.unroll import LONGEST
+
+
+@final
+@dataclasses.dataclass(frozen=True)
+class RunResult:
+    """What `run` and `run_recipe` return.
+
+    **Attributes:**
+
+    - `meta`: What was learned, as it is after the last step.
+    - `step`: The number of steps taken, counting those before the run resumed.
+    - `best`: `meta` at its best validation score, or `None` if there was no finite score.
+    - `model`: The model that a `[fit]` recipe trained, or else `None`.
+    - `comparison`: The `Comparison` that ended a recipe's run, or `None` if it has no evaluation.
+    - `folder`: Where the run is kept, or `None`.
+
+    On several hosts, only process 0 has `best`, `comparison` and `folder`.
+    """
+
+    meta: PyTree = dataclasses.field(repr=False)
+    step: int
+    best: PyTree = dataclasses.field(repr=False)
+    model: PyTree = dataclasses.field(repr=False)
+    comparison: Comparison | None = dataclasses.field(repr=False)
+    folder: Path | None
+    _read_metrics: Callable[[], dict[str, np.ndarray]] = dataclasses.field(repr=False)
+
+    @functools.cached_property
+    def metrics(self) -> dict[str, np.ndarray]:
+        """Each metric by name, with one value for each step and NaN where it was not measured.
+
+        `"step"` numbers the steps, so `pandas.DataFrame(result.metrics)` is the whole log. A run
+        with a folder reads it from there when it is first asked for.
+        """
+        return self._read_metrics()
+
+
+def run(
+    trainer: Trainer,
+    meta: PyTree,
+    *,
+    steps: int,
+    folder: str | Path | None = None,
+    resume: bool = False,
+    seed: int = 0,
+    validation: Validation | None = None,
+    callbacks: Sequence[AbstractCallback] = (),
+    checkpoint_every: int = 1000,
+    progress: bool = True,
+) -> RunResult:
+    """Meta-trains `meta`, with progress, checkpoints and resuming.
+
+    The result is that of `trainer.init(meta, jax.random.key(seed))` and `steps` calls of
+    `trainer.step`. A run that is stopped and resumed on the same number of devices ends bit for bit
+    as an unbroken one does. On several hosts, call `jax.distributed.initialize` first, and then
+    this in every process; only process 0 prints and writes.
+
+    ```python
+    result = lopt.run(trainer, lopt.LearnableAdam(), steps=2000, folder="runs/mine", resume=True)
+    optimizer, losses = result.meta, result.metrics["loss"]
+    ```
+
+    **Arguments:**
+
+    - `trainer`: Any `Trainer`.
+    - `meta`: What to learn, as it is before the first step.
+    - `steps`: The step at which to end. To extend a run, resume it with more.
+    - `folder`: A new or empty folder for the metrics, the checkpoints and the result. With `None`,
+        nothing is written.
+    - `resume`: Carry on from the folder's newest checkpoint, or start if it has no run yet. If the
+        trainer, its data, the seed or the validation differs from the run's, it is refused.
+    - `seed`: Chooses all of the run's random numbers.
+    - `validation`: Scores `meta` at intervals, so that the best so far is kept.
+    - `callbacks`: Each is given the metrics of every step.
+    - `checkpoint_every`: The steps between checkpoints. A run also saves one every two minutes,
+        when it is interrupted, and at its end.
+    - `progress`: Whether to show how the run is going, in a terminal or in a notebook.
+
+    **Returns:**
+
+    A `RunResult`. Ctrl-C or SIGTERM ends the current steps, saves a checkpoint, and raises a
+    `KeyboardInterrupt` whose `result` is the `RunResult` so far.
+    """
+    if not isinstance(trainer, Trainer):
+        raise ValueError(f"`trainer` must be a `lopt.Trainer`, got a {type(trainer).__name__}.")
+    if not isinstance(validation, Validation | None):
+        raise ValueError(f"`validation` must be a `lopt.Validation`, got {validation!r}.")
+    if not all(isinstance(callback, AbstractCallback) for callback in callbacks):
+        raise ValueError(f"`callbacks` must be of `lopt.AbstractCallback`, got {callbacks!r}.")
+    check_count("steps", steps, maximum=LONGEST - 1)
+    check_count("seed", seed, minimum=0, maximum=2**31 - 1)
+    check_count("checkpoint_every", checkpoint_every)
+    plan = RunPlan(
+        name=type(meta).__name__,
+        table=describe_settings(trainer, meta, validation) | {"steps": steps, "seed": seed},
+        steps=steps,
+        seed=seed,
+        trainer=trainer,
+        meta=meta,
+        evaluation=None,
+        validation=validation,
+        checkpoints=CheckpointPolicy(checkpoint_every),
+        callbacks=callbacks,
+        devices=tuple(trainer.mesh.local_devices),
+    )
+    return launch(plan, folder, resume=resume, progress=progress)
+
+
+def launch(
+    plan: RunPlan,
+    path: str | Path | None,
+    *,
+    resume: bool,
+    progress: bool,
+    init: Path | None = None,
+    compiling: AbstractContextManager[object] | None = None,
+    on_trained: Callable[[], None] = lambda: None,
+) -> RunResult:
+    """Carries out a plan. On several hosts, every process must call this together.
+
+    **Arguments:**
+
+    - `path`, `resume`, `progress`: As `folder`, `resume` and `progress` are for `run`.
+    - `init`: Saved weights, or a run's folder, to start from in place of `plan.meta`.
+    - `compiling`: Entered while the trainer is traced, so that a recipe can name the key at fault.
+    - `on_trained`: Called once the processes have nothing more to exchange.
+    """
+    if resume and path is None:
+        raise ValueError("`resume` needs the `folder` of the run.")
+    is_leader = hosts.is_leader()
+    display = ProgressDisplay(plan.steps, is_shown=progress and is_leader)
+    with ExitStack() as stack:
+        stop, folder = stack.enter_context(StopRequest()), None
+        if is_leader and path is not None:
+            folder = stack.enter_context(RunFolder(Path(path), resume=resume))
+            if folder.record is not None:
+                plan = dataclasses.replace(plan, name=folder.record["name"])
+            elif resume:
+                _warn(f"There is no run in {path} to resume, so one starts there.")
+        resume_point = ResumePoint(plan, folder, init)
+        where = f" The run's folder is {path}." if folder else ""
+        display.say(f"Compiling {plan.name} for {_describe_devices(plan.trainer.mesh)}.{where}")
+        if is_leader:
+            _warn_of_uneven_shares(plan)
+        with compiling or nullcontext():
+            compiled = CompiledTrainer(plan)
+        notes = resume_point.apply(compiled, _warn)
+        if compiled.step:
+            display.say(f"Resuming from step {compiled.step}.")
+
+        recorder = RunRecorder(plan, folder, is_leader, _warn, notes)
+        with stop.deferred(), recorder.recording(compiled.step), display.showing(compiled.step):
+            signal = train(plan, compiled, recorder, stop, display.show)
+            result = _result_so_far(plan, compiled, recorder, folder)
+            on_trained()
+        del compiled  # The comparison may need its memory.
+        if signal := signal or stop.number:
+            raise Stopped(signal, result)
+        return _finish(plan, result, display) if is_leader else result
+
+
+def _result_so_far(
+    plan: RunPlan, compiled: CompiledTrainer, recorder: RunRecorder, folder: RunFolder | None
+) -> RunResult:
+    trainer, state = plan.trainer, compiled.state
+    return RunResult(
+        meta=on_device(hosts.fetch_to_host(state.meta)),
+        step=compiled.step,
+        best=recorder.best,
+        model=trainer.model(state) if isinstance(trainer, Fitter) else None,
+        comparison=None,
+        folder=None if folder is None else folder.path,
+        _read_metrics=recorder.metrics_up_to(compiled.step),
+    )
+
+
+def _finish(plan: RunPlan, result: RunResult, display: ProgressDisplay) -> RunResult:
+    """Compares the result with the plan's baselines, and writes a recipe's report."""
+    if plan.evaluation is not None:
+        display.say("Comparing with tuned baselines, on fresh seeds.")
+        name = plan.name if isinstance(result.meta, FromOptax) else type(result.meta).__name__
+        with MemoryBudget(plan.trainer.mesh, plan.table, ["evaluation"]).guard():
+            comparison = plan.evaluation.compare({name: result.meta}, devices=plan.devices)
+        result = dataclasses.replace(result, comparison=comparison)
+        if result.folder is not None:
+            keep_copies(result.folder, [EVALUATION, PLOT], plan.steps)
+            comparison.write_figures(result.folder)
+    if result.folder is not None and plan.is_recipe:
+        write_report([result.folder], result.folder / REPORT)
+    return result
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, RunWarning, stacklevel=2)
+
+
+def _describe_devices(mesh: jax.sharding.Mesh) -> str:
+    devices = f"{mesh.size} {mesh.devices.flat[0].platform.upper()} device{'s' * (mesh.size > 1)}"
+    return f"{devices} in {jax.process_count()} processes" if hosts.is_multihost() else devices
+
+
+def _warn_of_uneven_shares(plan: RunPlan) -> None:
+    devices = plan.trainer.mesh.size
+    for estimator in getattr(plan.trainer, "estimators", ()) if hosts.is_multihost() else ():
+        if (count := getattr(estimator, "num_tasks", 0)) % devices:
+            _warn(
+                f"{devices} devices do not divide `num_tasks`, {count}, so the hosts exchange "
+                f"those problems' states at every step. Make it a multiple of {devices}."
+            )

@@ -1,0 +1,94 @@
+"""Both forms of what is chosen for each kind of hardware."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import jax.random as jr
+import numpy as np
+import pytest
+from jax import lax
+
+import lopt
+from lopt.curvature.blocks import damped_inverse, gram_factor
+from lopt.parallel import backend
+from lopt.parallel.problems import map_problems
+
+
+def invert(key):
+    return damped_inverse(gram_factor(jr.normal(key, (3, 9, 4)), 100), jnp.ones(3), jnp.ones(3))
+
+
+def draw_axes(key):
+    return lopt.tasks.Quadratics(4, condition=10).sample(key).matrix
+
+
+@pytest.mark.parametrize("function", [invert, draw_axes])
+def test_a_cpu_never_hands_lapack_a_batch_which_could_deadlock(function, monkeypatch):
+    def run():
+        keys = jr.split(jr.key(0), 2)
+        lowered = jax.jit(jax.vmap(function)).lower(keys)
+        return batch_ranks(lowered), lowered.compile()(keys)
+
+    ranks, looped = run()
+    monkeypatch.setattr(backend, "on_cpu", lambda: False)
+    other_ranks, batched = run()
+    assert ranks == {"0"} and "0" not in other_ranks
+    np.testing.assert_allclose(looped, batched, atol=1e-5)
+
+
+def batch_ranks(lowered):
+    return set(re.findall(r'num_batch_dims = "(\d)"', lowered.as_text()))
+
+
+def nested(matrix):
+    """Factorises inside a loop, a branch, a checkpoint and a gradient."""
+    ones = jnp.ones(len(matrix))
+    energy = jax.checkpoint(lambda matrix: ones @ jnp.linalg.solve(matrix, ones))
+
+    def body(total, _):
+        return total + lax.cond(total[0, 0] < 9, jax.grad(energy), jnp.zeros_like, matrix), None
+
+    return lax.scan(body, jnp.zeros_like(matrix), length=2)[0]
+
+
+def test_looping_over_matrices_gives_numpys_results_with_no_batch_left():
+    factors = np.random.default_rng(0).normal(size=(2, 3, 4, 9)).astype(np.float32)
+    matrices = factors @ factors.mT
+    solved = np.linalg.inv(matrices).sum(-1)
+    expected = [np.linalg.cholesky(matrices), -2 * solved[..., None] * solved[..., None, :]]
+
+    batched = jax.vmap(jax.vmap(lambda matrix: [jnp.linalg.cholesky(matrix), nested(matrix)]))
+    assert "2" in batch_ranks(jax.jit(batched).lower(matrices))
+    lowered = jax.jit(backend.loop_over_matrices(batched)).lower(matrices)
+    assert batch_ranks(lowered) == {"0"}
+    for ours, theirs in zip(lowered.compile()(matrices), expected, strict=True):
+        np.testing.assert_allclose(ours, theirs, rtol=1e-3, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        *(jnp.linalg.eig, jnp.linalg.eigh, jnp.linalg.pinv, jnp.linalg.qr, jnp.linalg.slogdet),
+        *(lax.linalg.hessenberg, lax.linalg.schur, lax.linalg.tridiagonal, jax.scipy.linalg.expm),
+        lambda x: jnp.linalg.slogdet(x, method="qr"),
+        lambda x: jnp.linalg.qr(x, mode="raw"),
+        lambda x: jax.scipy.linalg.qr(x, pivoting=True),
+        lambda x: lax.linalg.householder_product(x, x[0]),
+        lambda x: lax.linalg.ormqr(x, x[0], x),
+        lambda x: lax.linalg.tridiagonal_solve(x[0], x[1], x[2], x),
+    ],
+)
+def test_no_kind_of_factorisation_stays_batched(function, standard_promotion):
+    looped = jax.jit(backend.loop_over_matrices(jax.vmap(function)))
+    assert batch_ranks(looped.lower(np.ones((2, 4, 4), np.float32))) == {"0"}
+
+
+def test_problems_that_are_vectorised_hand_lapack_no_batch():
+    def invert_all(matrices):
+        return map_problems(lambda _: lambda x: (None, jnp.linalg.inv(x)), None, matrices)[1]
+
+    matrices = np.arange(1, 5, dtype=np.float32)[:, None, None] * np.eye(2, dtype=np.float32)
+    lowered = jax.jit(invert_all).lower(matrices)
+    assert batch_ranks(lowered) == {"0"}
+    np.testing.assert_allclose(lowered.compile()(matrices), np.linalg.inv(matrices), rtol=1e-6)
