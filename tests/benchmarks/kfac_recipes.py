@@ -24,10 +24,14 @@ from tests.benchmarks.timing import machine
 FIRST_BATCH_SIZE, FIRST_RATE = 256, 1e-3
 
 
+@eqx.filter_jit
+def loss_on(task, model, split):
+    return task.loss(model, task.data.sample(jr.key(0), 10_000, split), jr.key(0))
+
+
 def report(label, task, model, steps, seconds):
     """Prints a run's losses, and returns the training loss, which is infinite if it diverged."""
-    batches = [task.data.sample(jr.key(0), 10_000, split) for split in ("train", "test")]
-    train, test = (float(task.loss(model, batch, jr.key(0))) for batch in batches)
+    train, test = (float(loss_on(task, model, split)) for split in ("train", "test"))
     print(
         f"  {label}: {steps} steps in {seconds:.0f} s, "
         f"training loss {train:.1f}, test loss {test:.1f}",
@@ -71,7 +75,8 @@ def fit_adam(task, seed, seconds, batch_size, rate):
     def step(model, state, rate):
         return jax.block_until_ready(adam_step(constants, model, state, np.float32(rate)))
 
-    model, state = step(model, state, 0)
+    # Placed as the step's results will be, or the second step would compile again.
+    model, state = step(*eqx.filter_shard((model, state), task.data.x.sharding), 0)
     start = time.perf_counter()
     while (share := (time.perf_counter() - start) / seconds) < 1:
         scale = min(20 * share, (1 + math.cos(math.pi * share)) / 2)
@@ -92,6 +97,10 @@ def autoencoder(options):
     def each_way(size, rate):
         return [(size, 2 * rate), (size, rate / 2), (max(1, size // 2), rate), (2 * size, rate)]
 
+    def less_noisy(size, rate):
+        """The ways in which a run that is longer than the search's tends to do better."""
+        return [(2 * size, rate), (size, rate / 2)]
+
     job = build_job(read_recipe("kfac-autoencoder", options.set))
     task = job.trainer.task
     print("Seed 1:")
@@ -99,10 +108,9 @@ def autoencoder(options):
     print("The search, on seed 0:")
     short_run = functools.partial(fit_adam, task, 0, options.search_share * seconds)
     found = descend(short_run, (FIRST_BATCH_SIZE, FIRST_RATE), each_way)
-    # A run that is longer than the search's may want a larger batch.
     print("Seed 1, for as long as K-FAC:")
     whole_run = functools.partial(fit_adam, task, 1, seconds)
-    size, rate = descend(whole_run, found, lambda size, rate: [(2 * size, rate)])
+    size, rate = descend(whole_run, found, less_noisy)
     print(f"Adam is best with batch {size} and peak rate {rate:g}.")
 
 
@@ -144,7 +152,7 @@ def main():
     parser.add_argument("recipe", choices=["autoencoder", "meta"])
     parser.add_argument("--set", action="append", default=[], help="overrides a key of the recipe")
     parser.add_argument(
-        "--search-share", type=float, default=0.2, help="a trial of Adam's, over K-FAC's time"
+        "--search-share", type=float, default=0.1, help="a trial of Adam's, over K-FAC's time"
     )
     options = parser.parse_args()
     {"autoencoder": autoencoder, "meta": meta}[options.recipe](options)
