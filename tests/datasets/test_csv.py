@@ -80,6 +80,7 @@ SAVED = {
     "numpy header and footer": f"# a b y\n{SPACED}# The end\n",
     "repeated header": CLEAN.replace("5e-3", HEADER + "\n5e-3"),
     "no header": BODY,
+    "comment above numpy's header": f"# run 7 of 9\n# a b y\n{SPACED}",
     "minus sign": CLEAN.replace("-", "\u2212"),
     "one decomposed accent": CLEAN.replace("é", unicodedata.normalize("NFD", "é"), 1),
 }
@@ -139,6 +140,7 @@ def test_a_bad_cell_is_reported_with_its_line_and_column(read, cell, header, row
         ("1.234;a\n2.345;b\n7;a\n", "for 1.234, .* for 1234", {"decimal": ","}, [7, 1234, 2345]),
         ("1,500\ta\n2,250\tb\n7\ta\n", "for 1500, .* for 1.5", {"decimal": ","}, [1.5, 2.25, 7]),
         ("0,1,2\n5,6,7\n6,7,8\n7,8,9\n", "could be a header", {"header": True}, [5, 6, 7]),
+        ("0,1\n5,0.5\n6,1.5\n7,2.5\n", "could be a header", {"header": True}, [5, 6, 7]),
         ("2020,kind\n5,a\n6,a\n7,a\n", "could be a header", {"header": True}, [5, 6, 7]),
         ("x,2020\n5,1\n6,2\n7,3\n", "pass `header=True`", {"header": True}, [5, 6, 7]),
         ("By a, b\n5,1,2\n6,1,2\n7,1,2\n", "has 2 names", {"skip_lines": 1}, [5, 6, 7]),
@@ -173,16 +175,17 @@ def test_what_is_ambiguous_is_refused_until_an_option_settles_it(
     ("text", "options", "message"),
     [
         ("", {}, "It is empty"),
-        (CLEAN.replace(",30,", ',"3"0,'), {}, 'Line 3 has a quote inside a number: "3"0'),
+        (CLEAN.replace(",30,", ',"3"0,'), {}, "Line 3, column 2 .* '3\"0', which is not a number"),
         (HEADER + "\ncm,kg,\n" + BODY, {}, "Line 2, column 1 .* gives units, delete it"),
         ("1,2\n3,1e39\n5,6\n", {}, "Line 2, column 2 .* too large for a float32"),
         (HEADER, {}, "no rows of numbers"),
         (CLEAN + "1,2\n", {}, r"Line 8, column 3 \('species'\) is empty"),
-        (CLEAN + "1,2,cat,4\n", {}, "Line 8 has 4 cells, but the table has 3"),
+        (CLEAN + "1,2,cat,4\n", {}, "Line 8, column 4 is '4', but the table has no such column"),
         (CLEAN.replace("30,cat", '30,"cat'), {}, "Line 3 has a quote that is not closed"),
         (CLEAN.replace(",cat", ',"cat'), {}, "Line 2, column 3 .* several lines"),
         (EUROPEAN.replace("0,125", "0.125"), {}, "Line 4, column 1 .* the decimal mark is ','"),
         ("a,b\n1,5,2,5\n3,5,4,5\n", {}, "Line 1 has 2 names, but the rows have 4 cells"),
+        ("a,b\n1,5,0\n2,6,1\n3,7,0\n", {"header": True}, "only names the rows"),
         ("x,y\nabc,cat\n2,cat\n3,dog\n", {}, "Line 2, column 1 .* 'abc'"),
         ("abc,cat\n2,cat\n3,dog\n4,dog\n", {}, "Line 1, column 1 is 'abc'"),
         ("x,y\n" + "".join(f"1,${n}.50\n" for n in range(9)), {}, r"Line 2, .* '\$0.50'"),
@@ -309,7 +312,7 @@ def test_a_label_may_begin_with_a_hash(read, head, names):
 
 def test_a_lone_hash_may_be_a_label_or_a_comment(read):
     text = "#rare,0.5\na,1.5\na,2.5\nb,3.5\nb,4.5\n"
-    with pytest.raises(ValueError, match="begins with '#'") as refusal:
+    with pytest.raises(ValueError, match="is '#rare', .* a comment") as refusal:
         read(text, target=0)
     _, as_data, as_comment = advised(refusal.value)
     assert read(text, target=0, **as_data).classes == ("#rare", "a", "b")
@@ -326,6 +329,10 @@ def test_dates_are_refused_until_they_are_ignored_and_a_total_until_it_is_delete
     assert_same(read(text, ignore=["date"]), from_arrays(FLOATS[:, :3], FLOATS[:, 3]))
 
 
+def test_a_repeated_header_over_one_input_is_no_data(read):
+    assert_same(read("x,y\n1,a\n2,b\nx,y\n3,a\n"), from_arrays([[1], [2], [3]], [*"aba"]))
+
+
 def test_a_row_that_equals_a_header_of_numbers_is_kept(read):
     assert sum(read("0,1,2\n5, 6, 7\n0,1,2\n7,8,9\n", header=True).sizes) == 3
 
@@ -339,5 +346,5 @@ def test_a_table_too_large_for_memory_is_refused_before_it_is_parsed(read, monke
 def test_faults_are_found_past_the_rows_that_decide_the_layout(read):
     rows = "1;;2;3\n" * 500
     assert 1.5 in np.asarray(read(rows + "1,5;;2;3\n").x)
-    with pytest.raises(ValueError, match="Line 501, column 2 has a value"):
+    with pytest.raises(ValueError, match="Line 501, column 2 is '9', but the table has no such"):
         read(rows + "1;9;2;3\n")

@@ -9,10 +9,10 @@ import numpy as np
 from lopt.checks import check_choice, check_count
 from lopt.datasets.arrays import Kind, check_options, from_arrays, look_like_classes
 from lopt.datasets.dataset import Dataset
-from lopt.datasets.layout import find_layout
+from lopt.datasets.layout import find_table
 from lopt.datasets.numpy_files import arrays_in, parse_npy
 from lopt.datasets.reading import MAX_BYTES, blaming, decode, read_bytes
-from lopt.datasets.tables import Table, choose_columns, find_name
+from lopt.datasets.tables import Column, choose_columns, find_name
 
 
 def from_file(
@@ -66,53 +66,40 @@ def from_file(
     ignore = [ignore] if isinstance(ignore, str) else ignore
     has_target = target_file is None and kind != "none"
     path = Path(path).expanduser()
-    given = None if target_file is None else _read_npy(Path(target_file).expanduser(), max_bytes)
+    y = column = None
+    if target_file is not None:
+        with blaming(target_file := Path(target_file).expanduser()):
+            y = parse_npy(read_bytes(target_file, max_bytes))
 
     with blaming(path):
         content = read_bytes(path, max_bytes)
         arrays = arrays_in(content, max_bytes)
         if inputs is not None and not any(arrays):
             raise ValueError("`inputs` names an array of an npz file. For columns, use `ignore`.")
-        if not arrays:
-            text = decode(content, encoding, "cp1252")
-            layout = find_layout(text, delimiter, header, skip_lines)
-            columns = choose_columns([*layout.names.values()], target, ignore, has_target)
-            x, y = Table(text, layout).read(*columns, decimal, kind)
+        if arrays:
+            are_apart = len(arrays) > 1
+            x = _pick(arrays, "inputs", inputs or ("x" if are_apart else 0))
+            if are_apart and has_target:
+                y = _pick(arrays, "target", "y" if target is None else target)
+                target, has_target = None, False
+            if x.ndim == 2:
+                columns, last = choose_columns([""] * x.shape[1], target, ignore, has_target)
+                x, column = x[:, columns], None if last is None else x[:, last]
+            elif ignore or target is not None:
+                raise ValueError(f"Its array has shape {x.shape}, so it has no columns.")
         else:
-            only = next(iter(arrays)) if len(arrays) == 1 else "x"
-            x = _pick(arrays, "inputs", only if inputs is None else inputs)
-            x, y = _split_matrix(x, target, ignore, has_target, apart=len(arrays) > 1)
-            if len(arrays) > 1 and has_target:
-                given = _pick(arrays, "target", "y" if target is None else target)
-        if y is not None and kind == "auto" and y.dtype.kind in "iuf":
-            kind = "classes" if look_like_classes(y) else "values"
-        y = y if given is None else given
+            table = find_table(decode(content, encoding, "cp1252"), delimiter, header, skip_lines)
+            columns, last = choose_columns([*table.names.values()], target, ignore, has_target)
+            x, column = table.read(columns, last, decimal, kind)
+        if column is not None:
+            y = column
+            if kind == "auto" and y.dtype.kind in "iuf":
+                kind = "classes" if look_like_classes(y) else "values"
         return from_arrays(
             x, y, kind=kind, valid=valid, test=test, seed=seed, standardise=standardise
         )
 
 
-def _read_npy(path: Path, max_bytes: int) -> np.ndarray:
-    with blaming(path):
-        return parse_npy(read_bytes(path, max_bytes))
-
-
-def _pick(arrays: dict[str, bytes], argument: str, name: str | int) -> np.ndarray:
-    return parse_npy(list(arrays.values())[find_name(argument, name, list(arrays))])
-
-
-def _split_matrix(
-    x: np.ndarray,
-    target: str | int | None,
-    ignore: Sequence[str | int],
-    has_target: bool,
-    *,
-    apart: bool,
-) -> tuple[np.ndarray, np.ndarray | None]:
-    """The input columns and the target column, unless the targets are in an array `apart`."""
-    if x.ndim != 2:
-        if ignore or (target is not None and not apart):
-            raise ValueError(f"Its array has shape {x.shape}, so it has no columns to choose from.")
-        return x, None
-    inputs, column = choose_columns([""] * x.shape[1], target, ignore, has_target and not apart)
-    return x[:, inputs], None if column is None else x[:, column]
+def _pick(arrays: dict[str, bytes], argument: str, wanted: Column) -> np.ndarray:
+    names = list(arrays)
+    return parse_npy(arrays[names[find_name(argument, wanted, names)]])

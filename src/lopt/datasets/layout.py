@@ -1,198 +1,233 @@
-"""Finding the table in a CSV file, from its first rows: its delimiter, header and columns."""
+"""Finding the table in a CSV file, from its first hundred rows.
+
+1. The delimiter is the one that cuts out the most numbers.
+2. The body is the rows that have numbers and the usual width. A column is numeric if at least half
+   of the body has a number in it.
+3. The header is a row above the body that has a name over each numeric column.
+4. Without one, the table begins after any titles and comments. If its first row is unlike the
+   others, it could be a header all the same, and the caller has to say which it is.
+"""
 
 import itertools
 import re
+import reprlib
 import statistics
 from collections import Counter
-from typing import NamedTuple
+from collections.abc import Sequence
 
 import numpy as np
 
-from lopt.datasets.cells import Row, is_missing, is_number, parse, read_lines, read_rows, show
+from lopt.datasets.cells import MISSING, is_number, parse_either, read_lines, read_rows
+from lopt.datasets.tables import ROW_NAMES, Table
 
-ROW_NAMES = "(row names)"
+# The parser would read the cell "2"3 as 23. Without its first quote, it is seen to be no number.
+_GLUED_QUOTE = re.compile(r'"(?<![^\s,;|]")(?=[+-]?\d[\d.,]*+"[.eE]?\d)')
 _YEAR = re.compile(r"(19|20)\d\d")
 
 
-class Layout(NamedTuple):
-    """Where a file's table is.
+class _Row:
+    """A row, and the sets of columns in which it has anything, a number, and a word."""
 
-    - `skip_lines`: The number of lines before its first row of data.
-    - `names`: Each column's name or `""`, by position, without empty columns or an unnamed index.
-    """
+    def __init__(self, line: int, cells: list[str]):
+        self.line = line
+        self.cells = cells
+        self.width = len(cells)
+        self.filled = {column for column, cell in enumerate(cells) if cell}
+        self.numbers = {column for column in self.filled if is_number(cells[column])}
+        self.words = {c for c in self.filled - self.numbers if cells[c].casefold() not in MISSING}
+        self.has_hash = cells[0].startswith("#") and 0 in self.words
 
-    delimiter: str
-    skip_lines: int
-    header: list[str]
-    names: dict[int, str]
 
+def find_table(text: str, delimiter: str | None, header: bool | None, skip_lines: int) -> Table:
+    """Works out whichever option is `None`, and raises if the file can be read in two ways."""
+    text = _GLUED_QUOTE.sub("", text)
+    if declared := re.match(r'(?i)"?sep=([^\n"])"?[,;\t]*\n', text):
+        delimiter = delimiter or declared[1]
+        skip_lines = skip_lines or 1
+    delimiter = delimiter or _find_delimiter(text, skip_lines)
+    rows = _first_rows(text, delimiter, skip_lines)
+    body = _Body(rows)
 
-def find_layout(text: str, delimiter: str | None, header: bool | None, skip_lines: int) -> Layout:
-    if not text or text.isspace():
-        raise ValueError("It is empty.")
-    if declared := re.match(r'"?sep=([^\n"])"?[,;\t]*\n', text, re.IGNORECASE):
-        delimiter, skip_lines = delimiter or declared[1], max(skip_lines, 1)
-    if delimiter is None:
-        # A comma comes late among equals, as it may be a decimal mark. Spaces are the last resort.
-        scores = {mark: _numbers_per_row(text, mark, skip_lines) for mark in "\t;|, "}
-        best = max("\t;|,", key=scores.__getitem__)
-        delimiter = best if scores[best] else " " if scores[" "] >= 0.5 else ","
-    sample = _Sample(list(itertools.islice(read_rows(text, delimiter, skip_lines), 100)))
-    top = None if header is False else sample.find_header()
-    rows, names = sample.rows, []
-    if top is None:
-        first = next(row for row in rows if row in sample.body or not sample.is_title(row))
-        # NumPy's header is a comment, and need not have the delimiter of the rows.
-        comments = [" ".join(row.cells) for row in rows[: rows.index(first)] if _has_hash(row)]
-        words = (re.findall(r"[^\s,;|#]+", comment) for comment in reversed(comments))
-        names = next((cells for cells in words if len(cells) == sample.width), [])
-        if sample.has_row_names(text, first, header):
-            top, names = (None if first in sample.body else first), [ROW_NAMES]
-        elif header is not False and sample.is_header(first, header, has_names=bool(names)):
-            top, names = first, []
-        rows = rows[rows.index(first) :]
-    elif header is None and sample.begins_with_years():
-        raise ValueError(
-            f"Line {sample.body[0].line} lists years. If they name the columns, pass `header=True, "
-            f"skip_lines={sample.body[0].line - 1}`. If they are data, pass `header=True` alone."
-        )
-    if top:
-        rows = rows[rows.index(top) + 1 :]
-        names += [top.cells[0].lstrip("# ") or top.cells[0], *top.cells[1:]]
+    names, heading = [], []
+    if header is not False and (top := body.find_header(rows)):
+        if header is None and body.begins_with_years():
+            line = body.first.line
+            raise ValueError(
+                f"Line {line} lists years. If they name the columns, pass `header=True, "
+                f"skip_lines={line - 1}`. If they are data, pass `header=True` alone."
+            )
+        del rows[: rows.index(top)]
+        header = True
+    else:
+        while body.is_title(top := rows[0]):
+            # The header that NumPy writes is a comment, and need not have the rows' delimiter.
+            words = re.findall(r"[^\s,;|#]+", " ".join(top.cells))
+            if top.has_hash and len(words) == body.width:
+                names = words
+            del rows[0]
+        if body.has_row_names(text, top, header):
+            names, header = [ROW_NAMES], top is not body.first
+        elif header is not False and (header := body.is_header(top, header, names)):
+            names = []
+
+    if header:
+        heading = rows.pop(0).cells
+        names += [heading[0].lstrip("# ") or heading[0], *heading[1:]]
+        # Under a header, a first column without a name is the index that pandas and R write.
+        body.filled.discard(0)
     if not rows:
         raise ValueError("It has a header and no rows.")
-    # Under a header, a first column without a name is the index that pandas and R write.
-    filled = {c for row in rows for c, cell in enumerate(row.cells) if cell and (c or not top)}
-    names += [""] * (sample.width - len(names))
-    kept = {column: name for column, name in enumerate(names) if name or column in filled}
-    return Layout(delimiter, rows[0].line - 1, top.cells if top else [], kept)
+    names += [""] * body.width
+    columns = {column: name for column, name in enumerate(names) if name or column in body.filled}
+    return Table(text, delimiter, rows[0].line - 1, heading, columns)
 
 
-def _numbers_per_row(text: str, delimiter: str, skip_lines: int) -> float:
-    try:
-        rows = list(itertools.islice(read_rows(text, delimiter, skip_lines), 100))
-    except ValueError:
-        return 0.0
-    cells = [cell for row in rows if len(row.cells) > 1 for cell in row.cells[:1000]]
-    # Padding with tabs would otherwise turn "1,<tab>2" into the numbers "1," and "2".
-    return sum(is_number(cell) and cell[-1] != "," for cell in cells) / max(len(rows), 1)
+def _first_rows(text: str, delimiter: str, skip_lines: int) -> list[_Row]:
+    return [_Row(*row) for row in itertools.islice(read_rows(text, delimiter, skip_lines), 100)]
 
 
-class _Sample:
-    """A file's first rows. Those that have numbers and the usual width are its `body`."""
-
-    def __init__(self, rows: list[Row]):
-        if not (body := [row for row in rows if row.has_number]):
-            raise ValueError(
-                "It has no rows of numbers near its top. Numbers must have no unit or symbol, and "
-                "a long preamble needs `skip_lines`."
+def _find_delimiter(text: str, skip_lines: int) -> str:
+    def numbers_per_row(delimiter: str) -> float:
+        try:
+            # Padding with tabs would otherwise turn "1,<tab>2" into the numbers "1," and "2".
+            return statistics.fmean(
+                sum(row.cells[column][-1] != "," for column in row.numbers if row.width > 1)
+                for row in _first_rows(text, delimiter, skip_lines)
             )
-        plain = [row for row in body if not _has_hash(row)]
-        body = plain if len(plain) >= min(3, len(body) / 2) else body
-        self.rows, self.width = rows, max(statistics.multimode(len(row.cells) for row in body))
-        self.body = [row for row in body if len(row.cells) == self.width]
-        columns = enumerate(zip(*(row.cells for row in self.body), strict=True))
-        self.numeric = {c for c, cells in columns if 2 * sum(map(is_number, cells)) >= len(cells)}
-        self.words = set(range(self.width)) - self.numeric
+        except ValueError:
+            return 0.0
 
-    def recurs(self, row: Row, column: int) -> bool:
-        return any(row.cell(column) == r.cell(column) != "" for r in self.rows if r.line > row.line)
+    # A comma comes late among equals, as it may be a decimal mark. Spaces are the last resort.
+    best = max("\t;|,", key=numbers_per_row)
+    if numbers_per_row(best):
+        return best
+    return " " if numbers_per_row(" ") >= 0.5 else ","
 
-    def is_title(self, row: Row) -> bool:
-        """Whether a row is a lone text or a comment. A label such as `#ff0000` makes no comment."""
-        if not _has_hash(row):
-            return sum(map(bool, row.cells)) == 1 and not row.has_number and self.width > 1
-        fits = all(is_number(row.cell(c)) or is_missing(row.cell(c)) for c in self.numeric - {0})
-        has_label = 0 not in self.numeric or self.recurs(row, 0)
-        return not (fits and has_label and row.has_number and len(row.cells) == self.width)
 
-    def find_header(self) -> Row | None:
-        """The first row, above any data, that has a word over each column of numbers."""
-        widths, comment = [len(row.cells) for row in self.rows if not _has_hash(row)], None
-        for row in self.rows:
-            if row in self.body and all(is_number(row.cell(column)) for column in self.numeric):
+class _Body:
+    """The rows that are taken for data. Any other row is judged by how it compares with them."""
+
+    def __init__(self, rows: list[_Row]):
+        rows = [row for row in rows if row.numbers]
+        if not rows:
+            raise ValueError(
+                "It is empty, or has no rows of numbers near its top. Numbers must have no unit or "
+                "symbol, and a long preamble needs `skip_lines`."
+            )
+        self.counts = Counter(entry for row in rows for entry in enumerate(row.cells))
+        # If every row begins with "#", those are labels and not comments.
+        rows = [row for row in rows if not row.has_hash] or rows
+        self.width = max(statistics.multimode(row.width for row in rows))
+        self.rows = rows = [row for row in rows if row.width == self.width]
+        self.first = rows[0]
+        self.labels = [row.cells[0] for row in rows]
+        self.filled = {column for row in rows for column in row.filled}
+        numbers = Counter(column for row in rows for column in row.numbers)
+        self.numeric = {column for column in numbers if 2 * numbers[column] >= len(rows)}
+
+    def find_header(self, rows: list[_Row]) -> _Row | None:
+        """The first row that names every numeric column, or else the last comment that does."""
+        comment = None
+        for row in rows:
+            if row in self.rows and self.numeric <= row.numbers:
                 break
-            named = [row.cell(column) for column in self.numeric if column or row.cell(0)]
+            named = self.numeric if row.cells[0] else self.numeric - {0}
+            has_names = named <= row.filled - row.numbers and named & row.words
             # A single word could be a mistyped number. It is one if the row's label comes up again.
-            has_label = len(named) < 2 and any(self.recurs(row, c) for c in self.words)
-            has_names = all(named) and not any(map(is_number, named))
-            is_data = has_label or all(map(is_missing, named or row.cells))
-            if len(row.cells) >= self.width and has_names and not is_data:
-                if not _has_hash(row):
+            is_typo = len(named) < 2 and self.recurring(row)
+            if row.width >= self.width and has_names and not is_typo:
+                if not row.has_hash:
                     return row
-                comment = row if len(row.cells) <= max([self.width, *widths]) else comment
+                if any(row.width <= other.width for other in rows if not other.has_hash):
+                    comment = row
         return comment
+
+    def is_title(self, row: _Row) -> bool:
+        """Whether a row is a lone text or a comment. A label such as `#ff0000` makes no comment."""
+        if row is self.first:
+            return False
+        if row.has_hash:
+            return row.width != self.width or bool(row.words & self.numeric)
+        return len(row.filled) == 1 and not row.numbers and self.width > 1
+
+    def has_row_names(self, text: str, top: _Row, header: bool | None) -> bool:
+        """R begins each row with its name, by default its number, quoted and under no heading."""
+        line = next(read_lines(text, self.first.line - 1))
+        is_quoted = line.startswith('"') and line.count('"') < 2 * self.width
+        if not is_quoted or len(set(self.labels)) < len(self.labels):
+            return False
+        if top is self.first:
+            return not header and all(map(str.isdigit, self.labels))
+        return top.width == self.width - 1 and (not top.numbers if header is None else header)
+
+    def is_header(self, top: _Row, header: bool | None, names: list[str]) -> bool:
+        """Whether the top row, which is no plain header, is one. In doubt, it raises."""
+        line = top.line
+        if header:
+            # A header may lack names at its end, unless that would make inputs of row numbers.
+            is_misfit = top.width < self.width and (top.numbers or self.labels[:2] == ["1", "2"])
+        else:
+            is_misfit = top.width != self.width and not top.numbers
+        if is_misfit:
+            raise ValueError(
+                f"Line {line} has {top.width} names, but the rows have {self.width} cells. Name "
+                "each column, and quote cells with commas. If the line is a title, pass "
+                f"`skip_lines={line}`. If the first column only names the rows, pass "
+                f"`skip_lines={line}, ignore=[0]`."
+            )
+        oddity = self.oddity(top)
+        if oddity and not header:
+            raise ValueError(
+                f"Line {line}{oddity}, so it could be a header. If so, pass `header=True`. If it "
+                "is a row of data, pass `header=False`. If it is a comment or a title, pass "
+                f"`skip_lines={line}`."
+            )
+        return bool(oddity or (header and not names))
+
+    def oddity(self, top: _Row) -> str:
+        """What sets the top row apart from the others, if anything does."""
+        recurring = self.recurring(top)
+        odd = {0} if top.has_hash else top.words & self.numeric
+        if top is self.first and (below := self.rows[1:]):
+            if recurring <= self.numeric and (self.begins_with_years() or self.begins_with_names()):
+                return " is unlike those below"
+            # In a column of classes, every other label comes up again.
+            unique = (row.filled - self.recurring(row) for row in below)
+            odd |= top.filled.difference(self.numeric, *unique)
+        for column in odd - recurring:
+            return f", column {column + 1} is {reprlib.repr(top.cells[column])}, unlike the rest"
+        return ""
+
+    def recurring(self, row: _Row) -> set[int]:
+        """The columns in which another row of numbers has the same cell as this row."""
+        itself = bool(row.numbers)
+        return {column for column in row.filled if self.counts[column, row.cells[column]] > itself}
 
     def begins_with_years(self) -> bool:
         """Whether the first row's numbers are different years, and most other rows have none."""
-        top, *rest = (len({*filter(_YEAR.fullmatch, row.cells)}) for row in self.body)
+        top, *rest = (len(set(filter(_YEAR.fullmatch, row.cells))) for row in self.rows)
         return top >= max(2, len(self.numeric)) and 2 * rest.count(0) > len(rest)
 
-    def has_row_names(self, text: str, first: Row, header: bool | None) -> bool:
-        """R begins each row with its name, by default its number, quoted and under no heading."""
-        labels = [row.cells[0] for row in self.body]
-        line = next(read_lines(text, self.body[0].line - 1))
-        is_quoted = line.startswith('"') and line.count('"') < 2 * self.width
-        if first in self.body:
-            return is_quoted and not header and len({*filter(str.isdigit, labels)}) == len(labels)
-        counts = labels == [str(n + 1) for n in range(len(labels))]
-        is_short = len(first.cells) == self.width - 1 and (header or not first.has_number)
-        are_names = len({*labels}) == len(labels) and (is_quoted or (header and counts))
-        return bool(is_short and are_names and header is not False)
-
-    def is_header(self, first: Row, header: bool | None, has_names: bool) -> bool:
-        """Whether the first row, which is no plain header, is one. In doubt, it raises."""
-        size, skip = len(first.cells), f"skip_lines={first.line}"
-        # A header may lack names at its end, and a row of data may lack cells that are ignored.
-        is_misfit = size < self.width if header else size != self.width
-        if is_misfit and first.has_number == bool(header):
-            raise ValueError(
-                f"Line {first.line} has {size} names, but the rows have {self.width} cells. Name "
-                f"each column, and quote cells with commas. If the line is a title, pass `{skip}`. "
-                f"If the first column only names the rows, pass `{skip}, ignore=[0]`."
-            )
-        if (doubt := self._doubt(first)) and not header:
-            raise ValueError(
-                f"Line {first.line}{doubt}, so it could be a header. If so, pass `header=True`. If "
-                f"it is a row of data, pass `header=False`. If it is neither, pass `{skip}`."
-            )
-        return bool(header and (doubt or not has_names))
-
-    def _doubt(self, first: Row) -> str:
-        """What sets the first row apart from the others, if anything does."""
-        if _has_hash(first) and first not in self.body and not self.recurs(first, 0):
-            return " begins with '#'"
-        if first not in self.body or len(self.body) == 1:
-            return ""
-        for column, cell in enumerate(first.cells):
-            seen = Counter(row.cells[column] for row in self.body[1:])
-            is_word = not (is_number(cell) or is_missing(cell))
-            if cell not in seen and (is_word if column in self.numeric else min(seen.values()) > 1):
-                return f", column {column + 1} is {show(cell)}, unlike the cells below"
-        columns = [column for column in sorted(self.numeric)[:100] if first.cells[column]]
-        has_label = any(self.recurs(first, column) for column in self.words)
-        cells = [[row.cells[column] for column in columns] for row in self.body]
-        are_names = not has_label and (self.begins_with_years() or _are_names(cells))
-        return " is unlike those below" if are_names else ""
+    def begins_with_names(self) -> bool:
+        """Whether the first row's numbers count the columns, are a series, or all stand out."""
+        columns = sorted(self.first.numbers & self.numeric)
+        cells = [[row.cells[column] for column in columns] for row in self.rows]
+        top, second = map(parse_either, cells[:2])
+        is_ordered = len(top) > 3 and sorted(top) in (top, top[::-1])
+        if len(set(top)) < len(top) or not (is_ordered or all(map(str.isdigit, cells[0]))):
+            return False
+        odd = sum(map(_stands_out, zip(*cells, strict=True)))
+        steps = set(np.diff(top))
+        if steps == {1} and top[0] == 0:
+            return len(top) > 2 or odd > 0
+        is_series = is_ordered and len(steps) == 1 and len(set(np.diff(second))) > 1
+        # Among a few rows, any number may stand out.
+        return is_series or ((odd == len(top) or steps == {1}) and odd * len(cells) > 10)
 
 
-def _has_hash(row: Row) -> bool:
-    return row.cells[0].startswith("#") and not is_missing(row.cells[0])
-
-
-def _are_names(cells: list[list[str]]) -> bool:
-    """Whether the first row of numbers counts the columns, is a series, or stands out."""
-    table = np.array([list(map(parse, row)) for row in cells], float)
-    whole = np.array([list(map(str.isdigit, row)) for row in cells], bool)
-    top, rest, steps, size = table[0], table[1:], np.diff(table), len(cells[0])
-    # A cell is odd if it alone is whole, or is further from the rest than they are from each other.
-    low, high = np.fmin.reduce(rest), np.fmax.reduce(rest)
-    is_far = np.fmax(low - top, top - high) > 3 * (high - low) / len(rest)
-    odd = is_far | (whole[0] & ~whole[1:].any(0))
-    counts = size > 1 and whole[0].all() and (steps[0] == 1).all()
-    in_order = np.logical_and(size > 3, (steps > 0).all(1) | (steps < 0).all(1)).ravel()
-    is_series = in_order & (steps == steps[:, :1]).all(1)
-    are_apart = len({*top}) == size and (whole[0].all() or in_order[0])
-    stands_out = are_apart and (counts or odd.all()) and odd.sum() * len(rest) >= 10
-    counts_columns = counts and top[0] == 0 and (size > 2 or odd.any())
-    return bool(counts_columns or stands_out or (is_series[0] and not is_series[1]))
+def _stands_out(column: Sequence[str]) -> bool:
+    """Whether the first cell alone is whole, or lies three of the others' mean gaps beyond them."""
+    if column[0].isdigit() and not any(map(str.isdigit, column[1:])):
+        return True
+    numbers = parse_either(column) or [0, 0]
+    return bool(np.ptp(numbers) > np.ptp(numbers[1:]) * (1 + 3 / (len(column) - 1)))

@@ -3,6 +3,7 @@
 import contextlib
 import gzip
 import hashlib
+import io
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,7 +14,6 @@ from charset_normalizer import from_bytes
 from lopt.checks import suggest
 
 MAX_BYTES = 2**30
-_GZIP_MAGIC = b"\x1f\x8b"
 
 
 @contextlib.contextmanager
@@ -29,18 +29,16 @@ def read_bytes(path: Path, max_bytes: int = MAX_BYTES) -> bytes:
     """A file's contents, unpacked if it is gzipped."""
     _check_is_file(path)
     check_size(path.stat().st_size, max_bytes)
-    with path.open("rb") as file:
-        if not file.peek(2).startswith(_GZIP_MAGIC):
-            return file.read()
-        chunks, size = [], 0
-        try:
-            with gzip.open(file) as unpacked:
-                while chunk := unpacked.read(2**24):
-                    chunks.append(chunk)
-                    check_size(size := size + len(chunk), max_bytes)
-        except (EOFError, gzip.BadGzipFile, zlib.error) as error:
-            raise ValueError(f"The gzip file is damaged or cut short ({error}).") from None
-        return b"".join(chunks)
+    content = path.read_bytes()
+    if not content.startswith(b"\x1f\x8b"):
+        return content
+    packed, unpacked = gzip.GzipFile(fileobj=io.BytesIO(content)), io.BytesIO()
+    try:
+        while unpacked.write(packed.read(2**24)):
+            check_size(unpacked.tell(), max_bytes)
+    except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+        raise ValueError(f"The gzip file is damaged or cut short ({error}).") from None
+    return unpacked.getvalue()
 
 
 def checksum(path: Path) -> str:
