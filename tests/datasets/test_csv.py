@@ -312,7 +312,7 @@ def test_a_label_may_begin_with_a_hash(read, head, names):
 
 def test_a_lone_hash_may_be_a_label_or_a_comment(read):
     text = "#rare,0.5\na,1.5\na,2.5\nb,3.5\nb,4.5\n"
-    with pytest.raises(ValueError, match="is '#rare', .* a comment") as refusal:
+    with pytest.raises(ValueError, match=r"is '#rare', .* a comment") as refusal:
         read(text, target=0)
     _, as_data, as_comment = advised(refusal.value)
     assert read(text, target=0, **as_data).classes == ("#rare", "a", "b")

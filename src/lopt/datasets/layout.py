@@ -8,6 +8,7 @@
    others, it could be a header all the same, and the caller has to say which it is.
 """
 
+import functools
 import itertools
 import re
 import reprlib
@@ -33,7 +34,8 @@ class _Row:
         self.cells = cells
         self.width = len(cells)
         self.filled = {column for column, cell in enumerate(cells) if cell}
-        self.numbers = {column for column in self.filled if is_number(cells[column])}
+        all_numbers = parse_either(cells)  # One call settles a wide row of numbers.
+        self.numbers = {column for column in self.filled if all_numbers or is_number(cells[column])}
         self.words = {c for c in self.filled - self.numbers if cells[c].casefold() not in MISSING}
         self.has_hash = cells[0].startswith("#") and 0 in self.words
 
@@ -48,6 +50,7 @@ def find_table(text: str, delimiter: str | None, header: bool | None, skip_lines
     rows = _first_rows(text, delimiter, skip_lines)
     body = _Body(rows)
 
+    # Drop what stands above the table, and settle whether `rows` then begins with a header.
     names, heading = [], []
     if header is not False and (top := body.find_header(rows)):
         if header is None and body.begins_with_years():
@@ -87,6 +90,7 @@ def _first_rows(text: str, delimiter: str, skip_lines: int) -> list[_Row]:
 
 
 def _find_delimiter(text: str, skip_lines: int) -> str:
+    @functools.cache
     def numbers_per_row(delimiter: str) -> float:
         try:
             # Padding with tabs would otherwise turn "1,<tab>2" into the numbers "1," and "2".
