@@ -12,7 +12,7 @@ import optax
 
 import lopt
 from lopt import features, tasks
-from lopt.datasets.text import from_string
+from lopt.datasets.files import from_string
 from lopt.storage.leaves import list_settings
 from tests import interface
 from tests.estimators.support import ALL, flat, linear, linear_meta, make

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import lopt
-from lopt.datasets.sources import SYSTEM_DIR
+from lopt.datasets.named import SYSTEM_DIR
 
 
 def fashion_mnist_folder():

@@ -14,8 +14,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lopt.datasets import from_arrays, from_file, from_text
+from lopt.datasets.file_contents import decode
 from lopt.datasets.images import read_cifar, read_mnist
-from lopt.datasets.reading import decode
 from tests.datasets.helpers import advised, assert_same, idx, npy, npz
 
 TABLE = np.arange(15.0).reshape(5, 3)

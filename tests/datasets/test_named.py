@@ -12,7 +12,7 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from lopt.datasets import from_arrays, load, named, sources
+from lopt.datasets import from_arrays, load, named
 from lopt.datasets.images import to_pixels
 from tests.datasets import fashion
 from tests.datasets.helpers import assert_same, idx, unchecked
@@ -51,7 +51,7 @@ def mirror(tmp_path, monkeypatch):
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         monkeypatch.setenv("LOPT_CACHE_DIR", str(tmp_path / "cache"))
         monkeypatch.setenv("LOPT_DATA_DIR", str(tmp_path / "own"))
-        monkeypatch.setattr(sources, "SYSTEM_DIR", tmp_path / "system")
+        monkeypatch.setattr(named, "SYSTEM_DIR", tmp_path / "system")
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield requests
         server.shutdown()

@@ -160,7 +160,7 @@ def test_runs_of_one_name_are_told_apart():
 
 def test_the_report_imports_nothing_heavy_until_it_draws():
     code = (
-        "import sys, lopt.reports.page, lopt.reports.table, lopt.recipes.sources\n"
+        "import sys, lopt.reports.page, lopt.reports.table, lopt.recipes.saved_runs\n"
         "print({'jax', 'matplotlib', 'jinja2'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

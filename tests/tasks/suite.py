@@ -9,7 +9,7 @@ import numpy as np
 
 from lopt import tasks
 from lopt.datasets import from_arrays, load
-from lopt.datasets.text import from_string
+from lopt.datasets.files import from_string
 
 # This generator compiles several times faster than the default one.
 KEY = jr.key(0, impl="unsafe_rbg")

@@ -189,7 +189,7 @@ def evaluate(
 ) -> None:
     """Compare saved optimizers with tuned baselines, on any tasks."""
     with plain_errors():
-        from lopt.recipes.sources import find_optimizers, find_tasks
+        from lopt.recipes.saved_runs import find_optimizers, find_tasks
 
         settings: dict[str, Any] = {
             "baselines": None if baselines is None else _parse_names(baselines),

@@ -2,8 +2,7 @@
 
 from lopt.datasets.arrays import from_arrays
 from lopt.datasets.dataset import Dataset
-from lopt.datasets.files import from_file
+from lopt.datasets.files import from_file, from_text
 from lopt.datasets.named import load
-from lopt.datasets.text import from_text
 
 __all__ = ["Dataset", "from_arrays", "from_file", "from_text", "load"]

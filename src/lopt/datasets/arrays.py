@@ -10,7 +10,7 @@ import numpy as np
 
 from lopt._internal.checks import check_choice, check_count
 from lopt.datasets.dataset import Dataset
-from lopt.datasets.reading import check_memory
+from lopt.datasets.file_contents import check_memory
 
 Kind = Literal["auto", "classes", "values", "none"]
 

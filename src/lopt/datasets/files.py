@@ -1,18 +1,120 @@
-"""The user's own tables and arrays, read from files."""
+"""The user's own tables and arrays, read from files.
 
+NumPy's npy and npz files. Nothing is unpickled.
+
+Text as a data set of characters.
+"""
+
+import io
+import unicodedata
+import zipfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
+import jax
 import numpy as np
 
 from lopt._internal.checks import check_choice, check_count
-from lopt.datasets.arrays import Kind, check_options, from_arrays, look_like_classes
+from lopt.datasets.arrays import (
+    Kind,
+    check_options,
+    check_shares,
+    from_arrays,
+    look_like_classes,
+    split_sizes,
+)
+from lopt.datasets.csv_layout import find_table
+from lopt.datasets.csv_values import Column, choose_columns, find_name
 from lopt.datasets.dataset import Dataset
-from lopt.datasets.layout import find_table
-from lopt.datasets.numpy_files import arrays_in, parse_npy
-from lopt.datasets.reading import MAX_BYTES, blaming, decode, read_bytes
-from lopt.datasets.tables import Column, choose_columns, find_name
+from lopt.datasets.file_contents import (
+    MAX_BYTES,
+    blaming,
+    check_memory,
+    check_size,
+    decode,
+    read_bytes,
+)
+
+
+def parse_npy(content: bytes) -> np.ndarray:
+    try:
+        array = np.lib.format.read_array(stream := io.BytesIO(content), allow_pickle=False)
+    except Exception as error:  # A header is Python source, and fails in every way that can.
+        raise ValueError(
+            f"It is not a readable npy array ({error}). It may be damaged, or hold pickled Python "
+            "objects, which are never loaded. Save those as strings, as in `labels.astype(str)`."
+        ) from None
+    if stream.read(1):
+        raise ValueError("It has more bytes after its array. Save several arrays with `np.savez`.")
+    if (dtype := array.dtype).kind not in "biufSU":
+        raise ValueError(f"Its array must hold real numbers or strings, got {dtype}.")
+    if not array.shape or not array.nbytes:
+        raise ValueError(f"Its array must have a row for each example, got shape {array.shape}.")
+    if dtype.kind == "U" and array.ravel().view(dtype.byteorder + "u4").max() > 0x10FFFF:
+        raise ValueError("It is damaged: its strings are not Unicode.")
+    return array
+
+
+def arrays_in(content: bytes, max_bytes: int) -> dict[str, bytes]:
+    """The npy file of each array, by name. A lone one is named `""`, and other files have none."""
+    if not content.startswith((b"PK\x03\x04", b"PK\x05\x06")):
+        return {"": content} if content.startswith(np.lib.format.MAGIC_PREFIX) else {}
+    try:
+        with zipfile.ZipFile(io.BytesIO(content)) as archive:
+            members = [info for info in archive.infolist() if info.filename.endswith(".npy")]
+            size = sum(info.file_size for info in members)
+            files = {
+                info.filename.removesuffix(".npy"): archive.open(info).read(info.file_size)
+                for info in (members if size <= max_bytes else ())
+            }
+    except Exception as error:  # Each of zip's compression methods has errors of its own.
+        raise ValueError(f"It is not a readable npz archive ({error}).") from None
+    check_size(size, max_bytes)
+    if not files:
+        raise ValueError("It is a zip archive with no arrays. If it is a workbook, save it as CSV.")
+    return files
+
+
+def from_text(
+    path: str | Path,
+    *,
+    valid: float | int = 0.1,
+    test: float | int = 0.1,
+    encoding: str | None = None,
+    max_bytes: int = MAX_BYTES,
+) -> Dataset:
+    """Reads a text file. Each row is a character, and its target is the next one.
+
+    The splits are consecutive stretches of the text. Draw passages with `sample(..., length=n)`.
+    Line ends become `"\\n"`, and accents are composed with their letters (NFC).
+
+    **Arguments:**
+
+    - `path`: The file, which may be gzipped.
+    - `valid`, `test`: The share of the text in each of those splits.
+    - `encoding`: By default UTF-8, or what the file's byte-order mark says.
+    - `max_bytes`: A larger file is refused.
+    """
+    check_shares(valid, test)
+    check_count("max_bytes", max_bytes)
+    path = Path(path).expanduser()
+    with blaming(path):
+        return from_string(decode(read_bytes(path, max_bytes), encoding), valid, test)
+
+
+def from_string(text: str, valid: float | int = 0.1, test: float | int = 0.1) -> Dataset:
+    if not text or text.isspace():
+        raise ValueError("It has no text.")
+    check_memory(8 * len(text), "Use a shorter text.")
+    text = unicodedata.normalize("NFC", text)
+    sizes = split_sizes(len(text) - 1, valid, test)
+    characters = sorted(set(text))
+    index_of = np.zeros(ord(characters[-1]) + 1, np.int32)
+    index_of[[ord(character) for character in characters]] = np.arange(len(characters))
+    tokens = index_of[np.frombuffer(text.encode("utf-32-le"), "<u4")]
+    x, y = jax.device_put((tokens[:-1], tokens[1:]))
+    return Dataset(x, y, sizes, tuple(characters))
 
 
 def from_file(

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from jaxtyping import Float32, UInt8
 
-from lopt.datasets.reading import blaming, check_memory, read_bytes
+from lopt.datasets.file_contents import blaming, check_memory, read_bytes
 
 Part = tuple[UInt8[np.ndarray, "..."], UInt8[np.ndarray, "..."]]
 """Images of shape `(count, channels, side, side)`, and their labels."""

@@ -1,19 +1,184 @@
-"""The data sets that are known by name."""
+"""The data sets that are known by name.
 
+A cache of arrays that are slow to prepare. It only ever saves time: any fault is a miss.
+
+Finding the files of a named data set, and downloading them if they are nowhere else.
+
+The data sets that need no files of their own: they come with scikit-learn or with Python.
+"""
+
+import contextlib
 import functools
+import importlib.util
+import io
+import os
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Literal, get_args
+from typing import Literal, NamedTuple, get_args
 
 import jax
 import numpy as np
 
+from lopt._internal.atomic import write_atomically
+from lopt._internal.cache import cache_dir
 from lopt._internal.checks import check_choice, check_count
-from lopt.datasets.arrays import split_sizes
-from lopt.datasets.bundled import digits, python_docs, table, two_moons
+from lopt.datasets.arrays import from_arrays, split_sizes
 from lopt.datasets.dataset import Dataset
+from lopt.datasets.file_contents import MAX_BYTES, checksum
+from lopt.datasets.files import arrays_in, from_string, parse_npy
 from lopt.datasets.images import CIFAR_BATCHES, read_cifar, read_mnist, to_pixels
-from lopt.datasets.prepared import Arrays, cached
-from lopt.datasets.sources import Source, find
+
+Arrays = dict[str, np.ndarray]
+
+# Raise this when the same files come to give other arrays.
+_VERSION = 1
+
+
+def _cached_arrays(name: str, files: Sequence[Path], prepare: Callable[[], Arrays]) -> Arrays:
+    """What `prepare` makes of `files`, kept under `name` while their bytes stay the same."""
+    path = cache_dir() / "prepared" / f"{name}.npz"
+    origin = [f"version {_VERSION}", *map(checksum, files)]
+    with contextlib.suppress(OSError, ValueError, KeyError):
+        # Unzipping verifies each array's CRC.
+        stored = arrays_in(path.read_bytes(), MAX_BYTES)
+        arrays = {key: parse_npy(content) for key, content in stored.items()}
+        if arrays.pop("origin").tolist() == [*origin, *arrays]:
+            return arrays
+    arrays = prepare()
+    packed = io.BytesIO()
+    np.savez(packed, allow_pickle=False, **arrays, origin=np.array([*origin, *arrays]))
+    with contextlib.suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(path, packed.getvalue())
+    return arrays
+
+
+SYSTEM_DIR = Path("/usr/share/datasets")
+
+
+class PublishedFiles(NamedTuple):
+    """Where a data set is published.
+
+    - `name`: Its name in `load`, and that of its folder.
+    - `url`: What precedes each file's name in its address.
+    - `checksums`: The SHA-256 of each file, by name.
+    - `unpacked`: The same data as it is after unpacking, which a local folder may hold instead.
+    """
+
+    name: str
+    url: str
+    checksums: Mapping[str, str]
+    unpacked: tuple[str, ...]
+
+
+def find_files(source: PublishedFiles, folder: Path | None) -> list[Path]:
+    """The data set's files, in the order of `source.checksums` or of `source.unpacked`."""
+    if folder is not None:
+        if files := _look_in(folder / source.name, source) or _look_in(folder, source):
+            return files
+        raise FileNotFoundError(
+            f"{folder} does not hold {source.name}, which needs {', '.join(source.checksums)}."
+        )
+    # MNIST and Fashion-MNIST have the same file names, so only a folder's name tells them apart.
+    own = os.environ.get("LOPT_DATA_DIR")
+    for root in (Path(own).expanduser(), SYSTEM_DIR) if own else (SYSTEM_DIR,):
+        if files := _look_in(root / source.name, source):
+            return files
+    return [_fetch(source, name) for name in source.checksums]
+
+
+def _look_in(folder: Path, source: PublishedFiles) -> list[Path]:
+    """The files in `folder`, or none. A part of the set is an error, not a reason to move on."""
+    unpacked = [folder / name for name in source.unpacked]
+    layouts = [
+        [folder / name for name in source.checksums],
+        unpacked,
+        [folder / path.name for path in unpacked],
+    ]
+    for files in layouts:
+        if all(path.is_file() for path in files):
+            return files
+    for files in layouts:
+        missing = [path.name for path in files if not path.is_file()]
+        if len(missing) < len(files):
+            raise FileNotFoundError(
+                f"{folder} holds only a part of {source.name}: it lacks {', '.join(missing)}."
+            )
+    return []
+
+
+def _fetch(source: PublishedFiles, name: str) -> Path:
+    """A file in the cache, downloaded first if it is absent or does not match its checksum."""
+    folder, expected = cache_dir() / "datasets" / source.name, source.checksums[name]
+    if (folder / name).is_file() and checksum(folder / name) == expected:
+        return folder / name
+    import pooch
+
+    mirror = os.environ.get("LOPT_DATA_MIRROR")
+    url = f"{mirror.rstrip('/')}/{source.name}/{name}" if mirror else source.url + name
+    try:
+        return Path(str(pooch.retrieve(url, f"sha256:{expected}", name, folder)))
+    except (OSError, ValueError) as error:
+        raise OSError(
+            f"{source.name} is not on this machine, and downloading {url} failed: {error}\n"
+            f"Put {', '.join(source.checksums)} in a folder named {source.name}, and set "
+            "LOPT_DATA_DIR to the folder above it."
+        ) from None
+
+
+# Each table's files in scikit-learn, their delimiter, and the lines above their rows.
+_TABLES = {
+    "digits": (["digits.csv.gz"], ",", 0),
+    "breast-cancer": (["breast_cancer.csv"], ",", 1),
+    "wine": (["wine_data.csv"], ",", 1),
+    "diabetes": (["diabetes_data_raw.csv.gz", "diabetes_target.csv.gz"], None, 0),
+}
+
+
+def digits(size: int | None) -> Dataset:
+    x, y = _read_table("digits")
+    images = x.astype(np.uint8).reshape(-1, 1, 8, 8)
+    return from_arrays(to_pixels(images, 16, size), y, kind="classes")
+
+
+def _bundled_table(name: str) -> Dataset:
+    kind = "values" if name == "diabetes" else "classes"
+    return from_arrays(*_read_table(name), kind=kind, standardise=True)
+
+
+def two_moons() -> Dataset:
+    """Two interlocking half circles of radius 1, blurred by normal noise of deviation 0.1."""
+    angles = np.linspace(0, np.pi, 1000)
+    upper = np.column_stack([np.cos(angles), np.sin(angles)])
+    points = np.concatenate([upper, np.array([1, 0.5]) - upper])
+    points += np.random.RandomState(0).normal(0, 0.1, points.shape)
+    return from_arrays(points, np.repeat([0, 1], len(angles)), standardise=True)
+
+
+def python_docs() -> Dataset:
+    """The part of the language reference that `help()` shows."""
+    from pydoc_data.topics import topics
+
+    # Topics overlap. Keeping each paragraph once keeps the held-out text out of the training text.
+    paragraphs = (part for topic in sorted(topics) for part in topics[topic].split("\n\n"))
+    return from_string("\n\n".join(dict.fromkeys(paragraphs)))
+
+
+def _read_table(name: str) -> tuple[np.ndarray, np.ndarray]:
+    # Importing scikit-learn takes over a second, so its files are read directly if they are there.
+    files, delimiter, skip = _TABLES[name]
+    spec = importlib.util.find_spec("sklearn")
+    if spec is not None and spec.origin is not None:
+        paths = [Path(spec.origin).parent / "datasets" / "data" / file for file in files]
+        if all(path.is_file() for path in paths):
+            parts = [np.loadtxt(path, delimiter=delimiter, skiprows=skip) for path in paths]
+            rows = np.column_stack(parts)
+            return rows[:, :-1], rows[:, -1]
+    from sklearn import datasets
+
+    options = {"scaled": False} if name == "diabetes" else {}
+    return getattr(datasets, "load_" + name.replace("-", "_"))(return_X_y=True, **options)
+
 
 Name = Literal[
     "digits",
@@ -28,10 +193,12 @@ Name = Literal[
 ]
 
 
-def _idx_source(name: str, url: str, *checksums: str) -> Source:
+def _idx_source(name: str, url: str, *checksums: str) -> PublishedFiles:
     kinds = ("images-idx3", "labels-idx1")
     files = tuple(f"{part}-{kind}-ubyte" for part in ("train", "t10k") for kind in kinds)
-    return Source(name, url, {f"{f}.gz": c for f, c in zip(files, checksums, strict=True)}, files)
+    return PublishedFiles(
+        name, url, {f"{f}.gz": c for f, c in zip(files, checksums, strict=True)}, files
+    )
 
 
 # The addresses and checksums are those that TensorFlow Datasets records.
@@ -52,7 +219,7 @@ SOURCES = {
         "8d422c7b0a1c1c79245a5bcf07fe86e33eeafee792b84584aec276f5a2dbc4e6",
         "f7ae60f92e00ec6debd23a6088c31dbd2371eca3ffa0defaefb259924204aec6",
     ),
-    "cifar10": Source(
+    "cifar10": PublishedFiles(
         "cifar10",
         "https://www.cs.toronto.edu/~kriz/",
         {
@@ -96,15 +263,15 @@ def load(name: Name, size: int | None = None, *, folder: str | Path | None = Non
         raise ValueError(f"`size` resizes images, and {name} has none.")
     if name == "python-docs":
         return python_docs()
-    return two_moons() if name == "two-moons" else table(name)
+    return two_moons() if name == "two-moons" else _bundled_table(name)
 
 
 def _published(name: str, size: int | None, folder: Path | None) -> Dataset:
-    files = find(SOURCES[name], folder)
+    files = find_files(SOURCES[name], folder)
     prepare = functools.partial(_prepare, name, files, size)
     # Larger images take up more room than their source, and are hardly faster to read back.
     is_small = size is not None and size <= 16
-    arrays = cached(f"{name}-{size}", files, prepare) if is_small else prepare()
+    arrays = _cached_arrays(f"{name}-{size}", files, prepare) if is_small else prepare()
     x, y = jax.device_put((arrays["x"], arrays["y"]))
     return Dataset(x, y, tuple(arrays["sizes"].tolist()), tuple(_CLASSES[name].split(",")))
 

@@ -12,8 +12,8 @@ from lopt._internal.checks import UserError
 from lopt.evaluation.comparison import showing_stages
 from lopt.optimizers.optimizer import AbstractOptimizer
 from lopt.recipes.reading import Recipe, announce_code, read_recipe
+from lopt.recipes.saved_runs import recipe_of
 from lopt.recipes.sections import META_KEYS, build_evaluation, build_meta, evaluation_keys
-from lopt.recipes.sources import recipe_of
 from lopt.reports.page import write_report
 from lopt.reports.results import Comparison
 from lopt.reports.run_files import REPORT, TASKS

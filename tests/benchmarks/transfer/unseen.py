@@ -20,7 +20,7 @@ from sklearn.datasets import load_sample_image
 
 import lopt
 from lopt.datasets import Dataset
-from lopt.datasets.text import from_string
+from lopt.datasets.files import from_string
 
 
 def _dense(key, inputs, outputs, deviation=None):

@@ -18,8 +18,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from lopt.datasets.cells import MISSING, is_number, parse_either, read_lines, read_rows
-from lopt.datasets.tables import ROW_NAMES, Table
+from lopt.datasets.csv_values import (
+    MISSING,
+    ROW_NAMES,
+    Table,
+    is_number,
+    parse_either,
+    read_lines,
+    read_rows,
+)
 
 # The parser would read the cell "2"3 as 23. Without its first quote, it is seen to be no number.
 _GLUED_QUOTE = re.compile(r'"(?<![^\s,;|]")(?=[+-]?\d[\d.,]*+"[.eE]?\d)')
