@@ -1,3 +1,5 @@
+"""Short ways to build K-FAC, run it, read its statistics and compare the results."""
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -8,12 +10,13 @@ import lopt
 from lopt.curvature.blocks import Symmetric
 from lopt.curvature.estimation import empty_curvature, estimate_curvature
 from lopt.curvature.layers import plan_layers
-from lopt.curvature.shards import Shards
+from lopt.curvature.shards import BatchShards
 from lopt.curvature.traced_model import TracedModel
 from tests.curvature.models import KEY
 
 
 def kfac(**settings):
+    """K-FAC with fixed settings and no burn-in, unless `settings` say otherwise."""
     return lopt.KFAC(**({"rate": 0.1, "momentum": 0.5, "damping": 0.1, "burn_in": 0} | settings))
 
 
@@ -25,6 +28,7 @@ def total_loss(params, predict, batch, key=KEY, l2=0.0):
 
 
 def step(optimizer, params, state, predict, batch, key=KEY, **extra):
+    """Applies one update from the gradient on `batch`. Returns the parameters and the state."""
     grads = eqx.filter_grad(total_loss)(params, predict, batch, key, optimizer.l2)
     updates, state = optimizer.update(
         grads, state, params, predict=predict, batch=batch, key=key, **extra
@@ -40,7 +44,7 @@ def first_step(optimizer, params, predict, batch, key=KEY, **extra):
 
 def estimate(params, predict, batch, mode, batch_size=None, key=KEY):
     """One batch's (A, G) for each Kronecker block, and (None, diagonal) for the others."""
-    model = TracedModel(params, predict, batch, key, batch_size, Shards())
+    model = TracedModel(params, predict, batch, key, batch_size, BatchShards())
     layers = plan_layers(model, {}, 100, False)
     nothing = empty_curvature(layers, model.dtype)[0].statistics
     pairs = estimate_curvature(model, layers, mode, key, nothing)

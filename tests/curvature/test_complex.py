@@ -60,7 +60,7 @@ def phases():
 
 
 @pytest.mark.parametrize("make", [dense_layers, convolution, recurrence, phases])
-def test_blocks_and_the_signals_they_read(make):
+def test_each_leaf_gets_its_block_and_the_signals_match_its_gradients(make):
     check_blocks_and_signals(make())
 
 

@@ -53,7 +53,7 @@ def softmax_on_one_example():
 @pytest.mark.parametrize(
     "make", [deep_linear, softmax_on_one_example, models.convolution, models.embedding]
 )
-def test_where_the_kronecker_product_is_exact(make):
+def test_the_kronecker_product_equals_the_dense_ggn_where_it_should_be_exact(make):
     case, softmax = make(), make is softmax_on_one_example
 
     def predict(params, x, key):
@@ -66,7 +66,7 @@ def test_where_the_kronecker_product_is_exact(make):
     layers = kfac().layers(case.params, predict=predict, batch=case.x)
     found = statistics(case.params, predict, case.x, "fisher_exact")
     for layer, (a, g) in zip(layers, found, strict=True):
-        a = [np.diag(each) for each in np.asarray(a)] if a.ndim == 2 else np.asarray(a)
+        a = [np.diag(diagonal) for diagonal in np.asarray(a)] if a.ndim == 2 else np.asarray(a)
         index = places(layer, case.params).ravel()
         assert_close(block_diag(*map(np.kron, np.asarray(g), a)), ggn[np.ix_(index, index)])
 
@@ -149,12 +149,12 @@ def test_every_mode_averaged_over_all_its_draws_is_exact(mode, monkeypatch):
     draws, probabilities = all_draws(mode, np.asarray(jax.jit(heads)(params, batch[0])))
 
     def with_draws(values):
-        used = 0
+        num_used = 0
 
         def take(key, shape, dtype=float):
-            nonlocal used
-            start = used % len(values)  # The examples' signs are asked for once per output.
-            used += math.prod(shape)
+            nonlocal num_used
+            start = num_used % len(values)  # The examples' signs are asked for once per output.
+            num_used += math.prod(shape)
             return values[start : start + math.prod(shape)].reshape(shape).astype(dtype)
 
         monkeypatch.setattr(jr, "rademacher", take)
@@ -193,7 +193,7 @@ def test_batch_size_names_the_batch_when_it_is_not_the_leading_axis():
     assert_close(statistics(params, time_major, x.swapaxes(0, 1), "fisher_exact", 4), expected)
 
 
-def test_a_likelihood_of_the_users_own():
+def test_a_users_likelihood_gives_its_curvature_in_exact_and_sampled_modes():
     class Poisson(lopt.AbstractLikelihood):
         log_rate: jax.Array
         counts: jax.Array

@@ -1,3 +1,5 @@
+"""Finding the layers of a model, and choosing the block of each."""
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -9,8 +11,8 @@ from jax import lax
 
 import lopt
 from lopt.curvature.estimation import LayerSignals
-from lopt.curvature.jaxprs.uses import IrregularViewError, View
-from lopt.curvature.shards import Shards
+from lopt.curvature.jaxprs.uses import IrregularViewError, StridedView
+from lopt.curvature.shards import BatchShards
 from lopt.curvature.traced_model import TracedModel
 from lopt.kfac import Kronecker, Tokens
 from tests.curvature import models
@@ -24,14 +26,14 @@ def layers_of(case, **settings):
     return kfac(**settings).layers(case.params, predict=case.predict, batch=case.batch)
 
 
-def letters(layers):
+def block_letters(layers):
     found = {layer.leaves[0]: type(layer.block).__name__[0] for layer in layers}
     found |= {leaf: "b" for layer in layers for leaf in layer.leaves[1:]}
     return "".join(found[leaf] for leaf in sorted(found))
 
 
 @pytest.mark.parametrize("make", CASES)
-def test_blocks_and_the_signals_they_read(make):
+def test_each_leaf_gets_its_block_and_the_signals_match_its_gradients(make):
     check_blocks_and_signals(make())
 
 
@@ -39,7 +41,7 @@ def check_blocks_and_signals(case):
     """Σ g aᵀ is the weight's cotangent, and the squares are those of the examples' gradients."""
     batch = x, v = case.batch
     layers, diagonals = layers_of(case), layers_of(case, blocks="diagonal")
-    assert letters(layers) == case.blocks
+    assert block_letters(layers) == case.blocks
     hash(layers)
 
     @eqx.filter_jit
@@ -47,8 +49,8 @@ def check_blocks_and_signals(case):
         def gradient(x, v):
             return arrays(eqx.filter_grad(lambda p: jnp.vdot(case.apply(p, x), v))(params))
 
-        each = jax.vmap(gradient)(x, v)
-        model = TracedModel(params, case.predict, batch, KEY, None, Shards())
+        per_example = jax.vmap(gradient)(x, v)
+        model = TracedModel(params, case.predict, batch, KEY, None, BatchShards())
         uses = [site.use for role in model.roles for site in role.sites]
         _, _, records, pullback = model.tap(uses)
         gradients, cotangents = pullback([(v,)])
@@ -56,13 +58,15 @@ def check_blocks_and_signals(case):
         pairs = []
         for layer in layers + diagonals:
             signals = LayerSignals(model, layer)
-            signal = signals.of_pass(records, cotangents, gradients)
+            signal = signals.pass_signal(records, cotangents, gradients)
             power = 2 if layer.block.reads == "squares" else 1
             if layer.block.reads == "rows":
                 a = signals.inputs(records)
                 a = jax.nn.one_hot(a.indices, a.size) if isinstance(a, Tokens) else a
                 signal = jnp.einsum("sro,sri->soi", signal, a)
-            pairs += [(x, jnp.sum(each[i] ** power, 0)) for i, x in layer.split(signal).items()]
+            pairs += [
+                (x, jnp.sum(per_example[i] ** power, 0)) for i, x in layer.split(signal).items()
+            ]
         return pairs
 
     for found, expected in compare(case.params):
@@ -127,7 +131,7 @@ def test_a_generic_block_says_why(apply, reason):
         (lambda s, x: jnp.ones((3, 2)) * s, None, "holds no array"),
     ],
 )
-def test_a_scale_whose_batch_axis_cannot_be_found(outputs, batch, reason):
+def test_the_summary_says_why_a_scale_has_no_batch_axis(outputs, batch, reason):
     def predict(scale, x, key):
         return lopt.Normal(outputs(scale, x))
 
@@ -146,8 +150,8 @@ def test_a_scale_whose_batch_axis_cannot_be_found(outputs, batch, reason):
         ("kronecker", "KbGGKb"),
     ],
 )
-def test_overrides(blocks, expected):
-    assert letters(layers_of(models.all_sizes_equal(), blocks=blocks)) == expected
+def test_overrides_choose_blocks_by_path_then_kind_then_wildcard(blocks, expected):
+    assert block_letters(layers_of(models.all_sizes_equal(), blocks=blocks)) == expected
 
 
 @pytest.mark.parametrize(
@@ -158,12 +162,12 @@ def test_overrides(blocks, expected):
         ({"dense": "kroneker"}, "Did you mean 'kronecker'"),
     ],
 )
-def test_an_override_that_cannot_be_met(blocks, message):
+def test_an_override_that_cannot_be_met_is_refused(blocks, message):
     with pytest.raises(ValueError, match=message):
         layers_of(models.all_sizes_equal(), blocks=blocks)
 
 
-def test_summary():
+def test_the_summary_has_a_line_for_each_leaf():
     case = models.mlp()
     optimizer = kfac(max_factor_size=5, axis_name="unbound here")
     assert optimizer.summary(case.params, predict=case.predict, batch=case.batch).splitlines() == [
@@ -178,7 +182,7 @@ def test_summary():
 @given(st.data())
 def test_a_view_indexes_as_numpy_does(data):
     shape = data.draw(st.lists(st.integers(1, 4), max_size=3))
-    view, array = View.of(shape), np.arange(np.prod(shape, dtype=int)).reshape(shape)
+    view, array = StridedView.of(shape), np.arange(np.prod(shape, dtype=int)).reshape(shape)
     for _ in range(3):
         order = data.draw(st.permutations(range(array.ndim)))
         wider = (data.draw(st.integers(1, 2)), *array.transpose(order).shape)

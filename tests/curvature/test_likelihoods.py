@@ -1,3 +1,5 @@
+"""The likelihoods' losses and curvature, against SciPy and automatic differentiation."""
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -72,9 +74,13 @@ def test_outputs_and_targets_of_weight_zero_may_be_anything(make):
         def loss(z):
             return make(z, y, np.array([[2.0], [0.0]])).loss()
 
-        each, key = make(z, y, np.array([[2.0], [0.0]])), jax.random.key(0)
-        noise = jax.tree.map(jnp.ones_like, each.outputs())
-        roots = each.fisher_root(noise), each.ggn_root(noise), each.sample_gradient(key)
+        likelihood, key = make(z, y, np.array([[2.0], [0.0]])), jax.random.key(0)
+        noise = jax.tree.map(jnp.ones_like, likelihood.outputs())
+        roots = (
+            likelihood.fisher_root(noise),
+            likelihood.ggn_root(noise),
+            likelihood.sample_gradient(key),
+        )
         return loss(z), (jax.grad(loss)(z), roots)
 
     expected = results(Z[0], ONE_HOT[0])
@@ -109,6 +115,6 @@ def test_saturated_logits_leave_the_curvature_differentiable(family):
         (lambda: lopt.Normal(Z, Z, weight=np.ones(2)), "`weight` must broadcast"),
     ],
 )
-def test_bad_arguments(make, message):
+def test_bad_arguments_are_refused_by_name(make, message):
     with pytest.raises(ValueError, match=message):
         make()

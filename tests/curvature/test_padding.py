@@ -10,7 +10,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 import lopt
 from lopt.curvature.estimation import MODES
-from lopt.curvature.shards import Shards
+from lopt.curvature.shards import BatchShards
 from lopt.curvature.traced_model import TracedModel
 from tests.curvature import models, test_curvature
 from tests.curvature.helpers import assert_close, dense, kfac, statistics, train
@@ -46,7 +46,7 @@ def last_position_only():
         [last_position_only, *models.CASES],
     ),
 )
-def test_padded_examples(make):
+def test_padded_examples_only_rescale_the_pass_statistics(make):
     case = make()
 
     def predict(params, batch, key):
@@ -61,7 +61,7 @@ def test_padded_examples(make):
 
 
 @pytest.mark.parametrize("mode", slow_except(["ggn_exact"], MODES))
-def test_every_mode_and_likelihood(mode):
+def test_every_mode_and_likelihood_leaves_padded_examples_out(mode):
     """JAX draws the same numbers for the first examples however many follow."""
 
     def predict(params, batch, key):
@@ -185,7 +185,7 @@ def on_sequences(apply):
         ],
     ),
 )
-def test_padded_positions(make):
+def test_padded_positions_change_no_statistic(make):
     params, apply = make()
     plain = normal(3, 4, 4), np.asarray(tokens(3, 4, size=2), float), np.ones((3, 4), bool)
     padded = [pad(x, filler, 1) for x, filler in zip(plain, (3, np.nan, False), strict=True)]
@@ -216,12 +216,12 @@ def regression(w, batch, key):
     return lopt.Normal(jnp.tanh(z), batch[1], weight=batch[2][..., None])
 
 
-def regression_problem():
+def regression_data():
     return normal(2, 3, 2), (normal(5, 4, 2, 3), normal(5, 4, 2, 2), np.ones((5, 4, 2)))
 
 
 def test_a_head_or_a_batch_with_no_weight_leaves_its_statistics_alone():
-    w, (x, y, weight) = regression_problem()
+    w, (x, y, weight) = regression_data()
     weight[1:, :, 1], weight[2:] = 0, 0
     optimizer = kfac(adapt_damping=True, curvature_ema=1)
     _, state, stats = train(optimizer, w, regression, (x, y, weight))
@@ -236,7 +236,7 @@ def test_a_head_or_a_batch_with_no_weight_leaves_its_statistics_alone():
 )
 def test_an_adaptive_run_with_padded_examples_equals_the_plain_one(how):
     """With weights of B/n the mean is over the n real examples. One shard holds none of them."""
-    w, batches = regression_problem()
+    w, batches = regression_data()
     settings = ADAPTIVE | {"mode": "fisher_exact"}
     expected = train(kfac(**settings), w, regression, batches)[:2]
     x, y, weight = batches
@@ -276,7 +276,7 @@ def test_an_adaptive_run_with_padded_examples_equals_the_plain_one(how):
 
 @pytest.mark.slow
 def test_the_gradient_of_a_padded_run_in_its_rate_equals_that_of_the_plain_one():
-    w, (x, y, weight) = regression_problem()
+    w, (x, y, weight) = regression_data()
 
     @jax.jit
     @jax.grad
@@ -292,5 +292,5 @@ def test_a_fixed_weight_compiles_no_search_for_padding(weight, expected):
     def predict(w, x, key):
         return lopt.Categorical(x @ w, weight=weight), lopt.Normal(x @ w)
 
-    model = TracedModel(normal(3, 2), predict, normal(4, 3), KEY, None, Shards())
+    model = TracedModel(normal(3, 2), predict, normal(4, 3), KEY, None, BatchShards())
     assert model.may_have_padding == expected

@@ -1,1 +1,7 @@
-"""A model's curvature: likelihoods, the finding of layers, and blocks. It knows no optimizer."""
+"""Estimates and inverts a model's curvature, layer by layer. It knows of no optimizer.
+
+`likelihoods` gives the curvature of the loss in the model's outputs. `traced_model` and `jaxprs`
+find what the model does with each parameter, and `layers` groups the parameters and gives each
+group one of the `blocks`. `estimation` fills the blocks from a batch, with the help of `padding`
+and `shards`.
+"""

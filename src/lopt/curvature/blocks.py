@@ -1,6 +1,13 @@
-"""Approximations to one layer's block of the curvature.
+"""The approximations to one layer's block of the curvature, and the linear algebra behind them.
 
-One side of a Kronecker block: a stack of symmetric matrices, or of their diagonals.
+K-FAC treats the curvature as block-diagonal, with one block for each layer. `AbstractBlock` says
+how a block is estimated, inverted and applied. `Kronecker` is the block of a weight matrix,
+`Diagonal` that of a scale or a shift, and `Generic` the fallback that suits any leaf.
+
+A *factor* is one side of a Kronecker block: a stack of symmetric matrices, or of their diagonals
+alone if the matrices would be too large. The leading `stack` axis counts the independent matrices
+in one leaf, such as a convolution's groups or the layers of a scan. The functions at the end of the
+file make factors and invert them.
 """
 
 import abc
@@ -26,16 +33,151 @@ _matmul = functools.partial(jnp.matmul, precision=PRECISION)
 
 
 @final
-class Symmetric(eqx.Module):
-    """Symmetric matrices, as strips of columns that run from the diagonal down.
+class Tokens(eqx.Module):
+    """The inputs of an embedding, which are one-hot rows, stored as the index of each row's one.
 
-    Most of the upper triangle is thus never computed, averaged, stored or sent.
+    A block's `input_statistics` receives this in place of an array if its layer is an embedding.
+
+    **Arguments:**
+
+    - `indices`: The token in each row, of shape `(stack, rows)`. An index of `size` stands for a
+        row of zeros.
+    - `size`: The length of a row, which is the size of the vocabulary.
+    - `dtype`: The floating-point type in which to compute statistics.
+    - `num_rows`: For each matrix of the stack, how many rows count in a mean. The others are
+        padding, and have the index `size`. With `None`, every row counts.
+    """
+
+    indices: Int[Array, "stack rows"]
+    size: int = eqx.field(static=True)
+    dtype: jnp.dtype = eqx.field(static=True)
+    num_rows: Float[Array, " stack"] | None = None
+
+    def frequencies(self) -> Float[Array, "stack size"]:
+        """Computes the mean of a aᵀ over the rows a, which is diagonal because they are one-hot.
+
+        **Returns:**
+
+        That diagonal, of shape `(stack, size)`: the share of the rows that hold each token.
+        """
+
+        def count(indices: Array) -> Array:
+            return jnp.zeros(self.size, self.dtype).at[indices].add(1, mode="drop")
+
+        num_rows = self.indices.shape[1] if self.num_rows is None else self.num_rows[:, None]
+        return jax.vmap(count)(self.indices) / num_rows
+
+
+class AbstractBlock(eqx.Module):
+    """Estimates and inverts one layer's curvature. Pass an instance as `KFAC(blocks=...)`.
+
+    For each batch, K-FAC runs the model backwards once or more, and asks the block what to keep of
+    the layer's inputs and of each backward pass. It keeps moving averages of both statistics, has
+    the block `invert` them every few steps, and has it `precondition` every gradient. The
+    statistics and the inverse may be any pytrees of arrays whose shapes do not depend on the batch.
+
+    A weight comes as a matrix of shape `(stack, out, in)`, with any bias as a last column. Other
+    leaves keep their shapes. The class variable `reads` says which signal the block gets from each
+    pass. Each signal already allows for the loss being a mean over B examples.
+
+    - `"rows"`: The cotangents g/√B on the layer's outputs, `(stack, rows, out)`. Only for weights.
+    - `"squares"`: The mean over the examples of their squared gradients.
+    - `"gradient"`: The sum of the examples' gradients, divided by √B. Every leaf has this signal.
+
+    This block divides the gradient by the square root of the curvature's diagonal:
+
+    ```python
+    class RootDiagonal(lopt.kfac.AbstractBlock):
+        reads = "squares"
+
+        def pass_statistics(self, signal):
+            return signal
+
+        def invert(self, inputs, passes, damping):
+            return (passes + damping) ** -0.5
+
+        def precondition(self, inverse, gradient):
+            return inverse * gradient
+
+
+    kfac = lopt.KFAC(rate=0.01, momentum=0.9, damping=1e-4, blocks={"scale": RootDiagonal()})
+    ```
+    """
+
+    reads: eqx.AbstractClassVar[Literal["rows", "squares", "gradient"]]
+
+    def input_statistics(self, inputs: Float[Array, "stack rows in"] | Tokens) -> PyTree:
+        """Summarises the layer's inputs. It is called once a batch, if the block reads `"rows"`.
+
+        **Arguments:**
+
+        - `inputs`: The rows a, of shape `(stack, rows, in)`, or `Tokens` for an embedding. Rows of
+            padding come as zeros, and the others are scaled so that the mean of a aᵀ over all the
+            rows equals the mean over those alone. A complex row comes as two real ones.
+
+        **Returns:**
+
+        The statistics to average over batches and devices. By default, `None`.
+        """
+        return None
+
+    @abc.abstractmethod
+    def pass_statistics(self, signal: Float[Array, "..."]) -> PyTree:
+        """Summarises one backward pass.
+
+        **Arguments:**
+
+        - `signal`: The array that `reads` asks for.
+
+        **Returns:**
+
+        The statistics to sum over a batch's passes, and then to average over batches and devices.
+        """
+
+    @abc.abstractmethod
+    def invert(self, inputs: PyTree, passes: PyTree, damping: Float[Array, ""]) -> PyTree:
+        """Inverts the damped block. If the result is not finite, K-FAC keeps the previous one.
+
+        **Arguments:**
+
+        - `inputs`: The moving average of `input_statistics`, or `None` if the block reads no rows.
+        - `passes`: The moving average of `pass_statistics`.
+        - `damping`: The multiple of the identity to add to the block. It includes K-FAC's `l2`.
+
+        **Returns:**
+
+        The inverse, in whatever form `precondition` needs.
+        """
+
+    @abc.abstractmethod
+    def precondition(
+        self, inverse: PyTree, gradient: Float[Array, "*shape"]
+    ) -> Float[Array, "*shape"]:
+        """Multiplies a gradient by the inverse of the damped block.
+
+        **Arguments:**
+
+        - `inverse`: What `invert` last returned. Until it has first succeeded, that is all zeros.
+        - `gradient`: The layer's gradient: `(stack, out, in)` for a weight, or else the leaf's
+            shape.
+
+        **Returns:**
+
+        The product, shaped like `gradient`.
+        """
+
+
+@final
+class Symmetric(eqx.Module):
+    """A stack of symmetric matrices, stored as strips of columns that run from the diagonal down.
+
+    Most of the upper triangle of a large matrix is thus never computed, averaged, stored or sent.
     """
 
     strips: tuple[Float[Array, "..."], ...]
 
     def dense(self) -> Float[Array, "stack n n"]:
-        """The whole matrices."""
+        """The whole matrices, with the upper triangle filled in from the lower."""
         matrix = self.strips[-1]
         for strip in reversed(self.strips[:-1]):
             above = strip[:, strip.shape[2] :].mT
@@ -43,38 +185,136 @@ class Symmetric(eqx.Module):
         return matrix
 
 
-Factor = Symmetric | Float[Array, "stack _"]
-Inverse = Float[Array, "stack ..."]  # (stack, n, n), or (stack, n) if it is diagonal
+_Factor = Symmetric | Float[Array, "stack _"]
+_Inverse = Float[Array, "stack ..."]  # (stack, n, n), or (stack, n) if it is diagonal
 
 
-def gram_factor(rows: Float[Array, "stack rows n"], max_size: int) -> Factor:
-    """Σ x xᵀ over the rows, or only its diagonal if it is larger than `max_size`."""
+@final
+class Kronecker(AbstractBlock):
+    """G ⊗ A, where A = (1/R) Σ a aᵀ over the inputs and G = (1/B) Σ g gᵀ over the cotangents.
+
+    B is the number of examples, and R the number of rows over all the uses of the weight. Adding
+    the damping λ to the product would destroy its structure, so it is split between the factors
+    (Martens and Grosse 2015). With π² the ratio of A's mean eigenvalue to G's, a gradient ∇W
+    becomes (G + (√λ/π) I)⁻¹ ∇W (A + π√λ I)⁻¹.
+
+    ```python
+    blocks = {"embedding": lopt.kfac.Kronecker(max_factor_size=256)}
+    kfac = lopt.KFAC(rate=0.03, momentum=0.9, damping=0.03, blocks=blocks)
+    ```
+
+    **Arguments:**
+
+    - `max_factor_size`: A factor with more rows than this keeps only its diagonal.
+    """
+
+    max_factor_size: int = eqx.field(static=True, default=4096)
+    reads: ClassVar[Literal["rows"]] = "rows"
+
+    def __check_init__(self) -> None:
+        check_count("max_factor_size", self.max_factor_size)
+
+    def input_statistics(self, inputs: Float[Array, "stack rows in"] | Tokens) -> _Factor:
+        if isinstance(inputs, Tokens):
+            return inputs.frequencies()
+        total = gram_factor(inputs, self.max_factor_size)
+        return jax.tree.map(lambda x: x / inputs.shape[1], total)
+
+    def pass_statistics(self, signal: Float[Array, "stack rows out"]) -> _Factor:
+        return gram_factor(signal, self.max_factor_size)
+
+    def invert(
+        self, inputs: _Factor, passes: _Factor, damping: Float[Array, ""]
+    ) -> tuple[Array, Array]:
+        a_diagonal, g_diagonal = _factor_diagonal(inputs), _factor_diagonal(passes)
+        a_mean, g_mean = a_diagonal.mean(1), g_diagonal.mean(1)
+        one, zero = jnp.ones_like(a_mean), jnp.zeros_like(a_mean)
+        # A factor that is one number can move into the other, which makes the inverse exact.
+        if a_diagonal.shape[1] == 1:
+            return one[:, None], damped_inverse(passes, a_mean, damping + zero)
+        if g_diagonal.shape[1] == 1:
+            return damped_inverse(inputs, g_mean, damping + zero), one[:, None]
+        # If either factor is zero then so is the block, and only the damping is left.
+        nonzero = jnp.minimum(a_mean, g_mean) > jnp.finfo(a_mean.dtype).tiny
+        pi = jnp.sqrt(jnp.where(nonzero, a_mean, 1)) / jnp.sqrt(jnp.where(nonzero, g_mean, 1))
+        scale, root = jnp.where(nonzero, one, zero), jnp.sqrt(damping)
+        a_inverse = damped_inverse(inputs, scale, root * pi)
+        return a_inverse, damped_inverse(passes, scale, root / pi)
+
+    def precondition(self, inverse: tuple[Array, Array], gradient: Array) -> Array:
+        right, left = inverse
+        product = left[:, :, None] * gradient if left.ndim == 2 else _matmul(left, gradient)
+        return product * right[:, None, :] if right.ndim == 2 else _matmul(product, right)
+
+
+class _AbstractDiagonalBlock(AbstractBlock):
+    """A block whose pass statistics are its diagonal, however they were estimated."""
+
+    def invert(self, inputs: None, passes: Array, damping: Float[Array, ""]) -> Array:
+        return 1 / (passes + damping)
+
+    def precondition(self, inverse: Array, gradient: Array) -> Array:
+        return inverse * gradient
+
+
+@final
+class Diagonal(_AbstractDiagonalBlock):
+    """The block's diagonal: the mean over the examples of their squared gradients.
+
+    It is the default for a scale or a shift. It needs each example's own gradient, so the batch
+    must be an axis of its own wherever the leaf is used. It takes no arguments.
+    """
+
+    reads: ClassVar[Literal["squares"]] = "squares"
+
+    def pass_statistics(self, signal: Array) -> Array:
+        return signal
+
+
+@final
+class Generic(_AbstractDiagonalBlock):
+    """The block's diagonal, estimated from the whole batch's gradient as (Σₙ gradₙ)²/B.
+
+    The examples' cotangents are independent and have mean zero, so the cross terms vanish on
+    average. The estimate is noisier than that of `Diagonal`, but it needs to know nothing of how
+    the leaf is used, which makes it the fallback for every leaf. It takes no arguments.
+    """
+
+    reads: ClassVar[Literal["gradient"]] = "gradient"
+
+    def pass_statistics(self, signal: Array) -> Array:
+        return signal**2
+
+
+def gram_factor(rows: Float[Array, "stack rows n"], max_size: int) -> _Factor:
+    """Σ x xᵀ over the rows x, or only its diagonal if a row is longer than `max_size`."""
     size = rows.shape[-1]
     if size > max_size or size == 1:
         return jnp.sum(rows**2, axis=1)
-    pairs = [(rows[..., start:], rows[..., start:stop]) for start, stop in _strips(size)]
-    return Symmetric(
-        tuple(jnp.einsum("sri,srj->sij", *pair, precision=PRECISION) for pair in pairs)
-    )
+    pairs = [(rows[..., start:], rows[..., start:stop]) for start, stop in _strip_bounds(size)]
+    strips = [jnp.einsum("sri,srj->sij", *pair, precision=PRECISION) for pair in pairs]
+    return Symmetric(tuple(strips))
 
 
-def factor_diagonal(factor: Factor) -> Float[Array, "stack n"]:
+def _factor_diagonal(factor: _Factor) -> Float[Array, "stack n"]:
     if not isinstance(factor, Symmetric):
         return factor
     return jnp.concatenate([jnp.diagonal(strip, 0, 1, 2) for strip in factor.strips], 1)
 
 
 def damped_inverse(
-    factor: Factor, scale: Float[Array, " stack"], shift: Float[Array, " stack"]
-) -> Inverse:
-    """The inverse of `scale * factor + shift * I`."""
+    factor: _Factor, scale: Float[Array, " stack"], shift: Float[Array, " stack"]
+) -> _Inverse:
+    """The inverse of `scale * factor + shift * I`, for each matrix of the stack.
+
+    A shift that is too small to outweigh rounding is raised, so that the inverse stays finite.
+    """
     if not isinstance(factor, Symmetric):
         return 1 / (scale[:, None] * factor + shift[:, None])
     # Rounding leaves a singular factor with negative eigenvalues of about this size, and Cholesky
     # fails unless the shift outweighs them.
-    shift = jnp.maximum(
-        shift, 4 * jnp.finfo(shift.dtype).eps * scale * factor_diagonal(factor).sum(1)
-    )
+    least_shift = 4 * jnp.finfo(shift.dtype).eps * scale * _factor_diagonal(factor).sum(1)
+    shift = jnp.maximum(shift, least_shift)
     matrix = scale[:, None, None] * factor.dense()
     matrix += shift[:, None, None] * jnp.eye(matrix.shape[1], dtype=matrix.dtype)[None]
     return _invert(matrix[0])[None] if len(matrix) == 1 else jax.vmap(_invert)(matrix)
@@ -82,6 +322,7 @@ def damped_inverse(
 
 @jax.custom_jvp
 def _invert(matrix: Float[Array, "n n"]) -> Float[Array, "n n"]:
+    """Inverts a positive definite matrix. Its derivative takes two products, and no solve."""
     return backend.unbatched(_invert_by_cholesky)(matrix)
 
 
@@ -101,157 +342,14 @@ def _invert_by_cholesky(matrix: Float[Array, "n n"]) -> Float[Array, "n n"]:
         identity = jnp.eye(size - start, stop - start, dtype=matrix.dtype)
         return jax.scipy.linalg.cho_solve((root[start:, start:], True), identity)[None]
 
-    return Symmetric(tuple(strip(*ends) for ends in _strips(size))).dense()[0].T
+    return Symmetric(tuple(strip(*ends) for ends in _strip_bounds(size))).dense()[0].T
 
 
-def sandwich(
-    left: Inverse, matrix: Float[Array, "stack m n"], right: Inverse
-) -> Float[Array, "stack m n"]:
-    """The product of the three."""
-    matrix = left[:, :, None] * matrix if left.ndim == 2 else _matmul(left, matrix)
-    return matrix * right[:, None, :] if right.ndim == 2 else _matmul(matrix, right)
+def _strip_bounds(size: int) -> list[tuple[int, int]]:
+    """Where each strip of a `Symmetric` matrix starts and stops.
 
-
-def _strips(size: int) -> list[tuple[int, int]]:
-    """Where each strip starts and stops. More or narrower ones would lose more than they save."""
+    There are at most four, each about 240 columns or wider. More or narrower strips would cost more
+    in overhead than they save in arithmetic.
+    """
     count = min(4, max(1, size // 240))
     return list(itertools.pairwise([*(size * i // count // 16 * 16 for i in range(count)), size]))
-
-
-@final
-class Tokens(eqx.Module):
-    """An embedding's inputs: one-hot rows of length `size`, given by the index of each one.
-
-    An index of `size` stands for a row of zeros. `num_rows`, if given, is how many rows count in
-    the mean; the others are padding, and have that index.
-    """
-
-    indices: Int[Array, "stack rows"]
-    size: int = eqx.field(static=True)
-    dtype: jnp.dtype = eqx.field(static=True)
-    num_rows: Float[Array, " stack"] | None = None
-
-    def frequencies(self) -> Float[Array, "stack size"]:
-        """The share of the rows that have each index: the diagonal of their covariance."""
-
-        def count(indices: Array) -> Array:
-            return jnp.zeros(self.size, self.dtype).at[indices].add(1, mode="drop")
-
-        num_rows = self.indices.shape[1] if self.num_rows is None else self.num_rows[:, None]
-        return jax.vmap(count)(self.indices) / num_rows
-
-
-class AbstractBlock(eqx.Module):
-    """Estimates and inverts one layer's curvature.
-
-    A weight comes as a matrix of shape `(stack, out, in)`, with any bias as a last column. Other
-    leaves keep their shapes. The model is run backwards once or more per batch, and `reads` says
-    which signal the block gets from each pass. The 1/B is already in it.
-
-    - `"rows"`: The cotangents g/√B on the layer's outputs, `(stack, rows, out)`. Only for weights.
-    - `"squares"`: The mean over the examples of their squared gradients.
-    - `"gradient"`: The sum of the examples' gradients, over √B. Every leaf has this.
-    """
-
-    reads: eqx.AbstractClassVar[Literal["rows", "squares", "gradient"]]
-
-    def input_statistics(self, inputs: Float[Array, "stack rows in"] | Tokens) -> PyTree:
-        """What to keep of the layer's inputs. Called once a batch, if the block reads rows.
-
-        Rows of padding come as zeros, and the others are scaled so that the mean of a aᵀ over all
-        the rows is that over those alone. A complex row comes as two real ones.
-        """
-        return None
-
-    @abc.abstractmethod
-    def pass_statistics(self, signal: Float[Array, "..."]) -> PyTree:
-        """What to keep of one pass. It is summed over a batch's passes."""
-
-    @abc.abstractmethod
-    def invert(self, inputs: PyTree, passes: PyTree, damping: Float[Array, ""]) -> PyTree:
-        """Makes what `precondition` needs from the moving averages of both statistics."""
-
-    @abc.abstractmethod
-    def precondition(
-        self, inverse: PyTree, gradient: Float[Array, "*shape"]
-    ) -> Float[Array, "*shape"]:
-        """Multiplies the gradient by the inverse of the damped block."""
-
-
-@final
-class Kronecker(AbstractBlock):
-    """G ⊗ A, where A = (1/R) Σ a aᵀ over the inputs and G = (1/B) Σ g gᵀ over the cotangents.
-
-    The damping is split between the factors by their mean eigenvalues (Martens and Grosse 2015).
-
-    **Arguments:**
-
-    - `max_factor_size`: A factor with more rows than this keeps only its diagonal.
-    """
-
-    max_factor_size: int = eqx.field(static=True, default=4096)
-    reads: ClassVar[Literal["rows"]] = "rows"
-
-    def __check_init__(self) -> None:
-        check_count("max_factor_size", self.max_factor_size)
-
-    def input_statistics(self, inputs: Float[Array, "stack rows in"] | Tokens) -> Factor:
-        if isinstance(inputs, Tokens):
-            return inputs.frequencies()
-        return jax.tree.map(
-            lambda x: x / inputs.shape[1], gram_factor(inputs, self.max_factor_size)
-        )
-
-    def pass_statistics(self, signal: Float[Array, "stack rows out"]) -> Factor:
-        return gram_factor(signal, self.max_factor_size)
-
-    def invert(
-        self, inputs: Factor, passes: Factor, damping: Float[Array, ""]
-    ) -> tuple[Array, Array]:
-        a_diagonal, g_diagonal = factor_diagonal(inputs), factor_diagonal(passes)
-        a, g = a_diagonal.mean(1), g_diagonal.mean(1)
-        one, zero = jnp.ones_like(a), jnp.zeros_like(a)
-        # A factor that is one number can move into the other, which makes the inverse exact.
-        if a_diagonal.shape[1] == 1:
-            return one[:, None], damped_inverse(passes, a, damping + zero)
-        if g_diagonal.shape[1] == 1:
-            return damped_inverse(inputs, g, damping + zero), one[:, None]
-        # If either factor is zero then so is the block, and only the damping is left.
-        nonzero = jnp.minimum(a, g) > jnp.finfo(a.dtype).tiny
-        balance = jnp.sqrt(jnp.where(nonzero, a, 1)) / jnp.sqrt(jnp.where(nonzero, g, 1))
-        scale, root = jnp.where(nonzero, one, zero), jnp.sqrt(damping)
-        return (
-            damped_inverse(inputs, scale, root * balance),
-            damped_inverse(passes, scale, root / balance),
-        )
-
-    def precondition(self, inverse: tuple[Array, Array], gradient: Array) -> Array:
-        return sandwich(inverse[1], gradient, inverse[0])
-
-
-class _AbstractDiagonalBlock(AbstractBlock):
-    def invert(self, inputs: None, passes: Array, damping: Float[Array, ""]) -> Array:
-        return 1 / (passes + damping)
-
-    def precondition(self, inverse: Array, gradient: Array) -> Array:
-        return inverse * gradient
-
-
-@final
-class Diagonal(_AbstractDiagonalBlock):
-    """The block's diagonal: the mean over the examples of their squared gradients."""
-
-    reads: ClassVar[Literal["squares"]] = "squares"
-
-    def pass_statistics(self, signal: Array) -> Array:
-        return signal
-
-
-@final
-class Generic(_AbstractDiagonalBlock):
-    """The same diagonal, estimated as (Σₙ gradₙ)²/B. That is noisier, but suits any leaf."""
-
-    reads: ClassVar[Literal["gradient"]] = "gradient"
-
-    def pass_statistics(self, signal: Array) -> Array:
-        return signal**2

@@ -1,4 +1,13 @@
-"""What a model predicts: a distribution over the targets, which gives a loss and its curvature."""
+"""What a model predicts: a distribution over the targets, which gives a loss and its curvature.
+
+K-FAC needs more than the value of the loss. It needs the loss's curvature in the model's outputs,
+which it carries back to the parameters. A likelihood gives that curvature as a square root S, by
+which it can multiply a vector, so that the matrix itself is never formed.
+
+A term of weight zero must add nothing to the loss, the gradient or the curvature, even if its
+output or target is NaN. The helpers at the end of the file therefore replace such values before
+anything is computed from them.
+"""
 
 import abc
 import math
@@ -14,6 +23,7 @@ from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree, Shaped
 
 from lopt._internal.checks import check_positive
 
+_PerClass = Float[Array, "batch *positions classes"]
 # A mean, and then a variance if that is learned.
 _Moments = tuple[Float[Array, " batch *shape"], ...]
 
@@ -21,35 +31,102 @@ _Moments = tuple[Float[Array, " batch *shape"], ...]
 class AbstractLikelihood(eqx.Module):
     """A distribution over a batch's targets, given a model's outputs z.
 
-    Gradients and noise have the structure and shapes of `outputs()`. They belong to each example's
-    own loss, so they carry no 1/B.
+    K-FAC's `predict` returns one of these, or a tuple of them. A subclass defines `outputs`,
+    `losses` and `fisher_root`. Gradients and noise have the structure and shapes of `outputs()`.
+    They belong to each example's own loss, so they are not divided by the size of the batch.
+
+    ```python
+    class Poisson(lopt.AbstractLikelihood):
+        log_rate: jax.Array  # (batch, features)
+        counts: jax.Array
+
+        def outputs(self):
+            return self.log_rate
+
+        def losses(self, outputs):
+            return jnp.sum(jnp.exp(outputs) - self.counts * outputs, axis=1)
+
+        def fisher_root(self, noise):
+            return jnp.exp(self.log_rate / 2) * noise
+    ```
     """
 
     @abc.abstractmethod
     def outputs(self) -> PyTree[Float[Array, "batch ..."]]:
-        """The arrays z that depend on the model. The leading axis of each is the batch."""
+        """Picks out the arrays z that depend on the model.
+
+        **Returns:**
+
+        A pytree of real arrays. The leading axis of each is the batch.
+        """
 
     @abc.abstractmethod
     def losses(self, outputs: PyTree[Array]) -> Float[Array, " batch"]:
-        """Each example's negative log-likelihood, with `outputs` in place of z."""
+        """Computes each example's negative log-likelihood.
+
+        **Arguments:**
+
+        - `outputs`: The values to use for z, shaped like `outputs()`. K-FAC differentiates with
+            respect to them, so the loss must use these and not the likelihood's own.
+
+        **Returns:**
+
+        One loss for each example, summed over everything within it.
+        """
 
     @abc.abstractmethod
     def fisher_root(self, noise: PyTree[Array]) -> PyTree[Array]:
-        """Multiplies `noise` by a matrix S for which S Sᵀ is the Fisher information in z."""
+        """Multiplies by a matrix S for which S Sᵀ is each example's Fisher information in z.
+
+        **Arguments:**
+
+        - `noise`: The vector to multiply, shaped like `outputs()`. The result must be linear in it.
+
+        **Returns:**
+
+        S times `noise`, shaped like `outputs()`.
+        """
 
     def ggn_root(self, noise: PyTree[Array]) -> PyTree[Array]:
-        """The same for the loss's Hessian in z. By default that is the Fisher information."""
+        """Multiplies by a matrix S for which S Sᵀ is the Hessian in z of each example's loss.
+
+        The `ggn` modes use it. By default it is `fisher_root`, which is right for an exponential
+        family whose natural parameters are z.
+
+        **Arguments:**
+
+        - `noise`: The vector to multiply, shaped like `outputs()`. The result must be linear in it.
+
+        **Returns:**
+
+        S times `noise`, shaped like `outputs()`.
+        """
         return self.fisher_root(noise)
 
     def sample_gradient(self, key: PRNGKeyArray) -> PyTree[Array]:
-        """The gradient in z at sampled targets. By default, normal noise of the same covariance."""
+        """Draws targets from the distribution, and takes the gradient in z of their loss.
+
+        By default it returns normal noise with the same covariance, the Fisher information.
+
+        **Arguments:**
+
+        - `key`: The random key for the draw.
+
+        **Returns:**
+
+        Each example's gradient, shaped like `outputs()`.
+        """
         return self.fisher_root(optax.tree.random_like(key, self.outputs()))
 
     def weights_of_outputs(self) -> PyTree[Array]:
-        """The weight of each output's term in the loss, shaped like `outputs()`. By default, ones.
+        """Reports the weight of each output's term in the loss.
 
         K-FAC reads only where it is zero, to leave padding out of its factors. The losses, roots
         and gradients must apply the weight themselves.
+
+        **Returns:**
+
+        The weights, shaped like `outputs()`. By default, ones.
         """
         return jax.tree.map(jnp.ones_like, self.outputs())
 
@@ -57,20 +134,32 @@ class AbstractLikelihood(eqx.Module):
         """The negative log-likelihood, summed within an example and averaged over the batch.
 
         An example of weight zero adds nothing to the sum, but counts in the size of the batch.
+
+        **Returns:**
+
+        A scalar. K-FAC's curvature is on this scale, so the gradient given to it must be too.
         """
         return jnp.mean(self.losses(self.outputs()))
 
 
 @final
 class Categorical(AbstractLikelihood):
-    """One of several classes: softmax cross-entropy.
+    """Each target is one of several classes. The loss is the softmax cross-entropy.
+
+    ```python
+    def predict(model, batch, key):
+        x, labels = batch
+        return lopt.Categorical(jax.vmap(model)(x), labels)
+    ```
 
     **Arguments:**
 
-    - `logits`: Of shape `(batch, ..., classes)`.
+    - `logits`: The model's outputs, of shape `(batch, ..., classes)`.
     - `labels`: Integers of shape `(batch, ...)`, or probabilities shaped like `logits`. An integer
-        that is no class makes the loss NaN, unless its weight is zero.
-    - `weight`: Multiplies each label's loss: a number, or an array such as a padding mask.
+        that is no class makes the loss NaN, unless its weight is zero. They may be left out if only
+        the Fisher information is needed, and not the loss.
+    - `weight`: Multiplies each label's loss: a number, or an array that broadcasts to `(batch,
+        ...)`, such as a padding mask.
     """
 
     logits: Float[Array, "batch *positions classes"]
@@ -93,14 +182,14 @@ class Categorical(AbstractLikelihood):
                     f"{self.labels.shape}. Classes go on the last axis of the logits."
                 )
 
-    def outputs(self) -> Float[Array, "batch *positions classes"]:
+    def outputs(self) -> _PerClass:
         return self.logits
 
-    def weights_of_outputs(self) -> Float[Array, "batch *positions classes"]:
+    def weights_of_outputs(self) -> _PerClass:
         return jnp.broadcast_to(self.weight[..., None], self.logits.shape)
 
-    def losses(self, outputs: Float[Array, "batch *positions classes"]) -> Float[Array, " batch"]:
-        labels, weight = _given("labels", self.labels), self.weight[..., None]
+    def losses(self, outputs: _PerClass) -> Float[Array, " batch"]:
+        labels, weight = _require_targets("labels", self.labels), self.weight[..., None]
         log_p = jax.nn.log_softmax(_fill_absent(outputs, weight))
         if labels.shape == outputs.shape:
             labels = _fill_absent(labels, weight)
@@ -112,32 +201,37 @@ class Categorical(AbstractLikelihood):
             terms = jnp.where((labels >= 0) & (labels < log_p.shape[-1]), terms, jnp.nan)
         return _sum_within_examples(terms, self.weight)
 
-    def fisher_root(
-        self, noise: Float[Array, "batch *positions classes"]
-    ) -> Float[Array, "batch *positions classes"]:
+    def fisher_root(self, noise: _PerClass) -> _PerClass:
         weight = self.weight[..., None]
         # The exponential keeps a finite derivative where p underflows; a square root would not.
         root_p = jnp.exp(jax.nn.log_softmax(_fill_absent(self.logits, weight)) / 2)
         scaled = root_p * noise
         centred = scaled - root_p**2 * jnp.sum(scaled, -1, keepdims=True)
-        return _times_root(centred, weight)
+        return _times_root_weight(centred, weight)
 
-    def sample_gradient(self, key: PRNGKeyArray) -> Float[Array, "batch *positions classes"]:
+    def sample_gradient(self, key: PRNGKeyArray) -> _PerClass:
         weight = self.weight[..., None]
         p = jax.nn.softmax(_fill_absent(self.logits, weight))
         drawn = jax.nn.one_hot(jr.categorical(key, self.logits), p.shape[-1], dtype=p.dtype)
-        return _times_root(p - drawn, weight)
+        return _times_root_weight(p - drawn, weight)
 
 
 @final
 class Bernoulli(AbstractLikelihood):
-    """Independent yes-or-no targets: sigmoid cross-entropy.
+    """Each target is an independent yes or no. The loss is the sigmoid cross-entropy.
+
+    ```python
+    def predict(autoencoder, pixels, key):
+        return lopt.Bernoulli(jax.vmap(autoencoder)(pixels), pixels)
+    ```
 
     **Arguments:**
 
-    - `logits`: Of shape `(batch, ...)`.
-    - `targets`: Between 0 and 1, shaped like `logits`.
-    - `weight`: Multiplies each target's loss: a number, or an array such as a padding mask.
+    - `logits`: The model's outputs, of shape `(batch, ...)`.
+    - `targets`: Numbers from 0 to 1, shaped like `logits`. They may be left out if only the Fisher
+        information is needed, and not the loss.
+    - `weight`: Multiplies each target's loss: a number, or an array that broadcasts to `logits`,
+        such as a padding mask. Where it is zero the target may be anything, NaN included.
     """
 
     logits: Float[Array, " batch *shape"]
@@ -159,34 +253,43 @@ class Bernoulli(AbstractLikelihood):
 
     def losses(self, outputs: Float[Array, " batch *shape"]) -> Float[Array, " batch"]:
         logits = _fill_absent(outputs, self.weight)
-        targets = _fill_absent(_given("targets", self.targets), self.weight)
+        targets = _fill_absent(_require_targets("targets", self.targets), self.weight)
         return _sum_within_examples(jax.nn.softplus(logits) - targets * logits, self.weight)
 
     def fisher_root(self, noise: Float[Array, " batch *shape"]) -> Float[Array, " batch *shape"]:
         # This is √(p(1 - p)), with a finite derivative where p rounds to 0 or 1.
         half = jnp.exp(-jnp.abs(_fill_absent(self.logits, self.weight)) / 2)
-        return _times_root(half / (1 + half**2) * noise, self.weight)
+        return _times_root_weight(half / (1 + half**2) * noise, self.weight)
 
     def sample_gradient(self, key: PRNGKeyArray) -> Float[Array, " batch *shape"]:
         p = jax.nn.sigmoid(_fill_absent(self.logits, self.weight))
-        return _times_root(p - jr.bernoulli(key, p).astype(p.dtype), self.weight)
+        return _times_root_weight(p - jr.bernoulli(key, p).astype(p.dtype), self.weight)
 
 
 @final
 class Normal(AbstractLikelihood):
-    """Independent real targets: (y - mean)² / (2 variance) + log(2π variance) / 2.
+    """Independent real targets y, with the loss (y - mean)² / (2 variance) + log(2π variance) / 2.
 
     With a learned variance the loss is not convex in the mean and variance, so the `ggn` modes take
-    its Hessian in mean/√variance and 1/√variance, where it is. Averaged over the targets that the
-    model predicts, that is the Fisher information.
+    its Hessian in mean/√variance and 1/√variance, in which it is convex. Averaged over the targets
+    that the model predicts, that Hessian is the Fisher information.
+
+    ```python
+    def predict(model, batch, key):
+        x, y = batch
+        return lopt.Normal(jax.vmap(model)(x), y)
+    ```
 
     **Arguments:**
 
-    - `mean`: Of shape `(batch, ...)`.
-    - `targets`: Shaped like `mean`.
-    - `variance`: A number, or an array that broadcasts to `mean` and may be learned. At the default
-        the loss is the squared error plus a constant.
-    - `weight`: Multiplies each target's loss: a number, or an array such as a padding mask.
+    - `mean`: The model's outputs, of shape `(batch, ...)`.
+    - `targets`: Real numbers, shaped like `mean`. They may be left out if only the Fisher
+        information is needed, and not the loss.
+    - `variance`: A number, or an array that broadcasts to `mean`. A JAX array counts as an output
+        of the model, so it may be learned. At the default the loss is the squared error plus a
+        constant.
+    - `weight`: Multiplies each target's loss: a number, or an array that broadcasts to `mean`, such
+        as a padding mask. Where it is zero the target may be anything, NaN included.
     """
 
     mean: Float[Array, " batch *shape"]
@@ -222,27 +325,27 @@ class Normal(AbstractLikelihood):
         return _sum_within_examples(terms, self.weight)
 
     def fisher_root(self, noise: _Moments) -> _Moments:
-        return self._from_standard(noise[0], noise[-1] * math.sqrt(2))
+        return self._from_standardised(noise[0], noise[-1] * math.sqrt(2))
 
     def ggn_root(self, noise: _Moments) -> _Moments:
         if not self.learned_variance:
             return self.fisher_root(noise)
         residual = self._error(self.mean) / jnp.sqrt(_fill_absent(self.variance, self.weight))
-        return self._from_standard(noise[0], residual * noise[0] + noise[1])
+        return self._from_standardised(noise[0], residual * noise[0] + noise[1])
 
     def sample_gradient(self, key: PRNGKeyArray) -> _Moments:
         residual = jr.normal(key, self.mean.shape, self.mean.dtype)
-        return self._from_standard(-residual, 1 - residual**2)
+        return self._from_standardised(-residual, 1 - residual**2)
 
     def _error(self, mean: Array) -> Array:
-        return _fill_absent(_given("targets", self.targets) - mean, self.weight)
+        return _fill_absent(_require_targets("targets", self.targets) - mean, self.weight)
 
-    def _from_standard(self, mean: Array, log_scale: Array) -> _Moments:
+    def _from_standardised(self, mean: Array, log_scale: Array) -> _Moments:
         """Converts a cotangent on the mean, in standard deviations, and on log √variance."""
         variance = _fill_absent(self.variance, self.weight)
         return self._pack(
-            _times_root(mean / jnp.sqrt(variance), self.weight),
-            _times_root(log_scale / (2 * variance), self.weight),
+            _times_root_weight(mean / jnp.sqrt(variance), self.weight),
+            _times_root_weight(log_scale / (2 * variance), self.weight),
         )
 
     def _pack(self, mean: Array, variance: Array) -> _Moments:
@@ -261,7 +364,7 @@ def _as_real(name: str, value: ArrayLike) -> Shaped[Array, "..."]:
 
 
 def _as_output(name: str, value: ArrayLike, axes: tuple[str, ...]) -> Float[Array, "..."]:
-    """A model's output, in float32 or wider."""
+    """Checks that a model's output is real and has the named `axes`, and widens it to float32."""
     array = _as_real(name, value)
     if array.ndim < len(axes) or not jnp.issubdtype(array.dtype, jnp.floating):
         raise ValueError(
@@ -285,6 +388,7 @@ def _as_targets(value: ArrayLike | None, name: str, output: Array) -> Float[Arra
 def _as_factor(
     name: str, value: ArrayLike, shape: tuple[int, ...], output: Array, *, or_zero: bool = False
 ) -> Float[Array, "..."]:
+    """Checks a weight or a variance, and gives it this `shape` and the dtype of `output`."""
     if isinstance(value, Real):
         check_positive(name, value, or_zero=or_zero)
     array = _as_real(name, value).astype(output.dtype)
@@ -296,9 +400,9 @@ def _as_factor(
         ) from None
 
 
-def _given(name: str, value: Array | None) -> Shaped[Array, "..."]:
+def _require_targets(name: str, value: Array | None) -> Shaped[Array, "..."]:
     if value is None:
-        raise ValueError(f"This needs the likelihood's `{name}`, but it was made without them.")
+        raise ValueError(f"The loss needs the likelihood's `{name}`, but none were given.")
     return value
 
 
@@ -310,7 +414,7 @@ def _fill_absent(array: Array, weight: Array) -> Array:
     return jnp.where(weight == 0, jnp.ones((), array.dtype), array)
 
 
-def _times_root(array: Array, weight: Array) -> Array:
+def _times_root_weight(array: Array, weight: Array) -> Array:
     """√weight times the array: zero, with a finite derivative, wherever the weight is zero."""
     return jnp.where(weight == 0, 0, jnp.sqrt(_fill_absent(weight, weight)) * array)
 

@@ -1,10 +1,13 @@
-"""Keeps what has weight zero out of the layers' inputs.
+"""Keeps padding, which is whatever has a weight of zero in the loss, out of the input factors.
 
 The cotangents of padding are zero, so it adds nothing to G, to a diagonal block or to the quadratic
-model. But A is a mean over a layer's rows, and must be taken over those that are present:
+model. But A is a mean over a layer's input rows, and must be taken over those that are *present*:
 
-- In an example with no weight of zero, every row is.
-- In any other, a row is present if it can influence an output whose weight is not zero.
+- In an example with no weight of zero, every row is present.
+- In any other example, a row is present if it can influence an output whose weight is not zero.
+
+`present_rows` finds those rows, `drop_absent_rows` removes the others from the mean, and
+`keep_where_no_rows` deals with a matrix that has no row left.
 """
 
 from collections.abc import Sequence
@@ -16,58 +19,62 @@ from jaxtyping import Array, Bool, Float, PyTree
 
 from lopt._internal.trees import replace_if
 from lopt.curvature.blocks import Tokens
-from lopt.curvature.jaxprs.products import NoBlockError, Product
-from lopt.curvature.jaxprs.uses import Use
+from lopt.curvature.jaxprs.products import NoBlockError, ProductSite
+from lopt.curvature.jaxprs.uses import ParameterUse
 from lopt.curvature.shards import vary, varying_axes
 from lopt.curvature.traced_model import TracedModel
+
+_Inputs = Float[Array, "stack rows n"] | Tokens
 
 
 def has_weight(model: TracedModel) -> Bool[Array, ""]:
     """Whether any output, on any shard, has a weight other than zero."""
     if not model.may_have_padding:
         return jnp.array(True)
-    return _any(model, [weight != 0 for weight in model.weights()])
+    return _any_on_any_shard(model, [weight != 0 for weight in model.weights()])
 
 
-def present_rows(model: TracedModel, leaves: Sequence[int]) -> dict[Use, Bool[Array, "stack ..."]]:
-    """For each use of these weight matrices, which of its rows are present.
+def present_rows(
+    model: TracedModel, leaves: Sequence[int]
+) -> dict[ParameterUse, Bool[Array, "stack ..."]]:
+    """Finds which rows are present, for each use of the weight matrices at `leaves`.
 
-    It takes one more pass forwards and backwards, which runs only if some weight is zero.
+    A row can influence a weighted output if a cotangent on those outputs reaches it. The
+    activations are made to leak for this test, so that a dead unit is not taken for padding. The
+    test takes one more pass forwards and backwards, which runs only if some weight is zero.
     """
-    sites = [s for leaf in leaves for s in model.roles[leaf].sites if isinstance(s, Product)]
-    weighted = [weight != 0 for weight in model.weights()]
+    sites = [s for leaf in leaves for s in model.roles[leaf].sites if isinstance(s, ProductSite)]
+    uses = [site.use for site in sites]
+    masks = [weight != 0 for weight in model.weights()]
 
-    def find() -> list[Array]:
+    def find_present() -> list[Array]:
         # A layer that starts at zero would hide all those before it.
-        awake = [jnp.where(jnp.any(x != 0), x, _irregular(x) / 64) for x in model.leaves]
-        outputs, pullback = model.leaky_vjp(lax.stop_gradient(awake), [s.use for s in sites])
-        cotangents = pullback(
-            [jnp.where(on, _irregular(z), 0) for on, z in zip(weighted, outputs, strict=True)]
-        )
-        unpadded = [
-            rows for leaf in leaves for rows in _in_unpadded_examples(model, leaf, weighted)
-        ]
+        nonzero = [jnp.where(jnp.any(x != 0), x, _irregular_like(x) / 64) for x in model.leaves]
+        outputs, pullback = model.leaky_vjp(lax.stop_gradient(nonzero), uses)
+        pairs = zip(masks, outputs, strict=True)
+        cotangents = pullback([jnp.where(mask, _irregular_like(z), 0) for mask, z in pairs])
+        unpadded = [rows for leaf in leaves for rows in _in_unpadded_examples(model, leaf, masks)]
         return [
             jnp.any(site.outputs(cotangent) != 0, -1) | rows
             for site, cotangent, rows in zip(sites, cotangents, unpadded, strict=True)
         ]
 
-    def everything(site: Product) -> Array:
-        axes = varying_axes(site.use.node.outputs[0].aval, *map(jax.typeof, weighted))
+    def all_rows(site: ProductSite) -> Array:
+        axes = varying_axes(site.use.node.outputs[0].aval, *map(jax.typeof, masks))
         return vary(jnp.ones((site.weight.shape[0], *site.rows), bool), axes)
 
-    rows = replace_if(_any(model, [~on for on in weighted]), find, list(map(everything, sites)))
-    return {site.use: present for site, present in zip(sites, rows, strict=True)}
+    has_padding = _any_on_any_shard(model, [~mask for mask in masks])
+    rows = replace_if(has_padding, find_present, [all_rows(site) for site in sites])
+    return dict(zip(uses, rows, strict=True))
 
 
-def drop_absent(
-    model: TracedModel,
-    inputs: Float[Array, "stack rows n"] | Tokens,
-    present: Bool[Array, "stack rows"],
-) -> tuple[Float[Array, "stack rows n"] | Tokens, Bool[Array, " stack"]]:
-    """Makes a mean of a aᵀ over all rows and shards equal that over the rows that are present.
+def drop_absent_rows(
+    model: TracedModel, inputs: _Inputs, present: Bool[Array, "stack rows"]
+) -> tuple[_Inputs, Bool[Array, " stack"]]:
+    """Zeroes the absent rows, and rescales so that they do not count in the mean of a aᵀ.
 
-    Also returns whether there are any, for each matrix of the stack.
+    The mean over all rows and shards then equals the mean over the rows that are present. The
+    second result says, for each matrix of the stack, whether any row is present on any shard.
     """
     count = model.shards.mean(jnp.sum(present, 1).astype(model.dtype))
     num_rows = jnp.where(count > 0, count, 1)
@@ -78,19 +85,22 @@ def drop_absent(
     return jnp.where(present[..., None], scale[:, None, None] * inputs, 0), count > 0
 
 
-def keep_unseen(seen: Bool[Array, " stack"], new: PyTree, old: PyTree) -> PyTree:
+def keep_where_no_rows(has_rows: Bool[Array, " stack"], new: PyTree, old: PyTree) -> PyTree:
     """The `new` statistics of the inputs, but the `old` for a matrix with no row to average."""
 
     def choose(new: Array, old: Array) -> Array:
         # The statistics of a user's block need not be stacked.
-        flags = seen if new.shape[:1] == seen.shape else jnp.any(seen)
+        flags = has_rows if new.shape[:1] == has_rows.shape else jnp.any(has_rows)
         return jnp.where(jnp.expand_dims(flags, range(flags.ndim, new.ndim)), new, old)
 
     return jax.tree.map(choose, new, old)
 
 
-def _in_unpadded_examples(model: TracedModel, leaf: int, weighted: list[Array]) -> list[Array]:
-    """For each use, the rows of the examples that have no weight of zero, if they can be found."""
+def _in_unpadded_examples(model: TracedModel, leaf: int, masks: list[Array]) -> list[Array]:
+    """For each use of the leaf, flags the rows of the examples that have no weight of zero.
+
+    If the rows cannot be matched to examples, it flags none, and the test of influence decides.
+    """
     sites = model.roles[leaf].sites
     unknown = [jnp.array(False)] * len(sites)
     try:
@@ -98,21 +108,21 @@ def _in_unpadded_examples(model: TracedModel, leaf: int, weighted: list[Array]) 
     except NoBlockError:
         return unknown
     size = sites[0].rows[axes[0]]
-    if model.batch_size is not None or any(len(on) != size for on in weighted):
+    if model.batch_size is not None or any(len(mask) != size for mask in masks):
         return unknown
-    unpadded = jnp.all(jnp.stack([jnp.all(on.reshape(size, -1), 1) for on in weighted]), 0)
+    unpadded = jnp.all(jnp.stack([jnp.all(mask.reshape(size, -1), 1) for mask in masks]), 0)
     return [
         lax.broadcast_in_dim(unpadded, (1, *site.rows), (1 + axis,))
         for site, axis in zip(sites, axes, strict=True)
     ]
 
 
-def _any(model: TracedModel, flags: list[Array]) -> Bool[Array, ""]:
-    here = jnp.any(jnp.stack([jnp.any(x) for x in flags]))
-    return model.shards.mean(here.astype(model.dtype)) > 0
+def _any_on_any_shard(model: TracedModel, flags: list[Array]) -> Bool[Array, ""]:
+    on_this_shard = jnp.any(jnp.stack([jnp.any(array) for array in flags]))
+    return model.shards.mean(on_this_shard.astype(model.dtype)) > 0
 
 
-def _irregular(like: Array) -> Array:
+def _irregular_like(like: Array) -> Array:
     """Numbers from 1 to 3 that no sum is likely to cancel. Random ones would cost more."""
     values = 2 + jnp.cos(jnp.arange(like.size, dtype=jnp.float32))
     return vary(values.reshape(like.shape).astype(like.dtype), varying_axes(jax.typeof(like)))

@@ -1,4 +1,13 @@
-"""A batch that is split over devices."""
+"""Lets K-FAC work on a batch that is split over devices, and give the same result as on one.
+
+Under `shard_map`, `pmap` or a named `vmap`, each device sees only its shard of the batch, and
+`BatchShards` combines their results. Under `jit` the compiler does that, and `shard_automatically`
+makes it do so even along a mesh's explicit axes.
+
+Inside `shard_map`, an array's type says along which axes it may differ between devices, and the
+cotangent of an array that may not differ is summed over them. `vary` and `varying_axes` set and
+read those types, so that each shard's cotangents stay its own.
+"""
 
 import math
 from collections.abc import Callable, Iterable
@@ -14,12 +23,16 @@ from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 
 @dataclass(frozen=True)
-class Shards:
-    """The parts of a batch along `axes`. With no axes the batch is whole, and nothing is sent."""
+class BatchShards:
+    """The equal parts of a batch along the named `axes`.
+
+    With no axes the batch is whole, and nothing is sent between devices.
+    """
 
     axes: tuple[str, ...] = ()
 
     def check_bound(self) -> None:
+        """Raises a `ValueError` unless an enclosing transformation defines each of the axes."""
         for axis in self.axes:
             try:
                 lax.axis_size(axis)
@@ -33,24 +46,24 @@ class Shards:
         return lax.pmean(tree, self.axes) if self.axes else tree
 
     def pool(self, total: Array) -> Array:
-        """Turns a sum over this shard, over the root of its size, into that of the whole batch."""
-        return lax.psum(total, self.axes) / math.sqrt(self._count()) if self.axes else total
+        """Turns a sum over this shard's n examples, divided by √n, into that of the whole batch."""
+        return lax.psum(total, self.axes) / math.sqrt(self._num_shards()) if self.axes else total
 
-    def own_key(self, key: PRNGKeyArray) -> PRNGKeyArray:
+    def shard_key(self, key: PRNGKeyArray) -> PRNGKeyArray:
         """A key that differs from shard to shard."""
         return jr.fold_in(key, lax.axis_index(self.axes)) if self.axes else key
 
     def signs(self, key: PRNGKeyArray, like: Array) -> Float[Array, "..."]:
         """A random sign for each example of `like`, the same however the batch is split."""
-        signs = jr.rademacher(key, (self._count(), len(like)), like.dtype)
-        own = signs[lax.axis_index(self.axes) if self.axes else 0]
-        return own.reshape(-1, *[1] * (like.ndim - 1))
+        signs = jr.rademacher(key, (self._num_shards(), len(like)), like.dtype)
+        local = signs[lax.axis_index(self.axes) if self.axes else 0]
+        return local.reshape(-1, *[1] * (like.ndim - 1))
 
     def localise(self, tree: PyTree) -> PyTree:
-        """Marks arrays as this shard's own, or `shard_map` would sum their cotangents unasked."""
+        """Marks arrays as varying by shard, so that `shard_map` does not sum their cotangents."""
         return vary(tree, set(self.axes) & set(jax.sharding.get_abstract_mesh().manual_axes))
 
-    def _count(self) -> int:
+    def _num_shards(self) -> int:
         return math.prod(lax.axis_size(axis) for axis in self.axes)
 
 

@@ -16,7 +16,7 @@ def predict(p, batch, key):
     return lopt.Categorical(jnp.tanh(batch[0] @ p[0] * p[1][None]) @ p[2], batch[1])
 
 
-def problem(steps):
+def params_and_batches(steps):
     rng = np.random.default_rng(0)
     params = [rng.normal(size=shape).astype(np.float32) for shape in [(4, 5), (5,), (5, 3)]]
     x = np.tile(rng.normal(size=(64, 4)).astype(np.float32), (steps, 1, 1))
@@ -28,9 +28,9 @@ def problem(steps):
 )
 @pytest.mark.parametrize("fault", ["none", "rank one", "zero", "nan", "inf", "huge", "late nan"])
 @pytest.mark.parametrize("damping", [1e-12, 0.1])
-def test_training_goes_on(settings, fault, damping):
+def test_training_stays_finite_through_faulty_batches(settings, fault, damping):
     optimizer = kfac(damping=jnp.float32(damping), inverse_period=1, curvature_ema=0.5, **settings)
-    params, (x, y) = problem(60)
+    params, (x, y) = params_and_batches(60)
     if fault == "rank one":
         x[:5], y[:5] = x[0, 0], y[0, 0]
     elif fault == "zero":
@@ -63,7 +63,7 @@ def test_almost_no_damping_solves_least_squares_with_a_singular_factor():
 
 def test_a_batch_with_a_nan_is_as_if_it_had_not_come():
     optimizer = kfac(inverse_period=1, mode="fisher_exact")
-    params, (x, y) = problem(4)
+    params, (x, y) = params_and_batches(4)
     x[1, 0, 0] = np.nan
     early = train(optimizer, params, predict, (x, y))
     x[[1, 3]] = x[[3, 1]]
@@ -73,7 +73,7 @@ def test_a_batch_with_a_nan_is_as_if_it_had_not_come():
 
 
 def test_narrow_parameters_keep_their_dtype_and_get_float32_factors():
-    params, (x, y) = problem(30)
+    params, (x, y) = params_and_batches(30)
     params, x = jax.tree.map(lambda x: x.astype(jnp.bfloat16), (params, x))
     trained, state, _ = train(kfac(rate="adaptive", adapt_damping=True), params, predict, (x, y))
     assert {p.dtype.name for p in trained} == {"bfloat16"}
@@ -101,7 +101,7 @@ def test_narrow_parameters_keep_their_dtype_and_get_float32_factors():
         ({"l2": -1.0}, "`l2` must be a finite number"),
     ],
 )
-def test_bad_settings(settings, message):
+def test_bad_settings_are_refused_at_construction(settings, message):
     with pytest.raises(ValueError, match=message):
         kfac(**settings)
 
@@ -120,22 +120,26 @@ def test_bad_settings(settings, message):
         ({"rate": None}, {"rate": np.ones(2)}, "one number at each step"),
         ({}, {"batch_size": 0}, "`batch_size` must be a whole number"),
         ({}, {"grads": [None, None, None]}, "To freeze some"),
-        ({}, {"grads": [1j * p for p in problem(1)[0]]}, "is real, but its gradient is complex"),
+        (
+            {},
+            {"grads": [1j * p for p in params_and_batches(1)[0]]},
+            "is real, but its gradient is complex",
+        ),
         ({"blocks": "generic"}, {}, "made for other layers"),
         ({"axis_name": "devices"}, {}, "`axis_name` is 'devices', but"),
         ({}, {"params": [1, 2]}, "nothing to train"),
         ({}, {"params": np.ones(2, np.complex64)}, "real and imaginary parts"),
     ],
 )
-def test_bad_calls(settings, changes, message):
-    params, (x, y) = problem(1)
+def test_a_bad_call_of_update_says_what_to_change(settings, changes, message):
+    params, (x, y) = params_and_batches(1)
     extra = {"predict": predict, "batch": (x[0], y[0])}
     call = {"grads": params, "state": kfac().init(params, **extra), "params": params} | extra
     with pytest.raises(ValueError, match=message):
         kfac(**settings).update(**(call | changes))
 
 
-def test_a_model_that_was_filtered_as_for_optax():
+def test_a_model_filtered_to_its_arrays_gets_advice_to_pass_the_whole():
     def call(model, batch, key):
         return lopt.Normal(jax.vmap(model)(batch))
 
@@ -144,6 +148,6 @@ def test_a_model_that_was_filtered_as_for_optax():
         kfac().init(arrays, predict=call, batch=np.ones((3, 2), np.float32))
 
 
-def test_a_batch_is_needed_by_name():
+def test_init_without_a_batch_asks_for_one():
     with pytest.raises(ValueError, match="KFAC needs `batch`"):
-        kfac().init(problem(1)[0], predict=predict)
+        kfac().init(params_and_batches(1)[0], predict=predict)

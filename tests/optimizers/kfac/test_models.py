@@ -45,14 +45,14 @@ def test_only_the_tasks_without_a_network_are_left_out():
 def test_every_matrix_and_kernel_of_a_built_in_task_is_kronecker_factored(name):
     layers, shapes = [], []
 
-    def look(tasks):
+    def find_layers(tasks):
         task = tasks.sample(KEY)
         model = eqx.nn.delete_init_state(task.init(KEY))
         extra = {"predict": task.predict, "batch": task.batch(KEY, "train")}
         layers.extend(kfac(strict=True).layers(model, **extra))
         shapes.extend(x.shape for x in jax.tree.leaves(eqx.filter(model, eqx.is_inexact_array)))
 
-    eqx.filter_eval_shape(look, TASKS[name]())
+    eqx.filter_eval_shape(find_layers, TASKS[name]())
     assert sorted(leaf for layer in layers for leaf in layer.leaves) == list(range(len(shapes)))
     for layer in layers:
         is_matrix = len(shapes[layer.leaves[0]]) > 1
@@ -71,7 +71,7 @@ def test_every_built_in_task_trains(name):
 
 
 @pytest.mark.slow
-def test_flax(standard_promotion):
+def test_a_flax_linen_model_gets_its_blocks_and_trains(standard_promotion):
     nn = pytest.importorskip("flax.linen")
 
     class Network(nn.Module):
@@ -94,7 +94,7 @@ def test_flax(standard_promotion):
     assert jax.jit(total_loss, static_argnums=1)(trained, predict, batches[0]) < 0.5
 
 
-class Noisy(eqx.Module):
+class DropoutBatchNormNet(eqx.Module):
     first: eqx.nn.Linear
     norm: eqx.nn.BatchNorm
     dropout: eqx.nn.Dropout
@@ -111,7 +111,7 @@ class Noisy(eqx.Module):
         return self.last(self.dropout(jax.nn.relu(x), key=key)), state
 
 
-def test_dropout_and_batch_norm(standard_promotion):
+def test_a_model_with_dropout_and_batch_norm_trains(standard_promotion):
     def forward(model, batch, key):
         x, y, state = batch
         apply = jax.vmap(model, (0, None, 0), (0, None), axis_name="batch")
@@ -128,7 +128,7 @@ def test_dropout_and_batch_norm(standard_promotion):
 
     @jax.jit
     def run():
-        model, statistics = eqx.nn.make_with_state(Noisy)(KEY)
+        model, statistics = eqx.nn.make_with_state(DropoutBatchNormNet)(KEY)
         params, static = eqx.partition(model, eqx.is_inexact_array)
 
         def body(carry, key):

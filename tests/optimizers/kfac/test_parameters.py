@@ -25,7 +25,7 @@ def predict(p, batch, key):
     return lopt.Normal(hidden @ p["head"], batch[1])
 
 
-def problem():
+def params_and_batch():
     params = {"body": [np.asarray(normal(3, 3))], "head": np.asarray(normal(3, 2))}
     return params, (np.asarray(normal(8, 3)), np.asarray(normal(8, 2)))
 
@@ -49,7 +49,7 @@ def on_the_head(transformation, other, body="other"):
 
 
 def test_all_params_gives_predict_the_current_values_of_what_optax_hides():
-    params, batch = problem()
+    params, batch = params_and_batch()
     bridge = lopt.to_optax(newton(), predict=predict, batch=batch, all_params=params)
     optimizer = on_the_head(bridge, optax.sgd(0.1))
     state = optimizer.init(params)
@@ -61,7 +61,7 @@ def test_all_params_gives_predict_the_current_values_of_what_optax_hides():
 
 
 def test_predict_may_put_the_hidden_leaves_back_itself():
-    params, batch = problem()
+    params, batch = params_and_batch()
 
     def whole(p, batch, key):
         return predict(p | {"body": params["body"]}, batch, key)
@@ -75,15 +75,15 @@ def test_predict_may_put_the_hidden_leaves_back_itself():
 
 
 @pytest.mark.parametrize("body", [["other"], "other"], ids=["a leaf", "a list that is looped over"])
-def test_hidden_leaves_that_predict_needs(body):
-    params, batch = problem()
+def test_hidden_leaves_that_predict_needs_raise_an_error_that_names_all_params(body):
+    params, batch = params_and_batch()
     bridge = lopt.to_optax(newton(), predict=predict, batch=batch)
     with pytest.raises(ValueError, match="`all_params=params`"):
         on_the_head(bridge, optax.set_to_zero(), body).init(params)
 
 
 def test_all_params_fills_what_equinox_has_filtered_out():
-    params, batch = problem()
+    params, batch = params_and_batch()
     part, grads = (tree | {"body": None} for tree in (params, gradient(params, batch)))
     extra = {"predict": predict, "batch": batch, "all_params": params}
     updates, _ = newton().update(grads, newton().init(part, **extra), part, **extra)
@@ -93,7 +93,7 @@ def test_all_params_fills_what_equinox_has_filtered_out():
 
 @pytest.mark.parametrize("of_integers", [None, np.int32, np.float32])
 def test_integers_and_none_come_out_as_from_adam(of_integers, standard_promotion):
-    params, batch = problem()
+    params, batch = params_and_batch()
     mixed = params | {"count": np.arange(2, dtype=np.int32), "bias": None}
     grads = gradient(mixed, batch)
     if of_integers:
@@ -108,25 +108,25 @@ def test_integers_and_none_come_out_as_from_adam(of_integers, standard_promotion
 
 @pytest.mark.parametrize("grad", [0.5, np.ones(())])
 def test_a_python_float_with_a_gradient_is_not_left_untrained(grad):
-    params, batch = problem()
+    params, batch = params_and_batch()
     mixed, extra = params | {"gain": 2.0}, {"predict": predict, "batch": batch}
     with pytest.raises(ValueError, match=r"`\['gain'\]` has a gradient, but it is a Python float"):
         kfac().update(params | {"gain": grad}, kfac().init(mixed, **extra), mixed, **extra)
 
 
-def test_everything_pickles():
-    params, batch = problem()
+def test_the_optimizer_its_state_and_the_likelihoods_survive_pickling():
+    params, batch = params_and_batch()
     blocks = {"dense": Kronecker(8), "scale": Diagonal(), "other": Generic()}
     optimizer = kfac(rate=LearnableSchedule(0.1, 5), blocks=blocks)
     extra = {"predict": predict, "batch": batch}
     z = normal(2, 3)
-    things = (
+    objects = (
         optimizer,
         optimizer.init(params, **extra),
         Tokens(tokens(1, 2, size=3), 3, z.dtype),
         (lopt.Categorical(z), lopt.Bernoulli(z, z), lopt.Normal(z, z, z**2)),
     )
-    assert eqx.tree_equal(pickle.loads(pickle.dumps(things)), things)
+    assert eqx.tree_equal(pickle.loads(pickle.dumps(objects)), objects)
 
 
 @pytest.mark.slow
@@ -145,7 +145,7 @@ def test_every_kind_of_key_samples_the_fisher(key):
 
 
 @pytest.mark.slow
-def test_flax_nnx(standard_promotion):
+def test_a_flax_nnx_model_steps_as_the_same_plain_function_does(standard_promotion):
     nnx = pytest.importorskip("flax.nnx")
 
     class Network(nnx.Module):

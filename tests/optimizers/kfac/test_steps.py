@@ -24,27 +24,27 @@ def predict(w, batch, key):
     return lopt.Normal(batch[0] @ w.T, batch[1], variance=1.0)
 
 
-def problem(steps, outs=2):
+def weight_and_batches(steps, outs=2):
     return np.asarray(normal(outs, 3)), (normal(steps, 5, 3), normal(steps, 5, outs))
 
 
-def by_hand(o, w, batches):
+def kfac_in_numpy(config, w, batches):
     """K-FAC in NumPy for `predict`, whose G is the identity."""
     a, weight, delta = 0, 0, 0
     for call, (x, y) in enumerate(zip(*map(np.asarray, batches), strict=True)):
-        t = call - o.burn_in
-        if t < 0 or t % o.curvature_period == 0:
-            weight = (1 if t < 0 else o.curvature_ema) * weight + 1
+        t = call - config.burn_in
+        if t < 0 or t % config.curvature_period == 0:
+            weight = (1 if t < 0 else config.curvature_ema) * weight + 1
             a = a + (x.T @ x / len(x) - a) / weight
         if t < 0:
             continue
-        if t % o.inverse_period == 0:
-            root, pi = np.sqrt(o.damping(t) + o.l2), np.sqrt(np.trace(a) / 3)
+        if t % config.inverse_period == 0:
+            root, pi = np.sqrt(config.damping(t) + config.l2), np.sqrt(np.trace(a) / 3)
             inverse = np.linalg.inv(a + pi * root * np.eye(3)) / (1 + root / pi)
-        gradient = (x @ w.T - y).T @ x / len(x) + o.l2 * w
+        gradient = (x @ w.T - y).T @ x / len(x) + config.l2 * w
         d = gradient @ inverse
-        d *= min(1, np.sqrt(o.norm_constraint / (o.rate(t) ** 2 * np.sum(d * gradient))))
-        delta = o.momentum(t) * delta - o.rate(t) * d
+        d *= min(1, np.sqrt(config.norm_constraint / (config.rate(t) ** 2 * np.sum(d * gradient))))
+        delta = config.momentum(t) * delta - config.rate(t) * d
         w = w + delta
     return w
 
@@ -64,17 +64,17 @@ def scheduled():
     )
 
 
-def test_burn_in_averages_periods_schedules_l2_and_the_norm_constraint():
-    optimizer, (w, batches) = scheduled(), problem(12)
+def test_a_run_with_burn_in_periods_schedules_l2_and_a_norm_constraint_matches_numpy():
+    optimizer, (w, batches) = scheduled(), weight_and_batches(12)
     with jax.numpy_dtype_promotion("standard"):
         found, _, stats = train(optimizer, w, predict, batches)
-    assert_close(found, by_hand(optimizer, w, batches), 1e-6)  # Those schedules give float32.
+    assert_close(found, kfac_in_numpy(optimizer, w, batches), 1e-6)  # Those schedules give float32.
     assert stats.step.tolist() == [0, 0, 0, *range(1, 10)]
     assert_close(stats.momentum[3:], np.arange(9) / 12, 1e-6)
 
 
 def test_values_given_at_each_call_stand_for_schedules_and_trace_once():
-    schedules, (w, batches), traces = scheduled(), problem(12), []
+    schedules, (w, batches), traces = scheduled(), weight_and_batches(12), []
     optimizer = dataclasses.replace(schedules, rate=None, momentum=None, damping=None)
 
     def counted(*arguments):
@@ -92,12 +92,12 @@ def test_values_given_at_each_call_stand_for_schedules_and_trace_once():
         )
         assert np.any(updates) == (t >= 0)
         found = found + updates
-    assert_close(found, by_hand(schedules, w, batches))
+    assert_close(found, kfac_in_numpy(schedules, w, batches))
     assert len(traces) == 1
 
 
 def test_an_adaptive_rate_with_the_exact_inverse_is_newtons_method():
-    w, ((x,), (y,)) = problem(1, outs=1)
+    w, ((x,), (y,)) = weight_and_batches(1, outs=1)
     optimizer = kfac(rate="adaptive", momentum="adaptive", damping=0, l2=0.3, mode="ggn_exact")
     found, state = first_step(optimizer, w, predict, (x, y))
     assert_close(found, np.linalg.solve(x.T @ x / 5 + 0.3 * np.eye(3), x.T @ y / 5))
@@ -122,7 +122,7 @@ def test_a_last_step_along_the_direction_gets_no_momentum():
 
 def test_a_model_that_is_right_lowers_the_damping_to_its_limit():
     optimizer = kfac(damping=1.0, adapt_damping=True, min_damping=0.3, l2=0.1, burn_in=2)
-    w, batches = problem(17)
+    w, batches = weight_and_batches(17)
     _, state, stats = train(optimizer, w, predict, batches)
     assert_close(stats.damping, np.repeat([1, 0.9**5, 0.9**10, 0.3], [6, 5, 5, 1]))
     assert_close(stats.rho[6:], np.ones(11))
@@ -131,7 +131,7 @@ def test_a_model_that_is_right_lowers_the_damping_to_its_limit():
 
 def test_the_damping_follows_the_loss_that_it_is_told_to_watch():
     optimizer = kfac(damping=1.0, adapt_damping=True, max_damping=2.0)
-    w, batches = problem(10)
+    w, batches = weight_and_batches(10)
 
     @jax.jit
     def run(factor):
@@ -154,7 +154,7 @@ def test_a_negative_loss_adapts_as_a_positive_one_does():
     def sharp(w, batch, key):
         return lopt.Normal(batch[0] @ w.T, batch[1], variance=1e-3)
 
-    w, (x, _) = problem(5)
+    w, (x, _) = weight_and_batches(5)
     y = np.asarray(x) @ (w + 0.01).T
     assert sharp(w, (x[0], y[0]), None).loss() < 0
     optimizer = kfac(rate="adaptive", momentum="adaptive", adapt_damping=True)
@@ -163,7 +163,7 @@ def test_a_negative_loss_adapts_as_a_positive_one_does():
     assert np.abs(found - w - 0.01).max() < 5e-3
 
 
-def test_a_block_of_the_users_own():
+def test_a_users_block_preconditions_the_gradient():
     class InputsOnly(AbstractBlock):
         reads = "rows"
 
@@ -179,7 +179,7 @@ def test_a_block_of_the_users_own():
         def precondition(self, inverse, gradient):
             return gradient @ inverse
 
-    w, ((x,), (y,)) = problem(1)
+    w, ((x,), (y,)) = weight_and_batches(1)
     found, _ = first_step(kfac(rate=1.0, damping=1e-14, blocks=InputsOnly()), w, predict, (x, y))
     assert_close(found, np.linalg.lstsq(x, y)[0].T)
 
@@ -191,8 +191,8 @@ def test_a_learnable_schedule_is_geometric_between_its_knots():
     assert_close(schedule(np.array([0, 1, 4, 6, 8, 20])), np.array([1.0, 2, 16, 8, 4, 4]))
 
 
-def test_optax_schedules_and_the_optax_bridge():
-    optimizer, (w, batches) = kfac(rate=optax.linear_schedule(0.3, 0.1, 4)), problem(4)
+def test_an_optax_schedule_gives_the_same_run_through_to_optax():
+    optimizer, (w, batches) = kfac(rate=optax.linear_schedule(0.3, 0.1, 4)), weight_and_batches(4)
     bridge = lopt.to_optax(optimizer, predict=predict, batch=(batches[0][0], batches[1][0]))
     chain = optax.chain(optax.identity(), bridge)
 

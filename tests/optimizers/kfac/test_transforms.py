@@ -26,7 +26,7 @@ def predict(p, batch, key):
     return lopt.Categorical(hidden * p[2][None] * jnp.exp(p[3]), y)
 
 
-def problem():
+def params_and_batches():
     params = [normal(3, 3), normal(3), normal(3, seed=1), normal()]
     return params, (normal(6, 8, 3), tokens(6, 8, size=3))
 
@@ -34,7 +34,7 @@ def problem():
 def test_vmap_gives_each_lane_its_own_run_and_inverts_only_when_due():
     inversions = []
 
-    class Counted(lopt.kfac.AbstractBlock):
+    class CountingBlock(lopt.kfac.AbstractBlock):
         reads = "rows"
         input_statistics = Kronecker().input_statistics
         pass_statistics = Kronecker().pass_statistics
@@ -44,8 +44,8 @@ def test_vmap_gives_each_lane_its_own_run_and_inverts_only_when_due():
             jax.debug.callback(lambda: inversions.append(None))
             return Kronecker().invert(inputs, passes, damping)
 
-    params, batches = problem()
-    rates, optimizer = jnp.array([0.1, 0.3]), kfac(rate=None, blocks={"dense": Counted()})
+    params, batches = params_and_batches()
+    rates, optimizer = jnp.array([0.1, 0.3]), kfac(rate=None, blocks={"dense": CountingBlock()})
     batch = batches[0][0], batches[1][0]
     # A state that is made outside the vmap has a counter for each lane, which is the hard case.
     state = optimizer.init(params, predict=predict, batch=batch)
@@ -66,7 +66,7 @@ def test_vmap_gives_each_lane_its_own_run_and_inverts_only_when_due():
 
 @pytest.mark.slow
 def test_the_gradient_in_the_rate_and_damping_equals_central_differences():
-    params, batches = problem()
+    params, batches = params_and_batches()
     schedule = LearnableSchedule(0.1, 6, 2)
 
     def final_loss(x):
@@ -130,7 +130,7 @@ def on_shards(optimizer, params, batches, state):
     ],
 )
 def test_two_shards_of_a_named_axis_equal_one(how):
-    params, batches = problem()
+    params, batches = params_and_batches()
     settings = ADAPTIVE | {"mode": "fisher_exact"}
     optimizer = kfac(**settings, axis_name="data")
     state = optimizer.init(params, predict=predict, batch=(batches[0][0], batches[1][0]))
@@ -154,7 +154,7 @@ def test_two_shards_of_a_named_axis_equal_one(how):
 @pytest.mark.slow
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
 def test_a_sharded_batch_gives_the_same_run_even_when_sampling(axis_type):
-    params, batches = problem()
+    params, batches = params_and_batches()
     mesh = Mesh(jax.devices()[:2], ("data",), axis_types=(axis_type,))
     sharded = jax.device_put(batches, NamedSharding(mesh, PartitionSpec(None, "data")))
     with jax.set_mesh(mesh):
@@ -167,11 +167,11 @@ def test_each_shard_samples_its_own_targets():
     def predict(w, x, key):
         return lopt.Normal(x @ w)
 
-    def rank(x):
+    def output_factor(x):
         optimizer, w = kfac(axis_name="data"), normal(3, 5)
         state = optimizer.init(w, predict=predict, batch=x)
         _, state = optimizer.update(w, state, w, predict=predict, batch=x, key=KEY)
         return dense(state.average.statistics[0][1])
 
-    g = jax.jit(jax.vmap(rank, axis_name="data"))(np.ones((3, 1, 3)))
+    g = jax.jit(jax.vmap(output_factor, axis_name="data"))(np.ones((3, 1, 3)))
     assert np.linalg.matrix_rank(g[0, 0]) == 3

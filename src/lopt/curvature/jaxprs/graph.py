@@ -1,4 +1,13 @@
-"""A traced function as a graph of our own, with the calls that hide a parameter opened up."""
+"""Turns a traced function into a graph in which a parameter can be followed to its uses.
+
+A jaxpr hides operations inside calls, and shares one set of variables between two calls of the same
+function. `trace` therefore builds a `TracedGraph`, in which every call that receives a parameter is
+inlined, and every array is a `GraphValue` of its own. A scan that receives a parameter keeps its
+body as a nested graph. All other operations stay opaque.
+
+`live_values` finds the part of the graph that a gradient flows through, so that a use which does
+not affect the outputs has no say in a parameter's block.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -13,8 +22,8 @@ from jax.extend import core
 from jaxtyping import Array, PyTree
 
 # Primitives whose output is their input, in the same places or moved.
-CASTS = {"convert_element_type", "copy", "name", "pvary", "reshard", "sharding_constraint"}
-REARRANGEMENTS = CASTS | {"broadcast_in_dim", "reshape", "squeeze", "transpose"}
+_CASTS = {"convert_element_type", "copy", "name", "pvary", "reshard", "sharding_constraint"}
+REARRANGEMENTS = _CASTS | {"broadcast_in_dim", "reshape", "squeeze", "transpose"}
 
 _CALLS = {"call", "checkpoint", "closed_call", "jit", "remat2"}
 _CUSTOM_CALLS = {"custom_jvp_call", "custom_vjp_call"}
@@ -22,8 +31,12 @@ _PRODUCTS = {"conv_general_dilated", "dot_general"}
 
 
 @dataclass(eq=False)
-class Value:
-    """One array. A jaxpr that is called twice shares its variables; it does not share these."""
+class GraphValue:
+    """One array in a graph, compared by identity.
+
+    A jaxpr that is called twice shares its variables between the calls, but each call has its own
+    values. `constant` holds the array if it is a literal or was closed over.
+    """
 
     aval: Any
     constant: Any = None
@@ -44,12 +57,12 @@ class Value:
 
 
 @dataclass(eq=False)
-class Node:
+class GraphNode:
     """One operation. Only a scan that receives a parameter has a `body`."""
 
     eqn: Any
-    inputs: list[Value]
-    outputs: list[Value]
+    inputs: list[GraphValue]
+    outputs: list[GraphValue]
     body: Any = None
 
     @property
@@ -64,16 +77,20 @@ class Node:
         """The names of what it computes with, at any depth. Calls themselves are left out."""
         return set(_primitives(self.eqn)) - _CALLS - _CUSTOM_CALLS
 
-    def callee(self) -> "Graph | None":
+    def callee(self) -> "TracedGraph | None":
         """What it calls, if it is a call with no custom derivative."""
         if self.name not in _CALLS:
             return None
-        return _build(_callee(self.eqn), [False] * len(self.inputs))
+        return _build_graph(_called_jaxpr(self.eqn), [False] * len(self.inputs))
 
     def scan_counts(self) -> tuple[int, int]:
-        """The numbers of constants and of carries. What is scanned over has one axis more."""
+        """The numbers of a scan's constants and of its carries.
 
-        def unscanned(outer: list[Value], inner: list[Value]) -> int:
+        Not every JAX release records them, so they are read from the ranks: an array that is
+        scanned over has one more axis outside the body than inside it.
+        """
+
+        def unscanned(outer: list[GraphValue], inner: list[GraphValue]) -> int:
             return sum(len(a.shape) == len(b.shape) for a, b in zip(outer, inner, strict=True))
 
         carries = unscanned(self.outputs, self.body.outputs)
@@ -81,21 +98,23 @@ class Node:
 
 
 @dataclass(eq=False)
-class Graph:
-    inputs: list[Value]
-    nodes: list[Node]
-    outputs: list[Value]
+class TracedGraph:
+    """A function's operations, in the order in which they run, between its inputs and outputs."""
 
-    def only(self, outputs: Sequence[Value]) -> "Graph":
+    inputs: list[GraphValue]
+    nodes: list[GraphNode]
+    outputs: list[GraphValue]
+
+    def subgraph(self, outputs: Sequence[GraphValue]) -> "TracedGraph":
         """The part that computes these values."""
         needed, nodes = set(outputs), []
         for node in reversed(self.nodes):
             if not needed.isdisjoint(node.outputs):
                 needed.update(node.inputs)
                 nodes.append(node)
-        return Graph(self.inputs, nodes[::-1], list(outputs))
+        return TracedGraph(self.inputs, nodes[::-1], list(outputs))
 
-    def is_never_zero(self, value: Value) -> bool:
+    def is_never_zero(self, value: GraphValue) -> bool:
         """Whether `value` is known, while tracing, to repeat one number other than zero."""
         for node in reversed(self.nodes):
             if node.name in REARRANGEMENTS and value in node.outputs:
@@ -103,14 +122,14 @@ class Graph:
         is_known = value.constant is not None and not isinstance(value.constant, Tracer)
         return is_known and value.shape == () and bool(np.asarray(value.constant) != 0)
 
-    def holds(self, name: str) -> bool:
+    def has_primitive(self, name: str) -> bool:
         """Whether a primitive of this name occurs at any depth."""
         return any(name in _primitives(node.eqn) for node in self.nodes)
 
 
 def trace(
     function: Callable[[list[Array]], PyTree], leaves: Sequence[Array]
-) -> tuple[Graph, Callable[[Sequence[Any]], PyTree]]:
+) -> tuple[TracedGraph, Callable[[Sequence[Any]], PyTree]]:
     """Returns the graph of `function(leaves)`, and a way to rebuild its result from the outputs."""
     jaxpr, shapes, static = eqx.filter_make_jaxpr(function)(list(leaves))
     structure = jax.tree.structure(shapes)
@@ -118,17 +137,17 @@ def trace(
     def rebuild(outputs: Sequence[Any]) -> PyTree:
         return eqx.combine(jax.tree.unflatten(structure, outputs), static)
 
-    return _build(jaxpr, [True] * len(leaves)), rebuild
+    return _build_graph(jaxpr, [True] * len(leaves)), rebuild
 
 
-def is_multiple(name: str, operands: Sequence[Value], index: int) -> bool:
+def is_multiple(name: str, operands: Sequence[GraphValue], index: int) -> bool:
     """Whether an operation multiplies or divides the array `operands[index]` by one number."""
     if (name, index) not in {("mul", 0), ("mul", 1), ("div", 0)}:
         return False
     return operands[index].shape != () and operands[1 - index].shape == ()
 
 
-def live_values(graph: Graph, outputs: Sequence[Value]) -> set[Value]:
+def live_values(graph: TracedGraph, outputs: Sequence[GraphValue]) -> set[GraphValue]:
     """The values that a cotangent on `outputs` reaches."""
     live = {value for value in outputs if value.is_float}
     for node in reversed(graph.nodes):
@@ -141,62 +160,68 @@ def live_values(graph: Graph, outputs: Sequence[Value]) -> set[Value]:
     return live
 
 
-def _live_in_scan(node: Node, live: set[Value]) -> set[Value]:
+def _live_in_scan(node: GraphNode, live: set[GraphValue]) -> set[GraphValue]:
+    """The live values inside a scan and among its inputs, given the `live` ones after it.
+
+    A carry that is live at the start of a step is live at the end of the step before, so the search
+    is repeated until it finds no more carries.
+    """
     body, (constants, carries) = node.body, node.scan_counts()
     wanted = {i for i, output in enumerate(node.outputs) if output in live}
     while True:
         inside = live_values(body, [body.outputs[i] for i in wanted])
         fed_back = {i for i in range(carries) if body.inputs[constants + i] in inside}
         if fed_back <= wanted:
-            return inside | {
-                a for a, b in zip(node.inputs, body.inputs, strict=True) if b in inside
-            }
+            pairs = zip(node.inputs, body.inputs, strict=True)
+            return inside | {outer for outer, inner in pairs if inner in inside}
         wanted |= fed_back
 
 
-def _build(jaxpr: Any, is_parameter: Sequence[bool]) -> Graph:
-    variables = _open(jaxpr).invars
-    inputs = [Value(v.aval, None, flag) for v, flag in zip(variables, is_parameter, strict=True)]
-    nodes: list[Node] = []
-    return Graph(inputs, nodes, _inline(jaxpr, inputs, nodes))
+def _build_graph(jaxpr: Any, is_parameter: Sequence[bool]) -> TracedGraph:
+    """Makes the graph of a jaxpr, given which of its inputs are parameters."""
+    pairs = zip(_unwrap(jaxpr).invars, is_parameter, strict=True)
+    inputs = [GraphValue(variable.aval, None, flag) for variable, flag in pairs]
+    nodes: list[GraphNode] = []
+    return TracedGraph(inputs, nodes, _inline(jaxpr, inputs, nodes))
 
 
-def _inline(jaxpr: Any, inputs: list[Value], nodes: list[Node]) -> list[Value]:
+def _inline(jaxpr: Any, inputs: list[GraphValue], nodes: list[GraphNode]) -> list[GraphValue]:
     """Appends the jaxpr's operations to `nodes`, and returns its outputs."""
-    constants, jaxpr = getattr(jaxpr, "consts", ()), _open(jaxpr)
-    values = {v: Value(v.aval, c) for v, c in zip(jaxpr.constvars, constants, strict=True)}
+    constants, jaxpr = getattr(jaxpr, "consts", ()), _unwrap(jaxpr)
+    values = {v: GraphValue(v.aval, c) for v, c in zip(jaxpr.constvars, constants, strict=True)}
     values.update(zip(jaxpr.invars, inputs, strict=True))
 
-    def read(atom: Any) -> Value:
-        return Value(atom.aval, atom.val) if isinstance(atom, core.Literal) else values[atom]
+    def read(atom: Any) -> GraphValue:
+        return GraphValue(atom.aval, atom.val) if isinstance(atom, core.Literal) else values[atom]
 
     for eqn in jaxpr.eqns:
         name, operands = eqn.primitive.name, [read(atom) for atom in eqn.invars]
         flags = [operand.is_parameter for operand in operands]
-        if any(flags) and _is_transparent(eqn):
-            outputs = _inline(_callee(eqn), operands, nodes)
+        if any(flags) and _should_inline(eqn):
+            outputs = _inline(_called_jaxpr(eqn), operands, nodes)
         else:
-            follows = any(
+            is_parameter = any(
                 flag and (name in REARRANGEMENTS or is_multiple(name, operands, i))
                 for i, flag in enumerate(flags)
             )
-            outputs = [Value(v.aval, None, follows) for v in eqn.outvars]
-            body = _build(eqn.params["jaxpr"], flags) if any(flags) and name == "scan" else None
-            nodes.append(Node(eqn, operands, outputs, body))
+            outputs = [GraphValue(v.aval, None, is_parameter) for v in eqn.outvars]
+            opens_body = any(flags) and name == "scan"
+            body = _build_graph(eqn.params["jaxpr"], flags) if opens_body else None
+            nodes.append(GraphNode(eqn, operands, outputs, body))
         values.update(zip(eqn.outvars, outputs, strict=True))
     return [read(atom) for atom in jaxpr.outvars]
 
 
-def _callee(eqn: Any) -> Any:
+def _called_jaxpr(eqn: Any) -> Any:
     return eqn.params["jaxpr" if "jaxpr" in eqn.params else "call_jaxpr"]
 
 
-def _open(jaxpr: Any) -> Any:
+def _unwrap(jaxpr: Any) -> Any:
     """Depending on the primitive and the release, a jaxpr may come wrapped with its constants."""
     return getattr(jaxpr, "jaxpr", jaxpr)
 
 
-def _is_transparent(eqn: Any) -> bool:
+def _should_inline(eqn: Any) -> bool:
     # Opening a custom derivative discards it, which is worth it only for a Kronecker block.
     if eqn.primitive.name in _CUSTOM_CALLS:
         return not _PRODUCTS.isdisjoint(_primitives(eqn))

@@ -1,12 +1,11 @@
-"""Evaluates a graph with derivatives that are zero only where nothing can get through.
+"""Evaluates a graph again, with *taps* that expose what goes into and comes out of each layer.
 
-A cotangent is zero behind a mask, but also behind a dead ReLU, a saturated tanh, or a softmax over
-a single key, where two terms cancel. To tell padding from those, every activation function leaks,
-and no quotient cancels. The values are unchanged, so that a masked softmax still gives exact zeros.
+A tap adds a zero to a use's result, and records the use's other operand. The cotangent of the zero
+is that of the result, so one `vjp` with respect to all the zeros serves every layer, and no new
+primitive is needed.
 
-Evaluates a graph with taps: a zero added to a use's output, and its other operand recorded.
-
-The cotangent of the zero is that of the output, so one `vjp` serves every layer.
+`replay` evaluates each operation with `bind`, which changes nothing, or with a `LeakyEvaluator`,
+which changes the derivatives so that padding can be found.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -17,20 +16,26 @@ from jax import lax
 from jax.core import Tracer
 from jaxtyping import Array
 
-from lopt.curvature.jaxprs.graph import Graph, Node, Value
-from lopt.curvature.jaxprs.uses import Use
+from lopt.curvature.jaxprs.graph import GraphNode, GraphValue, TracedGraph
+from lopt.curvature.jaxprs.uses import ParameterUse
 from lopt.curvature.shards import vary, varying_axes
 
-Evaluate = Callable[[Node, list[Any]], Sequence[Any]]
+NodeEvaluator = Callable[[GraphNode, list[Any]], Sequence[Any]]
+_TapZeros = Mapping[ParameterUse, Array]
+_Records = dict[ParameterUse, Any]
+
+_LEAK_SLOPE = 1 / 32
+
+# What activation functions are made of. `exp` must not leak: an additive mask works through it.
+_ELEMENTWISE = {
+    *("abs", "add", "div", "integer_pow", "mul", "neg", "square", "sub"),
+    *("clamp", "erf", "erfc", "logistic", "max", "min", "tanh"),
+    *("and", "ge", "gt", "le", "lt", "not", "or", "select_n"),
+    *("broadcast_in_dim", "convert_element_type", "pvary"),
+}
 
 
-def zero_for(use: Use) -> Array:
-    """The zero to add. Unless it varies as the output does, `shard_map` sums its cotangent."""
-    aval = use.node.outputs[0].aval
-    return vary(jnp.zeros(use.output_shape, aval.dtype), varying_axes(aval))
-
-
-def bind(node: Node, operands: list[Any]) -> Sequence[Any]:
+def bind(node: GraphNode, operands: list[Any]) -> Sequence[Any]:
     """Evaluates one operation as it was traced."""
     primitive = node.eqn.primitive
     with node.eqn.ctx.manager:
@@ -39,15 +44,18 @@ def bind(node: Node, operands: list[Any]) -> Sequence[Any]:
 
 
 def replay(
-    graph: Graph, inputs: Sequence[Any], zeros: Mapping[Use, Array], evaluate: Evaluate = bind
-) -> tuple[list[Any], dict[Use, Any]]:
-    """Returns the graph's outputs, and the other operand of each use that has a zero."""
+    graph: TracedGraph, inputs: Sequence[Any], zeros: _TapZeros, evaluate: NodeEvaluator = bind
+) -> tuple[list[Any], _Records]:
+    """Evaluates the graph on `inputs`, with a tap on each use that is a key of `zeros`.
+
+    It returns the graph's outputs, and the other operand of each tapped use.
+    """
     values = dict(zip(graph.inputs, inputs, strict=True))
     records, taps = {}, {}
     for use in zeros:
         taps.setdefault(use.node, []).append(use)
 
-    def read(value: Value) -> Any:
+    def read(value: GraphValue) -> Any:
         return values.get(value, value.constant)
 
     for node in graph.nodes:
@@ -64,9 +72,19 @@ def replay(
     return [read(value) for value in graph.outputs], records
 
 
+def tap_zero(use: ParameterUse) -> Array:
+    """The zero to add to a use's result.
+
+    It must vary over the devices as the result does, or `shard_map` would sum its cotangent.
+    """
+    aval = use.node.outputs[0].aval
+    return vary(jnp.zeros(use.output_shape, aval.dtype), varying_axes(aval))
+
+
 def _replay_scan(
-    node: Node, operands: list[Any], zeros: Mapping[Use, Array], evaluate: Evaluate
-) -> tuple[list[Any], dict[Use, Any]]:
+    node: GraphNode, operands: list[Any], zeros: _TapZeros, evaluate: NodeEvaluator
+) -> tuple[list[Any], _Records]:
+    """Runs a scan again, with its taps' zeros as extra inputs and their records as outputs."""
     constants, carries = node.scan_counts()
     nodes = _nodes_within(node.body)
     inside = [use for use in zeros if use.node in nodes]
@@ -86,37 +104,33 @@ def _replay_scan(
     return [*carry, *stacked], dict(zip(inside, records, strict=True))
 
 
-def _nodes_within(graph: Graph) -> set[Node]:
+def _nodes_within(graph: TracedGraph) -> set[GraphNode]:
     nested = (_nodes_within(node.body) for node in graph.nodes if node.body is not None)
     return set(graph.nodes).union(*nested)
 
 
-_SLOPE = 1 / 32
-
-# What activation functions are made of. `exp` must not leak: an additive mask works through it.
-_ELEMENTWISE = {
-    *("abs", "add", "div", "integer_pow", "mul", "neg", "square", "sub"),
-    *("clamp", "erf", "erfc", "logistic", "max", "min", "tanh"),
-    *("and", "ge", "gt", "le", "lt", "not", "or", "select_n"),
-    *("broadcast_in_dim", "convert_element_type", "pvary"),
-}
-
-
 class LeakyEvaluator:
-    """Stands in for `bind` during one replay.
+    """Evaluates operations so that a derivative is zero only where nothing can get through.
 
-    An activation function is any elementwise function of a single array, its source, and of fixed
+    A cotangent is zero behind a mask, but also behind a dead ReLU, a saturated tanh, or a softmax
+    over a single key, where two terms cancel. To tell padding from those, every activation function
+    is given a small extra slope, and no quotient cancels. The values are unchanged, so a masked
+    softmax still gives exact zeros.
+
+    An activation function is any elementwise function of a single array, its *source*, and of fixed
     numbers. Applying a mask takes two arrays, so it does not leak.
+
+    An instance remembers the arrays that it has made, so it serves for one `replay` only.
     """
 
     def __init__(self) -> None:
         # By the `id` of an array: the array, which keeps the `id` its own, and then its source.
         self._sources: dict[int, tuple[Any, Any]] = {}
 
-    def __call__(self, node: Node, operands: list[Any]) -> Sequence[Any]:
+    def __call__(self, node: GraphNode, operands: list[Any]) -> Sequence[Any]:
         if (callee := node.callee()) is not None:
             return replay(callee, operands, {}, self)[0]
-        varying = [x for x in operands if self._source(x) is not None]
+        varying = [array for array in operands if self._source(array) is not None]
         sources = list({id(source): source for source in map(self._source, varying)}.values())
         if len(sources) > 1 and node.name == "div" and node.outputs[0].is_float:
             return bind(node, [operands[0], _leak(operands[1], operands[1])])
@@ -128,7 +142,7 @@ class LeakyEvaluator:
             is_float = node.outputs[0].is_float
             if output.shape != source.shape or (is_float and output.dtype != source.dtype):
                 return outputs
-            if is_float and any(x.dtype == source.dtype for x in varying):
+            if is_float and any(array.dtype == source.dtype for array in varying):
                 output = _leak(output, source)
         self._sources[id(output)] = output, source
         return [output]
@@ -143,4 +157,4 @@ class LeakyEvaluator:
 def _leak(value: Any, source: Any) -> Array:
     """`value`, with a small slope in `source` added to its derivative."""
     finite = jnp.where(jnp.isfinite(source), source, 0)
-    return value + _SLOPE * (finite - lax.stop_gradient(finite))
+    return value + _LEAK_SLOPE * (finite - lax.stop_gradient(finite))

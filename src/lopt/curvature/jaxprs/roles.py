@@ -1,31 +1,38 @@
-"""Decides from a leaf's uses what it is: a layer's weight, its bias, a scale, a shift, or none."""
+"""Decides from a leaf's uses what it is: a layer's weight, a scale, a shift, or none of these.
+
+A leaf is a weight if all its uses are products of one kind, and agree on which of its axes are
+inputs and which are outputs. It is a scale or a shift if it is only multiplied or added
+elementwise. A *site* is one use, in the form that its role calls for.
+
+A shift is also a weight's bias if it is added to every result of that weight, before anything else
+reads the result. It can then join the weight's block as one more column.
+"""
 
 import math
 from dataclasses import dataclass, field
 
-import numpy as np
-
-from lopt.curvature.jaxprs.graph import REARRANGEMENTS, Node
-from lopt.curvature.jaxprs.products import NoBlockError, Product, as_product
+from lopt.curvature.jaxprs.graph import REARRANGEMENTS
+from lopt.curvature.jaxprs.products import NoBlockError, ProductSite, as_product
 from lopt.curvature.jaxprs.uses import (
     IrregularViewError,
-    Usage,
-    Use,
-    View,
-    after_loops,
-    has_phase,
-    permutation,
+    ParameterUsage,
+    ParameterUse,
+    StridedView,
+    has_complex_gain,
+    undo_rearrangement,
 )
 
 _NOUNS = {"dense": "a matrix", "convolution": "a kernel", "embedding": "an embedding"}
 
+_Bias = tuple[int, StridedView]  # a leaf, and its arrangement as (stack, out, 1)
+
 
 @dataclass(eq=False)
-class Elementwise:
+class ElementwiseSite:
     """A use as a scale or a shift, with the leaf broadcast to the output's shape."""
 
-    use: Use
-    weight: View
+    use: ParameterUse
+    weight: StridedView
 
     @property
     def rows(self) -> tuple[int, ...]:
@@ -33,32 +40,41 @@ class Elementwise:
 
 
 @dataclass(eq=False)
-class Role:
-    """What one leaf does. A leaf of kind `"other"` has no `sites`, and `reason` says why."""
+class LeafRole:
+    """What one leaf does in the model.
+
+    `kind` is the kind of layer, `sites` are the leaf's uses, and `bias` is the shift that can join
+    a weight. A leaf of kind `"other"` has no `sites`, and `reason` says why.
+    """
 
     kind: str
-    sites: list[Product | Elementwise] = field(default_factory=list)
-    bias: tuple[int, View] | None = None  # a leaf, and its arrangement as (stack, out, 1)
+    sites: list[ProductSite | ElementwiseSite] = field(default_factory=list)
+    bias: _Bias | None = None
     reason: str = ""
 
 
-def find_roles(usage: Usage) -> list[Role]:
+def find_roles(usage: ParameterUsage) -> list[LeafRole]:
+    """The role of every leaf, in order."""
     roles = []
     for leaf in range(len(usage.uses)):
         try:
-            roles.append(_role(usage, leaf))
+            roles.append(_find_role(usage, leaf))
         except NoBlockError as error:
-            roles.append(Role("other", reason=str(error)))
+            roles.append(LeafRole("other", reason=str(error)))
     return roles
 
 
-def batch_axes(role: Role, doubled: Role, batch_size: int) -> list[int]:
-    """For each site, the axis of its rows that grows when the batch is doubled."""
+def batch_axes(role: LeafRole, doubled: LeafRole, batch_size: int) -> list[int]:
+    """For each site, finds the axis of its rows that grows when the batch is doubled.
+
+    `doubled` is the same leaf's role at twice `batch_size`. It raises `NoBlockError` unless exactly
+    one axis grows, and that axis holds the batch alone.
+    """
     if [len(site.rows) for site in role.sites] != [len(site.rows) for site in doubled.sites]:
         raise NoBlockError("its uses change with the batch size")
     axes = []
-    for site, again in zip(role.sites, doubled.sites, strict=True):
-        grown = [i for i, size in enumerate(site.rows) if size != again.rows[i]]
+    for site, doubled_site in zip(role.sites, doubled.sites, strict=True):
+        grown = [i for i, size in enumerate(site.rows) if size != doubled_site.rows[i]]
         if not grown:
             raise NoBlockError("it is combined with something that has no batch axis")
         if len(grown) > 1 or site.rows[grown[0]] != batch_size:
@@ -67,7 +83,8 @@ def batch_axes(role: Role, doubled: Role, batch_size: int) -> list[int]:
     return axes
 
 
-def _role(usage: Usage, leaf: int) -> Role:
+def _find_role(usage: ParameterUsage, leaf: int) -> LeafRole:
+    """The leaf's role. Raises `NoBlockError`, with the reason, if it has none."""
     uses = usage.uses[leaf]
     if leaf in usage.obstacles:
         raise NoBlockError(usage.obstacles[leaf])
@@ -75,7 +92,7 @@ def _role(usage: Usage, leaf: int) -> Role:
         raise NoBlockError("it does not reach the outputs of `predict`")
     kinds = sorted({use.kind for use in uses})
     if set(kinds) <= {"scale", "shift"}:
-        return Role(kinds[0], [_elementwise(use) for use in uses])
+        return LeafRole(kinds[0], [_as_elementwise(use) for use in uses])
     if len(kinds) > 1:
         nouns = " and as ".join(_NOUNS.get(kind, f"a {kind}") for kind in kinds)
         raise NoBlockError(f"it is used as {nouns}")
@@ -85,17 +102,18 @@ def _role(usage: Usage, leaf: int) -> Role:
         raise NoBlockError("its groups lie across axes that were transposed") from None
     if len({product.weight for product in products}) > 1:
         raise NoBlockError("its uses disagree on which axes are inputs and which are outputs")
-    return Role(kinds[0], [*products], None if kinds == ["embedding"] else _bias(usage, products))
+    bias = None if kinds == ["embedding"] else _find_bias(usage, products)
+    return LeafRole(kinds[0], [*products], bias)
 
 
-def _elementwise(use: Use) -> Elementwise:
+def _as_elementwise(use: ParameterUse) -> ElementwiseSite:
     # An operand has the output's rank or is a scalar, so its axes come first in either case.
-    return Elementwise(use, use.view.broadcast(use.output_shape, range(len(use.view.axes))))
+    return ElementwiseSite(use, use.view.broadcast(use.output_shape, range(len(use.view.axes))))
 
 
-def _bias(usage: Usage, products: list[Product]) -> tuple[int, View] | None:
-    """The leaf that is added to every one of `products` in the same way, and is used no more."""
-    found = {_added_to(usage, product) for product in products}
+def _find_bias(usage: ParameterUsage, products: list[ProductSite]) -> _Bias | None:
+    """The leaf that is added to every one of `products` in the same way, and has no other use."""
+    found = {_bias_added_to(usage, product) for product in products}
     bias = found.pop()
     if found or bias is None or bias[0] in usage.obstacles:
         return None
@@ -107,7 +125,12 @@ def _bias(usage: Usage, products: list[Product]) -> tuple[int, View] | None:
     return bias if alike else None
 
 
-def _added_to(usage: Usage, product: Product) -> tuple[int, View] | None:
+def _bias_added_to(usage: ParameterUsage, product: ProductSite) -> _Bias | None:
+    """The leaf that is added to the product's result as a bias, if there is one.
+
+    The result may be rearranged on its way to the sum, but nothing else may read it. The leaf must
+    have one element for each output feature, and be the same in every row.
+    """
     value, path = product.use.node.outputs[0], []
     while True:
         node, *others = usage.consumers[value]
@@ -122,23 +145,16 @@ def _added_to(usage: Usage, product: Product) -> tuple[int, View] | None:
     if shift is None:
         return None
     # A real output's cotangent says nothing of what is added to it in the imaginary direction.
-    if has_phase(shift.gains) and not all(step.inputs[0].is_complex for step in [*path, node]):
+    stays_complex = all(step.inputs[0].is_complex for step in [*path, node])
+    if has_complex_gain(shift.gains) and not stays_complex:
         return None
     try:
-        view = _elementwise(shift).weight
+        view = _as_elementwise(shift).weight
         for step in path:
-            view = _undo(view, step, shift.loops)
+            view = undo_rearrangement(view, step, shift.loops)
         view = product.outputs(view)
     except IrregularViewError:
         return None
     if not view.is_distinct(0, -1) or not all(map(view.repeats, range(1, len(view.axes) - 1))):
         return None
-    return shift.leaf, View((view.axes[0], view.axes[-1], ()))
-
-
-def _undo(view: View, node: Node, loops: tuple[int, ...]) -> View:
-    """Takes a view that is shaped like a rearrangement's output to the shape of its input."""
-    shape = node.inputs[0].shape
-    order = permutation(node) or range(len(shape))
-    view = view.reshape(loops + tuple(shape[axis] for axis in order))
-    return view.transpose(after_loops(loops, np.argsort(order).tolist()))
+    return shift.leaf, StridedView((view.axes[0], view.axes[-1], ()))

@@ -1,6 +1,12 @@
-"""Follows each parameter through rearrangements to the operations that use it.
+"""Follows each parameter through a graph to the operations that use it.
 
-Rearrangements of an array, kept as sizes and strides so that they can be compared and undone.
+A parameter is often reshaped, transposed, broadcast, cast or multiplied by a number before anything
+is computed with it. `ParameterUsage` follows it through those steps, and into scans, rather than
+matching patterns of operations, so it does not matter how a layer was written. Each path ends in a
+`ParameterUse`, or in an *obstacle*: an operation for which there is no block.
+
+A `StridedView` remembers what the rearrangements on the way have done, as sizes and strides, so
+that two uses can be compared, and a result can be put back into the parameter's own shape.
 """
 
 import math
@@ -13,9 +19,26 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from lopt.curvature.jaxprs.graph import REARRANGEMENTS, Graph, Node, Value, is_multiple, live_values
+from lopt.curvature.jaxprs.graph import (
+    REARRANGEMENTS,
+    GraphNode,
+    GraphValue,
+    TracedGraph,
+    is_multiple,
+    live_values,
+)
 
-Run = tuple[int, int]  # a size and a stride
+_KINDS = {
+    "dot_general": "dense",
+    "conv_general_dilated": "convolution",
+    "gather": "embedding",
+    "mul": "scale",
+    "add": "shift",
+}
+
+_Run = tuple[int, int]  # a size and a stride
+_Loops = tuple[int, ...]  # the lengths of the enclosing scans, outermost first
+_Gains = tuple[tuple[GraphValue, int], ...]  # numbers, each with its power
 
 
 class IrregularViewError(Exception):
@@ -23,26 +46,26 @@ class IrregularViewError(Exception):
 
 
 @dataclass(frozen=True)
-class View:
+class StridedView:
     """What reshapes, transposes and broadcasts have made of a source array.
 
     Each axis is a sequence of runs over the flattened source, slowest first. A stride of zero
     repeats an element. Runs are merged where they can be, so equal arrangements compare equal.
     """
 
-    axes: tuple[tuple[Run, ...], ...]
+    axes: tuple[tuple[_Run, ...], ...]
 
     @staticmethod
-    def of(shape: Sequence[int]) -> "View":
+    def of(shape: Sequence[int]) -> "StridedView":
         """The whole of a source of this shape, as it lies."""
-        return View((_merge([(math.prod(shape), 1)]),)).reshape(shape)
+        return StridedView((_merge_runs([(math.prod(shape), 1)]),)).reshape(shape)
 
     @property
     def shape(self) -> tuple[int, ...]:
         return tuple(math.prod(size for size, _ in axis) for axis in self.axes)
 
-    def reshape(self, shape: Sequence[int]) -> "View":
-        runs = list(_merge(run for axis in self.axes for run in axis))
+    def reshape(self, shape: Sequence[int]) -> "StridedView":
+        runs = list(_merge_runs(run for axis in self.axes for run in axis))
         axes = []
         for length in shape:
             axis = []
@@ -56,16 +79,17 @@ class View:
                 axis.append((taken, stride * (size // taken)))
                 length //= taken
             axes.append(tuple(axis))
-        return View(tuple(axes))
+        return StridedView(tuple(axes))
 
-    def transpose(self, order: Iterable[int]) -> "View":
+    def transpose(self, order: Iterable[int]) -> "StridedView":
         """Picks axes in this order. Any that are left out must repeat."""
-        return View(tuple(self.axes[axis] for axis in order))
+        return StridedView(tuple(self.axes[axis] for axis in order))
 
-    def broadcast(self, shape: Sequence[int], positions: Iterable[int]) -> "View":
+    def broadcast(self, shape: Sequence[int], positions: Iterable[int]) -> "StridedView":
         """Puts each axis at its position in `shape`, and repeats along all that is new."""
         placed = dict(zip(positions, self.axes, strict=True))
-        return View(tuple(placed.get(i) or _merge([(n, 0)]) for i, n in enumerate(shape)))
+        axes = [placed.get(i) or _merge_runs([(size, 0)]) for i, size in enumerate(shape)]
+        return StridedView(tuple(axes))
 
     def repeats(self, axis: int) -> bool:
         """Whether every index along `axis` reads the same elements."""
@@ -92,8 +116,9 @@ class View:
         return sizes, np.argsort(-strides, kind="stable")
 
 
-def _merge(runs: Iterable[Run]) -> tuple[Run, ...]:
-    merged: list[Run] = []
+def _merge_runs(runs: Iterable[_Run]) -> tuple[_Run, ...]:
+    """Joins neighbouring runs that continue one another, and drops runs of size one."""
+    merged: list[_Run] = []
     for size, stride in runs:
         if merged and merged[-1][1] == size * stride:
             merged[-1] = (merged[-1][0] * size, stride)
@@ -102,37 +127,31 @@ def _merge(runs: Iterable[Run]) -> tuple[Run, ...]:
     return tuple(merged)
 
 
-KINDS = {
-    "dot_general": "dense",
-    "conv_general_dilated": "convolution",
-    "gather": "embedding",
-    "mul": "scale",
-    "add": "shift",
-}
-
-
 @dataclass(eq=False)
-class Use:
-    """One operand that is a parameter.
+class ParameterUse:
+    """One place where a parameter is an operand of a product, a gather or a sum.
 
-    A use inside scans is described as if all steps ran at once: `view`, and every array that is
-    recorded for it, has a leading axis for each of `loops`, outermost first. `gains` are the
-    numbers that the leaf was multiplied by on its way, each with its power: 1, or -1 for a divisor.
+    `leaf` is the parameter's index, and `operand` its place among the inputs of `node`. `view` says
+    how the leaf has been rearranged on its way there. `gains` are the numbers that it has been
+    multiplied by, each with its power: 1, or -1 for a divisor.
+
+    A use inside scans is described as if all their steps ran at once: `view`, and every array that
+    is recorded for the use, has a leading axis for each of `loops`, outermost first.
     """
 
     leaf: int
-    node: Node
+    node: GraphNode
     operand: int
-    view: View
-    loops: tuple[int, ...]
-    gains: tuple[tuple[Value, int], ...]
+    view: StridedView
+    loops: _Loops
+    gains: _Gains
 
     @property
     def kind(self) -> str:
-        return KINDS[self.node.name]
+        return _KINDS[self.node.name]
 
     @property
-    def other(self) -> Value:
+    def other(self) -> GraphValue:
         """What the parameter is applied to."""
         return self.node.inputs[1 - self.operand]
 
@@ -145,55 +164,57 @@ class Use:
         return self.loops + self.node.outputs[0].shape
 
 
-class Usage:
+class ParameterUsage:
     """All that is done with a graph's parameters on the way to `outputs`.
 
-    `uses` lists the uses of each leaf. `obstacles` says, for a leaf that is also put to a use that
-    has no block, what that is. `consumers` maps values to the nodes that read them, with `None`
-    for being returned.
+    - `uses`: For each leaf, the list of its uses.
+    - `obstacles`: For a leaf that also meets an operation that has no block, a clause that says so.
+    - `consumers`: For each value, the nodes that read it, with `None` if it is returned.
     """
 
-    def __init__(self, graph: Graph, outputs: Sequence[Value]):
-        self.uses: list[list[Use]] = [[] for _ in graph.inputs]
+    def __init__(self, graph: TracedGraph, outputs: Sequence[GraphValue]):
+        self.uses: list[list[ParameterUse]] = [[] for _ in graph.inputs]
         self.obstacles: dict[int, str] = {}
-        self.consumers: dict[Value, list[Node | None]] = defaultdict(list)
+        self.consumers: dict[GraphValue, list[GraphNode | None]] = defaultdict(list)
         self._live = live_values(graph, outputs)
-        self._views: dict[Value, tuple[int, View, tuple[tuple[Value, int], ...]]] = {
-            value: (leaf, View.of(value.shape), ())
+        self._views: dict[GraphValue, tuple[int, StridedView, _Gains]] = {
+            value: (leaf, StridedView.of(value.shape), ())
             for leaf, value in enumerate(graph.inputs)
             if 0 not in value.shape
         }
-        self._follow(graph.nodes, outputs, ())
+        self._follow(graph, outputs, ())
 
-    def _follow(self, nodes: list[Node], outputs: Sequence[Value], loops: tuple[int, ...]) -> None:
-        for node in nodes:
+    def _follow(self, graph: TracedGraph, outputs: Sequence[GraphValue], loops: _Loops) -> None:
+        """Visits the nodes that a gradient flows through, in order, and the bodies of scans."""
+        for node in graph.nodes:
             if node.name == "stop_gradient" or self._live.isdisjoint(node.outputs):
                 continue
             for operand, value in enumerate(node.inputs):
                 self.consumers[value].append(node)
                 if value in self._views:
-                    self._meet(node, operand, loops)
+                    self._follow_operand(node, operand, loops)
             if node.body is not None:
-                self._follow(node.body.nodes, node.body.outputs, (*loops, node.params["length"]))
+                self._follow(node.body, node.body.outputs, (*loops, node.params["length"]))
         for value in self._live.intersection(outputs):
             self.consumers[value].append(None)
             if value in self._views:
                 source = "a scan" if loops else "`predict`"
                 self.obstacles.setdefault(self._views[value][0], f"{source} returns it as it is")
 
-    def _meet(self, node: Node, operand: int, loops: tuple[int, ...]) -> None:
+    def _follow_operand(self, node: GraphNode, operand: int, loops: _Loops) -> None:
+        """Passes a parameter on to the node's output, or else notes a use or an obstacle."""
         leaf, view, gains = self._views[node.inputs[operand]]
         if any(0 in loops + output.shape for output in node.outputs[:1]) and node.body is None:
             return  # Nothing flows through an empty array.
+        drops_phase = has_complex_gain(gains) and not node.outputs[0].is_complex
         if not loops and is_multiple(node.name, node.inputs, operand):
             gain = node.inputs[1 - operand], -1 if node.name == "div" else 1
             self._views[node.outputs[0]] = leaf, view, (*gains, gain)
-        elif node.name in KINDS:
-            self.uses[leaf].append(Use(leaf, node, operand, view, loops, gains))
-        elif node.name in REARRANGEMENTS and has_phase(gains) and not node.outputs[0].is_complex:
-            self.obstacles.setdefault(
-                leaf, "only the real part of a complex multiple of it is used"
-            )
+        elif node.name in _KINDS:
+            self.uses[leaf].append(ParameterUse(leaf, node, operand, view, loops, gains))
+        elif node.name in REARRANGEMENTS and drops_phase:
+            reason = "only the real part of a complex multiple of it is used"
+            self.obstacles.setdefault(leaf, reason)
         elif node.name in REARRANGEMENTS:
             try:
                 self._views[node.outputs[0]] = leaf, _rearrange(view, node, loops), gains
@@ -204,7 +225,11 @@ class Usage:
         else:
             self.obstacles.setdefault(leaf, f"it is used by `{node.name}`")
 
-    def _enter_scan(self, node: Node, operand: int, loops: tuple[int, ...]) -> None:
+    def _enter_scan(self, node: GraphNode, operand: int, loops: _Loops) -> None:
+        """Passes a parameter into a scan's body, as a constant or as what is scanned over.
+
+        A carried parameter changes from step to step, so it cannot be followed.
+        """
         leaf, view, gains = self._views[node.inputs[operand]]
         constants, carries = node.scan_counts()
         inner = node.body.inputs[operand]
@@ -218,28 +243,36 @@ class Usage:
             self.obstacles.setdefault(leaf, "it is carried by a scan")
 
 
-def has_phase(gains: Iterable[tuple[Value, int]]) -> bool:
+def has_complex_gain(gains: Iterable[tuple[GraphValue, int]]) -> bool:
     """Whether any of a leaf's gains is complex."""
     return any(value.is_complex for value, _ in gains)
 
 
-def _rearrange(view: View, node: Node, loops: tuple[int, ...]) -> View:
+def _rearrange(view: StridedView, node: GraphNode, loops: _Loops) -> StridedView:
+    """Takes a view that is shaped like a rearrangement's input to the shape of its output."""
     shape = loops + node.outputs[0].shape
     if node.name == "broadcast_in_dim":
-        return view.broadcast(shape, after_loops(loops, node.params["broadcast_dimensions"]))
-    if (order := permutation(node)) is not None:
-        view = view.transpose(after_loops(loops, order))
+        return view.broadcast(shape, _after_loops(loops, node.params["broadcast_dimensions"]))
+    if (order := _permutation(node)) is not None:
+        view = view.transpose(_after_loops(loops, order))
     return view.reshape(shape)
 
 
-def permutation(node: Node) -> Sequence[Any] | None:
+def undo_rearrangement(view: StridedView, node: GraphNode, loops: _Loops) -> StridedView:
+    """Takes a view that is shaped like a rearrangement's output to the shape of its input."""
+    shape = node.inputs[0].shape
+    order = _permutation(node) or range(len(shape))
+    view = view.reshape(loops + tuple(shape[axis] for axis in order))
+    return view.transpose(_after_loops(loops, np.argsort(order).tolist()))
+
+
+def _permutation(node: GraphNode) -> Sequence[Any] | None:
     """The order in which a rearrangement takes its input's axes, if it changes it."""
-    return {
-        "transpose": node.params.get("permutation"),
-        "reshape": node.params.get("dimensions"),
-    }.get(node.name)
+    if node.name == "transpose":
+        return node.params.get("permutation")
+    return node.params.get("dimensions") if node.name == "reshape" else None
 
 
-def after_loops(loops: tuple[int, ...], axes: Iterable[SupportsInt]) -> list[int]:
+def _after_loops(loops: _Loops, axes: Iterable[SupportsInt]) -> list[int]:
     """The axes of the loops, and then `axes` moved along to make room for them."""
     return [*range(len(loops)), *(len(loops) + int(axis) for axis in axes)]

@@ -1,6 +1,16 @@
-"""The K-FAC optimizer.
+"""The K-FAC optimizer (Martens and Grosse 2015), and the state that it carries between steps.
 
-What K-FAC carries from step to step.
+One update, in `KFAC._update`, goes as follows.
+
+1. Trace `predict` on the batch, and find the model's layers and their blocks.
+2. Every `curvature_period` steps, add the batch's statistics to their moving average.
+3. Every `inverse_period` steps, invert the damped blocks.
+4. Multiply the gradient by the inverses, which gives the direction d.
+5. Combine d with the last update, and drop the result if it is not finite.
+6. If the damping adapts, adjust it every fifth step.
+
+`lopt.curvature` does the first four, and `step_size` the arithmetic of the last two. Each periodic
+decision is made on a counter in the state, never in Python, so that K-FAC works under `scan`.
 """
 
 import functools
@@ -16,49 +26,35 @@ from jaxtyping import Array, Float, Int, PyTree, Shaped
 
 from lopt._internal.checks import check_choice, check_count, check_positive
 from lopt._internal.trees import all_finite, replace_if, select
-from lopt.curvature import padding
-from lopt.curvature.estimation import (
-    MODES,
-    Average,
-    check_state_fits,
-    empty_curvature,
-    estimate_curvature,
-    invert_blocks,
-    precondition,
-)
-from lopt.curvature.layers import Choice, Layer, check_overrides, plan_layers, tabulate_layers
-from lopt.curvature.shards import Shards, shard_automatically, vary, varying_axes
+from lopt.curvature import estimation, padding
+from lopt.curvature.estimation import Average
+from lopt.curvature.layers import BlockChoice, Layer, check_overrides, plan_layers, tabulate_layers
+from lopt.curvature.shards import BatchShards, shard_automatically, vary, varying_axes
 from lopt.curvature.traced_model import TracedModel
+from lopt.optimizers.kfac import step_size
 from lopt.optimizers.kfac.settings import (
     Setting,
     check_damping_limits,
+    check_given_once,
     check_setting,
-    check_source,
     is_adaptive,
     value_at,
 )
-from lopt.optimizers.kfac.step_size import (
-    DAMPING_PERIOD,
-    Scalar,
-    Step,
-    Vector,
-    adapted_damping,
-    choose_step,
-    constrain_norm,
-    predicted_change,
-    reduction_ratio,
-    watch_step,
-)
 from lopt.optimizers.optimizer import AbstractOptimizer, require
+
+# Folded into the key, to set K-FAC's samples apart from any that `predict` draws with it.
+_SAMPLING_SALT = 0x6B666163
 
 
 @final
 class KFACStats(eqx.Module):
-    """How the last call went.
+    """What K-FAC's last update did. It is the `stats` of K-FAC's state.
 
-    - `step`: The number of steps taken. Burn-in does not count.
-    - `rate`, `momentum`: What the last step used.
-    - `damping`: The same, or what the next step will use if it adapts.
+    **Attributes:**
+
+    - `step`: The number of steps so far. The calls of the burn-in do not count.
+    - `rate`, `momentum`: The values in the last step that was not dropped.
+    - `damping`: The value in the last step or, if the damping adapts, that for the next step.
     - `rho`: The last ratio of the actual to the predicted change in loss, if the damping adapts.
     - `skipped`: The number of steps that were dropped because they were not finite.
     """
@@ -73,7 +69,16 @@ class KFACStats(eqx.Module):
 
 @final
 class KFACState(eqx.Module):
-    """Arrays only. `average.statistics` and `inverses` follow the order of `KFAC.layers`."""
+    """What K-FAC carries from step to step. It holds only arrays, so it can be saved or scanned.
+
+    **Attributes:**
+
+    - `calls`: The number of calls of `update`, including those of the burn-in.
+    - `average`: The moving average of each layer's statistics, in the order of `KFAC.layers`.
+    - `inverses`: Each block's latest inverse, in the same order, with the damping that it had then.
+    - `velocity`: The last update δ, with one array for each trained leaf.
+    - `stats`: What the last update did.
+    """
 
     calls: Int[Array, "*lanes"]
     average: Average
@@ -87,26 +92,50 @@ class KFAC(AbstractOptimizer):
     """Kronecker-factored approximate curvature (Martens and Grosse 2015), for any model.
 
     `init` and `update` need a `batch` and a pure `predict(params, batch, key)` that returns a
-    likelihood or a tuple of them. The layers are found by tracing it. With d the gradient times
-    the inverse of the damped curvature, the update is δ ← momentum · δ - rate · d.
+    likelihood or a tuple of them. The layers are found by tracing it. With d the gradient times the
+    inverse of the damped curvature, the update is δ ← momentum · δ - rate · d.
+
+    ```python
+    def predict(model, batch, key):
+        x, y = batch
+        return lopt.Normal(jax.vmap(model)(x), y)
+
+
+    model = eqx.nn.MLP(3, 1, 16, 1, key=jax.random.key(0))
+    batch = jnp.ones((8, 3)), jnp.zeros((8, 1))
+    kfac = lopt.KFAC(rate=0.03, momentum=0.9, damping=0.03, burn_in=0)
+    state = kfac.init(model, predict=predict, batch=batch)
+
+    grads = eqx.filter_grad(lambda model: predict(model, batch, None).loss())(model)
+    updates, state = kfac.update(grads, state, model, predict=predict, batch=batch)
+    model = eqx.apply_updates(model, updates)
+    ```
 
     **Arguments:**
 
     - `rate`, `momentum`: A number; a schedule, which is any function of the step; `"adaptive"`, to
         minimise a quadratic model of the batch's loss; or `None`, to pass it to each `update`.
-    - `damping`: Added to the curvature. A number, a schedule or `None`.
+    - `damping`: The multiple of the identity that is added to the curvature. A number, a schedule,
+        or `None`, to pass it to each `update`.
     - `adapt_damping`: Whether to move the damping, every fifth step, by how well the quadratic
-        model predicted the loss.
-    - `min_damping`, `max_damping`: The limits of that.
-    - `l2`: The η of a term (η/2)‖θ‖² that you have added to the loss.
-    - `norm_constraint`: A bound on rate² ⟨d, gradient⟩, kept by shortening d.
-    - `mode`: How the curvature is estimated.
-    - `curvature_ema`: The decay of its moving average.
+        model predicted the loss. `damping` must then be a number to start from.
+    - `min_damping`, `max_damping`: The limits of an adaptive damping.
+    - `l2`: The η of a term (η/2)‖θ‖² that you have added to the loss. K-FAC adds it to the
+        curvature, but not to the gradient.
+    - `norm_constraint`: A bound on rate² ⟨d, gradient⟩, kept by shortening d. It cannot be used
+        with an adaptive rate.
+    - `mode`: How the curvature is estimated: `"fisher_gradients"`, from sampled targets;
+        `"fisher_empirical"`, from the true ones; `"fisher_curvature_prop"` or
+        `"ggn_curvature_prop"`, from random signs; or `"fisher_exact"` or `"ggn_exact"`, with a
+        backward pass for each output.
+    - `curvature_ema`: The decay of the curvature's moving average, from 0 to 1.
     - `curvature_period`, `inverse_period`: The steps between estimates, and between inversions.
     - `burn_in`: How many calls only gather curvature, and return zeros, before step 0.
-    - `axis_name`: The axis of a `shard_map`, `pmap` or `vmap` over which the batch is split.
-    - `blocks`: `"kronecker"`, `"diagonal"`, `"generic"` or an `AbstractBlock`, for all leaves or in
-        a mapping from leaf paths (which may hold `*`) and kinds of layer.
+    - `axis_name`: The axis or axes of a `shard_map`, `pmap` or `vmap` over which the batch is
+        split. A sharded batch under `jit` needs none.
+    - `blocks`: Overrides the choice of blocks. `"kronecker"`, `"diagonal"`, `"generic"` or an
+        `AbstractBlock`, for all leaves or in a mapping from leaf paths (which may hold `*`) and
+        kinds of layer.
     - `max_factor_size`: A Kronecker factor with more rows than this keeps only its diagonal.
     - `strict`: Whether to raise an error where a leaf would fall back to the generic block.
     """
@@ -125,7 +154,7 @@ class KFAC(AbstractOptimizer):
     inverse_period: int = eqx.field(static=True, default=5, kw_only=True)
     burn_in: int = eqx.field(static=True, default=10, kw_only=True)
     axis_name: str | tuple[str, ...] | None = eqx.field(static=True, default=None, kw_only=True)
-    blocks: Choice | Mapping[str, Choice] | None = eqx.field(default=None, kw_only=True)
+    blocks: BlockChoice | Mapping[str, BlockChoice] | None = eqx.field(default=None, kw_only=True)
     max_factor_size: int = eqx.field(static=True, default=4096, kw_only=True)
     strict: bool = eqx.field(static=True, default=False, kw_only=True)
 
@@ -133,7 +162,7 @@ class KFAC(AbstractOptimizer):
         check_positive("l2", self.l2, or_zero=True)
         for name, setting in self._settings().items():
             check_setting(name, setting, or_zero=self._may_be_zero(name))
-        check_choice("mode", self.mode, MODES)
+        check_choice("mode", self.mode, estimation.MODES)
         if not 0 <= self.curvature_ema <= 1:
             raise ValueError(f"`curvature_ema` must be from 0 to 1, got {self.curvature_ema!r}.")
         for name in ("curvature_period", "inverse_period", "max_factor_size"):
@@ -150,12 +179,21 @@ class KFAC(AbstractOptimizer):
         check_damping_limits(self.damping, self.adapt_damping, self.min_damping, self.max_damping)
 
     def init(self, params: PyTree, **extra: Any) -> KFACState:
-        """Needs `predict` and a `batch`, whose size need not be that of later batches.
+        """Finds the model's layers, and makes a state that has gathered no curvature yet.
 
-        If `params` has gaps that `predict` does not fill, it also needs `all_params`.
+        **Arguments:**
+
+        - `params`: The model, as `predict` takes it. Its floating-point arrays are trained.
+        - `**extra`: `predict`, and a `batch`, whose size need not be that of later batches. If
+            `params` has gaps that `predict` does not fill, `all_params` is needed too. `key` and
+            `batch_size` are optional, and mean what they do in `update`.
+
+        **Returns:**
+
+        The state for the first `update`.
         """
         model = self._trace(params, extra)
-        average, inverses = empty_curvature(self._plan(model), model.dtype)
+        average, inverses = estimation.empty_curvature(self._plan_layers(model), model.dtype)
         velocity = [jnp.zeros(leaf.shape, model.dtype) for leaf in model.leaves]
         # No two leaves share a buffer, so that the state can be donated.
         calls, steps, skipped = (jnp.zeros((), jnp.int32) for _ in range(3))
@@ -169,15 +207,29 @@ class KFAC(AbstractOptimizer):
     def update(
         self, grads: PyTree, state: KFACState, params: PyTree, **extra: Any
     ) -> tuple[PyTree, KFACState]:
-        """Needs `predict` and the `batch` of `grads`. It also takes:
+        """Gathers curvature from the batch, and computes one update.
+
+        **Arguments:**
+
+        - `grads`: The gradient of the loss at `params`, on the scale of the likelihoods' `loss()`.
+        - `state`: What `init` or the last `update` returned.
+        - `params`: The model, as `predict` takes it.
+        - `**extra`: `predict` and the `batch` that `grads` was computed on.
+
+        `extra` may also hold any of these:
 
         - `key`: Goes to `predict` as it is, so that dropout matches, and seeds the sampling.
         - `rate`, `momentum`, `damping`: The value, for this call, of a setting left as `None`.
         - `batch_size`: What the loss is divided by, if not the likelihood's leading axis.
         - `all_params`: The whole model, if `params` is only the part to train, as it is under
             `optax.masked` or `optax.multi_transform`.
-        - `loss_fn`: The loss that adaptive damping watches, if not the likelihoods' plus L2.
-            `loss`, its value at `params`, then saves a call.
+        - `loss_fn`: The loss that adaptive damping watches, as a function of the parameters, if it
+            is not the likelihoods' loss plus L2. `loss`, its value at `params`, then saves a call.
+
+        **Returns:**
+
+        The updates to add to `params`, and the next state. The updates are zero during the burn-in,
+        and in a step that is not finite.
         """
         inputs = {name: extra.get(name) for name in ("predict", "key", "batch_size", "all_params")}
         if self.adapt_damping and extra.get("loss_fn") is not None:
@@ -186,7 +238,7 @@ class KFAC(AbstractOptimizer):
         if "batch" in extra:
             inputs["batch"] = extra["batch"]
         for name, setting in self._settings().items():
-            check_source(name, setting, extra.get(name), or_zero=self._may_be_zero(name))
+            check_given_once(name, setting, extra.get(name), or_zero=self._may_be_zero(name))
             if setting is None:
                 inputs[name] = jnp.asarray(extra[name])
         # Outside `jit`, each call would otherwise trace the model and compile its branches anew.
@@ -197,98 +249,120 @@ class KFAC(AbstractOptimizer):
         return {name: getattr(state.stats, name) for name in names}
 
     def layers(self, params: PyTree, **extra: Any) -> tuple[Layer, ...]:
-        """The model's layers, each with its block. Takes what `init` does."""
-        return self._plan(self._trace(params, extra, Shards()))
+        """Finds the model's layers, and the block that each one gets.
+
+        **Arguments:**
+
+        - `params`: The model, as `predict` takes it.
+        - `**extra`: `predict` and a `batch`, and anything else that `init` takes.
+
+        **Returns:**
+
+        A tuple of `Layer`s, in the order of the model's leaves.
+        """
+        return self._plan_layers(self._trace(params, extra, BatchShards()))
 
     def summary(self, params: PyTree, **extra: Any) -> str:
-        """A table of each leaf's block and the reason for it. Takes what `init` does."""
+        """Describes which block each leaf gets, and why.
+
+        **Arguments:**
+
+        - `params`: The model, as `predict` takes it.
+        - `**extra`: `predict` and a `batch`, and anything else that `init` takes.
+
+        **Returns:**
+
+        A table to print, with a line for each leaf: its path, block, shape and the reason.
+        """
         return tabulate_layers(self.layers(params, **extra))
 
     def _update(
         self, grads: PyTree, state: KFACState, params: PyTree, extra: dict[str, Any]
     ) -> tuple[PyTree, KFACState]:
+        """The compiled part of `update`, which takes the steps listed at the top of this file.
+
+        During the burn-in the step number t stays at 0, and the update is computed but dropped.
+        """
         model = self._trace(params, extra)
         model.shards.check_bound()
-        layers = self._plan(model)
-        check_state_fits(layers, state.average, model.dtype)
+        layers = self._plan_layers(model)
+        estimation.check_state_fits(layers, state.average, model.dtype)
         gradient = model.shards.mean(model.parameters.flatten_gradient(grads, model.dtype))
         t, started = jnp.maximum(state.calls - self.burn_in, 0), state.calls >= self.burn_in
-        rate, momentum, given = (
+        rate, momentum, damping = (
             None
             if is_adaptive(setting)
             else value_at(name, extra.get(name, setting), t, model.dtype)
             for name, setting in self._settings().items()
         )
-        damping = state.stats.damping if self.adapt_damping or given is None else given
+        if self.adapt_damping or damping is None:
+            damping = state.stats.damping
 
-        average = self._gather(model, layers, state, t)
+        average = self._update_average(model, layers, state, t)
+        total_damping = damping + self.l2
         inverses = replace_if(
             started & (t % self.inverse_period == 0),
-            lambda: invert_blocks(layers, average, damping + self.l2, state.inverses),
+            lambda: estimation.invert_blocks(layers, average, total_damping, state.inverses),
             state.inverses,
         )
-        direction = precondition(layers, inverses, gradient)
+        direction = estimation.precondition(layers, inverses, gradient)
         if self.norm_constraint is not None and rate is not None:
-            direction = constrain_norm(direction, gradient, rate, self.norm_constraint)
-        taken = choose_step(
-            model, self.mode, gradient, direction, state.velocity, rate, momentum, damping + self.l2
+            direction = step_size.constrain_norm(direction, gradient, rate, self.norm_constraint)
+        step = step_size.choose_step(
+            model, self.mode, gradient, direction, state.velocity, rate, momentum, total_damping
         )
 
-        updates = [x.astype(p.dtype) for x, p in zip(taken.delta, model.leaves, strict=True)]
-        finite = all_finite(([x.astype(model.dtype) for x in updates], taken.rate, taken.momentum))
+        updates = [x.astype(p.dtype) for x, p in zip(step.delta, model.leaves, strict=True)]
+        finite = all_finite(([x.astype(model.dtype) for x in updates], step.rate, step.momentum))
         old = state.stats
         velocity, rate, momentum = select(
             started & finite,
-            (taken.delta, taken.rate, taken.momentum),
+            (step.delta, step.rate, step.momentum),
             (state.velocity, old.rate, old.momentum),
         )
         updates = [jnp.where(started & finite, x, 0) for x in updates]
         rho = old.rho
         if self.adapt_damping:
-            change = watch_step(model, self.l2, extra.get("loss_fn"), extra.get("loss"))
-            damping, rho = replace_if(
-                started & ((t + 1) % DAMPING_PERIOD == 0) & padding.has_weight(model),
-                lambda: self._adapt_damping(model, gradient, taken, damping, change(taken.delta)),
-                (damping, rho),
-            )
-        steps, skipped = (
-            t + started.astype(t.dtype),
-            old.skipped + (started & ~finite).astype(t.dtype),
-        )
+            change = step_size.watch_loss(model, self.l2, extra.get("loss_fn"), extra.get("loss"))
+
+            def adapt() -> tuple[Array, Array]:
+                actual = change(step.delta)
+                predicted = step_size.predicted_change(model, self.mode, gradient, step, self.l2)
+                rho = step_size.reduction_ratio(actual, predicted)
+                # Even with no upper limit, a long run of bad batches must not make it infinite.
+                ceiling = min(self.max_damping, float(jnp.finfo(model.dtype).max) ** 0.5)
+                return step_size.adapted_damping(damping, rho, self.min_damping, ceiling), rho
+
+            is_due = started & ((t + 1) % step_size.DAMPING_PERIOD == 0)
+            damping, rho = replace_if(is_due & padding.has_weight(model), adapt, (damping, rho))
+        steps = t + started.astype(t.dtype)
+        skipped = old.skipped + (started & ~finite).astype(t.dtype)
         stats = KFACStats(steps, rate, momentum, damping, rho, skipped)
         state = KFACState(state.calls + 1, average, inverses, velocity, stats)
         return model.parameters.unflatten_updates(updates, grads), state
 
-    def _gather(
+    def _update_average(
         self, model: TracedModel, layers: Sequence[Layer], state: KFACState, t: Int[Array, ""]
     ) -> Average:
+        """Adds this batch's statistics to the average, if an estimate is due at step `t`.
+
+        Every call of the burn-in is due, and its batches all have the same weight.
+        """
+
         def add_batch() -> Average:
             # The count keeps the samples fresh even if every call brings the same key.
-            key = jr.fold_in(jr.fold_in(model.key, _SAMPLING), state.calls)
+            key = jr.fold_in(jr.fold_in(model.key, _SAMPLING_SALT), state.calls)
             decay = jnp.where(state.calls < self.burn_in, 1, self.curvature_ema).astype(model.dtype)
-            batch = estimate_curvature(model, layers, self.mode, key, state.average.statistics)
+            previous = state.average.statistics
+            batch = estimation.estimate_curvature(model, layers, self.mode, key, previous)
             return state.average.add(batch, decay, padding.has_weight(model))
 
         if self.curvature_period == 1:
             return add_batch()
         return replace_if(t % self.curvature_period == 0, add_batch, state.average)
 
-    def _adapt_damping(
-        self,
-        model: TracedModel,
-        gradient: Vector,
-        taken: Step,
-        damping: Scalar,
-        change: Scalar,
-    ) -> tuple[Scalar, Scalar]:
-        predicted = predicted_change(model, self.mode, gradient, taken, self.l2)
-        rho = reduction_ratio(change, predicted)
-        # Even with no upper limit, a long run of bad batches must not make it infinite.
-        ceiling = min(self.max_damping, float(jnp.finfo(model.dtype).max) ** 0.5)
-        return jnp.clip(adapted_damping(damping, rho), self.min_damping, ceiling), rho
-
     def _trace(
-        self, params: PyTree, extra: Mapping[str, Any], shards: Shards | None = None
+        self, params: PyTree, extra: Mapping[str, Any], shards: BatchShards | None = None
     ) -> TracedModel:
         predict = require(self, extra, "predict")
         batch = extra["batch"] if "batch" in extra else require(self, extra, "batch")
@@ -297,12 +371,14 @@ class KFAC(AbstractOptimizer):
             check_count("batch_size", extra["batch_size"])
         axes = (self.axis_name,) if isinstance(self.axis_name, str) else self.axis_name or ()
         size, all_params = extra.get("batch_size"), extra.get("all_params")
-        return TracedModel(params, predict, batch, key, size, shards or Shards(axes), all_params)
+        shards = shards or BatchShards(axes)
+        return TracedModel(params, predict, batch, key, size, shards, all_params)
 
-    def _plan(self, model: TracedModel) -> tuple[Layer, ...]:
+    def _plan_layers(self, model: TracedModel) -> tuple[Layer, ...]:
         return plan_layers(model, self._overrides(), self.max_factor_size, self.strict)
 
-    def _overrides(self) -> Mapping[str, Choice]:
+    def _overrides(self) -> Mapping[str, BlockChoice]:
+        """The `blocks` setting as a mapping, in which `"*"` stands for every leaf."""
         if self.blocks is None:
             return {}
         return self.blocks if isinstance(self.blocks, Mapping) else {"*": self.blocks}
@@ -311,8 +387,8 @@ class KFAC(AbstractOptimizer):
         return {"rate": self.rate, "momentum": self.momentum, "damping": self.damping}
 
     def _may_be_zero(self, name: str) -> bool:
+        """Whether a setting may be zero. The damping may if L2 keeps the blocks invertible."""
         return name != "damping" or self.l2 > 0
 
 
-_SAMPLING = 0x6B666163  # Sets our keys apart from any that `predict` derives from the same one.
 _compiled_update = eqx.filter_jit(functools.partial(shard_automatically, KFAC._update))

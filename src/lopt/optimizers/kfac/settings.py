@@ -1,6 +1,9 @@
-"""The rate, momentum and damping: the forms that they take, and their values at a step.
+"""K-FAC's rate, momentum and damping: the forms that they may take, and their values at a step.
 
-A schedule that can be meta-learned.
+Each is a `Setting`: a number, a schedule, or `None` if it is passed to every `update`. The rate and
+the momentum may also be `"adaptive"`. A schedule is any function of the step, and
+`LearnableSchedule` is one whose shape can be meta-trained. The checks here look only at Python
+values, since an array may be traced.
 """
 
 import math
@@ -14,18 +17,28 @@ from jaxtyping import Array, ArrayLike, Float, Int
 
 from lopt._internal.checks import check_count, check_positive
 
+Setting = float | int | ArrayLike | Callable[..., Any] | str | None
+
 
 @final
 class LearnableSchedule(eqx.Module):
-    """A positive function of the step, for K-FAC's rate or damping. It starts out constant.
+    """A positive function of the step that can be meta-trained, for K-FAC's rate or damping.
 
-    Its logarithm is linear between evenly spaced knots, which are its meta-parameters.
+    Its logarithm is linear between evenly spaced knots, and the logarithms at the knots are its
+    meta-parameters. It starts out constant. Call it on a step, or an array of steps, for its value.
+
+    ```python
+    rate = lopt.kfac.LearnableSchedule(0.03, num_steps=100)
+    damping = lopt.kfac.LearnableSchedule(0.01, num_steps=100)
+    kfac = lopt.KFAC(rate, 0.9, damping)
+    ```
 
     **Arguments:**
 
-    - `value`: Where every knot starts.
-    - `num_steps`: The length of the run. The last knot is at its last step, and holds after it.
-    - `num_knots`: How many knots there are.
+    - `value`: The initial value at every knot.
+    - `num_steps`: The length of the run. The first knot is at step 0 and the last at the run's last
+        step, after which the value stays the same.
+    - `num_knots`: The number of knots, from 2 to `num_steps`.
     """
 
     log_values: Float[Array, " knots"]
@@ -54,15 +67,15 @@ class LearnableSchedule(eqx.Module):
         return jnp.exp(jnp.interp(jnp.asarray(step).astype(dtype), knots, self.log_values))
 
 
-Setting = float | int | ArrayLike | Callable[..., Any] | str | None
-
-
 def is_adaptive(setting: Setting) -> bool:
     return isinstance(setting, str) and setting == "adaptive"
 
 
 def check_setting(name: str, value: object, *, or_zero: bool) -> None:
-    """Refuses what can be no setting, and numbers out of range. Arrays may be traced."""
+    """Raises a `ValueError` if `value` is not a `Setting`, or is a number out of range.
+
+    An array's value is not checked, since it may be traced.
+    """
     if isinstance(value, str) and name == "damping":
         raise ValueError(
             f"`damping` cannot be {value!r}. To adapt it, give its first value and "
@@ -80,6 +93,7 @@ def check_setting(name: str, value: object, *, or_zero: bool) -> None:
 def check_damping_limits(
     damping: Setting, adapts: bool, low: float | int, high: float | int
 ) -> None:
+    """Checks that the limits are in order, and that an adaptive damping starts between them."""
     check_positive("min_damping", low, or_zero=True)
     if not low <= high:
         raise ValueError(f"`max_damping` must be at least `min_damping`, {low!r}, got {high!r}.")
@@ -95,8 +109,8 @@ def check_damping_limits(
         )
 
 
-def check_source(name: str, setting: Setting, per_call: object, *, or_zero: bool) -> None:
-    """Insists on exactly one of the constructor's setting and `update`'s value."""
+def check_given_once(name: str, setting: Setting, per_call: object, *, or_zero: bool) -> None:
+    """Checks that a setting was given either to the constructor or to `update`, but not to both."""
     if setting is None and per_call is None:
         raise ValueError(f"KFAC needs `{name}`. Pass `{name}=` to `KFAC` or to every `update`.")
     if setting is not None and per_call is not None:
@@ -112,6 +126,7 @@ def check_source(name: str, setting: Setting, per_call: object, *, or_zero: bool
 def value_at(
     name: str, setting: Setting, step: Int[Array, ""], dtype: jnp.dtype
 ) -> Float[Array, ""]:
+    """Evaluates a number or a schedule at `step`, as a scalar of `dtype`."""
     value = jnp.asarray(setting(step) if callable(setting) else setting).astype(dtype)
     if value.shape != ():
         raise ValueError(f"`{name}` must be one number at each step, got shape {value.shape}.")

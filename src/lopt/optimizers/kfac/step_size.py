@@ -1,6 +1,13 @@
-"""Turns the preconditioned gradient into a step, and adapts the damping to how it turned out.
+"""Turns the preconditioned gradient into a step, and adapts the damping to how the step went.
 
-The quadratic model of the loss on one batch, which sets the rate, momentum and damping.
+Both rest on a quadratic model of one batch's loss (Martens and Grosse 2015). With ∇ the gradient
+and F the curvature, it says that a step δ changes the loss by ∇ᵀδ + ½ δᵀFδ. Here F is the batch's
+exact curvature, not the blocks' approximation: only a few products uᵀFv are needed, and they cost
+one JVP for each vector.
+
+`choose_step` minimises the damped model to set an adaptive rate or momentum. For an adaptive
+damping, `watch_loss` measures the change in the loss, `reduction_ratio` compares it with the
+`predicted_change`, and `adapted_damping` moves the damping accordingly.
 """
 
 from collections.abc import Callable, Sequence
@@ -16,94 +23,22 @@ from lopt.curvature.estimation import output_curvature_root
 from lopt.curvature.traced_model import Likelihoods, TracedModel
 
 Scalar = Float[Array, ""]
-Vector = list[Array]
+Vector = list[Array]  # one array for each trained leaf
 
-DAMPING_PERIOD = 5
+DAMPING_PERIOD = 5  # the steps between two adjustments of an adaptive damping
 _DAMPING_DECAY = 0.9**DAMPING_PERIOD
 
 
-def dot(a: Vector, b: Vector) -> Scalar:
-    return jnp.stack([jnp.vdot(x, y, precision=PRECISION) for x, y in zip(a, b, strict=True)]).sum()
+class ChosenStep(NamedTuple):
+    """The update δ = momentum · (the last δ) - rate · d, and the rate and momentum that made it.
 
-
-def inner_products(vectors: Sequence[Vector]) -> Float[Array, "n n"]:
-    indices = range(len(vectors))
-    lower = {(i, j): dot(vectors[i], vectors[j]) for i in indices for j in range(i + 1)}
-    return jnp.array([[lower[max(i, j), min(i, j)] for j in indices] for i in indices])
-
-
-def curvature_products(
-    model: TracedModel, mode: str, vectors: Sequence[Vector]
-) -> Float[Array, "n n"]:
-    """uᵀFv for each pair of `vectors`, with the batch's exact F, from one JVP for each vector."""
-    outputs, likelihoods, jacobian = model.linearize()
-
-    def whiten(vector: Vector) -> Vector:
-        tangents = jacobian([x.astype(p.dtype) for x, p in zip(vector, model.leaves, strict=True)])
-        parts = []
-        for likelihood, z, tangent in zip(likelihoods, outputs, tangents, strict=True):
-            rooted = jax.vjp(output_curvature_root(mode, likelihood), z)[1](tangent)
-            parts += [
-                x.astype(model.dtype) / model.size_of(z) ** 0.5 for x in jax.tree.leaves(rooted)
-            ]
-        return parts
-
-    return model.shards.mean(inner_products([whiten(vector) for vector in vectors]))
-
-
-def minimise_quadratic(
-    matrix: Float[Array, "2 2"],
-    slope: Float[Array, "2"],
-    first: Scalar | None,
-    second: Scalar | None,
-) -> Float[Array, "2"]:
-    """Minimises slopeᵀx + ½ xᵀ matrix x over the components of x that are given as `None`.
-
-    The second is zero if its direction is zero or adds nothing to the first.
+    `curvature` is δᵀFδ if that was computed in choosing them, and otherwise `None`.
     """
-    (m00, m01), (_, m11) = matrix
-    if second is None and first is not None:
-        second = _divide(-slope[1] - m01 * first, m11, m11 > 0)
-    elif second is None:
-        overlap = _divide(m01, m00, m00 > 0)
-        remainder = m11 - overlap * m01
-        independent = remainder > 100 * jnp.finfo(matrix.dtype).eps * m11
-        second = _divide(overlap * slope[0] - slope[1], remainder, independent)
-    if first is None:
-        first = _divide(-slope[0] - m01 * second, m00, m00 > 0)
-    return jnp.stack([first, second])
-
-
-def reduction_ratio(actual: Scalar, predicted: Scalar) -> Scalar:
-    """The ratio rho. Where it is not a finite number it is 0, which raises the damping."""
-    ratio = jax.lax.stop_gradient(actual / predicted)
-    return jnp.where(jnp.isfinite(ratio), ratio, 0)
-
-
-def adapted_damping(damping: Scalar, rho: Scalar) -> Scalar:
-    """The Levenberg-Marquardt rule: trust the model more where it has been right."""
-    raised = jnp.where(rho < 0.25, damping / _DAMPING_DECAY, damping)
-    return jnp.where(rho > 0.75, damping * _DAMPING_DECAY, raised)
-
-
-def _divide(numerator: Scalar, denominator: Scalar, defined: Bool[Array, ""]) -> Scalar:
-    """Zero where not `defined`, with a finite derivative there too."""
-    return jnp.where(defined, numerator / jnp.where(defined, denominator, 1), 0)
-
-
-class Step(NamedTuple):
-    """δ = momentum · (the last δ) - rate · d. `curvature` is δᵀFδ, if that came for free."""
 
     delta: Vector
     rate: Scalar
     momentum: Scalar
     curvature: Scalar | None
-
-
-def constrain_norm(direction: Vector, gradient: Vector, rate: Scalar, limit: float | int) -> Vector:
-    """Shortens d until the squared norm of rate · d, in the blocks' metric, is within `limit`."""
-    scale = lax.rsqrt(jnp.maximum(rate**2 * dot(direction, gradient) / limit, 1))
-    return [scale * d for d in direction]
 
 
 def choose_step(
@@ -115,55 +50,148 @@ def choose_step(
     rate: Scalar | None,
     momentum: Scalar | None,
     damping: Scalar,
-) -> Step:
-    """Takes the step. A rate or momentum of `None` is set to minimise the quadratic model."""
+) -> ChosenStep:
+    """Combines the `direction` d with the last update, `velocity`, into the next update.
+
+    A rate or momentum of `None` is set to minimise the quadratic model, with `damping` added to its
+    curvature. That `damping` must include the coefficient of any L2 term.
+    """
     curvature = None
     if rate is None or momentum is None:
         span = [direction, velocity]
-        products = curvature_products(model, mode, span)
+        products = _curvature_products(model, mode, span)
         x = minimise_quadratic(
-            products + damping * inner_products(span),
-            jnp.stack([dot(gradient, vector) for vector in span]),
+            products + damping * _inner_products(span),
+            jnp.stack([_dot(gradient, vector) for vector in span]),
             None if rate is None else -rate,
             momentum,
         )
         rate, momentum, curvature = -x[0], x[1], jnp.sum(jnp.outer(x, x) * products)
     delta = [momentum * v - rate * d for v, d in zip(velocity, direction, strict=True)]
-    return Step(delta, rate, momentum, curvature)
+    return ChosenStep(delta, rate, momentum, curvature)
 
 
-def watch_step(
+def constrain_norm(direction: Vector, gradient: Vector, rate: Scalar, limit: float | int) -> Vector:
+    """Shortens d, if need be, so that rate² ⟨d, gradient⟩ is at most `limit`.
+
+    That product is the squared norm of rate · d, in the metric of the damped blocks.
+    """
+    scale = lax.rsqrt(jnp.maximum(rate**2 * _dot(direction, gradient) / limit, 1))
+    return [scale * d for d in direction]
+
+
+def watch_loss(
     model: TracedModel,
     l2: float | int,
     loss_fn: Callable[[PyTree], Float[Array, ""]] | None,
     loss: ArrayLike | None,
 ) -> Callable[[Vector], Scalar]:
-    """Returns the change in this batch's loss, as a function of the step.
+    """Returns a function that takes an update δ, and gives the change in this batch's loss.
 
-    Call this outside any `cond`, where the compiler merges its forward pass with the gradient's.
+    The loss is `loss_fn` if that is given, and then `loss` may give its present value. Otherwise it
+    is the likelihoods' loss plus the L2 term.
+
+    Call `watch_loss` outside any `cond`, so that the compiler can merge its forward pass with the
+    gradient's. The function that it returns may be called inside one.
     """
 
     def objective(likelihoods: Likelihoods, leaves: Vector) -> Scalar:
         wide = [leaf.astype(model.dtype) for leaf in leaves]
-        return model.loss(likelihoods) + (l2 / 2 * dot(wide, wide) if l2 else 0)
+        return model.loss(likelihoods) + (l2 / 2 * _dot(wide, wide) if l2 else 0)
 
     def change(delta: Vector) -> Scalar:
         moved = [p + x.astype(p.dtype) for p, x in zip(model.leaves, delta, strict=True)]
         if loss_fn is None:
-            return objective(model.likelihoods(moved), moved) - objective(now, model.leaves)
+            return objective(model.likelihoods(moved), moved) - objective(current, model.leaves)
         before = loss_fn(model.parameters.with_leaves(model.leaves)) if loss is None else loss
         after = loss_fn(model.parameters.with_leaves(moved))
         return jnp.asarray(after, model.dtype) - jnp.asarray(before, model.dtype)
 
-    now = model.likelihoods(model.leaves) if loss_fn is None else ()
+    current = model.likelihoods(model.leaves) if loss_fn is None else ()
     return lambda delta: model.shards.mean(change(delta))
 
 
 def predicted_change(
-    model: TracedModel, mode: str, gradient: Vector, step: Step, l2: float | int
+    model: TracedModel, mode: str, gradient: Vector, step: ChosenStep, l2: float | int
 ) -> Scalar:
-    """The change in this batch's loss according to the undamped quadratic model."""
+    """The change in this batch's loss according to the quadratic model, with L2 but no damping."""
     curvature = step.curvature
     if curvature is None:
-        curvature = curvature_products(model, mode, [step.delta])[0, 0]
-    return dot(gradient, step.delta) + (curvature + l2 * dot(step.delta, step.delta)) / 2
+        curvature = _curvature_products(model, mode, [step.delta])[0, 0]
+    return _dot(gradient, step.delta) + (curvature + l2 * _dot(step.delta, step.delta)) / 2
+
+
+def reduction_ratio(actual: Scalar, predicted: Scalar) -> Scalar:
+    """The ratio rho of the actual to the predicted change in the loss.
+
+    If it is not a finite number it is taken as 0, which raises the damping.
+    """
+    ratio = lax.stop_gradient(actual / predicted)
+    return jnp.where(jnp.isfinite(ratio), ratio, 0)
+
+
+def adapted_damping(damping: Scalar, rho: Scalar, low: float | int, high: float | int) -> Scalar:
+    """The Levenberg-Marquardt rule: less damping where the quadratic model has been right.
+
+    The damping falls if rho is over 3/4, rises if it is under 1/4, and stays from `low` to `high`.
+    """
+    raised = jnp.where(rho < 0.25, damping / _DAMPING_DECAY, damping)
+    return jnp.clip(jnp.where(rho > 0.75, damping * _DAMPING_DECAY, raised), low, high)
+
+
+def minimise_quadratic(
+    matrix: Float[Array, "2 2"],
+    slope: Float[Array, "2"],
+    first: Scalar | None,
+    second: Scalar | None,
+) -> Float[Array, "2"]:
+    """Minimises slopeᵀx + ½ xᵀ matrix x over the components of x that are given as `None`.
+
+    x is `(first, second)`. A free second component is zero if its direction is zero, as the last
+    update is at step 0, or if both are free and its direction adds nothing to that of the first.
+    """
+    (m00, m01), (_, m11) = matrix
+    if second is None and first is not None:
+        second = _divide_or_zero(-slope[1] - m01 * first, m11, m11 > 0)
+    elif second is None:
+        overlap = _divide_or_zero(m01, m00, m00 > 0)
+        remainder = m11 - overlap * m01
+        independent = remainder > 100 * jnp.finfo(matrix.dtype).eps * m11
+        second = _divide_or_zero(overlap * slope[0] - slope[1], remainder, independent)
+    if first is None:
+        first = _divide_or_zero(-slope[0] - m01 * second, m00, m00 > 0)
+    return jnp.stack([first, second])
+
+
+def _curvature_products(
+    model: TracedModel, mode: str, vectors: Sequence[Vector]
+) -> Float[Array, "n n"]:
+    """uᵀFv for each pair of `vectors`, with the batch's exact F, from one JVP for each vector."""
+    outputs, likelihoods, jacobian = model.linearize()
+
+    def whiten(vector: Vector) -> Vector:
+        tangents = jacobian([x.astype(p.dtype) for x, p in zip(vector, model.leaves, strict=True)])
+        parts = []
+        for likelihood, z, tangent in zip(likelihoods, outputs, tangents, strict=True):
+            rooted = jax.vjp(output_curvature_root(mode, likelihood), z)[1](tangent)
+            root_size = model.batch_size_of(z) ** 0.5
+            parts += [x.astype(model.dtype) / root_size for x in jax.tree.leaves(rooted)]
+        return parts
+
+    return model.shards.mean(_inner_products([whiten(vector) for vector in vectors]))
+
+
+def _inner_products(vectors: Sequence[Vector]) -> Float[Array, "n n"]:
+    """The matrix of all the vectors' inner products, with each pair computed once."""
+    indices = range(len(vectors))
+    lower = {(i, j): _dot(vectors[i], vectors[j]) for i in indices for j in range(i + 1)}
+    return jnp.array([[lower[max(i, j), min(i, j)] for j in indices] for i in indices])
+
+
+def _dot(a: Vector, b: Vector) -> Scalar:
+    return jnp.stack([jnp.vdot(x, y, precision=PRECISION) for x, y in zip(a, b, strict=True)]).sum()
+
+
+def _divide_or_zero(numerator: Scalar, denominator: Scalar, defined: Bool[Array, ""]) -> Scalar:
+    """Zero where not `defined`, with a finite derivative there too."""
+    return jnp.where(defined, numerator / jnp.where(defined, denominator, 1), 0)
