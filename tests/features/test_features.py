@@ -18,7 +18,7 @@ def describe(losses):
     return jax.lax.scan(lambda h, loss: LOSSES.update(h, loss)[::-1], LOSSES.init(), losses)[1]
 
 
-def test_loss_features_by_hand():
+def test_loss_features_match_a_worked_example():
     # After 8, 4, 2 the means are (4, 14/3), and the spreads (3, 8/3).
     expected = [
         [0, 0, 0, 0],
@@ -39,10 +39,10 @@ def test_loss_features_are_bounded_and_ignore_the_scale(curve, scale):
 
 @given(curves, st.integers(0, 5), st.sampled_from([np.nan, np.inf, -np.inf]))
 def test_loss_features_skip_a_loss_that_is_not_finite(curve, position, bad):
-    with_it = np.asarray(describe(array(np.insert(np.float32(curve[:5]), position, bad))))
-    assert not with_it[position].any()
+    with_bad_loss = np.asarray(describe(array(np.insert(np.float32(curve[:5]), position, bad))))
+    assert not with_bad_loss[position].any()
     without = np.asarray(describe(array(curve)))[:5]
-    np.testing.assert_array_equal(np.delete(with_it, position, axis=0), without)
+    np.testing.assert_array_equal(np.delete(with_bad_loss, position, axis=0), without)
 
 
 def test_progress_features_cross_zero_at_their_fractions():
@@ -51,7 +51,7 @@ def test_progress_features_cross_zero_at_their_fractions():
     assert_close(progress, np.tanh(10 * (0.4 - fractions)))
 
 
-def test_tensor_statistics_by_hand():
+def test_tensor_statistics_match_a_worked_example():
     grad, opposite, across = array([[3, 4]]), array([[-30, -40]]), array([[4, -3]])
     rms = np.sqrt(12.5)
     expected = [*np.log([rms, 10 * rms, rms]) / 10, -1, 0, np.log(2) / 10, 1]
@@ -92,12 +92,12 @@ def test_each_tensor_gets_its_own_gradient_state_and_update():
 
 
 def test_a_rule_is_traced_once_for_each_shape():
-    params, seen = draw([(2,), (3, 1)] * 50, 0), []
+    params, traced_shapes = draw([(2,), (3, 1)] * 50, 0), []
 
     def rule(grad, state, param):
-        seen.append(grad.shape)
+        traced_shapes.append(grad.shape)
         return grad, state
 
     updates, _ = jax.eval_shape(lambda p: features.update_tensors(rule, p, [None] * 2, p), params)
     assert signature(updates) == signature(params)
-    assert len(seen) == 2
+    assert len(traced_shapes) == 2

@@ -10,7 +10,7 @@ import lopt
 TIME_SCALES = np.float32([1, 3, 10, 30, 100, 300, 1e3, 3e3, 1e4, 3e4, 1e5])
 
 
-class Plain(lopt.AbstractOptimizer):
+class PlainMLPOptimizer(lopt.AbstractOptimizer):
     """Computes what `optimizer` should, from its weights, for a list of parameters."""
 
     optimizer: eqx.Module

@@ -103,7 +103,7 @@ def test_zero_gradients_give_finite_updates_for_every_shape(cls):
 
 
 @every_optimizer
-def test_x64(cls, x64):
+def test_under_x64_updates_keep_their_dtypes_and_weights_and_state_stay_float32(cls, x64):
     params = [*draw(SHAPES, 0, dtype=np.float64), *draw([(5,)], 0), None]
 
     def build_and_run():
@@ -116,7 +116,7 @@ def test_x64(cls, x64):
 
 
 @every_optimizer
-def test_takes_a_whole_equinox_model(cls):
+def test_an_optimizer_takes_a_whole_equinox_model(cls):
     model = {"layer": eqx.nn.Linear(2, 2, False, key=jr.key(0)), "f": jnp.tanh, "n": array(1, int)}
     grads = eqx.filter(model, eqx.is_inexact_array)
     updates, _ = eqx.filter_eval_shape(two_steps, default(cls), model, grads)
@@ -142,7 +142,7 @@ def test_every_meta_parameter_leaf_affects_the_update(cls):
 
 
 @every_optimizer
-def test_vmap_over_weights_and_problems(cls):
+def test_vmap_over_weights_and_problems_matches_separate_runs(cls):
     lanes = [(jostle(default(cls), seed=i), draw(SMALL, i), array(1 + i)) for i in range(2)]
     batch = jax.tree.map(lambda a, b: array([a, b]) if eqx.is_array(a) else a, *lanes)
     together = jax.device_get(eqx.filter_jit(eqx.filter_vmap(descend))(*batch))
@@ -151,7 +151,7 @@ def test_vmap_over_weights_and_problems(cls):
 
 
 @every_optimizer
-def test_survives_serialising(cls, tmp_path):
+def test_an_optimizer_survives_serialising(cls, tmp_path):
     trained, problem = jostle(default(cls)), (draw(SMALL, 0), array(1))
     eqx.tree_serialise_leaves(tmp_path / "weights.eqx", trained)
     loaded = eqx.tree_deserialise_leaves(tmp_path / "weights.eqx", default(cls))
@@ -164,7 +164,7 @@ def test_survives_serialising(cls, tmp_path):
 
 @pytest.mark.slow
 @every_optimizer
-def test_improves_under_meta_training(cls):
+def test_an_optimizer_improves_under_meta_training(cls):
     def held_out_loss(optimizer):
         problems = [draw(SMALL, seed, scale=0.1) for seed in range(1000, 1008)]
         return np.mean([meta_gradient(optimizer, params, array(1))[0][0] for params in problems])

@@ -23,7 +23,7 @@ PAIRS = {
 
 
 @pytest.mark.parametrize("name", PAIRS)
-def test_starts_equal_to_optax(name):
+def test_the_initial_hyperparameters_give_optaxs_updates(name):
     ours, theirs = PAIRS[name]()
     run = draw(SHAPES, 0), draw(SHAPES, 1, 30)
     assert_close(replay(ours, *run), replay(lopt.FromOptax(theirs), *run), 3e-5)
@@ -44,7 +44,7 @@ def test_values_are_stored_as_logarithms_and_logits_and_read_back():
     assert lopt.LearnableSGD().weight_decay is None
 
 
-def test_takes_arrays_so_that_a_sweep_compiles_once():
+def test_hyperparameters_may_be_arrays_so_that_a_sweep_compiles_once():
     swept = jax.jit(jax.vmap(lopt.LearnableMomentum))(array([0.1, 0.2]), array([0.5, 0.9]))
     np.testing.assert_allclose([swept.rate, swept.momentum], [[0.1, 0.2], [0.5, 0.9]], rtol=1e-6)
     np.testing.assert_allclose(lopt.LearnableSGD(array(0.25)).rate, 0.25, rtol=1e-6)

@@ -103,18 +103,21 @@ def test_python_floats_are_trained_and_integers_stay():
     assert_close(optax.apply_updates(params, updates), {"a": 1.2, "n": 3})
 
 
-class Scaled(eqx.Module):
+class ScaledWeight(eqx.Module):
     weight: jax.Array
     scale: float
 
 
 def test_a_float_in_a_module_is_a_setting_and_a_gradient_for_it_is_refused():
-    transformation, model = lopt.to_optax(lopt.LearnableMomentum()), Scaled(array([1, 2]), 0.5)
+    transformation, model = (
+        lopt.to_optax(lopt.LearnableMomentum()),
+        ScaledWeight(array([1, 2]), 0.5),
+    )
     state = transformation.init(model)
     assert len(state) == 1
     for call in transformation.update, jax.jit(transformation.update):
         with pytest.raises(ValueError, match="make it an array"):
-            call(Scaled(model.weight, array(1)), state, model)
+            call(ScaledWeight(model.weight, array(1)), state, model)
 
 
 @pytest.mark.parametrize("cls", [cls for cls in LEARNED if cls is not lopt.LearnableAdam])
@@ -145,14 +148,16 @@ def test_learnable_adam_is_adam_on_complex_parameters_too():
 
 
 def test_the_pretrained_optimizer_fits_a_complex_matrix():
-    class Fit(lopt.AbstractTask):
+    class FitComplexMatrix(lopt.AbstractTask):
         def init(self, key):
             return 0.3 * jr.normal(key, (8, 12), jnp.complex64)
 
         def loss(self, model, batch, key):
             return jnp.mean(jnp.abs(model - self.init(jr.key(7))) ** 2)
 
-    curves = lopt.evaluate(lopt.pretrained(), Fit(), num_steps=300, num_seeds=1, key=jr.key(0))
+    curves = lopt.evaluate(
+        lopt.pretrained(), FitComplexMatrix(), num_steps=300, num_seeds=1, key=jr.key(0)
+    )
     loss = np.asarray(curves.loss)[0]
     assert loss[-1] < 1e-3 * loss[0]
 

@@ -38,7 +38,7 @@ READ_THE_LOSS = [lopt.RateController, lopt.AdamController, lopt.HierarchicalOpti
         (lopt.MuonController, "weight_decay", -0.1),
     ],
 )
-def test_a_bad_setting(cls, name, value):
+def test_a_bad_setting_is_refused_by_name(cls, name, value):
     with pytest.raises(ValueError, match=f"`{name}` must be .*got {value}"):
         build(cls, **{name: value})
 
@@ -51,13 +51,13 @@ def first_update(optimizer, grads=PARAMS, params=PARAMS, num_steps=5, **extra):
 
 
 @pytest.mark.parametrize("cls", READ_THE_LOSS)
-def test_no_loss(cls):
+def test_a_missing_loss_is_refused_with_how_to_pass_it(cls):
     with pytest.raises(ValueError, match=f"{cls.__name__} needs `loss`.*`value=`"):
         first_update(default(cls))
 
 
 @pytest.mark.parametrize("cls", READ_THE_LOSS)
-def test_a_loss_for_each_example(cls):
+def test_a_loss_for_each_example_is_refused(cls):
     with pytest.raises(ValueError, match=r"`loss` must be a scalar.*\(3,\)"):
         first_update(default(cls), loss=PARAMS[0])
 
@@ -66,18 +66,18 @@ def test_a_loss_for_each_example(cls):
 @pytest.mark.parametrize(
     ("num_steps", "message"), [(None, "needs `num_steps`"), (0, "`num_steps` must be")]
 )
-def test_no_length(cls, num_steps, message):
+def test_a_missing_or_zero_num_steps_is_refused(cls, num_steps, message):
     with pytest.raises(ValueError, match=message):
         first_update(default(cls), num_steps=num_steps, loss=1.0)
 
 
-def test_an_optax_function_that_was_not_called():
+def test_an_optax_function_that_was_not_called_is_refused():
     # With `LOPT_TYPECHECK`, as here, the annotation objects first.
     with pytest.raises((ValueError, TypeError), match="transformation"):
         lopt.FromOptax(optax.adam)
 
 
-def test_an_optax_update_without_params():
+def test_an_optax_update_without_params_is_refused():
     transformation = lopt.to_optax(default(lopt.LearnableSGD))
     with pytest.raises(ValueError, match="LearnableSGD needs `params`"):
         transformation.update(PARAMS, transformation.init(PARAMS))

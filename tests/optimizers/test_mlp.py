@@ -12,22 +12,22 @@ import pytest
 
 import lopt
 from lopt.parallel import backend
-from tests.optimizers.plain import Plain
+from tests.optimizers.plain import PlainMLPOptimizer
 from tests.optimizers.support import array, assert_close, draw, jostle, replay
 
 REFERENCES = {
     lopt.MLPOptimizer: "mlp_optimizer.json",
     lopt.AdafactorMLPOptimizer: "adafactor_mlp_optimizer.json",
 }
-both = pytest.mark.parametrize("cls", REFERENCES)
+each_mlp_optimizer = pytest.mark.parametrize("cls", REFERENCES)
 
 
 def by_leaf(steps):
     return [array(leaf) for leaf in zip(*steps, strict=True)]
 
 
-@both
-def test_matches_the_reference(cls):
+@each_mlp_optimizer
+def test_updates_match_those_of_google_learned_optimization(cls):
     reference = json.loads((Path(__file__).parents[1] / "reference" / REFERENCES[cls]).read_text())
     optimizer = eqx.tree_at(
         lambda o: [x for layer in o.mlp.layers for x in (layer.weight, layer.bias)],
@@ -55,7 +55,7 @@ def compare_with_plain(cls, shapes, *, gradients, scale=1.0):
         function = eqx.filter_grad(score, has_aux=True) if gradients else lambda x: score(x)[1]
         return eqx.filter_jit(function)((optimizer, params, grads))
 
-    assert_close(results(lambda o: o), results(Plain), 2e-4)
+    assert_close(results(lambda o: o), results(PlainMLPOptimizer), 2e-4)
 
 
 @pytest.fixture
@@ -63,7 +63,7 @@ def small_tiles(monkeypatch):
     monkeypatch.setattr(backend, "tile_size", lambda size, width: 12)
 
 
-@both
+@each_mlp_optimizer
 def test_tiles_match_the_plain_form(cls, small_tiles):
     # An overlapping last tile; a cut on the last axis; no slice that fits; a stack of two.
     shapes = [(29,), (2, 17), (5, 3, 5), (7, 4), (7, 4)]
@@ -71,18 +71,18 @@ def test_tiles_match_the_plain_form(cls, small_tiles):
 
 
 @pytest.mark.slow
-@both
+@each_mlp_optimizer
 def test_gradients_through_stacked_tiles_match_the_plain_form(cls, small_tiles):
     compare_with_plain(cls, [(13, 4), (13, 4)], gradients=True)
 
 
-@both
+@each_mlp_optimizer
 def test_gradients_without_tiles_match_the_plain_form(cls):
     compare_with_plain(cls, [(3, 4)], gradients=True)
 
 
 @pytest.mark.slow
-@both
+@each_mlp_optimizer
 @pytest.mark.parametrize("tile", [1, 12, 1000])
 @pytest.mark.parametrize("scale", [1e-5, 1.0, 1e3])
 def test_every_shape_and_scale_matches_the_plain_form(cls, tile, scale, monkeypatch):
@@ -91,11 +91,11 @@ def test_every_shape_and_scale_matches_the_plain_form(cls, tile, scale, monkeypa
     compare_with_plain(cls, shapes, gradients=False, scale=scale)
 
 
-def test_tiny_gradients_meet_each_epsilon():
+def test_gradients_as_small_as_the_epsilons_match_the_plain_form():
     compare_with_plain(lopt.AdafactorMLPOptimizer, [(5,), (3, 4)], gradients=False, scale=3e-4)
 
 
-@both
+@each_mlp_optimizer
 def test_a_large_tensor_never_holds_all_its_features(cls):
     optimizer = cls(key=jr.key(0))
     tensor = jax.ShapeDtypeStruct((1024, 1024), jnp.float32)

@@ -40,7 +40,7 @@ def run(optimizer, grads=None, num_steps=STEPS, params=None):
     return replay(optimizer, params, grads or recorded(), num_steps=array(num_steps, np.int32))
 
 
-def plainly(rule, num_steps, params=None):
+def run_in_numpy(rule, num_steps, params=None):
     pairs = zip(params or draw(SHAPES, 0, scale=0.2), recorded(), strict=True)
     return [np.stack([*rule(np.float64(p), np.float64(g), num_steps)]) for p, g in pairs]
 
@@ -48,7 +48,7 @@ def plainly(rule, num_steps, params=None):
 @pytest.mark.parametrize("scale", [0.2, 0], ids=["drawn", "zero-initialised"])
 def test_zero_weights_are_the_starting_rule(scale):
     params = draw(SHAPES, 0, scale=scale)
-    expected = plainly(plain_muon.starting_rule, STEPS, params)
+    expected = run_in_numpy(plain_muon.starting_rule, STEPS, params)
     assert_close(run(lopt.MuonController(), params=params), expected, 2e-4)
 
 
@@ -56,7 +56,9 @@ def test_zero_weights_are_the_starting_rule(scale):
 @pytest.mark.parametrize("make", [lopt.pretrained, lambda: jostle(lopt.pretrained(), 0.2)])
 def test_other_weights_give_the_learned_rule(make, num_steps):
     weights = np.float64(make().weights)
-    expected = plainly(lambda *arguments: plain_muon.learned_rule(weights, *arguments), num_steps)
+    expected = run_in_numpy(
+        lambda *arguments: plain_muon.learned_rule(weights, *arguments), num_steps
+    )
     assert_close(run(make(), num_steps=num_steps), expected, 1e-3)
 
 
@@ -77,7 +79,7 @@ def test_past_the_end_the_steps_stay_small_and_go_downhill():
         assert np.sum(updates[8:] * grads[8:]) < 0
 
 
-def test_the_step_scale_and_the_weight_decay():
+def test_step_scale_multiplies_the_update_and_weight_decay_is_decoupled():
     params, changed = draw(SHAPES, 0, scale=0.2), lopt.pretrained(step_scale=3, weight_decay=0.5)
     for param, plain, ours in zip(params, run(lopt.pretrained()), run(changed), strict=True):
         param, plain = np.asarray(param), np.asarray(plain)[0]
@@ -106,7 +108,7 @@ def test_equinoxs_layouts_and_flaxs_get_the_same_updates():
 
 
 @pytest.mark.parametrize(
-    ("shape", "view"),
+    ("shape", "matrices"),
     [
         ((), (1, 1, 1)),
         ((16, 1, 1), (1, 16, 1)),  # the bias of Equinox's convolution
@@ -130,8 +132,8 @@ def test_equinoxs_layouts_and_flaxs_get_the_same_updates():
         ((12, 3, 3, 8, 16), (12, 72, 16)),
     ],
 )
-def test_which_matrices_a_shape_is_read_as(shape, view):
-    assert as_matrices(shape) == view
+def test_common_shapes_are_read_as_the_expected_matrices(shape, matrices):
+    assert as_matrices(shape) == matrices
 
 
 @given(st.lists(st.integers(1, 40), min_size=1, max_size=5).map(tuple))

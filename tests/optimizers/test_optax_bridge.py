@@ -59,23 +59,23 @@ def nested(transformation):
 
 
 @every_optimizer
-def test_fits_in_chain_multi_transform_and_multi_steps(cls, standard_promotion):
+def test_to_optax_fits_in_chain_multi_transform_and_multi_steps(cls, standard_promotion):
     transformation = nested(lopt.to_optax(default(cls), num_steps=3))
     updates = jax.eval_shape(lambda: optax_loop(transformation))
     assert signature(updates) == signature(GRADS)
 
 
 @each_when_slow
-def test_gives_the_same_updates_inside_them(cls, standard_promotion):
+def test_to_optax_gives_the_same_updates_inside_optaxs_wrappers(cls, standard_promotion):
     optimizer = jostle(default(cls))
     ours, sgd = run(nested(lopt.to_optax(optimizer, num_steps=3)))
-    seen = [np.clip(np.reshape(np.asarray(g), (3, 2, 2, 3)).mean(1), -0.5, 0.5) for g in GRADS]
-    [expected] = replay(optimizer, PARAMS[:1], [array(seen[0])], array(LOSSES)[1::2], 3)
-    assert_close([ours[1::2], sgd[1::2]], [expected, -0.5 * seen[1]])
+    clipped = [np.clip(np.reshape(np.asarray(g), (3, 2, 2, 3)).mean(1), -0.5, 0.5) for g in GRADS]
+    [expected] = replay(optimizer, PARAMS[:1], [array(clipped[0])], array(LOSSES)[1::2], 3)
+    assert_close([ours[1::2], sgd[1::2]], [expected, -0.5 * clipped[1]])
     assert not ours[::2].any()
 
 
-class Linen(nn.Module):
+class LinenMLP(nn.Module):
     @nn.compact
     def __call__(self, x):
         return nn.Dense(3)(nn.tanh(nn.Dense(3)(x)))
@@ -85,18 +85,20 @@ X = draw([(32, 3)], 0)[0]
 Y = array(np.roll(np.asarray(X), 1, axis=1) / 2)
 
 
-def test_trains_a_flax_linen_model(standard_promotion):
+def test_to_optax_trains_a_flax_linen_model(standard_promotion):
     transformation = lopt.to_optax(lopt.AdamController(rate=0.03, key=jr.key(0)))
 
     def step(carry, _):
         params, state = carry
-        loss, grads = jax.value_and_grad(lambda p: jnp.mean((Linen().apply(p, X) - Y) ** 2))(params)
+        loss, grads = jax.value_and_grad(lambda p: jnp.mean((LinenMLP().apply(p, X) - Y) ** 2))(
+            params
+        )
         updates, state = transformation.update(grads, state, params, value=loss)
         return (optax.apply_updates(params, updates), state), loss
 
     @jax.jit
     def train(key):
-        params = Linen().init(key, X)
+        params = LinenMLP().init(key, X)
         return jax.lax.scan(step, (params, transformation.init(params)), length=100)[1]
 
     losses = np.asarray(train(jr.key(0)))
@@ -122,7 +124,7 @@ def test_flax_nnx_applies_our_updates(cls, standard_promotion):
     assert_close(moved, np.asarray(expected).sum(0), 1e-3)
 
 
-def test_from_optax_is_the_transformation(standard_promotion):
+def test_from_optax_gives_the_updates_of_its_transformation(standard_promotion):
     transformation = optax.adamw(0.1, weight_decay=0.2)
     assert_close(replay(lopt.FromOptax(transformation), PARAMS, GRADS, LOSSES), run(transformation))
 
@@ -155,7 +157,7 @@ def test_from_optax_feeds_a_line_search():
     np.testing.assert_allclose(solve(array([0, 0])), [2, 2], atol=1e-4)
 
 
-class Witness(lopt.AbstractOptimizer):
+class KeywordRecorder(lopt.AbstractOptimizer):
     """Its state is the keywords that it was last given."""
 
     def init(self, params, **extra):
@@ -166,14 +168,14 @@ class Witness(lopt.AbstractOptimizer):
 
 
 def test_to_optax_passes_on_keywords_under_our_names():
-    transformation = lopt.to_optax(Witness(), 7, predict=abs, batch="first")
+    transformation = lopt.to_optax(KeywordRecorder(), 7, predict=abs, batch="first")
     assert transformation.init(PARAMS) == {"num_steps": 7, "predict": abs, "batch": "first"}
-    _, seen = transformation.update(PARAMS, None, PARAMS, value=2.0, value_fn=sum, batch="next")
-    assert seen == {"loss": 2.0, "loss_fn": sum, "predict": abs, "batch": "next"}
+    _, received = transformation.update(PARAMS, None, PARAMS, value=2.0, value_fn=sum, batch="next")
+    assert received == {"loss": 2.0, "loss_fn": sum, "predict": abs, "batch": "next"}
 
 
 def test_a_round_trip_loses_no_keyword():
-    optimizer = lopt.FromOptax(lopt.to_optax(Witness()))
+    optimizer = lopt.FromOptax(lopt.to_optax(KeywordRecorder()))
     assert optimizer.init(PARAMS, num_steps=7, key="k") == {"num_steps": 7, "key": "k"}
     given = {"loss": 2.0, "loss_fn": sum, "batch": "next"}
     assert optimizer.update(PARAMS, None, PARAMS, **given)[1].items() >= given.items()

@@ -25,24 +25,24 @@ assert lopt.pretrained().weights.any()
 """
 
 
-def test_it_loads_offline_and_silently(tmp_path):
+def test_the_weights_load_offline_and_silently(tmp_path):
     done = subprocess.run([sys.executable, "-c", OFFLINE], cwd=tmp_path, capture_output=True)
     assert (done.returncode, done.stdout, done.stderr) == (0, b"", b"")
 
 
-def test_it_is_small_and_says_what_made_it():
+def test_the_shipped_file_is_small_and_says_what_made_it():
     file = shipped_optimizers()["default"]
     assert sum(x.stat().st_size for x in file.parent.iterdir()) < 1e6
     notes = json.loads(file.with_suffix(".json").read_text())["notes"]
     assert notes.pop("compute") and notes == provenance()
 
 
-def test_an_unknown_name():
+def test_an_unknown_name_is_refused_with_a_suggestion():
     with pytest.raises(ValueError, match=r"`name` cannot be 'defualt'\. Did you mean 'default'"):
         lopt.pretrained("defualt")
 
 
-class Block(nn.Module):
+class DecoderBlock(nn.Module):
     @nn.compact
     def __call__(self, x, _):
         x += nn.Conv(16, (3,), padding="CAUSAL")(nn.LayerNorm()(x))
@@ -50,19 +50,21 @@ class Block(nn.Module):
         return x + nn.MultiHeadDotProductAttention(2)(nn.LayerNorm()(x), mask=mask), None
 
 
-class Decoder(nn.Module):
+class TinyDecoder(nn.Module):
     """An embedding, stacked convolutions and attention, and a head that starts at zero."""
 
     @nn.compact
     def __call__(self, tokens):
-        blocks = nn.scan(Block, variable_axes={"params": 0}, split_rngs={"params": True}, length=2)
+        blocks = nn.scan(
+            DecoderBlock, variable_axes={"params": 0}, split_rngs={"params": True}, length=2
+        )
         x, _ = blocks()(nn.Embed(8, 16)(tokens), None)
         return nn.Dense(8, kernel_init=nn.initializers.zeros)(x)
 
 
 @pytest.mark.slow
-def test_it_trains_a_flax_model(standard_promotion):
-    model, optimizer = Decoder(), lopt.to_optax(lopt.pretrained(), num_steps=150)
+def test_the_pretrained_optimizer_trains_a_flax_model(standard_promotion):
+    model, optimizer = TinyDecoder(), lopt.to_optax(lopt.pretrained(), num_steps=150)
 
     def loss(params, key):
         tokens = jr.randint(key, (16, 10), 0, 8)
@@ -80,7 +82,7 @@ def test_it_trains_a_flax_model(standard_promotion):
 
 
 @pytest.mark.slow
-def test_it_beats_its_starting_rule_and_tuned_adam(standard_promotion):
+def test_the_pretrained_optimizer_beats_its_starting_rule_and_tuned_adam(standard_promotion):
     task = lopt.tasks.RegressionMLP(lopt.datasets.load("diabetes"), (24, 24), 64)
     runs = {"num_steps": 400, "num_seeds": 4, "key": jr.key(0)}
 

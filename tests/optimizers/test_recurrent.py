@@ -90,7 +90,7 @@ def test_the_order_of_the_tensors_does_not_matter(cls):
 
 
 @pytest.mark.parametrize("cls", [lopt.AdamController, lopt.HierarchicalOptimizer])
-def test_only_the_hierarchy_lets_one_tensor_see_another(cls):
+def test_only_the_hierarchical_optimizer_lets_one_tensor_see_another(cls):
     optimizer = jostle(default(cls), 0.3)
     before = run(optimizer)
     after = run(optimizer, [PARAMS[0], array(100 * np.asarray(PARAMS[1])), PARAMS[2]])
@@ -109,6 +109,6 @@ def test_a_loss_is_remembered_unless_it_is_not_finite(cls):
     assert np.isfinite(run(optimizer, losses=array([np.nan, 4, np.inf, 2, 0.5]))[0]).all()
 
 
-def test_the_hierarchy_plans_for_the_length_of_the_run():
+def test_the_hierarchical_optimizer_plans_for_the_length_of_the_run():
     optimizer = jostle(default(lopt.HierarchicalOptimizer), 0.3)
     assert differs(run(optimizer)[0], run(optimizer, num_steps=500)[0])

@@ -53,13 +53,13 @@ SUITE = {
 }
 
 
-def compiled(function, *arguments):
+def run_compiled(function, *arguments):
     """`function(*arguments)` as one program, with NumPy arrays for results."""
     return jax.device_get(eqx.filter_jit(lambda *xs: function(*xs))(*arguments))
 
 
 def drawn(family):
-    """A task, a model and a training batch. Call this inside `compiled`."""
+    """A task, a model and a training batch. Call this inside `run_compiled`."""
     task_key, model_key, batch_key = jr.split(KEY, 3)
     task = family.sample(task_key)
     return task, task.init(model_key), task.batch(batch_key, "train")

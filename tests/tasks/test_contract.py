@@ -55,7 +55,7 @@ def observe(family):
 
 
 @pytest.fixture(scope="module")
-def seen(name):
+def observed(name):
     return jax.device_get(eqx.filter_jit(observe)(SUITE[name]()))
 
 
@@ -64,34 +64,34 @@ def test_the_suite_has_every_task():
 
 
 @pytest.mark.slow
-def test_adam_learns_it_and_the_held_out_loss_follows(name, seen):
+def test_adam_learns_the_task_and_the_held_out_loss_follows(name, observed):
     # Grey pixels leave an autoencoder most of its first loss, whatever it learns.
-    ceiling = seen["losses"][0] * (0.8 if name == "Autoencoder" else 0.5)
-    assert seen["losses"][-20:].mean() < ceiling and seen["held out"] < 1.2 * ceiling
+    ceiling = observed["losses"][0] * (0.8 if name == "Autoencoder" else 0.5)
+    assert observed["losses"][-20:].mean() < ceiling and observed["held out"] < 1.2 * ceiling
 
 
-def test_every_array_of_parameters_has_a_gradient(seen):
-    for gradient in np.split(seen["gradient"], seen["ends"][:-1]):
+def test_every_array_of_parameters_has_a_gradient(observed):
+    for gradient in np.split(observed["gradient"], observed["ends"][:-1]):
         assert 1e-5 < np.abs(gradient).max() < np.inf
 
 
-def test_loss_forward_and_predict_agree(name, seen):
-    assert seen["loss"].shape == () and seen["loss"].dtype == np.float32
-    np.testing.assert_allclose(seen["forward"], seen["loss"], rtol=1e-5)
-    assert (seen["predict"] is None) == name.startswith(NO_LIKELIHOOD)
-    if seen["predict"] is not None:
+def test_loss_forward_and_predict_agree(name, observed):
+    assert observed["loss"].shape == () and observed["loss"].dtype == np.float32
+    np.testing.assert_allclose(observed["forward"], observed["loss"], rtol=1e-5)
+    assert (observed["predict"] is None) == name.startswith(NO_LIKELIHOOD)
+    if observed["predict"] is not None:
         # The normal density's constant is log(π) / 2 for each of the two targets.
         constant = np.log(np.pi) if name == "RegressionMLP" else 0
-        np.testing.assert_allclose(seen["predict"], seen["loss"] + constant, rtol=1e-5)
+        np.testing.assert_allclose(observed["predict"], observed["loss"] + constant, rtol=1e-5)
 
 
-def test_normalise_keeps_the_order_of_losses_and_shows_divergence(seen):
-    small, larger, huge, *diverged = seen["normalised"]
+def test_normalise_keeps_the_order_of_losses_and_shows_divergence(observed):
+    small, larger, huge, *diverged = observed["normalised"]
     assert small < larger < huge < np.inf and not np.isfinite(diverged).any()
 
 
 @pytest.mark.parametrize("name", ["CharGRU", "SampledActivation", "Rescaled"])
-def test_pes_can_start_it_without_copying_its_data(name):
+def test_pes_can_start_a_task_without_copying_its_data(name):
     family, optimizer = SUITE[name](), lopt.LearnableSGD(0.1)
     unroll = lopt.InnerTraining(family, lopt.ConstantSchedule(4))
     estimator = lopt.PES(unroll, num_tasks=4, window=2)
@@ -101,11 +101,11 @@ def test_pes_can_start_it_without_copying_its_data(name):
     assert shapes and not any(rows.intersection(shape) for shape in shapes)
 
 
-def test_making_it_again_would_not_recompile(name):
+def test_making_a_task_again_would_not_recompile(name):
     assert jax.tree.structure(SUITE[name]()) == jax.tree.structure(SUITE[name]())
 
 
-def test_it_follows_jax_into_double_precision(name):
+def test_a_task_follows_jax_into_double_precision(name):
     family = SUITE[name]()
     with jax.enable_x64(True):
         loss, _, _ = eqx.filter_eval_shape(lambda family: forward(*drawn(family)), family)

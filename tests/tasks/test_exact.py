@@ -11,7 +11,7 @@ from scipy import optimize, signal, special
 from lopt import tasks
 from lopt.datasets import from_arrays
 from lopt.tasks.supervised import accuracy
-from tests.tasks.suite import KEY, compiled, data, drawn, forward, mlp
+from tests.tasks.suite import KEY, data, drawn, forward, mlp, run_compiled
 
 
 def run(task):
@@ -28,7 +28,7 @@ def run(task):
         return batch, loss, metrics
 
     model = jax.tree.map(fill, eqx.filter_eval_shape(task.init, KEY))
-    return model, *compiled(run, task, model)
+    return model, *run_compiled(run, task, model)
 
 
 def dense(layer, x):
@@ -51,7 +51,7 @@ def test_a_plain_quadratic_is_the_squared_distance_to_a_normal_target():
         task, model, batch = drawn(family)
         return task.target, model, task.loss(model, batch, KEY)
 
-    target, model, loss = compiled(run, tasks.Quadratics(2000))
+    target, model, loss = run_compiled(run, tasks.Quadratics(2000))
     assert_allclose(loss, np.sum((model - target) ** 2), rtol=1e-5)
     assert_allclose(np.cov(target, model), np.eye(2), atol=0.1)
 
@@ -64,7 +64,7 @@ def test_quadratics_have_the_condition_and_the_noise_that_were_drawn():
         assert task.batch(key, "test") is None
         return hessian, batch, task.loss(task.target + batch, batch, key)
 
-    hessians, noise, minima = compiled(jax.vmap(measure), jr.split(KEY, 1000))
+    hessians, noise, minima = run_compiled(jax.vmap(measure), jr.split(KEY, 1000))
     low, middle, high = np.linalg.eigvalsh(hessians / 2).T
     assert_allclose(high, 1, rtol=1e-4)
     assert_allclose(middle, np.sqrt(low), rtol=1e-3)
@@ -79,13 +79,13 @@ def test_rosenbrock_is_scipys():
     assert_allclose(loss, optimize.rosen(model), rtol=1e-5)
 
 
-def test_logistic_regression():
+def test_logistic_regression_is_the_sigmoid_of_one_score():
     model, (x, y), loss, metrics = run(tasks.LogisticRegression(data("two-moons")))
     p = special.expit(dense(model, x))
     check_classifier(np.log(np.hstack([1 - p, p])), y, loss, metrics)
 
 
-def test_softmax_regression():
+def test_softmax_regression_is_one_dense_layer():
     model, (x, y), loss, metrics = run(tasks.SoftmaxRegression(data("wine")))
     check_classifier(dense(model, x), y, loss, metrics)
 
@@ -97,13 +97,13 @@ def test_the_image_mlp_has_relu_layers_and_clips_at_one_and_a_half_log_classes()
     first, second, last = model.layers
     logits = dense(last, dense(second, dense(first, x.reshape(20, 16)).clip(0)).clip(0))
     check_classifier(logits, y, loss, metrics)
-    clipped = compiled(jax.vmap(mlp().normalise), np.array([3.4, 3.5], np.float32))
+    clipped = run_compiled(jax.vmap(mlp().normalise), np.array([3.4, 3.5], np.float32))
     assert_allclose(clipped, [3.4, 1.5 * np.log(10)], rtol=1e-6)
 
 
 def test_ties_and_nans_are_never_accurate():
     logits = np.array([[1, 0], [0, 0], [np.nan, 0], [1, np.nan]], np.float32)
-    assert compiled(accuracy, logits, np.zeros(4, np.int32)) == 0.25
+    assert run_compiled(accuracy, logits, np.zeros(4, np.int32)) == 0.25
 
 
 def convolve(layer, images):
@@ -114,7 +114,7 @@ def convolve(layer, images):
 
 
 @pytest.mark.parametrize("shape", [(2, 5, 7), (5, 7)])
-def test_the_conv_net(shape):
+def test_the_conv_net_matches_scipys_strided_correlation(shape):
     images = from_arrays(np.random.default_rng(0).normal(size=(30, *shape)), np.arange(30) % 3)
     model, (x, y), loss, metrics = run(tasks.ConvNet(images, (3, 4), 8))
     x = x.reshape(8, -1, 5, 7)
@@ -134,9 +134,9 @@ def test_batch_norm_trains_on_the_batchs_statistics_and_scores_on_those_it_has_s
         return model, results, untrained, jax.tree.leaves(state), jax.tree.leaves(after)
 
     task = tasks.ConvNet(data("digits"), (3,), 16, batch_norm=True)
-    model, results, untrained, state, after = compiled(run, task)
-    seen = convolve(model.convolutions[0], results[0][0][0])
-    mean, variance = (f(seen, (0, 2, 3), keepdims=True) for f in (np.mean, np.var))
+    model, results, untrained, state, after = run_compiled(run, task)
+    training_maps = convolve(model.convolutions[0], results[0][0][0])
+    mean, variance = (f(training_maps, (0, 2, 3), keepdims=True) for f in (np.mean, np.var))
     for (x, y), loss, metrics in results:
         x = (convolve(model.convolutions[0], x) - mean) / np.sqrt(variance + 1e-5)
         check_classifier(dense(model.head, x.clip(0).reshape(16, -1)), y, loss, metrics)
@@ -182,7 +182,7 @@ def test_the_transformer_attends_only_to_the_past():
     check_classifier(dense(model.head, layer_norm(model.norm, x)), y, loss, metrics)
 
 
-def test_the_gru():
+def test_the_gru_matches_its_gate_equations():
     task = tasks.CharGRU(data("text"), width=4, depth=2, length=5, batch_size=3)
     model, (tokens, y), loss, metrics = run(task)
     x = model.embedding.weight[tokens]
@@ -205,5 +205,5 @@ def test_language_models_read_english_by_default(make):
 @pytest.mark.parametrize("make", [tasks.SoftmaxRegression, tasks.Autoencoder])
 def test_a_batch_comes_from_the_split_that_was_asked_for(make):
     rows = from_arrays(np.arange(10) / 10, np.arange(10) % 2)
-    batches = compiled(lambda t: [t.batch(KEY, s)[0] for s in ("valid", "test")], make(rows))
+    batches = run_compiled(lambda t: [t.batch(KEY, s)[0] for s in ("valid", "test")], make(rows))
     assert_allclose(np.ravel([np.unique(batch) for batch in batches]), np.asarray(rows.x)[8:])

@@ -1,3 +1,5 @@
+"""The defaults that a user's task gets, and the families that vary any task."""
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -9,10 +11,10 @@ from numpy.testing import assert_allclose
 
 import lopt
 from lopt import tasks
-from tests.tasks.suite import KEY, compiled, drawn, forward, mlp
+from tests.tasks.suite import KEY, drawn, forward, mlp, run_compiled
 
 
-class Own(lopt.AbstractTask):
+class MinimalTask(lopt.AbstractTask):
     """A user's task, with a model that holds a function, and only the two methods it must have."""
 
     def init(self, key):
@@ -27,7 +29,7 @@ def leaves(tree):
 
 
 def test_the_optional_hooks_cost_a_task_nothing():
-    task, loss = Own(), np.float32(7)
+    task, loss = MinimalTask(), np.float32(7)
     assert task.sample(KEY) is task and task.batch(KEY, "train") is None
     assert task.normalise(jax.device_put(loss)) == loss and not task.has_predict()
 
@@ -35,12 +37,12 @@ def test_the_optional_hooks_cost_a_task_nothing():
         model = task.init(KEY)
         return forward(task, model, None), (task.loss(model, None, KEY), None, {})
 
-    np.testing.assert_equal(*compiled(both, task))
-    with pytest.raises(NotImplementedError, match="Own does not define `predict`"):
+    np.testing.assert_equal(*run_compiled(both, task))
+    with pytest.raises(NotImplementedError, match="MinimalTask does not define `predict`"):
         task.predict(None, None, KEY)
 
 
-@pytest.mark.parametrize(("make", "per_tensor"), [(Own, False), (mlp, True)])
+@pytest.mark.parametrize(("make", "per_tensor"), [(MinimalTask, False), (mlp, True)])
 def test_rescaling_keeps_the_loss_and_multiplies_the_gradient(make, per_tensor):
     def measure(family):
         task = family.sample(KEY)
@@ -50,7 +52,7 @@ def test_rescaling_keeps_the_loss_and_multiplies_the_gradient(make, per_tensor):
         return [loss, predicted], leaves(model), leaves(grads)
 
     families = make(), tasks.Rescaled(make(), per_tensor=per_tensor)
-    plain, rescaled = compiled(lambda families: [measure(f) for f in families], families)
+    plain, rescaled = run_compiled(lambda families: [measure(f) for f in families], families)
     assert_allclose(rescaled[0], plain[0], rtol=1e-5)
     factors = [np.mean(a / b) for a, b in zip(plain[1], rescaled[1], strict=True)]
     assert len(set(np.log(factors).round(2))) == (4 if per_tensor else 1)
@@ -77,7 +79,7 @@ def test_factors_are_log_uniform(family, ends):
     def ratio(key):
         return family.sample(key).init(KEY) / family.tasks.init(KEY)
 
-    ratios = np.log10(compiled(jax.vmap(ratio), jr.split(KEY, 4000)))
+    ratios = np.log10(run_compiled(jax.vmap(ratio), jr.split(KEY, 4000)))
     assert_allclose(ratios[:, 0], ratios[:, 1], atol=1e-5)
     assert_allclose(np.quantile(ratios, np.linspace(0, 1, 5)), np.linspace(*ends, 5), atol=0.15)
 
@@ -91,20 +93,20 @@ def test_each_sampled_activation_is_that_of_the_plain_task():
         sampled = jax.vmap(lambda key: family.sample(key).loss(model, batch, KEY))
         return sampled(jr.split(KEY, 600)), [plain.loss(m, batch, KEY) for m in swap]
 
-    sampled, exact = compiled(losses, tasks.SampledActivation(mlp(), names), mlp())
+    sampled, exact = run_compiled(losses, tasks.SampledActivation(mlp(), names), mlp())
     shares = [np.isclose(sampled, loss, rtol=1e-6).mean() for loss in exact]
     assert_allclose(shares, 1 / 3, atol=0.06)
     assert_allclose(sum(shares), 1)
 
 
 def test_families_nest_and_draw_independently():
-    family = tasks.Rescaled(tasks.SampledActivation(tasks.SampledInitScale(Own())))
+    family = tasks.Rescaled(tasks.SampledActivation(tasks.SampledInitScale(MinimalTask())))
 
     def draw(key):
         task = family.sample(key)
         loss = forward(task, task.init(key), None)[0]
         return jnp.log(task.scale), task.task.index, jnp.log(task.task.task.scale), loss
 
-    *settings, losses = compiled(jax.vmap(draw), jr.split(KEY, 2000))
+    *settings, losses = run_compiled(jax.vmap(draw), jr.split(KEY, 2000))
     assert_allclose(np.corrcoef(settings), np.eye(3), atol=0.08)
     assert np.isfinite(losses).all()

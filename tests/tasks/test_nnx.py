@@ -18,7 +18,7 @@ X = 3 + np.random.default_rng(0).normal(size=(16, 4)).astype(np.float32)
 STEPS = 5
 
 
-class Net(nnx.Module):
+class StatefulNet(nnx.Module):
     """BatchNorm, dropout, a layer that is used twice, and an array that is no parameter."""
 
     def __init__(self, rngs):
@@ -38,9 +38,9 @@ def loss_of(model):
     return jnp.mean((model(X) - X) ** 2)
 
 
-class Task(lopt.AbstractTask):
+class NNXTask(lopt.AbstractTask):
     def init(self, key):
-        return Net(nnx.Rngs(0))
+        return StatefulNet(nnx.Rngs(0))
 
     def loss(self, model, batch, key):
         return loss_of(model)
@@ -48,7 +48,7 @@ class Task(lopt.AbstractTask):
 
 def flax_loop(transformation):
     """The training losses, the final model, and its loss in `eval` mode."""
-    model = Net(nnx.Rngs(0))
+    model = StatefulNet(nnx.Rngs(0))
     optimizer = nnx.Optimizer(model, transformation, wrt=nnx.Param)
 
     @nnx.jit
@@ -80,7 +80,7 @@ def test_evaluate_follows_flax_step_for_step(with_adamw, wrap):
     losses, model, final = with_adamw
     optimizer = optax.adamw(0.05, weight_decay=1.0)
     curves = lopt.evaluate(
-        optimizer, wrap(Task()), num_steps=STEPS, num_seeds=1, key=jr.key(0), splits=["test"]
+        optimizer, wrap(NNXTask()), num_steps=STEPS, num_seeds=1, key=jr.key(0), splits=["test"]
     )
     assert_allclose(curves.loss[0], losses, rtol=1e-4)
     assert_allclose(curves.final["test"]["loss"][0], final, rtol=1e-4)
@@ -88,15 +88,15 @@ def test_evaluate_follows_flax_step_for_step(with_adamw, wrap):
         assert_allclose(get(curves.params)[...][0], get(model)[...], rtol=1e-3, atol=1e-5)
 
 
-def test_meta_training_follows_it_too():
-    unroll = lopt.InnerTraining(Task(), lopt.ConstantSchedule(STEPS))
+def test_meta_training_follows_flax_step_for_step():
+    unroll = lopt.InnerTraining(NNXTask(), lopt.ConstantSchedule(STEPS))
     estimator, meta = lopt.FullBackprop(unroll, num_tasks=1, trace=True), lopt.LearnableSGD(0.05)
     estimate, _ = estimator.estimate(meta, estimator.init(meta, jr.key(0)), 0, jr.key(0))
     assert_allclose(estimate.trace.losses[0, :, 0], flax_loop(optax.sgd(0.05))[0], rtol=1e-4)
 
 
 def test_an_equinox_model_is_scored_without_its_dropout():
-    class Dropped(lopt.AbstractTask):
+    class DropoutTask(lopt.AbstractTask):
         def init(self, key):
             return jnp.ones(()), eqx.nn.Dropout(0.5)
 
@@ -104,6 +104,6 @@ def test_an_equinox_model_is_scored_without_its_dropout():
             return jnp.sum(model[1](model[0] * jnp.ones(100), key=key) ** 2)
 
     curves = lopt.evaluate(
-        optax.sgd(0.0), Dropped(), num_steps=1, num_seeds=1, key=jr.key(0), splits="test"
+        optax.sgd(0.0), DropoutTask(), num_steps=1, num_seeds=1, key=jr.key(0), splits="test"
     )
     assert curves.loss[0, 0] > 120 and curves.final["test"]["loss"][0] == 100

@@ -49,14 +49,14 @@ def untyped():
         (tasks.CharTransformer, "text", {"heads": 3}, "`heads` must divide `width`"),
     ],
 )
-def test_settings_that_do_not_suit_the_data(untyped, make, name, options, message):
+def test_settings_that_do_not_suit_the_data_are_refused(untyped, make, name, options, message):
     examples = DATA[name]() if name in DATA else data(name)
     with pytest.raises(ValueError, match=message):
         make(examples, **options)
 
 
 @pytest.mark.parametrize("name", tasks.__all__)
-def test_a_name_in_place_of_the_first_argument(untyped, name):
+def test_a_string_in_place_of_the_first_argument_is_refused(untyped, name):
     with pytest.raises(ValueError, match=r"`(data|tasks|dim)` must be"):
         getattr(tasks, name)("digits")
 
@@ -74,6 +74,6 @@ def test_a_name_in_place_of_the_first_argument(untyped, name):
         (lambda: tasks.SampledActivation(tasks.Quadratics()), "a field `activation`"),
     ],
 )
-def test_other_settings(untyped, make, message):
+def test_bad_settings_of_synthetic_tasks_and_families_are_refused(untyped, make, message):
     with pytest.raises(ValueError, match=message):
         make()

@@ -1,4 +1,10 @@
-"""The parts that learned optimizers are built from."""
+"""The parts that learned optimizers are built from.
+
+A learned optimizer keeps moving averages of each tensor's gradient (`Momenta`, `FactoredMoments`),
+describes the run by numbers of order one (`time_features`, `LossFeatures` and others), and feeds
+both to a small network (`per_parameter`, `LSTM`). `init_tensors` and `update_tensors` apply such a
+rule, written for one tensor, to a whole model.
+"""
 
 from lopt.features.averages import FactoredMoments, Momenta
 from lopt.features.descriptors import (

@@ -1,4 +1,10 @@
-"""Moving averages of one tensor's gradient."""
+"""Moving averages of one tensor's gradient, at several decays at once.
+
+A learned optimizer does not commit to one decay. It keeps an average for each, along an extra first
+axis, and its network learns how to weigh them. `Momenta` keeps averages of the tensor's full size.
+`FactoredMoments` keeps only averages over rows and over columns, which are far smaller. Both hold
+the decays alone: the averages are state, which the caller passes in and gets back.
+"""
 
 from collections.abc import Sequence
 from typing import final
@@ -8,16 +14,22 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-_Factored = tuple[Float[Array, " decays *rows"], Float[Array, " decays *columns"]]
+_MomentPair = tuple[Float[Array, " decays *rows"], Float[Array, " decays *columns"]]
 
 
 @final
 class Momenta(eqx.Module):
     """Moving averages at several decays: m <- d m + (1 - d) x, from zero and not debiased.
 
+    ```python
+    momenta = lopt.features.Momenta((0.9, 0.99))
+    grad = jnp.ones((3, 4))
+    averages = momenta.update(momenta.init(grad), grad)  # of shape (2, 3, 4)
+    ```
+
     **Arguments:**
 
-    - `decays`: Each at least 0 and below 1.
+    - `decays`: The decay d of each average, at least 0 and below 1.
     - `learned`: Whether the decays are meta-learned. Each is then 1 - (1 - initial) exp(10 x),
         clipped to [0, 1], for a meta-parameter x that starts at 0.
     """
@@ -30,13 +42,32 @@ class Momenta(eqx.Module):
         self.offsets = jnp.zeros(len(self.decays), jnp.float32) if learned else None
 
     def init(self, param: Float[Array, "*shape"]) -> Float[Array, " decays *shape"]:
-        """Zeros, one for each decay and parameter."""
+        """Makes the averages that precede the first value.
+
+        **Arguments:**
+
+        - `param`: The tensor. Only its shape is read.
+
+        **Returns:**
+
+        Float32 zeros of the tensor's shape, with an extra first axis for the decays.
+        """
         return jnp.zeros((len(self.decays), *param.shape), jnp.float32)
 
     def update(
         self, averages: Float[Array, " decays *shape"], value: Float[Array, "*shape"]
     ) -> Float[Array, " decays *shape"]:
-        """Takes `value` into the averages."""
+        """Takes one more value into the averages.
+
+        **Arguments:**
+
+        - `averages`: What `init` or the last `update` returned.
+        - `value`: What is averaged, such as the gradient or its square.
+
+        **Returns:**
+
+        The next averages.
+        """
         decays = self._current_decays().reshape((-1,) + (1,) * value.ndim)
         return decays * averages + (1 - decays) * value[None]
 
@@ -59,7 +90,8 @@ class FactoredMoments(eqx.Module):
 
     **Arguments:**
 
-    - `decays`, `learned`: As for `Momenta`.
+    - `decays`: The decay of each pair of averages, at least 0 and below 1.
+    - `learned`: Whether the decays are meta-learned, in the way that `Momenta` describes.
     """
 
     averages: Momenta
@@ -67,28 +99,58 @@ class FactoredMoments(eqx.Module):
     def __init__(self, decays: Sequence[float], *, learned: bool = False):
         self.averages = Momenta(decays, learned=learned)
 
-    def init(self, param: Float[Array, "*shape"]) -> _Factored:
-        """The pair of averages, at zero."""
-        rows, columns = _factor(param)
+    def init(self, param: Float[Array, "*shape"]) -> _MomentPair:
+        """Makes the pair of averages that precedes the first gradient.
+
+        **Arguments:**
+
+        - `param`: The tensor. Only its shape is used.
+
+        **Returns:**
+
+        Two arrays of zeros, each with an extra first axis for the decays.
+        """
+        rows, columns = _row_and_column_means(param)
         return self.averages.init(rows), self.averages.init(columns)
 
-    def update(self, moments: _Factored, grad: Float[Array, "*shape"]) -> _Factored:
-        """Takes `grad` into the pair of averages."""
-        rows, columns = _factor(jnp.square(grad) + 1e-30)
+    def update(self, moments: _MomentPair, grad: Float[Array, "*shape"]) -> _MomentPair:
+        """Takes the square of one more gradient into the pair of averages.
+
+        **Arguments:**
+
+        - `moments`: What `init` or the last `update` returned.
+        - `grad`: The gradient itself, not its square.
+
+        **Returns:**
+
+        The next pair of averages.
+        """
+        rows, columns = _row_and_column_means(jnp.square(grad) + 1e-30)
         return self.averages.update(moments[0], rows), self.averages.update(moments[1], columns)
 
-    def preconditioner(self, moments: _Factored) -> tuple[Float[Array, "..."], Float[Array, "..."]]:
+    def preconditioner(
+        self, moments: _MomentPair
+    ) -> tuple[Float[Array, "..."], Float[Array, "..."]]:
         """Two factors whose product estimates (second moment)^(-1/2), for each decay.
 
         They are left apart because the product is as large as the tensor: multiply them inside the
         `features` of `per_parameter`, a tile at a time.
+
+        **Arguments:**
+
+        - `moments`: What `update` returned.
+
+        **Returns:**
+
+        The factors for the rows and for the columns, which broadcast against each other. For a
+        vector or a scalar, the second is 1.
         """
         rows, columns = moments
         shape = jnp.broadcast_shapes(rows.shape, columns.shape)[1:]
         if len(shape) < 2:
-            return _rsqrt(rows + 1e-9), jnp.ones((1,) * rows.ndim, rows.dtype)
+            return _safe_rsqrt(rows + 1e-9), jnp.ones((1,) * rows.ndim, rows.dtype)
         mean = jnp.mean(rows, axis=1 + _longest_axes(shape)[1], keepdims=True)
-        return _rsqrt(rows / (mean + 1e-9)), _rsqrt(columns)
+        return _safe_rsqrt(rows / (mean + 1e-9)), _safe_rsqrt(columns)
 
 
 def checked_decays(decays: Sequence[float]) -> tuple[float, ...]:
@@ -100,7 +162,8 @@ def checked_decays(decays: Sequence[float]) -> tuple[float, ...]:
     return tuple(float(decay) for decay in decays)
 
 
-def _factor(tensor: Array) -> tuple[Array, Array]:
+def _row_and_column_means(tensor: Array) -> tuple[Array, Array]:
+    """The means over the two longest axes, or the tensor itself twice if it has no two axes."""
     if tensor.ndim < 2:
         return tensor, tensor
     longest, second = _longest_axes(tensor.shape)
@@ -108,9 +171,10 @@ def _factor(tensor: Array) -> tuple[Array, Array]:
 
 
 def _longest_axes(shape: tuple[int, ...]) -> tuple[int, int]:
+    """The longest axis and the second longest. Of two equal axes, the later counts as longer."""
     *_, second, longest = sorted(range(len(shape)), key=shape.__getitem__)
     return longest, second
 
 
-def _rsqrt(x: Array) -> Array:
+def _safe_rsqrt(x: Array) -> Array:
     return lax.rsqrt(jnp.maximum(x, 1e-9))

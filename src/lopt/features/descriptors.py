@@ -1,8 +1,9 @@
-"""Features of the loss curve.
+"""Short vectors that tell a learned optimizer about the run and about a whole tensor.
 
-Features of how far training has come.
-
-Features of a whole tensor.
+Steps, losses and gradients range over many orders of magnitude, and a small network can only use
+inputs of order one. So each function here takes logarithms or ratios, or squashes with tanh.
+`time_features` and `progress_features` say how far training has come, `tensor_statistics` sums up
+one tensor, and `LossFeatures` describes the loss curve so far.
 """
 
 import math
@@ -10,24 +11,45 @@ from collections.abc import Sequence
 from typing import final
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Int
 
+from lopt._internal.trees import select
 from lopt.features.averages import checked_decays
 
 _TIME_SCALES = (1, 3, 10, 30, 100, 300, 1e3, 3e3, 1e4, 3e4, 1e5)
 _MILESTONES = (0.03, 0.1, 0.2, 0.4, 0.6, 0.8, 0.9, 1.0)
+# Keeps a ratio finite when the losses, or their spread, are zero.
+_TINY = 1e-12
 
 
 def time_features(step: Int[Array, ""]) -> Float[Array, "11"]:
-    """The step on many scales: tanh(step / s - 1) for eleven s, from 1 to 100,000 steps."""
+    """Describes the step on many time scales, for an optimizer that does not know the run's length.
+
+    **Arguments:**
+
+    - `step`: The number of updates made so far.
+
+    **Returns:**
+
+    tanh(step / s - 1) for eleven scales s, from 1 to 100,000 steps.
+    """
     return jnp.tanh(step.astype(jnp.float32) / jnp.asarray(_TIME_SCALES, jnp.float32) - 1)
 
 
 def progress_features(step: Int[Array, ""], num_steps: int | Int[Array, ""]) -> Float[Array, "8"]:
-    """The run's progress: tanh(10 (step / num_steps - f)) for eight f, from 0.03 to 1."""
+    """Describes what fraction of the run has passed, so that an optimizer can learn a schedule.
+
+    **Arguments:**
+
+    - `step`: The number of updates made so far.
+    - `num_steps`: The length of the run.
+
+    **Returns:**
+
+    tanh(10 (step / num_steps - f)) for eight fractions f, from 0.03 to 1.
+    """
     fraction = step.astype(jnp.float32) / jnp.asarray(num_steps, jnp.float32)
     return jnp.tanh(10 * (fraction - jnp.asarray(_MILESTONES, jnp.float32)))
 
@@ -48,14 +70,11 @@ def tensor_statistics(
     between `grad` and each of `others`; a tenth of the log of the tensor's size; and 1 if its rank
     is at least two, or else 0.
     """
-    mean_squares = jnp.stack([jnp.mean(jnp.square(x)) for x in (grad, *others)]) + 1e-16
-    products = jnp.asarray([jnp.mean(grad * x) for x in others], grad.dtype)
+    mean_squares = jnp.stack([jnp.mean(jnp.square(tensor)) for tensor in (grad, *others)]) + 1e-16
+    products = jnp.asarray([jnp.mean(grad * tensor) for tensor in others], grad.dtype)
     cosines = products * lax.rsqrt(mean_squares[0]) * lax.rsqrt(mean_squares[1:])
     geometry = jnp.asarray([math.log(grad.size) / 10, float(grad.ndim >= 2)], grad.dtype)
     return jnp.concatenate([jnp.log(mean_squares) / 20, cosines, geometry])
-
-
-_TINY = 1e-12
 
 
 class LossHistory(eqx.Module):
@@ -81,6 +100,13 @@ class LossFeatures(eqx.Module):
 
     A non-finite loss gives zeros and is not remembered.
 
+    ```python
+    loss_features = lopt.features.LossFeatures()
+    history = loss_features.init()
+    for loss in 2.3, 1.9, 1.7:
+        inputs, history = loss_features.update(history, loss)
+    ```
+
     **Arguments:**
 
     - `decays`: Each at least 0 and below 1, in rising order.
@@ -97,21 +123,36 @@ class LossFeatures(eqx.Module):
         return 2 * len(self.decays)
 
     def init(self) -> LossHistory:
-        """The history before any loss."""
+        """Starts a run.
+
+        **Returns:**
+
+        The history that precedes the first loss.
+        """
         means, spreads = jnp.zeros((2, len(self.decays)), jnp.float32)
         return LossHistory(jnp.zeros((), jnp.int32), jnp.zeros((), jnp.float32), means, spreads)
 
     def update(
         self, history: LossHistory, loss: ArrayLike
     ) -> tuple[Float[Array, " size"], LossHistory]:
-        """Returns the features after `loss`, and the next history."""
+        """Takes one more loss into the history, and describes the curve up to it.
+
+        **Arguments:**
+
+        - `history`: What `init` or the last `update` returned.
+        - `loss`: This step's loss, a scalar.
+
+        **Returns:**
+
+        The `size` features, and the next history.
+        """
         loss = scalar_loss(loss)
         finite = jnp.isfinite(loss)
-        features, after = self._observe(history, jnp.where(finite, loss, 0))
-        after = jax.tree.map(lambda new, old: jnp.where(finite, new, old), after, history)
-        return jnp.where(finite, features, 0), after
+        features, next_history = self._observe(history, jnp.where(finite, loss, 0))
+        return jnp.where(finite, features, 0), select(finite, next_history, history)
 
     def _observe(self, history: LossHistory, loss: Array) -> tuple[Array, LossHistory]:
+        """What `update` returns for a finite loss."""
         count, is_first = history.count + 1, history.count == 0
         first = jnp.where(is_first, loss, history.first)
         weights = 1 - jnp.asarray(self.decays, jnp.float32)
@@ -131,7 +172,7 @@ class LossFeatures(eqx.Module):
 
 
 def scalar_loss(loss: ArrayLike) -> Float[Array, ""]:
-    """`loss` as a float32 scalar."""
+    """`loss` as a float32 scalar. A loss of any other shape, as for each example, is refused."""
     if jnp.shape(loss) != ():
         raise ValueError(f"`loss` must be a scalar, got an array of shape {jnp.shape(loss)}.")
     return jnp.asarray(loss, jnp.float32)

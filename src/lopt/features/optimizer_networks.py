@@ -1,11 +1,10 @@
-"""Runs a small MLP on every parameter of a tensor, which is most of what an update costs.
+"""The two networks inside learned optimizers: an LSTM, and an MLP that is run on every parameter.
 
-The recurrent network that controllers are built on.
-
-Works through a tensor a tile at a time, in memory that does not grow with it.
-
-The first of the `inputs` has the tensor's shape. The others broadcast to it, and may have an extra
-first axis.
+`LSTM` runs once for each tensor, or once for each step, and costs little. `per_parameter` is most
+of what an update costs. Done naively it would hold dozens of features and hidden units for every
+parameter at once, so it works through a large tensor in tiles, in two passes. The first finds each
+feature's mean square over the whole tensor. The second computes the features again and applies the
+MLP, with the normalisation folded into its first layer.
 """
 
 import math
@@ -26,6 +25,11 @@ from lopt.parallel import backend
 @final
 class LSTM(eqx.Module):
     """An LSTM with a learned initial state and a linear read-out.
+
+    ```python
+    lstm = lopt.features.LSTM(in_size=3, out_size=1, width=16, key=jr.key(0))
+    outputs, memory = lstm.update(lstm.init(), jnp.ones(3))
+    ```
 
     **Arguments:**
 
@@ -60,81 +64,32 @@ class LSTM(eqx.Module):
         self.initial = jnp.zeros((2, width), jnp.float32)
 
     def init(self) -> Float[Array, "2 width"]:
-        """The initial memory: the hidden state above the cell state."""
+        """Starts a run.
+
+        **Returns:**
+
+        The learned initial memory. Its first row is the hidden state, and its second the cell
+        state.
+        """
         # A copy, so that donating the optimizer's state does not delete one of its weights.
         return jnp.copy(self.initial)
 
     def update(
         self, memory: Float[Array, "2 width"], inputs: Float[Array, " in_size"]
     ) -> tuple[Float[Array, " out_size"], Float[Array, "2 width"]]:
-        """Returns the outputs after `inputs`, and the next memory."""
+        """Advances the LSTM by one step.
+
+        **Arguments:**
+
+        - `memory`: What `init` or the last `update` returned.
+        - `inputs`: This step's `in_size` inputs.
+
+        **Returns:**
+
+        The `out_size` outputs, and the next memory.
+        """
         hidden, cell = self.cell(inputs, (memory[0], memory[1]))
         return self.readout(hidden), jnp.stack([hidden, cell])
-
-
-def _fill_by_tiles(
-    function: Callable[[Sequence[Array]], Array], inputs: Sequence[Array], tile: int
-) -> Float[Array, "..."]:
-    """An elementwise `function(inputs)`, which has the tensor's shape."""
-    shape = inputs[0].shape
-    cuts = _Tiling(shape, tile)
-
-    def write(index: Array, result: Array) -> Array:
-        piece = jax.checkpoint(function)(cuts.pieces(inputs, index))  # pyright: ignore[reportPrivateImportUsage]
-        return lax.dynamic_update_slice_in_dim(result, piece, cuts.start(index), cuts.axis)
-
-    return lax.fori_loop(0, cuts.count, write, jnp.zeros(shape, jnp.float32))
-
-
-def _means_by_tiles(
-    function: Callable[[Sequence[Array]], Sequence[Array]], inputs: Sequence[Array], tile: int
-) -> Float[Array, " rows"]:
-    """The means over the tensor of an elementwise function's results, along their first axes."""
-
-    def joined(blocks: Sequence[Array]) -> Array:
-        return jnp.concatenate([jnp.mean(x.reshape(len(x), -1), axis=1) for x in blocks])
-
-    if inputs[0].size <= tile:
-        return joined(function(inputs))
-    cuts = _Tiling(inputs[0].shape, tile)
-
-    def share(index: Array) -> Array:
-        unseen = cuts.unseen(index)[None]
-        return joined([jnp.where(unseen, x, 0) for x in function(cuts.pieces(inputs, index))])
-
-    shares = lax.map(jax.checkpoint(share), jnp.arange(cuts.count, dtype=jnp.int32))  # pyright: ignore[reportPrivateImportUsage]
-    return jnp.sum(shares, axis=0) * (cuts.thickness / cuts.length)
-
-
-class _Tiling:
-    """Tiles of one thickness along one axis. The last overlaps the one before it."""
-
-    def __init__(self, shape: tuple[int, ...], tile: int):
-        size, self._rank = math.prod(shape), len(shape)
-        # The first axis whose slices fit in a tile has the most contiguous ones.
-        fitting = (axis for axis, length in enumerate(shape) if size // length <= tile)
-        self.axis = next(fitting, shape.index(max(shape)))
-        self.length = shape[self.axis]
-        self.count = -(-self.length // max(1, tile // (size // self.length)))
-        self.thickness = -(-self.length // self.count)
-
-    def start(self, index: Array) -> Array:
-        return jnp.minimum(index * self.thickness, self.length - self.thickness)
-
-    def pieces(self, inputs: Sequence[Array], index: Array) -> list[Array]:
-        def cut(x: Array) -> Array:
-            axis = self.axis + x.ndim - self._rank
-            if axis < 0 or x.shape[axis] == 1:
-                return x
-            return lax.dynamic_slice_in_dim(x, self.start(index), self.thickness, axis)
-
-        return [cut(x) for x in inputs]
-
-    def unseen(self, index: Array) -> Array:
-        """Which of a tile's slices were in no earlier tile."""
-        places = self.start(index) + jnp.arange(self.thickness, dtype=index.dtype)
-        shape = [-1 if axis == self.axis else 1 for axis in range(self._rank)]
-        return (places >= index * self.thickness).reshape(shape)
 
 
 def per_parameter(
@@ -150,6 +105,18 @@ def per_parameter(
     Each feature is normalised by (1e-5 + its mean square over the tensor)^(-1/2). A large tensor
     is worked through in tiles, so the memory needed does not grow with it.
 
+    ```python
+    mlp = eqx.nn.MLP(2 + 11, 1, width_size=8, depth=1, key=jr.key(0))
+    grad, param = jnp.ones((3, 4)), jnp.zeros((3, 4))
+    update = lopt.features.per_parameter(
+        mlp,
+        lambda grad, param: [grad, param],
+        [grad, param],
+        context=lopt.features.time_features(jnp.array(0)),
+        head=lambda outputs: -1e-3 * outputs[0],
+    )
+    ```
+
     **Arguments:**
 
     - `mlp`: The network. Its activations must act elementwise.
@@ -164,47 +131,52 @@ def per_parameter(
     An array of the tensor's shape.
     """
     shape = inputs[0].shape
-    tile = backend.tile_size(math.prod(shape), max(len(layer.weight) for layer in mlp.layers))
-    tiled = math.prod(shape) > tile
+    tile_size = backend.tile_size(math.prod(shape), max(len(layer.weight) for layer in mlp.layers))
+    tiled = math.prod(shape) > tile_size
 
     def rows(pieces: Sequence[Array]) -> Float[Array, "features n"]:
         return _as_rows(features(*pieces), pieces[0].shape)
 
     def squares(pieces: Sequence[Array]) -> list[Array]:
-        return [jnp.square(_with_feature_axis(x, len(shape))) for x in features(*pieces)]
+        return [jnp.square(_with_feature_axis(block, len(shape))) for block in features(*pieces)]
 
     if tiled:
         # With no hidden layer to hold, these tiles can be larger.
-        mean_squares = _means_by_tiles(squares, inputs, 4 * tile)
+        mean_squares = _means_by_tiles(squares, inputs, 4 * tile_size)
     else:
         mean_squares = jnp.mean(jnp.square(rows(inputs)), axis=1)
-    layers = _fold(mlp, lax.rsqrt(1e-5 + mean_squares), context)
+    layers = _fold_into_first_layer(mlp, lax.rsqrt(1e-5 + mean_squares), context)
 
     def apply(pieces: Sequence[Array]) -> Array:
-        x = rows(pieces)
+        hidden = rows(pieces)
         for weight, bias in layers[:-1]:
-            x = mlp.activation(weight @ x + bias[:, None])
+            hidden = mlp.activation(weight @ hidden + bias[:, None])
         weight, bias = layers[-1]
-        return head(mlp.final_activation(weight @ x + bias[:, None])).reshape(pieces[0].shape)
+        return head(mlp.final_activation(weight @ hidden + bias[:, None])).reshape(pieces[0].shape)
 
-    return _fill_by_tiles(apply, inputs, tile) if tiled else apply(inputs)
+    return _fill_by_tiles(apply, inputs, tile_size) if tiled else apply(inputs)
 
 
 def _with_feature_axis(feature: Array, rank: int) -> Array:
+    """Adds leading axes of length 1, up to the tensor's `rank` and one more for the features."""
     return feature.reshape((1,) * (rank + 1 - feature.ndim) + feature.shape)
 
 
 def _as_rows(features: Sequence[Array], shape: tuple[int, ...]) -> Float[Array, "features n"]:
-    """Parameters go on the last axis, where the processor's vectors run."""
+    """A row for each feature. Parameters go on the last axis, where the processor's vectors run."""
     blocks = [_with_feature_axis(feature, len(shape)) for feature in features]
     blocks = [jnp.broadcast_to(block, (len(block), *shape)) for block in blocks]
     return jnp.concatenate([block.reshape(len(block), -1) for block in blocks])
 
 
-def _fold(
+def _fold_into_first_layer(
     mlp: eqx.nn.MLP, scales: Float[Array, " features"], context: Float[Array, " context"]
 ) -> list[tuple[Array, Array]]:
-    """The weights and biases, with the scales and the context folded into the first layer's."""
+    """The MLP's weights and biases, with the features' scales and the context in the first layer's.
+
+    Both are the same for every parameter. Scaling the weight's columns, and adding the context's
+    share to the bias, does once for the tensor what would otherwise be done for each parameter.
+    """
     if len(scales) + len(context) != mlp.layers[0].weight.shape[1]:
         raise ValueError(
             f"`mlp` takes {mlp.layers[0].weight.shape[1]} inputs, but there are {len(scales)} "
@@ -214,6 +186,88 @@ def _fold(
     for layer in mlp.layers:
         bias = jnp.zeros(len(layer.weight)) if layer.bias is None else layer.bias
         layers.append((layer.weight.astype(jnp.float32), bias.astype(jnp.float32)))
-    (weight, bias), split = layers[0], len(scales)
-    layers[0] = weight[:, :split] * scales[None], bias + weight[:, split:] @ context
+    (weight, bias), num_features = layers[0], len(scales)
+    layers[0] = weight[:, :num_features] * scales[None], bias + weight[:, num_features:] @ context
     return layers
+
+
+def _fill_by_tiles(
+    function: Callable[[Sequence[Array]], Array], inputs: Sequence[Array], tile_size: int
+) -> Float[Array, "..."]:
+    """Computes an elementwise `function(inputs)`, which has the tensor's shape, a tile at a time.
+
+    The first of `inputs` has the tensor's shape. The others broadcast to it, and may have an extra
+    first axis. Each tile is rematerialised, so that backpropagation does not keep its hidden
+    layers.
+    """
+    shape = inputs[0].shape
+    tiling = _OverlappingTiles(shape, tile_size)
+
+    def write(index: Array, result: Array) -> Array:
+        piece = jax.checkpoint(function)(tiling.pieces(inputs, index))  # pyright: ignore[reportPrivateImportUsage]
+        return lax.dynamic_update_slice_in_dim(result, piece, tiling.start(index), tiling.axis)
+
+    return lax.fori_loop(0, tiling.count, write, jnp.zeros(shape, jnp.float32))
+
+
+def _means_by_tiles(
+    function: Callable[[Sequence[Array]], Sequence[Array]], inputs: Sequence[Array], tile_size: int
+) -> Float[Array, " rows"]:
+    """The mean over the tensor of each feature that an elementwise `function(inputs)` returns.
+
+    `inputs` are as for `_fill_by_tiles`. Each of the function's results has a first axis of
+    features, and their means are joined into one vector. Where two tiles overlap, only the first
+    counts.
+    """
+
+    def joined_means(blocks: Sequence[Array]) -> Array:
+        return jnp.concatenate([jnp.mean(x.reshape(len(x), -1), axis=1) for x in blocks])
+
+    if inputs[0].size <= tile_size:
+        return joined_means(function(inputs))
+    tiling = _OverlappingTiles(inputs[0].shape, tile_size)
+
+    def share(index: Array) -> Array:
+        is_new = tiling.new_slices(index)[None]
+        blocks = function(tiling.pieces(inputs, index))
+        return joined_means([jnp.where(is_new, block, 0) for block in blocks])
+
+    shares = lax.map(jax.checkpoint(share), jnp.arange(tiling.count, dtype=jnp.int32))  # pyright: ignore[reportPrivateImportUsage]
+    return jnp.sum(shares, axis=0) * (tiling.thickness / tiling.length)
+
+
+class _OverlappingTiles:
+    """Cuts a tensor along one axis into tiles of about `tile_size` elements.
+
+    A compiled loop needs every tile to have the same thickness. So the last tile is not cut short,
+    but moved back to overlap the one before it.
+    """
+
+    def __init__(self, shape: tuple[int, ...], tile_size: int):
+        size, self._rank = math.prod(shape), len(shape)
+        # The first axis whose slices fit in a tile has the most contiguous ones.
+        fitting = (axis for axis, length in enumerate(shape) if size // length <= tile_size)
+        self.axis = next(fitting, shape.index(max(shape)))
+        self.length = shape[self.axis]
+        self.count = -(-self.length // max(1, tile_size // (size // self.length)))
+        self.thickness = -(-self.length // self.count)
+
+    def start(self, index: Array) -> Array:
+        return jnp.minimum(index * self.thickness, self.length - self.thickness)
+
+    def pieces(self, inputs: Sequence[Array], index: Array) -> list[Array]:
+        """Each input's part of tile `index`. One that broadcasts along the axis stays whole."""
+
+        def cut(array: Array) -> Array:
+            axis = self.axis + array.ndim - self._rank
+            if axis < 0 or array.shape[axis] == 1:
+                return array
+            return lax.dynamic_slice_in_dim(array, self.start(index), self.thickness, axis)
+
+        return [cut(array) for array in inputs]
+
+    def new_slices(self, index: Array) -> Array:
+        """Which of a tile's slices were in no earlier tile."""
+        places = self.start(index) + jnp.arange(self.thickness, dtype=index.dtype)
+        shape = [-1 if axis == self.axis else 1 for axis in range(self._rank)]
+        return (places >= index * self.thickness).reshape(shape)

@@ -1,7 +1,9 @@
 """Applies a rule written for one tensor to all the tensors of a model.
 
 Small tensors of one shape are stacked and share one copy of the rule, so compile time grows with
-the number of distinct shapes and not with the depth of the model.
+the number of distinct shapes and not with the depth of the model. `init_tensors` and
+`update_tensors` hide the stacks, and suit a rule that looks at one tensor alone. An optimizer whose
+tensors share information uses `stack`, `map_stacks` and `unstack`, and can pool between them.
 
 A complex tensor is handed to the rule as a real one, with its imaginary part after its real part on
 the last axis, so that the two share the tensor's statistics. That is right for gradients in optax's
@@ -31,7 +33,17 @@ _SETTINGS_ARE_NOT_TRAINED = (
 
 
 def init_tensors(rule: Callable[[Tensor], PyTree], params: PyTree) -> list[PyTree]:
-    """Makes the state of every tensor with `rule(param)`, in the form `update_tensors` takes."""
+    """Makes the state of every floating-point tensor that is not empty.
+
+    **Arguments:**
+
+    - `rule`: Maps one tensor, in float32, to its state, which may be any pytree of arrays.
+    - `params`: The parameters to be trained.
+
+    **Returns:**
+
+    A list with one state for each stack of tensors, in the form that `update_tensors` takes.
+    """
     return [
         jax.vmap(rule)(tensors) if len(tensors) > 1 else rule(jnp.squeeze(tensors, 0))
         for tensors in stack(params, params)
@@ -46,11 +58,29 @@ def update_tensors(
 ) -> tuple[PyTree, list[PyTree]]:
     """Calls `update, state = rule(grad, state, param)` for every floating-point tensor.
 
-    The rule sees float32 arrays, and never an empty one. Updates get their parameters' dtypes.
+    This is one step of momentum:
+
+    ```python
+    def rule(grad, velocity, param):
+        velocity = 0.9 * velocity + grad
+        return -0.01 * velocity, velocity
+
+
+    params = grads = {"weight": jnp.ones((3, 4)), "bias": jnp.ones(3)}
+    states = lopt.features.init_tensors(jnp.zeros_like, params)
+    updates, states = lopt.features.update_tensors(rule, grads, states, params)
+    ```
+
+    **Arguments:**
+
+    - `rule`: The update of one tensor. It sees float32 arrays, and never an empty one.
+    - `grads`: The gradients, in the structure of `params`. A leaf that is `None` gets no update.
+    - `states`: What `init_tensors` or the last call returned, for parameters of the same shapes.
+    - `params`: The current parameters.
 
     **Returns:**
 
-    The updates, in the structure of `grads`, and the next states.
+    The updates, in the structure of `grads` and the dtypes of `params`, and the next states.
     """
 
     def update_stack(grads: Array, state: PyTree, tensors: Array) -> tuple[Array, PyTree]:
@@ -60,7 +90,7 @@ def update_tensors(
         update, state = rule(jnp.squeeze(grads, 0), state, jnp.squeeze(tensors, 0))
         return update[None], state
 
-    if len(states) != len(_groups(_flatten(params)[0])):
+    if len(states) != len(_stack_indices(_flatten_tensors(params)[0])):
         raise ValueError(f"The state was made for other parameters. {_SETTINGS_ARE_NOT_TRAINED}")
     stacks = zip(stack(grads, params), states, stack(params, params), strict=True)
     results = [update_stack(*arguments) for arguments in stacks]
@@ -69,13 +99,36 @@ def update_tensors(
 
 
 def map_stacks(rule: Callable[..., PyTree], *stacks: Sequence[PyTree]) -> list[PyTree]:
-    """Maps `rule` over the tensors of each stack."""
+    """Applies a function of one tensor to every tensor of every stack.
+
+    **Arguments:**
+
+    - `rule`: Takes one argument from each of `stacks`, without its first axis.
+    - `*stacks`: Lists with one entry for each stack, from `stack` or `map_stacks`. The states from
+        `init_tensors` will not do, since that of a lone tensor has no axis for its stack.
+
+    **Returns:**
+
+    A list with the results for each stack, whose first axis runs over the stack's tensors.
+    """
     return [_map_stack(rule, arguments) for arguments in zip(*stacks, strict=True)]
 
 
 def stack(tree: PyTree, params: PyTree) -> list[Float[Array, "_ ..."]]:
-    """The leaves of `tree`, which mirrors `params`, as float32 stacks. `None` counts as zero."""
-    tensors, structure = _flatten(params)
+    """Gathers the tensors of one shape into stacks, for `map_stacks`.
+
+    **Arguments:**
+
+    - `tree`: The gradients, or anything else in the structure of `params`. `None` counts as zero.
+    - `params`: The parameters. Their shapes alone decide which tensors share a stack, so the stacks
+        of different trees line up.
+
+    **Returns:**
+
+    A list of float32 arrays, whose first axis runs over tensors. Parameters that are empty or not
+    floating-point are left out.
+    """
+    tensors, structure = _flatten_tensors(params)
     leaves = structure.flatten_up_to(as_arrays(tree))
 
     def as_float(index: int) -> Array:
@@ -86,27 +139,39 @@ def stack(tree: PyTree, params: PyTree) -> list[Float[Array, "_ ..."]]:
             leaf = jnp.concatenate([jnp.atleast_1d(leaf.real), jnp.atleast_1d(leaf.imag)], -1)
         return leaf.astype(jnp.float32)
 
-    return [jnp.stack([as_float(index) for index in group]) for group in _groups(tensors)]
+    return [jnp.stack([as_float(index) for index in group]) for group in _stack_indices(tensors)]
 
 
 def unstack(stacks: Sequence[Float[Array, "_ ..."]], grads: PyTree, params: PyTree) -> PyTree:
-    """Undoes `stack`, giving an update wherever `grads` has a gradient."""
-    tensors, structure = _flatten(params)
+    """Undoes `stack`, turning stacks of updates into a tree of them.
+
+    **Arguments:**
+
+    - `stacks`: The updates, in the shapes that `stack` gives for `params`.
+    - `grads`: The gradients. A leaf that is `None` gets no update.
+    - `params`: The parameters.
+
+    **Returns:**
+
+    The updates, in the structure of `grads` and the dtypes of `params`.
+    """
+    tensors, structure = _flatten_tensors(params)
     updates = [None if tensor is None or tensor.size else tensor for tensor in tensors]
-    for group, stacked in zip(_groups(tensors), stacks, strict=True):
+    for group, stacked in zip(_stack_indices(tensors), stacks, strict=True):
         for index, update in zip(group, jnp.unstack(stacked), strict=True):
             if jnp.iscomplexobj(tensors[index]):
                 update = jax.lax.complex(*jnp.split(update, 2, -1)).reshape(tensors[index].shape)
             updates[index] = update.astype(jnp.result_type(tensors[index].dtype))
-    given = structure.flatten_up_to(grads)
+    grad_leaves = structure.flatten_up_to(grads)
     for index, leaf in enumerate(structure.flatten_up_to(params)):
-        if isinstance(leaf, float) and tensors[index] is None and eqx.is_array(given[index]):
+        if isinstance(leaf, float) and tensors[index] is None and eqx.is_array(grad_leaves[index]):
             raise ValueError(f"The number {leaf} has a gradient. {_SETTINGS_ARE_NOT_TRAINED}")
-    pairs = zip(updates, given, strict=True)
+    pairs = zip(updates, grad_leaves, strict=True)
     return structure.unflatten(None if grad is None else update for update, grad in pairs)
 
 
-def _flatten(params: PyTree) -> tuple[list[Any], Any]:
+def _flatten_tensors(params: PyTree) -> tuple[list[Any], Any]:
+    """The leaves of `params`, with `None` for any that cannot be trained, and their structure."""
     leaves, structure = jax.tree.flatten(as_arrays(params), is_leaf=lambda leaf: leaf is None)
     return [leaf if eqx.is_inexact_array(leaf) else None for leaf in leaves], structure
 
@@ -118,16 +183,17 @@ def _real_shape(tensor: Any) -> tuple[int, ...]:
     return *tensor.shape[:-1], 2 * math.prod(tensor.shape[-1:])
 
 
-def _groups(tensors: list[Any]) -> list[list[int]]:
+def _stack_indices(tensors: list[Any]) -> list[list[int]]:
+    """For each stack, the indices of its tensors. A stack that is full is followed by a new one."""
     groups: list[list[int]] = []
-    growing: dict[tuple[int, ...], list[int]] = {}
+    unfilled: dict[tuple[int, ...], list[int]] = {}
     for index, tensor in enumerate(tensors):
         if tensor is None or tensor.size == 0:
             continue
         shape = _real_shape(tensor)
-        group = growing.get(shape)
+        group = unfilled.get(shape)
         if group is None or (len(group) + 1) * math.prod(shape) > _LARGEST_STACK:
-            group = growing[shape] = []
+            group = unfilled[shape] = []
             groups.append(group)
         group.append(index)
     return groups
@@ -137,5 +203,5 @@ def _map_stack(rule: Callable[..., PyTree], arguments: tuple[PyTree, ...]) -> Py
     if len(jax.tree.leaves(arguments)[0]) > 1:
         return jax.vmap(rule)(*arguments)
     # A batch axis of one would keep XLA from its fastest matrix products.
-    result = rule(*jax.tree.map(lambda x: jnp.squeeze(x, 0), arguments))
-    return jax.tree.map(lambda x: jnp.expand_dims(x, 0), result)
+    result = rule(*jax.tree.map(lambda leaf: jnp.squeeze(leaf, 0), arguments))
+    return jax.tree.map(lambda leaf: jnp.expand_dims(leaf, 0), result)

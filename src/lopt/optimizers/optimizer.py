@@ -1,13 +1,16 @@
-"""How a hyperparameter is stored when it is meta-learned.
+"""The base class of optimizers, and how the built-in ones keep their hyperparameters.
 
-Positive values are stored as logarithms and decays as logits, so no meta-update can leave the range
-in which the rule makes sense.
+An optimizer is called as optax's are, but is a pytree whose arrays meta-training can change.
+Anything that it needs beyond gradients comes in `**extra`, and `require` fetches it.
 
-A fixed setting, such as `step_scale`, is a static field. `optax.inject_hyperparams` passes it as an
-array, which a static field cannot hold. The field is then `None`, and the optimizer's
-`array_settings` has the value.
+A hyperparameter that is *meta-learned* is stored as a logarithm if it is positive (`as_log`), and
+as a logit if it is a decay (`as_logit`), so no meta-update can leave the range in which the rule
+makes sense.
 
-What every optimizer is.
+A *fixed* setting, such as `step_scale`, is a static field, which meta-training leaves alone. But
+`optax.inject_hyperparams` passes it as an array, which a static field cannot hold. The field is
+then `None` (`static_setting`), and the optimizer's `array_settings` has the value. `read_setting`
+finds it in either place.
 """
 
 import abc
@@ -21,6 +24,21 @@ from jaxtyping import Array, Float, Int, PyTree, Shaped
 from lopt._internal.checks import check_count, check_positive
 from lopt._internal.pickling import AbstractPicklable
 
+Scalar = float | int | Float[Array, ""]
+"""A fixed setting: a number, or an array from a schedule."""
+
+InitialValue = float | Float[Array, ""]
+"""Where a meta-learned hyperparameter starts. An array lets a sweep compile once."""
+
+# How to supply each keyword that an optimizer may need.
+_HINTS = {
+    "loss": "Pass `loss=` to `update`, or `value=` if it is wrapped by `to_optax`.",
+    "num_steps": "Pass `num_steps=` to `to_optax` or `init`, or meta-train on episodes that end.",
+    "predict": "Pass `predict=`, or define `predict` on the task.",
+    "batch": "Pass `batch=`.",
+    "key": "Pass `key=`.",
+}
+
 
 class AbstractOptimizer(AbstractPicklable):
     """Turns gradients into updates.
@@ -30,6 +48,18 @@ class AbstractOptimizer(AbstractPicklable):
 
     `params` is any pytree of arrays and may have `None` leaves. The built-in optimizers also take
     a whole Equinox model. Both methods must accept, and may ignore, any `**extra`.
+
+    ```python
+    class SignDescent(lopt.AbstractOptimizer):
+        log_rate: jax.Array  # An array, so it is meta-learned.
+
+        def init(self, params, **extra):
+            return None
+
+        def update(self, grads, state, params, **extra):
+            rate = jnp.exp(self.log_rate)
+            return jax.tree.map(lambda grad: -rate * jnp.sign(grad), grads), state
+    ```
     """
 
     @abc.abstractmethod
@@ -41,6 +71,11 @@ class AbstractOptimizer(AbstractPicklable):
         - `params`: The parameters to be trained.
         - `**extra`: `num_steps`, the length of the run (`None` if it has no end); `key`; a `batch`;
             and `predict(params, batch, key)` if the task defines it.
+
+        **Returns:**
+
+        The state: any pytree. `update` must keep its structure, shapes and dtypes, since a compiled
+        loop carries it.
         """
 
     @abc.abstractmethod
@@ -66,7 +101,16 @@ class AbstractOptimizer(AbstractPicklable):
         """
 
     def metrics(self, state: PyTree) -> dict[str, Shaped[Array, ""]]:
-        """Scalars to report after an update, read from its state. By default there are none."""
+        """Reports on the last update.
+
+        **Arguments:**
+
+        - `state`: What `update` returned.
+
+        **Returns:**
+
+        Scalars by name. By default there are none.
+        """
         return {}
 
 
@@ -78,33 +122,21 @@ def require(optimizer: AbstractOptimizer, extra: Mapping[str, Any], name: str) -
 
 
 def require_num_steps(optimizer: AbstractOptimizer, extra: Mapping[str, Any]) -> Int[Array, ""]:
-    """The length of the run, which is traced during meta-training."""
+    """The length of the run. It is checked only if it is a number: meta-training traces it."""
     num_steps = require(optimizer, extra, "num_steps")
     if not isinstance(num_steps, Array):
         check_count("num_steps", num_steps)
     return jnp.array(num_steps, jnp.int32)
 
 
-_HINTS = {
-    "loss": "Pass `loss=` to `update`, or `value=` if it is wrapped by `to_optax`.",
-    "num_steps": "Pass `num_steps=` to `to_optax` or `init`, or meta-train on episodes that end.",
-    "predict": "Pass `predict=`, or define `predict` on the task.",
-    "batch": "Pass `batch=`.",
-    "key": "Pass `key=`.",
-}
-
-
-Scalar = float | int | Float[Array, ""]
-
-
 def as_log(name: str, value: float | Array) -> Float[Array, ""]:
-    """The logarithm of a positive argument."""
-    _check(name, value)
+    """Checks that the argument called `name` is positive, and returns its logarithm."""
+    _check_setting(name, value)
     return jnp.log(jnp.asarray(value, jnp.float32))
 
 
 def as_logit(name: str, value: float | Array) -> Float[Array, ""]:
-    """The logit of an argument between 0 and 1."""
+    """Checks that the argument called `name` is between 0 and 1, and returns its logit."""
     logarithm = as_log(name, value)
     if not isinstance(value, Tracer) and value >= 1:
         raise ValueError(f"`{name}` must be below 1, got {_as_number(value)!r}.")
@@ -113,7 +145,7 @@ def as_logit(name: str, value: float | Array) -> Float[Array, ""]:
 
 def static_setting(name: str, value: Scalar, *, or_zero: bool = False) -> float | None:
     """A positive setting's value for its static field: `None` if it was given as an array."""
-    _check(name, value, or_zero=or_zero)
+    _check_setting(name, value, or_zero=or_zero)
     return None if isinstance(value, Array) else float(value)
 
 
@@ -122,12 +154,12 @@ def array_settings(**settings: Scalar) -> dict[str, Float[Array, ""]]:
     return {name: x.astype(jnp.float32) for name, x in settings.items() if isinstance(x, Array)}
 
 
-def setting(optimizer: Any, name: str) -> Scalar:
+def read_setting(optimizer: Any, name: str) -> Scalar:
     """The value of an optimizer's setting, however it was given."""
     return optimizer.array_settings.get(name, getattr(optimizer, name))
 
 
-def _check(name: str, value: object, *, or_zero: bool = False) -> None:
+def _check_setting(name: str, value: object, *, or_zero: bool = False) -> None:
     # An array may come from a schedule, and a warm-up starts at zero.
     if not isinstance(value, Tracer):
         check_positive(name, _as_number(value), or_zero=or_zero or isinstance(value, Array))

@@ -1,4 +1,8 @@
-"""The built-in tasks, and families that vary any task."""
+"""The built-in tasks, and families that vary any task.
+
+A task is a model, its batches and its loss: what an optimizer is asked to train. It knows nothing
+of optimizers. A family draws a new task for each episode of meta-training.
+"""
 
 from lopt.tasks.families import Rescaled, SampledActivation, SampledInitScale
 from lopt.tasks.language import CharGRU, CharTransformer

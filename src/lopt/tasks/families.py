@@ -1,9 +1,13 @@
 """Families that vary any task or family: each draws one of its tasks, then changes it.
 
-Settings that a family draws afresh for each task.
+An optimizer that is meta-trained on one task learns that task's scales. These families widen the
+distribution, and can be nested. Tasks are drawn inside the compiled step, so all the draws of a
+family must have one structure: each is a wrapper that holds the original task, and the random
+choice as an array.
+
+`as_range` and `log_uniform` read and draw a setting that may be a number or a range.
 """
 
-import abc
 import itertools
 import math
 from collections.abc import Sequence
@@ -17,37 +21,20 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree, Shaped
 
 from lopt._internal.checks import check_positive
 from lopt.tasks.models import expose_arrays, map_parameters, with_activation
-from lopt.tasks.networks import ActivationName, activation_named
-from lopt.tasks.supervised import check_activation
+from lopt.tasks.networks import ActivationName, activation_named, check_activation
 from lopt.tasks.task import AbstractTask, AbstractTaskFamily, find_l2
 
-Range = float | int | Sequence[float | int]
+NumberOrRange = float | int | Sequence[float | int]
 """A fixed number, or the ends `(low, high)` between which it is drawn."""
-
-
-def as_range(name: str, value: Range) -> tuple[float, float]:
-    """Reads a positive number, or a pair `(low, high)` of them, as a pair."""
-    ends = tuple(value) if isinstance(value, Sequence) else (value, value)
-    for end in ends:
-        check_positive(name, end)
-    if len(ends) != 2 or ends[0] > ends[1]:
-        raise ValueError(f"`{name}` must be a number or a pair (low, high), got {value!r}.")
-    return float(ends[0]), float(ends[1])
-
-
-def log_uniform(
-    key: PRNGKeyArray, ends: tuple[float, float], shape: tuple[int, ...] = ()
-) -> Float[Array, "..."]:
-    """Draws numbers whose logarithms are uniform between those of `ends`."""
-    low, high = ends
-    if low == high:
-        return jnp.full(shape, low, float)
-    return jnp.exp(jr.uniform(key, shape, minval=math.log(low), maxval=math.log(high)))
 
 
 @final
 class SampledInitScale(AbstractTaskFamily):
     """Multiplies all the initial parameters by one factor, drawn log-uniformly for each task.
+
+    ```python
+    family = lopt.tasks.SampledInitScale(lopt.tasks.Rosenbrock(), scale=(0.5, 2.0))
+    ```
 
     **Arguments:**
 
@@ -58,8 +45,8 @@ class SampledInitScale(AbstractTaskFamily):
     tasks: AbstractTaskFamily
     scale: tuple[float, float] = eqx.field(static=True)
 
-    def __init__(self, tasks: AbstractTaskFamily, scale: Range = (0.3, 3.0)):
-        self.tasks = _as_family(tasks)
+    def __init__(self, tasks: AbstractTaskFamily, scale: NumberOrRange = (0.3, 3.0)):
+        self.tasks = _checked_family(tasks)
         self.scale = as_range("scale", scale)
 
     def sample(self, key: PRNGKeyArray) -> AbstractTask:
@@ -70,6 +57,11 @@ class SampledInitScale(AbstractTaskFamily):
 @final
 class SampledActivation(AbstractTaskFamily):
     """Draws each task's activation function. Every choice is computed, and one is kept.
+
+    ```python
+    task = lopt.tasks.ImageMLP(lopt.datasets.load("digits"))
+    family = lopt.tasks.SampledActivation(task, ("relu", "gelu"))
+    ```
 
     **Arguments:**
 
@@ -90,10 +82,9 @@ class SampledActivation(AbstractTaskFamily):
             raise ValueError(f"`activations` must list at least one name, got {activations!r}.")
         for activation in activations:
             check_activation("activations", activation)
-        self.tasks = _as_family(tasks)
+        self.tasks = _checked_family(tasks)
         self.activations = tuple(activations)
-        model = _model_shapes(tasks)
-        if not callable(getattr(model, "activation", None)):
+        if not callable(getattr(_model_shapes(tasks), "activation", None)):
             raise ValueError(
                 "SampledActivation needs a model with a field `activation`, but that of `tasks` "
                 f"({type(tasks).__name__}) has none."
@@ -113,6 +104,11 @@ class Rescaled(AbstractTaskFamily):
     as large and it needs steps 1/c the size. Meta-training on such tasks keeps an optimizer from
     learning one fixed scale.
 
+    ```python
+    task = lopt.tasks.ImageMLP(lopt.datasets.load("digits"))
+    family = lopt.tasks.Rescaled(task, scale=(0.1, 10.0), per_tensor=True)
+    ```
+
     **Arguments:**
 
     - `tasks`: The task or family to vary.
@@ -127,11 +123,11 @@ class Rescaled(AbstractTaskFamily):
     def __init__(
         self,
         tasks: AbstractTaskFamily,
-        scale: Range = (1e-3, 1e3),
+        scale: NumberOrRange = (1e-3, 1e3),
         *,
         per_tensor: bool = False,
     ):
-        self.tasks = _as_family(tasks)
+        self.tasks = _checked_family(tasks)
         self.scale = as_range("scale", scale)
         self.per_tensor = per_tensor
 
@@ -147,9 +143,9 @@ class AbstractWrapper(AbstractTask):
 
     task: eqx.AbstractVar[AbstractTask]
 
-    @abc.abstractmethod
     def unwrap(self, model: PyTree) -> PyTree:
-        """The model of `self.task` that `model` stands for."""
+        """The model of `self.task` that `model` stands for. By default they are the same."""
+        return model
 
     def loss(self, model: PyTree, batch: PyTree, key: PRNGKeyArray) -> Float[Array, ""]:
         return self.task.loss(self.unwrap(model), batch, key)
@@ -191,10 +187,7 @@ class ScaledInitTask(AbstractWrapper):
     scale: Float[Array, ""]
 
     def init(self, key: PRNGKeyArray) -> PyTree:
-        return _multiply(expose_arrays(self.task.init(key)), self.scale)
-
-    def unwrap(self, model: PyTree) -> PyTree:
-        return model
+        return _scale_parameters(expose_arrays(self.task.init(key)), self.scale)
 
 
 @final
@@ -224,10 +217,10 @@ class RescaledTask(AbstractWrapper):
     scale: Float[Array, "*tensors"]
 
     def init(self, key: PRNGKeyArray) -> PyTree:
-        return _multiply(expose_arrays(self.task.init(key)), 1 / self.scale)
+        return _scale_parameters(expose_arrays(self.task.init(key)), 1 / self.scale)
 
     def unwrap(self, model: PyTree) -> PyTree:
-        return _multiply(model, self.scale)
+        return _scale_parameters(model, self.scale)
 
     @property
     def l2(self) -> Float[Array, ""] | None:
@@ -236,20 +229,42 @@ class RescaledTask(AbstractWrapper):
         return None if l2 is None else l2 * jnp.exp(2 * jnp.mean(jnp.log(self.scale)))
 
 
-def _multiply(model: PyTree, scale: Float[Array, "*tensors"]) -> PyTree:
-    """Scales the parameters, by one factor or one each. Initial state is no parameter."""
+def as_range(name: str, value: NumberOrRange) -> tuple[float, float]:
+    """Reads a positive number, or a pair `(low, high)` of them, as a pair."""
+    ends = tuple(value) if isinstance(value, Sequence) else (value, value)
+    for end in ends:
+        check_positive(name, end)
+    if len(ends) != 2 or ends[0] > ends[1]:
+        raise ValueError(f"`{name}` must be a number or a pair (low, high), got {value!r}.")
+    return float(ends[0]), float(ends[1])
+
+
+def log_uniform(
+    key: PRNGKeyArray, ends: tuple[float, float], shape: tuple[int, ...] = ()
+) -> Float[Array, "..."]:
+    """Draws numbers whose logarithms are uniform between those of `ends`."""
+    low, high = ends
+    if low == high:
+        return jnp.full(shape, low, float)
+    return jnp.exp(jr.uniform(key, shape, minval=math.log(low), maxval=math.log(high)))
+
+
+def _scale_parameters(model: PyTree, scale: Float[Array, "*tensors"]) -> PyTree:
+    """Multiplies the parameters by one factor, or each by its own. Initial state is left alone."""
     factors = iter(scale) if scale.ndim else itertools.repeat(scale)
     return map_parameters(lambda leaf: leaf * next(factors).astype(leaf.dtype), model)
 
 
 def _model_shapes(tasks: AbstractTaskFamily) -> PyTree:
+    """The model of the family's tasks, with shapes in place of arrays. Nothing is computed."""
+
     def draw(tasks: AbstractTaskFamily) -> PyTree:
         return expose_arrays(tasks.sample(jr.key(0)).init(jr.key(0)))
 
     return eqx.filter_eval_shape(draw, tasks)
 
 
-def _as_family(tasks: object) -> AbstractTaskFamily:
+def _checked_family(tasks: object) -> AbstractTaskFamily:
     if not isinstance(tasks, AbstractTaskFamily):
         raise ValueError(f"`tasks` must be one task or family, got {type(tasks).__name__}.")
     return tasks

@@ -1,16 +1,20 @@
-"""Language models, which predict each character of a passage from those before it."""
+"""Language models, which predict each character of a passage from those before it.
+
+Each is a classifier with one label for every position, so the loss, the accuracy and the likelihood
+come from `AbstractClassifier`. What is added here is that a batch is made of passages, and the
+checks that the data is text and is long enough for them.
+"""
 
 from typing import ClassVar, final
 
 import equinox as eqx
-import jax
-from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
+from jaxtyping import PRNGKeyArray
 
 from lopt._internal.checks import check_count, check_depth
 from lopt.datasets.dataset import Dataset
 from lopt.datasets.named import load
-from lopt.tasks.networks import GRU, ActivationName, Transformer
-from lopt.tasks.supervised import AbstractClassifier, Batch, check_activation, check_data, is_text
+from lopt.tasks.networks import GRU, ActivationName, Transformer, check_activation
+from lopt.tasks.supervised import AbstractClassifier, Batch, check_data, is_text
 
 
 class AbstractLanguageModel(AbstractClassifier):
@@ -40,15 +44,14 @@ class AbstractLanguageModel(AbstractClassifier):
     def batch(self, key: PRNGKeyArray, split: str) -> Batch:
         return self.data.sample(key, self.batch_size, split, length=self.length)
 
-    def logits(
-        self, model: PyTree, state: None, x: Int[Array, "batch length"], inference: bool
-    ) -> tuple[Float[Array, "batch length vocabulary"], None]:
-        return jax.vmap(model)(x), state
-
 
 @final
 class CharTransformer(AbstractLanguageModel):
     """A causal transformer with LayerNorm before each branch and learned positions.
+
+    ```python
+    task = lopt.tasks.CharTransformer(width=64, depth=2, heads=4)
+    ```
 
     **Arguments:**
 
@@ -107,7 +110,7 @@ class CharTransformer(AbstractLanguageModel):
 
 @final
 class CharGRU(AbstractLanguageModel):
-    """A recurrent network of gated units.
+    """A language model of stacked gated recurrent units (GRUs).
 
     **Arguments:**
 

@@ -20,7 +20,7 @@ from jax.core import Tracer
 from jaxtyping import Array, PyTree
 
 Ties = tuple[tuple[int, int], ...]
-"""For each NNX variable that occurs again, its place among the variables and its first place."""
+"""For each repeat of an NNX variable, its index among the model's nodes and that of its first."""
 
 
 def expose_arrays(model: PyTree) -> PyTree:
@@ -29,9 +29,9 @@ def expose_arrays(model: PyTree) -> PyTree:
     Flax takes them for static when they are made under `jit`, and a loop could not carry them. This
     changes a newly drawn model in place, and returns it.
     """
-    for module in _modules(model):
+    for module in _nnx_modules(model):
         for name, value in list(vars(module).items()):
-            if any(isinstance(x, Tracer) for x in jax.tree.leaves(value, _is_nnx)):
+            if any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(value, _is_nnx)):
                 setattr(module, name, sys.modules["flax.nnx"].data(value))
     return model
 
@@ -39,13 +39,15 @@ def expose_arrays(model: PyTree) -> PyTree:
 def constant_arrays(model: PyTree) -> list[Array]:
     """The arrays that NNX modules hold outside variables."""
     modules = filter(_is_module, jax.tree.leaves(model, _is_nnx))
-    return [
-        x for module in modules for x in jax.tree.leaves(module, _is_variable) if eqx.is_array(x)
-    ]
+    return list(filter(eqx.is_array, jax.tree.leaves(list(modules), _is_variable)))
 
 
 def find_ties(model: PyTree) -> Ties:
-    """The variables that a model shares, as its constructor left it."""
+    """Finds the NNX variables that occur more than once in a model.
+
+    They are told by identity, which flattening loses, so call this on the model as its constructor
+    left it. `partition` and `combine` take the result.
+    """
     first_places: dict[int, int] = {}
     return tuple(
         (place, first)
@@ -55,7 +57,11 @@ def find_ties(model: PyTree) -> Ties:
 
 
 def partition(model: PyTree, ties: Ties) -> tuple[PyTree, PyTree]:
-    """The parameters, with a shared one only in its first place, and all the rest."""
+    """Splits a model into its parameters and all the rest.
+
+    A shared parameter is kept only in its first place, so that it is updated once, by the sum of
+    the gradients from all its uses.
+    """
     marks, structure = jax.tree.flatten(_mark_parameters(model), _is_variable)
     for place, _ in ties:
         marks[place] = jax.tree.map(lambda _: False, marks[place])
@@ -78,11 +84,11 @@ def read_changes(before: PyTree, applied: PyTree) -> list[Array] | None:
 
     Whatever the call added to the model, as `sow` does, is left out.
     """
-    if not any(_is_module(x) or _is_variable(x) for x in jax.tree.leaves(before, _is_nnx)):
+    if not any(_is_nnx(node) for node in jax.tree.leaves(before, _is_nnx)):
         return None
-    now = dict(jax.tree.leaves_with_path(applied))
+    after = dict(jax.tree.leaves_with_path(applied))
     leaves = jax.tree.leaves_with_path(before)
-    return [now.get(path, leaf) for path, leaf in leaves if eqx.is_array(leaf)]
+    return [after.get(path, leaf) for path, leaf in leaves if eqx.is_array(leaf)]
 
 
 def write_changes(model: PyTree, changes: list[Array] | None) -> PyTree:
@@ -134,16 +140,17 @@ def for_inference(model: PyTree) -> PyTree:
     return jax.tree.map(convert, model, is_leaf=lambda node: _is_module(node) or is_dropout(node))
 
 
-def _modules(node: PyTree) -> Iterator[Any]:
+def _nnx_modules(node: PyTree) -> Iterator[Any]:
+    """Every NNX module in a pytree, nested ones included."""
     if _is_module(node):
         yield node
     for child in jax.tree.leaves(node, lambda child: child is not node and _is_nnx(child)):
         if _is_module(child):
-            yield from _modules(child)
+            yield from _nnx_modules(child)
 
 
 def _mark_parameters(model: PyTree) -> PyTree:
-    """`model` with a flag in place of each leaf."""
+    """`model` with a flag in place of each leaf, which is true if that leaf is trained."""
 
     def mark_in_module(node: Any) -> Any:
         trained = isinstance(node, sys.modules["flax.nnx"].Param)

@@ -1,11 +1,16 @@
-"""The models of the built-in tasks. Each takes one example, and is made of Equinox's own layers."""
+"""The models of the built-in tasks.
+
+Each takes one example, and its task maps it over the batch. They are made of Equinox's own layers,
+as a user's model would be. Those that have an activation keep it in a field `activation`, which
+`SampledActivation` can replace.
+"""
 
 import functools
 import itertools
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Literal, final
+from typing import Literal, final, get_args
 
 import equinox as eqx
 import jax
@@ -14,6 +19,7 @@ import jax.random as jr
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from lopt._internal.checks import check_choice
 from lopt._internal.pickling import AbstractPicklable
 
 ActivationName = Literal["relu", "leaky_relu", "elu", "gelu", "silu", "tanh", "sigmoid"]
@@ -23,6 +29,11 @@ BATCH_AXIS = "batch"
 def activation_named(name: str) -> Callable:
     """The function in `jax.nn` that an `ActivationName` stands for."""
     return getattr(jax.nn, name)
+
+
+def check_activation(name: str, activation: str) -> None:
+    """Refuses an argument called `name` that is not an `ActivationName`."""
+    check_choice(name, activation, get_args(ActivationName))
 
 
 @final
@@ -56,7 +67,10 @@ class MLP(AbstractPicklable):
 
 
 def _draw_layers(shapes: list[tuple[int, int]], key: PRNGKeyArray) -> tuple[eqx.nn.Linear, ...]:
-    """Layers of one shape are drawn together, since each draw is slow to compile."""
+    """A dense layer for each `(inputs, outputs)` in `shapes`.
+
+    Layers of one shape are drawn together under `vmap`, since each draw is slow to compile.
+    """
     keys, layers = jr.split(key, len(shapes)), {}
     for shape in dict.fromkeys(shapes):
         places = [place for place, other in enumerate(shapes) if other == shape]
@@ -205,6 +219,8 @@ class GRU(eqx.Module):
 def _hidden_states(
     cell: eqx.nn.GRUCell, inputs: Float[Array, "length width"]
 ) -> Float[Array, "length width"]:
+    """Runs `cell` along a sequence from a zero state, and returns its state after each input."""
+
     def step(hidden: Array, x: Array) -> tuple[Array, Array]:
         hidden = cell(x, hidden)
         return hidden, hidden

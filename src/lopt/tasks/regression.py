@@ -1,4 +1,10 @@
-"""Networks that predict real values: a data set's targets, or its inputs."""
+"""Networks that predict real values: a data set's targets, or its inputs.
+
+`RegressionMLP` predicts the targets and `Autoencoder` the inputs. Both sum their loss within an
+example and average it over the batch. A squared error is the negative log-likelihood of `Normal` at
+its default variance of 1/2, less a constant, so the likelihood that `predict` gives K-FAC has the
+same gradient as the error.
+"""
 
 import math
 from collections.abc import Sequence
@@ -14,21 +20,17 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray, Shaped
 from lopt._internal.checks import check_choice, check_count, check_positive
 from lopt.curvature.likelihoods import Bernoulli, Normal
 from lopt.datasets.dataset import Dataset
-from lopt.tasks.networks import MLP, ActivationName
-from lopt.tasks.supervised import (
-    AbstractDataTask,
-    Batch,
-    as_widths,
-    check_activation,
-    check_data,
-    clip_loss,
-    is_text,
-)
+from lopt.tasks.networks import MLP, ActivationName, check_activation
+from lopt.tasks.supervised import AbstractDataTask, Batch, as_widths, check_data, clip_loss, is_text
 
 
 @final
 class RegressionMLP(AbstractDataTask):
     """A dense network that is scored by squared error, summed within an example.
+
+    ```python
+    task = lopt.tasks.RegressionMLP(lopt.datasets.load("diabetes"), hidden=(24, 24))
+    ```
 
     **Arguments:**
 

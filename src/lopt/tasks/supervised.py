@@ -1,12 +1,16 @@
-"""Classifiers of images and of the rows of tables.
+"""Tasks that learn from a data set, and the classifiers among them.
 
-What the tasks that learn from a data set have in common.
+`AbstractDataTask` draws the batches. `AbstractClassifier` derives the loss, the accuracy and
+K-FAC's likelihood from the model's logits, so that the three cannot disagree. A classifier then
+only has to draw its model and say how it gives logits.
+
+Equinox runs a subclass's `__check_init__` before its base's. So each one that reads `data` calls
+`check_data` first, and a wrong argument is named whichever check meets it.
 """
 
-import abc
 import math
 from collections.abc import Sequence
-from typing import ClassVar, final, get_args
+from typing import ClassVar, final
 
 import equinox as eqx
 import jax
@@ -14,13 +18,14 @@ import jax.numpy as jnp
 import jax.random as jr
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree, Shaped
 
-from lopt._internal.checks import check_choice, check_count
+from lopt._internal.checks import check_count
 from lopt.curvature.likelihoods import AbstractLikelihood, Bernoulli, Categorical
 from lopt.datasets.dataset import Dataset
-from lopt.tasks.networks import BATCH_AXIS, CNN, MLP, ActivationName
+from lopt.tasks.networks import BATCH_AXIS, CNN, MLP, ActivationName, check_activation
 from lopt.tasks.task import AbstractTask
 
 Batch = tuple[Shaped[Array, "..."], Shaped[Array, "..."]]
+"""The inputs and the targets, with examples on the first axis."""
 
 
 class AbstractDataTask(AbstractTask):
@@ -45,7 +50,11 @@ class AbstractDataTask(AbstractTask):
 
 
 class AbstractClassifier(AbstractDataTask):
-    """A task that is scored by cross-entropy, per label, and reports its accuracy."""
+    """A task that is scored by cross-entropy, per label, and reports its accuracy.
+
+    `normalise` caps the loss at 1.5 times that of a uniform guess, so that one run that goes badly
+    does not outweigh the others in meta-training.
+    """
 
     def __check_init__(self) -> None:
         check_data(self.data)
@@ -56,11 +65,14 @@ class AbstractClassifier(AbstractDataTask):
                 'targets are numbers that stand for classes, load it with `kind="classes"`.'
             )
 
-    @abc.abstractmethod
     def logits(
         self, model: PyTree, state: PyTree, x: Shaped[Array, "batch ..."], inference: bool
     ) -> tuple[Float[Array, "batch ..."], PyTree]:
-        """The model's scores, with classes on the last axis, and its next state."""
+        """The model's scores, with classes on the last axis, and its next state.
+
+        By default the model takes one example and has no state.
+        """
+        return jax.vmap(model)(x), state
 
     def likelihood(self, logits: Float[Array, "..."], y: Int[Array, "..."]) -> AbstractLikelihood:
         """The distribution of the labels. An example with several labels counts their mean."""
@@ -92,44 +104,6 @@ class AbstractClassifier(AbstractDataTask):
 
     def normalise(self, loss: Float[Array, ""]) -> Float[Array, ""]:
         return clip_loss(loss, 1.5 * math.log(self.data.num_classes))
-
-
-def accuracy(logits: Float[Array, "*n classes"], y: Int[Array, "*n"]) -> Float[Array, ""]:
-    """The share of labels that score above every other class. Ties and NaNs count as wrong."""
-    chosen = jax.nn.one_hot(y, logits.shape[-1], dtype=bool)
-    own = jnp.sum(jnp.where(chosen, logits, 0), -1, keepdims=True)
-    return jnp.mean(jnp.all(chosen | (logits < own), -1).astype(logits.dtype))
-
-
-def clip_loss(loss: Float[Array, ""], ceiling: float) -> Float[Array, ""]:
-    """Caps a finite loss, and leaves any other as it is, so that divergence still shows."""
-    return jnp.where(jnp.isfinite(loss), jnp.minimum(loss, ceiling), loss)
-
-
-def check_data(data: object) -> None:
-    if not isinstance(data, Dataset):
-        raise ValueError(
-            f"`data` must be a Dataset, got {type(data).__name__}. Make one with "
-            "`lopt.datasets.load`, `from_arrays`, `from_file` or `from_text`."
-        )
-
-
-def is_text(data: Dataset) -> bool:
-    """Whether each input is one token."""
-    return not data.input_shape and jnp.issubdtype(data.x.dtype, jnp.integer)
-
-
-def as_widths(name: str, widths: Sequence[int]) -> tuple[int, ...]:
-    """Checks the sizes of a network's layers."""
-    if not isinstance(widths, Sequence):
-        raise ValueError(f"`{name}` must list one size per layer, as in [32], got {widths!r}.")
-    for index, width in enumerate(widths):
-        check_count(f"{name}[{index}]", width)
-    return tuple(widths)
-
-
-def check_activation(name: str, activation: str) -> None:
-    check_choice(name, activation, get_args(ActivationName))
 
 
 @final
@@ -192,6 +166,12 @@ class SoftmaxRegression(AbstractClassifier):
 class ImageMLP(AbstractClassifier):
     """A dense network that classifies images, or any other inputs, flattened.
 
+    ```python
+    task = lopt.tasks.ImageMLP(lopt.datasets.load("digits"), hidden=(64, 64))
+    model, batch = task.init(jr.key(0)), task.batch(jr.key(1), "train")
+    loss = task.loss(model, batch, jr.key(2))
+    ```
+
     **Arguments:**
 
     - `data`: A data set with classes.
@@ -223,15 +203,14 @@ class ImageMLP(AbstractClassifier):
         sizes = (math.prod(self.data.input_shape), *self.hidden, self.data.num_classes)
         return MLP(sizes, self.activation, key=key)
 
-    def logits(
-        self, model: MLP, state: None, x: Float[Array, "batch ..."], inference: bool
-    ) -> tuple[Float[Array, "batch classes"], None]:
-        return jax.vmap(model)(x), state
-
 
 @final
 class ConvNet(AbstractClassifier):
     """Padded 3 by 3 convolutions and a dense layer that classify images.
+
+    ```python
+    task = lopt.tasks.ConvNet(lopt.datasets.load("digits"), channels=(16, 32), batch_norm=True)
+    ```
 
     **Arguments:**
 
@@ -311,3 +290,38 @@ class ConvNet(AbstractClassifier):
             activation=self.activation,
             key=key,
         )
+
+
+def accuracy(logits: Float[Array, "*n classes"], y: Int[Array, "*n"]) -> Float[Array, ""]:
+    """The share of labels that score above every other class. Ties and NaNs count as wrong."""
+    is_label = jax.nn.one_hot(y, logits.shape[-1], dtype=bool)
+    label_logit = jnp.sum(jnp.where(is_label, logits, 0), -1, keepdims=True)
+    return jnp.mean(jnp.all(is_label | (logits < label_logit), -1).astype(logits.dtype))
+
+
+def clip_loss(loss: Float[Array, ""], ceiling: float) -> Float[Array, ""]:
+    """Caps a finite loss, and leaves any other as it is, so that divergence still shows."""
+    return jnp.where(jnp.isfinite(loss), jnp.minimum(loss, ceiling), loss)
+
+
+def check_data(data: object) -> None:
+    """Refuses anything but a `Dataset`, and says how to make one."""
+    if not isinstance(data, Dataset):
+        raise ValueError(
+            f"`data` must be a Dataset, got {type(data).__name__}. Make one with "
+            "`lopt.datasets.load`, `from_arrays`, `from_file` or `from_text`."
+        )
+
+
+def is_text(data: Dataset) -> bool:
+    """Whether each input is one token."""
+    return not data.input_shape and jnp.issubdtype(data.x.dtype, jnp.integer)
+
+
+def as_widths(name: str, widths: Sequence[int]) -> tuple[int, ...]:
+    """Checks that the argument called `name` lists the sizes of layers, and makes it a tuple."""
+    if not isinstance(widths, Sequence):
+        raise ValueError(f"`{name}` must list one size per layer, as in [32], got {widths!r}.")
+    for index, width in enumerate(widths):
+        check_count(f"{name}[{index}]", width)
+    return tuple(widths)

@@ -1,4 +1,9 @@
-"""Tasks that need no data. The model of each is a bare vector."""
+"""Tasks that need no data. The model of each is a bare vector.
+
+They are cheap and their minima are known, so they suit tests and first experiments. `Quadratics`
+varies conditioning and gradient noise separately, and `Rosenbrock` has curvature that changes along
+the way.
+"""
 
 from typing import final
 
@@ -9,7 +14,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from lopt._internal.checks import check_count
 from lopt.parallel import backend
-from lopt.tasks.families import Range, as_range, log_uniform
+from lopt.tasks.families import NumberOrRange, as_range, log_uniform
 from lopt.tasks.task import AbstractTask, AbstractTaskFamily
 
 
@@ -45,6 +50,11 @@ class Quadratics(AbstractTaskFamily):
 
     The target and the starting point are standard normal. By default A is the identity and ε is 0.
 
+    ```python
+    family = lopt.tasks.Quadratics(20, condition=(1, 1000), noise=0.1)
+    task = family.sample(jr.key(0))
+    ```
+
     **Arguments:**
 
     - `dim`: The number of parameters.
@@ -59,11 +69,7 @@ class Quadratics(AbstractTaskFamily):
     noise: tuple[float, float] | float = eqx.field(static=True)
 
     def __init__(
-        self,
-        dim: int = 10,
-        *,
-        condition: Range = 1.0,
-        noise: Range = 0.0,
+        self, dim: int = 10, *, condition: NumberOrRange = 1.0, noise: NumberOrRange = 0.0
     ):
         check_count("dim", dim)
         self.dim = dim

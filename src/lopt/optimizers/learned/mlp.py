@@ -1,6 +1,12 @@
-"""The per-parameter MLP optimizer with Adafactor's features.
+"""Learned optimizers in which one small MLP computes the update of every parameter.
 
-The per-parameter MLP optimizer.
+The MLP reads features of one parameter, such as its gradient and momenta. Each feature is
+normalised over its tensor, so that one set of weights suits tensors of any size and scale. The two
+outputs are a direction o0 and a log magnitude o1, which lets the update span orders of magnitude.
+
+`MLPOptimizer` and `AdafactorMLPOptimizer` differ only in their features, which are in the order of
+google/learned_optimization's. The functions at the end make the network and read its outputs, for
+these two and for `HierarchicalOptimizer`.
 """
 
 from collections.abc import Callable
@@ -17,11 +23,14 @@ from lopt.optimizers.optimizer import (
     AbstractOptimizer,
     Scalar,
     array_settings,
-    setting,
+    read_setting,
     static_setting,
 )
 
 _MOMENTA = features.Momenta((0.1, 0.5, 0.9, 0.99, 0.999, 0.9999))
+
+
+_ADAFACTOR_DECAYS = (0.9, 0.99, 0.999)
 
 
 class MLPState(eqx.Module):
@@ -40,10 +49,17 @@ class MLPOptimizer(AbstractOptimizer):
     Metz et al. 2019, "Understanding and correcting pathologies in the training of learned
     optimizers".
 
+    ```python
+    optimizer = lopt.MLPOptimizer(width=16, key=jr.key(0))
+    params = grads = {"weight": jnp.ones((3, 4))}
+    updates, state = optimizer.update(grads, optimizer.init(params), params)
+    ```
+
     **Arguments:**
 
     - `width`, `depth`: The size and number of hidden layers.
-    - `step_scale`, `exp_scale`: The scales of the two outputs.
+    - `step_scale`, `exp_scale`: The constants in the update above. Small ones keep the first
+        updates of an untrained network small.
     - `key`: Draws the initial weights.
     """
 
@@ -73,13 +89,13 @@ class MLPOptimizer(AbstractOptimizer):
     def update(
         self, grads: PyTree, state: MLPState, params: PyTree, **extra: Any
     ) -> tuple[PyTree, MLPState]:
-        time = features.time_features(state.step)
+        context = features.time_features(state.step)
         head = make_head(self)
 
         def rule(grad: Array, momenta: Array, param: Array) -> tuple[Array, Array]:
             momenta = _MOMENTA.update(momenta, grad)
             update = features.per_parameter(
-                self.mlp, lambda *inputs: inputs, [grad, param, momenta], context=time, head=head
+                self.mlp, lambda *inputs: inputs, [grad, param, momenta], context=context, head=head
             )
             return update, momenta
 
@@ -87,32 +103,9 @@ class MLPOptimizer(AbstractOptimizer):
         return updates, MLPState(state.step + 1, tensors)
 
 
-def make_mlp(in_size: int, width: int, depth: int, key: PRNGKeyArray) -> eqx.nn.MLP:
-    """A ReLU network with the two outputs that `make_head` reads."""
-    check_count("width", width)
-    check_depth(depth, minimum=0)
-    return eqx.nn.MLP(in_size, 2, width, depth, dtype=jnp.float32, key=key)
-
-
-def make_head(optimizer: AbstractOptimizer) -> Callable[[Array], Array]:
-    """The map from a direction and a log magnitude to an update, by an optimizer's two scales."""
-    step_scale, exp_scale = setting(optimizer, "step_scale"), setting(optimizer, "exp_scale")
-    return lambda outputs: -step_scale * outputs[0] * jnp.exp(exp_scale * outputs[1])
-
-
-def scale_fields(step_scale: Scalar, exp_scale: Scalar) -> tuple[Any, Any, dict[str, Array]]:
-    """The fields `step_scale`, `exp_scale` and `array_settings`, checked."""
-    return (
-        static_setting("step_scale", step_scale),
-        static_setting("exp_scale", exp_scale, or_zero=True),
-        array_settings(step_scale=step_scale, exp_scale=exp_scale),
-    )
-
-
-_DECAYS = (0.9, 0.99, 0.999)
-
-
 class _Averages(eqx.Module):
+    """What `AdafactorMLPOptimizer` keeps for one tensor."""
+
     momenta: Array
     second_moment: Array
     factored: tuple[Array, Array]
@@ -131,7 +124,8 @@ class AdafactorMLPOptimizer(AbstractOptimizer):
     **Arguments:**
 
     - `width`, `depth`: The size and number of hidden layers.
-    - `step_scale`, `exp_scale`: The scales of the two outputs.
+    - `step_scale`, `exp_scale`: The constants in the update above. Small ones keep the first
+        updates of an untrained network small.
     - `key`: Draws the initial weights.
     """
 
@@ -155,9 +149,9 @@ class AdafactorMLPOptimizer(AbstractOptimizer):
         key: PRNGKeyArray,
     ):
         self.mlp = make_mlp(39, width, depth, key)
-        self.momenta = features.Momenta(_DECAYS, learned=True)
+        self.momenta = features.Momenta(_ADAFACTOR_DECAYS, learned=True)
         self.second_moment = features.Momenta((0.999,), learned=True)
-        self.factored = features.FactoredMoments(_DECAYS, learned=True)
+        self.factored = features.FactoredMoments(_ADAFACTOR_DECAYS, learned=True)
         self.width, self.depth = width, depth
         self.step_scale, self.exp_scale, self.array_settings = scale_fields(step_scale, exp_scale)
 
@@ -172,7 +166,7 @@ class AdafactorMLPOptimizer(AbstractOptimizer):
     def update(
         self, grads: PyTree, state: MLPState, params: PyTree, **extra: Any
     ) -> tuple[PyTree, MLPState]:
-        time = features.time_features(state.step)
+        context = features.time_features(state.step)
         head = make_head(self)
 
         def rule(grad: Array, averages: _Averages, param: Array) -> tuple[Array, _Averages]:
@@ -182,7 +176,7 @@ class AdafactorMLPOptimizer(AbstractOptimizer):
             factors = self.factored.preconditioner(factored)
             inputs = [grad, param, momenta, second_moment, *factored, *factors]
             update = features.per_parameter(
-                self.mlp, _adafactor_features, inputs, context=time, head=head
+                self.mlp, _adafactor_features, inputs, context=context, head=head
             )
             return update, _Averages(momenta, second_moment, factored)
 
@@ -200,6 +194,7 @@ def _adafactor_features(
     row_factor: Array,
     column_factor: Array,
 ) -> list[Array]:
+    """The 28 features, some several to an entry. Saved weights depend on their order."""
     inverse_rms = lax.rsqrt(second_moment + 1e-6)
     preconditioner = row_factor * column_factor
     return [
@@ -216,3 +211,26 @@ def _adafactor_features(
         lax.rsqrt(columns + 1e-8),
         momenta * (preconditioner if grad.ndim >= 2 else lax.rsqrt(rows + 1e-6)),
     ]
+
+
+def make_mlp(in_size: int, width: int, depth: int, key: PRNGKeyArray) -> eqx.nn.MLP:
+    """A ReLU network with the two outputs that `make_head` reads."""
+    check_count("width", width)
+    check_depth(depth, minimum=0)
+    return eqx.nn.MLP(in_size, 2, width, depth, dtype=jnp.float32, key=key)
+
+
+def make_head(optimizer: AbstractOptimizer) -> Callable[[Array], Array]:
+    """The map from a direction and a log magnitude to an update, by an optimizer's two scales."""
+    step_scale = read_setting(optimizer, "step_scale")
+    exp_scale = read_setting(optimizer, "exp_scale")
+    return lambda outputs: -step_scale * outputs[0] * jnp.exp(exp_scale * outputs[1])
+
+
+def scale_fields(step_scale: Scalar, exp_scale: Scalar) -> tuple[Any, Any, dict[str, Array]]:
+    """Checks the scales, and returns the fields `step_scale`, `exp_scale` and `array_settings`."""
+    return (
+        static_setting("step_scale", step_scale),
+        static_setting("exp_scale", exp_scale, or_zero=True),
+        array_settings(step_scale=step_scale, exp_scale=exp_scale),
+    )

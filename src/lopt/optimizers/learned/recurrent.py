@@ -1,6 +1,9 @@
-"""A recurrent network for each tensor, above an MLP for each parameter.
+"""Learned optimizers that compute their updates with a recurrent network.
 
-A recurrent network for each parameter.
+Such a network learns what to remember, where an MLP optimizer has only its moving averages.
+`CoordinateRNN` gives every parameter a hidden state, which is simple but takes `width` times the
+model's memory. `HierarchicalOptimizer` gives one only to each tensor, and lets it steer a cheap MLP
+that is run on each parameter.
 """
 
 from typing import Any, final
@@ -21,11 +24,23 @@ from lopt.optimizers.optimizer import (
     AbstractOptimizer,
     Scalar,
     array_settings,
+    read_setting,
     require,
     require_num_steps,
-    setting,
     static_setting,
 )
+
+_MOMENTA = features.Momenta((0.5, 0.9, 0.99))
+_SECOND_MOMENT = features.Momenta((0.99,))
+_LOSS_FEATURES = features.LossFeatures()
+_NUM_FEATURES = 10
+_NUM_STATISTICS = 11
+_NUM_PROGRESS_FEATURES = 8
+_SUMMARY_SIZE = 8
+_CONTEXT_SIZE = 8
+
+_Averages = tuple[Array, Array]
+"""One tensor's momenta and second moment."""
 
 
 @final
@@ -66,21 +81,10 @@ class CoordinateRNN(AbstractOptimizer):
             # Parameters go on the last axis, where the processor's vectors run.
             inputs = jnp.stack([jnp.log1p(jnp.abs(grad)), jnp.sign(grad)]).reshape(2, -1)
             hidden = jax.vmap(self.cell, in_axes=1, out_axes=1)(inputs, hidden)
-            return setting(self, "step_scale") * (self.readout @ hidden).reshape(grad.shape), hidden
+            output = (self.readout @ hidden).reshape(grad.shape)
+            return read_setting(self, "step_scale") * output, hidden
 
         return features.update_tensors(rule, grads, state, params)
-
-
-_MOMENTA = features.Momenta((0.5, 0.9, 0.99))
-_SECOND_MOMENT = features.Momenta((0.99,))
-_LOSSES = features.LossFeatures()
-_NUM_FEATURES = 10
-_NUM_STATISTICS = 11
-_NUM_PROGRESS_FEATURES = 8
-_SUMMARY_SIZE = 8
-_CONTEXT_SIZE = 8
-
-_Averages = tuple[Array, Array]
 
 
 class HierarchicalState(eqx.Module):
@@ -105,6 +109,13 @@ class HierarchicalOptimizer(AbstractOptimizer):
     themselves".
 
     `init` needs `num_steps`, and `update` needs `loss`.
+
+    ```python
+    optimizer = lopt.HierarchicalOptimizer(key=jr.key(0))
+    params = grads = {"weight": jnp.ones((3, 4))}
+    state = optimizer.init(params, num_steps=1000)
+    updates, state = optimizer.update(grads, state, params, loss=1.5)
+    ```
 
     **Arguments:**
 
@@ -136,7 +147,7 @@ class HierarchicalOptimizer(AbstractOptimizer):
     ):
         check_count("lstm_width", lstm_width)
         mlp_key, lstm_key, summary_key = jr.split(key, 3)
-        in_size = _NUM_STATISTICS + _LOSSES.size + _NUM_PROGRESS_FEATURES + _SUMMARY_SIZE
+        in_size = _NUM_STATISTICS + _LOSS_FEATURES.size + _NUM_PROGRESS_FEATURES + _SUMMARY_SIZE
         self.mlp = make_mlp(_NUM_FEATURES + _CONTEXT_SIZE, width, depth, mlp_key)
         self.lstm = features.LSTM(in_size, 1 + _CONTEXT_SIZE, lstm_width, key=lstm_key)
         self.summary = eqx.nn.Linear(
@@ -146,53 +157,62 @@ class HierarchicalOptimizer(AbstractOptimizer):
         self.step_scale, self.exp_scale, self.array_settings = scale_fields(step_scale, exp_scale)
 
     def init(self, params: PyTree, **extra: Any) -> HierarchicalState:
-        return HierarchicalState(
-            jnp.zeros((), jnp.int32),
-            require_num_steps(self, extra),
-            _LOSSES.init(),
-            init_memories(self.lstm, params),
-            features.map_stacks(
-                lambda p: (_MOMENTA.init(p), _SECOND_MOMENT.init(p)), features.stack(params, params)
-            ),
-        )
+        step, num_steps = jnp.zeros((), jnp.int32), require_num_steps(self, extra)
+        memories = init_memories(self.lstm, params)
+        averages = features.map_stacks(_init_averages, features.stack(params, params))
+        return HierarchicalState(step, num_steps, _LOSS_FEATURES.init(), memories, averages)
 
     def update(
         self, grads: PyTree, state: HierarchicalState, params: PyTree, **extra: Any
     ) -> tuple[PyTree, HierarchicalState]:
-        curve, losses = _LOSSES.update(state.losses, require(self, extra, "loss"))
+        loss_inputs, history = _LOSS_FEATURES.update(state.losses, require(self, extra, "loss"))
         grad_stacks, param_stacks = features.stack(grads, params), features.stack(params, params)
-        averages = features.map_stacks(_average, grad_stacks, state.averages)
+        averages = features.map_stacks(_update_averages, grad_stacks, state.averages)
         tensors = grad_stacks, averages, param_stacks
 
-        rows = join_rows(features.map_stacks(_describe, *tensors), _NUM_STATISTICS)
+        rows = join_rows(features.map_stacks(_describe_tensor, *tensors), _NUM_STATISTICS)
         progress = features.progress_features(state.step, state.num_steps)
-        inputs = append_to_rows(rows, curve, progress, self._pool(rows, state.memories))
-        orders, memories = jax.vmap(self.lstm.update)(state.memories, inputs)
+        summary = self._summarise_tensors(rows, state.memories)
+        inputs = append_to_rows(rows, loss_inputs, progress, summary)
+        controls, memories = jax.vmap(self.lstm.update)(state.memories, inputs)
 
-        stacks = features.map_stacks(self._update_tensor, *tensors, split_rows(orders, grad_stacks))
-        state = HierarchicalState(state.step + 1, state.num_steps, losses, memories, averages)
+        control_stacks = split_rows(controls, grad_stacks)
+        stacks = features.map_stacks(self._update_tensor, *tensors, control_stacks)
+        state = HierarchicalState(state.step + 1, state.num_steps, history, memories, averages)
         return features.unstack(stacks, grads, params), state
 
-    def _pool(self, rows: Array, memories: Array) -> Array:
+    def _summarise_tensors(self, rows: Array, memories: Array) -> Array:
+        """A mean over all tensors of their statistics and hidden states, after one dense layer.
+
+        This is the only way in which one tensor learns of another. A mean depends on neither their
+        order nor their number.
+        """
         summaries = jax.vmap(self.summary)(jnp.concatenate([rows, memories[:, 0]], axis=1))
         return jnp.sum(jnp.tanh(summaries), axis=0) / max(1, len(rows))
 
-    def _update_tensor(self, grad: Array, averages: _Averages, param: Array, order: Array) -> Array:
-        head, scale = make_head(self), jnp.exp(order[0])
+    def _update_tensor(
+        self, grad: Array, averages: _Averages, param: Array, control: Array
+    ) -> Array:
+        """One tensor's update. `control` is the LSTM's output: a log scale, then the context."""
+        head, scale = make_head(self), jnp.exp(control[0])
         return features.per_parameter(
             self.mlp,
             _hierarchical_features,
             [grad, param, *averages],
-            context=order[1:],
+            context=control[1:],
             head=lambda outputs: scale * head(outputs),
         )
 
 
-def _average(grad: Array, averages: _Averages) -> _Averages:
+def _init_averages(param: Array) -> _Averages:
+    return _MOMENTA.init(param), _SECOND_MOMENT.init(param)
+
+
+def _update_averages(grad: Array, averages: _Averages) -> _Averages:
     return _MOMENTA.update(averages[0], grad), _SECOND_MOMENT.update(averages[1], jnp.square(grad))
 
 
-def _describe(grad: Array, averages: _Averages, param: Array) -> Array:
+def _describe_tensor(grad: Array, averages: _Averages, param: Array) -> Array:
     return features.tensor_statistics(grad, [param, *jnp.unstack(averages[0])])
 
 

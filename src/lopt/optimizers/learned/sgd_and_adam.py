@@ -1,6 +1,9 @@
-"""Adam, with meta-learned hyperparameters.
+"""SGD, momentum and Adam, with hyperparameters that meta-training can change.
 
-SGD and momentum, with meta-learned hyperparameters.
+These are the smallest learned optimizers. At their initial values they give optax's updates. Each
+stores a positive hyperparameter as a logarithm and a decay as a logit, so that any value of its
+weights is valid, and has a property that reads the hyperparameter back. The update rules at the end
+are shared with the controllers, which set the hyperparameters anew at each step.
 """
 
 from typing import Any, final
@@ -11,12 +14,12 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PyTree
 
 from lopt import features
-from lopt.optimizers.optimizer import AbstractOptimizer, as_log, as_logit
+from lopt.optimizers.optimizer import AbstractOptimizer, InitialValue, as_log, as_logit
 
 
 @final
 class LearnableSGD(AbstractOptimizer):
-    """The update is -rate * g - weight_decay * p.
+    """SGD with a meta-learned rate and weight decay. The update is -rate * g - weight_decay * p.
 
     **Arguments:**
 
@@ -27,11 +30,7 @@ class LearnableSGD(AbstractOptimizer):
     log_rate: Float[Array, ""]
     log_weight_decay: Float[Array, ""] | None
 
-    def __init__(
-        self,
-        rate: float | Float[Array, ""] = 0.01,
-        weight_decay: float | Float[Array, ""] | None = None,
-    ):
+    def __init__(self, rate: InitialValue = 0.01, weight_decay: InitialValue | None = None):
         self.log_rate = as_log("rate", rate)
         self.log_weight_decay = (
             None if weight_decay is None else as_log("weight_decay", weight_decay)
@@ -69,9 +68,7 @@ class LearnableMomentum(AbstractOptimizer):
     log_rate: Float[Array, ""]
     logit_momentum: Float[Array, ""]
 
-    def __init__(
-        self, rate: float | Float[Array, ""] = 0.01, momentum: float | Float[Array, ""] = 0.9
-    ):
+    def __init__(self, rate: InitialValue = 0.01, momentum: InitialValue = 0.9):
         self.log_rate = as_log("rate", rate)
         self.logit_momentum = as_logit("momentum", momentum)
 
@@ -100,17 +97,6 @@ class LearnableMomentum(AbstractOptimizer):
         return features.update_tensors(rule, grads, state, params)
 
 
-def sgd_updates(
-    grads: PyTree, params: PyTree, rate: Array, weight_decay: Array | None = None
-) -> PyTree:
-    """-rate * g - weight_decay * p for every tensor."""
-    stacks = [-rate * grad for grad in features.stack(grads, params)]
-    if weight_decay is not None:
-        pairs = zip(stacks, features.stack(params, params), strict=True)
-        stacks = [update - weight_decay * param for update, param in pairs]
-    return features.unstack(stacks, grads, params)
-
-
 class AdamMoments(eqx.Module):
     """One tensor's averages of g and g^2, both debiased.
 
@@ -131,6 +117,12 @@ class AdamMoments(eqx.Module):
 class LearnableAdam(AbstractOptimizer):
     """Adam, as in `optax.adam`. See Kingma and Ba 2015.
 
+    ```python
+    adam = lopt.LearnableAdam(rate=3e-4)
+    params = grads = jnp.ones(3)
+    updates, state = adam.update(grads, adam.init(params), params)
+    ```
+
     **Arguments:**
 
     - `rate`: The initial learning rate.
@@ -145,10 +137,10 @@ class LearnableAdam(AbstractOptimizer):
 
     def __init__(
         self,
-        rate: float | Float[Array, ""] = 1e-3,
-        b1: float | Float[Array, ""] = 0.9,
-        b2: float | Float[Array, ""] = 0.999,
-        eps: float | Float[Array, ""] = 1e-8,
+        rate: InitialValue = 1e-3,
+        b1: InitialValue = 0.9,
+        b2: InitialValue = 0.999,
+        eps: InitialValue = 1e-8,
     ):
         self.log_rate, self.log_eps = as_log("rate", rate), as_log("eps", eps)
         self.logit_b1, self.logit_b2 = as_logit("b1", b1), as_logit("b2", b2)
@@ -179,18 +171,28 @@ class LearnableAdam(AbstractOptimizer):
     def update(
         self, grads: PyTree, state: list[AdamMoments], params: PyTree, **extra: Any
     ) -> tuple[PyTree, list[AdamMoments]]:
-        def rule(
-            grad: Array, both: tuple[AdamMoments, Array], _: Array
-        ) -> tuple[Array, AdamMoments]:
-            return adam_update(self, grad, *both)
+        def rule(grad: Array, moments_and_magnitude: tuple, _: Array) -> tuple[Array, AdamMoments]:
+            return adam_update(self, grad, *moments_and_magnitude)
 
-        stacks = features.stack(jax.tree.map(_size, grads), params)
+        stacks = features.stack(jax.tree.map(_magnitude, grads), params)
         # A lone tensor's state has no axis for its stack.
-        sizes = [stack if len(stack) > 1 else jnp.squeeze(stack, 0) for stack in stacks]
-        return features.update_tensors(rule, grads, list(zip(state, sizes, strict=True)), params)
+        magnitudes = [stack if len(stack) > 1 else jnp.squeeze(stack, 0) for stack in stacks]
+        states = list(zip(state, magnitudes, strict=True))
+        return features.update_tensors(rule, grads, states, params)
 
 
-def _size(grad: Any) -> Any:
+def sgd_updates(
+    grads: PyTree, params: PyTree, rate: Array, weight_decay: Array | None = None
+) -> PyTree:
+    """-rate * g - weight_decay * p for every tensor."""
+    stacks = [-rate * grad for grad in features.stack(grads, params)]
+    if weight_decay is not None:
+        pairs = zip(stacks, features.stack(params, params), strict=True)
+        stacks = [update - weight_decay * param for update, param in pairs]
+    return features.unstack(stacks, grads, params)
+
+
+def _magnitude(grad: Any) -> Any:
     """What is squared for the second moment. As in optax, both parts of a complex one get |g|."""
     is_complex = eqx.is_array_like(grad) and jnp.iscomplexobj(grad)
     return jax.lax.complex(jnp.abs(grad), jnp.abs(grad)) if is_complex else grad
@@ -202,16 +204,20 @@ def init_moments(param: Array) -> AdamMoments:
 
 
 def adam_update(
-    adam: LearnableAdam, grad: Array, moments: AdamMoments, size: Array
+    adam: LearnableAdam, grad: Array, moments: AdamMoments, magnitude: Array
 ) -> tuple[Array, AdamMoments]:
-    """Adam's update of one tensor. The second moment averages the square of `size`."""
+    """Adam's update of one tensor, and its next moments.
+
+    The second moment averages the square of `magnitude`, which for a real tensor is `grad`. The
+    moments are kept debiased, so the decays of `adam` may differ from one step to the next.
+    """
     # 1 - b, without the cancellation that would cost a decay near 1 most of its digits.
     weights = jax.nn.sigmoid(-jnp.stack([adam.logit_b1, adam.logit_b2]))
     masses = moments.masses + weights * (1 - moments.masses)
     shares = weights / masses
     moments = AdamMoments(
         moments.first + shares[0] * (grad - moments.first),
-        moments.second + shares[1] * (jnp.square(size) - moments.second),
+        moments.second + shares[1] * (jnp.square(magnitude) - moments.second),
         masses,
     )
     return -adam.rate * moments.first / (moments.root() + adam.eps), moments
