@@ -40,7 +40,7 @@ class Regression(lopt.AbstractTask):
 """
 
 
-def test_list_and_show(command):
+def test_the_bundled_recipes_are_listed_and_shown(command):
     listed = [line.split()[0] for line in command("recipe", "list").splitlines()]
     assert listed == list(bundled_recipes()) and "quickstart" in listed
     assert command("recipe", "show", "quickstart") == bundled_recipes()["quickstart"].read_text()

@@ -22,14 +22,14 @@ from tests.runs.processes import Run, last_step
     ],
 )
 def test_on_influence_balancing_only_unbiased_estimators_converge(kind, converges):
-    job = build_plan(read_recipe("influence-balancing", [f"trainer.estimators.chain.type={kind}"]))
-    state = job.trainer.init(job.meta, jr.key(0))
-    for _ in range(job.steps):
-        state, _ = job.trainer.step(state)
+    plan = build_plan(read_recipe("influence-balancing", [f"trainer.estimators.chain.type={kind}"]))
+    state = plan.trainer.init(plan.meta, jr.key(0))
+    for _ in range(plan.steps):
+        state, _ = plan.trainer.step(state)
     if converges:
         assert state.meta.theta == pytest.approx(best_influence(), abs=0.02)
     else:
-        assert state.meta.theta > job.meta.theta + 1
+        assert state.meta.theta > plan.meta.theta + 1
 
 
 def best_influence(length=500):

@@ -74,7 +74,9 @@ def named_then_run(output):
         (["run/own.eqx", "--tasks", "rosenbrock"], {"meta"}),
     ],
 )
-def test_evaluate(command, run, monkeypatch, arguments, needed):
+def test_evaluate_names_and_runs_only_the_code_that_it_needs(
+    command, run, monkeypatch, arguments, needed
+):
     monkeypatch.setattr(Evaluation, "compare", mock.Mock(side_effect=UserError("All is built.")))
     output = command("evaluate", *arguments, status=1)
     assert "All is built." in output and named_then_run(output) == needed

@@ -1,4 +1,4 @@
-"""Whatever a recipe holds, it gives a job or a clean message."""
+"""Whatever a recipe holds, it gives a plan or a clean message."""
 
 import contextlib
 import tomllib
@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 import lopt
 from lopt._internal.checks import UserError
-from lopt.recipes.conversion import MisfitError
+from lopt.recipes.conversion import WrongTypeError
 from lopt.recipes.reading import read_recipe
 from lopt.recipes.sections import build_plan
 from tests.recipes.conftest import RECIPE
@@ -46,7 +46,7 @@ def is_deliberate(error):
         return True
     last = traceback.extract_tb(error.__traceback__)[-1]
     ours = last.filename.startswith(str(Path(lopt.__file__).parent)) and "raise" in last.line
-    return ours and isinstance(error, ValueError | MisfitError)
+    return ours and isinstance(error, ValueError | WrongTypeError)
 
 
 @pytest.fixture(scope="module")
@@ -54,18 +54,18 @@ def attempt(tmp_path_factory):
     file = tmp_path_factory.mktemp("fuzz") / "recipe.toml"
 
     def attempt(data, overrides=()):
-        """Returns the job, or `None` if it was refused."""
+        """Returns the plan, or `None` if it was refused."""
         file.write_bytes(data)
         try:
-            job = build_plan(recipe := read_recipe(file, overrides))
+            plan = build_plan(recipe := read_recipe(file, overrides))
         except UserError as error:
             assert str(error).startswith((str(file), "--set ")) and is_deliberate(error), error
             return None
-        assert (job.steps, job.seed) == (recipe.table["steps"], recipe.table.get("seed", 0))
+        assert (plan.steps, plan.seed) == (recipe.table["steps"], recipe.table.get("seed", 0))
         # The outer optimizer is optax's, which checks nothing until it is used.
-        weights, outer = jax.ShapeDtypeStruct((), float), job.trainer.learner.outer_optimizer
+        weights, outer = jax.ShapeDtypeStruct((), float), plan.trainer.learner.outer_optimizer
         jax.eval_shape(lambda x: outer.update(x, outer.init(x), x), weights)
-        return job
+        return plan
 
     return attempt
 
@@ -79,7 +79,7 @@ def test_a_sound_recipe_is_built_and_a_crash_is_not_taken_for_a_refusal(attempt)
 
 @settings(max_examples=150)
 @given(st.integers(0, len(RECIPE)), st.integers(0, 6), st.binary(max_size=6))
-def test_damaged_bytes(attempt, start, length, insert):
+def test_a_recipe_with_damaged_bytes_is_built_or_cleanly_refused(attempt, start, length, insert):
     data = RECIPE.encode()
     attempt(data[:start] + insert + data[start + length :])
 
@@ -87,7 +87,7 @@ def test_damaged_bytes(attempt, start, length, insert):
 @pytest.mark.slow
 @settings(max_examples=300)
 @given(KEYS, st.none() | VALUES)
-def test_any_value_at_any_key(attempt, key, value):
+def test_any_value_at_any_key_is_built_or_cleanly_refused(attempt, key, value):
     table = node = tomllib.loads(RECIPE)
     for name in key[:-1]:
         node = node[name]
@@ -104,5 +104,5 @@ def test_any_value_at_any_key(attempt, key, value):
     st.lists(WORDS | TEXT, max_size=2),
     TEXT | VALUES.map(lambda value: tomli_w.dumps({"x": [value]})[5:].strip()[:-1].strip(", \n")),
 )
-def test_any_override(attempt, key, more, value):
+def test_any_override_is_built_or_cleanly_refused(attempt, key, more, value):
     attempt(RECIPE.encode(), [f"{'.'.join([*key, *more])}={value}"])

@@ -8,7 +8,7 @@ import pytest
 from jaxtyping import Array, Int
 
 import lopt
-from lopt.recipes.conversion import ArgumentConverter, MisfitError
+from lopt.recipes.conversion import ArgumentConverter, WrongTypeError
 from lopt.recipes.reading import read_recipe
 from lopt.recipes.sections import build_plan
 from tests.recipes.conftest import RECIPE
@@ -19,10 +19,10 @@ def built(file, *overrides):
 
 
 def test_tables_become_the_modules_that_python_would_build(write):
-    job = built(write())
+    plan = built(write())
     unroll = lopt.InnerTraining(lopt.tasks.Quadratics(dim=2), lopt.ConstantSchedule(5))
-    assert job.trainer.estimators == (lopt.PES(unroll, num_tasks=4, window=2),)
-    assert job.trainer.names == ("bowl",) and job.meta == lopt.LearnableSGD(0.1)
+    assert plan.trainer.estimators == (lopt.PES(unroll, num_tasks=4, window=2),)
+    assert plan.trainer.names == ("bowl",) and plan.meta == lopt.LearnableSGD(0.1)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -81,14 +81,14 @@ def test_a_wrong_recipe_gets_one_message_that_names_the_file_and_key(
 
 def test_overrides_reach_into_tables_and_lists(write):
     chain = '[{type = "optax.clip", max_delta = 9}, {type = "optax.sgd", learning_rate = 1}]'
-    job = built(
+    plan = built(
         write(),
         "trainer.estimators.*.window=7",
         "trainer.estimators.bowl.type=NRES",
         f"trainer.outer_optimizer={chain}",
         "trainer.outer_optimizer.0.max_delta=0.25",
     )
-    (estimator,), outer = job.trainer.estimators, job.trainer.learner.outer_optimizer
+    (estimator,), outer = plan.trainer.estimators, plan.trainer.learner.outer_optimizer
     assert type(estimator) is lopt.NRES and estimator.window == 7
     grads = jax.numpy.array([3.0, -0.125])
     np.testing.assert_array_equal(outer.update(grads, outer.init(grads))[0], [-0.25, 0.125])
@@ -110,30 +110,30 @@ def test_a_wrong_override_is_named(write, command, override, words):
 def test_references_to_a_definition_share_one_object(write):
     digits = '{type = "datasets.load", name = "digits"}'
     tasks = '{type = "ImageMLP", data = {ref = "data"}}'
-    job = built(
+    plan = built(
         write(),
         f"define.data={digits}",
         f"trainer.estimators.bowl.unroll.tasks={tasks}",
         f"evaluation.tasks={{a = {tasks}, b = {tasks}}}",
     )
-    assert job.evaluation.tasks["a"].data is job.evaluation.tasks["b"].data
+    assert plan.evaluation.tasks["a"].data is plan.evaluation.tasks["b"].data
 
 
 def test_a_whole_number_too_large_for_an_array_is_refused_and_not_wrapped_round():
     def fit(value):
-        return ArgumentConverter(print, print).fit(value, Int[Array, " n"], ("counts",))
+        return ArgumentConverter(print, print).convert(value, Int[Array, " n"], ("counts",))
 
     np.testing.assert_array_equal(fit([-(2**31), 5]), [-(2**31), 5])
-    with pytest.raises(MisfitError):
+    with pytest.raises(WrongTypeError):
         fit([2**32 + 5])
 
 
 def test_the_seed_draws_the_weights(write):
-    job = built(write('"LearnableSGD"\nrate = 0.1', '"MLPOptimizer"\nwidth = 2'), "seed=5")
+    plan = built(write('"LearnableSGD"\nrate = 0.1', '"MLPOptimizer"\nwidth = 2'), "seed=5")
     expected = lopt.MLPOptimizer(width=2, key=jr.key(5))
-    assert optax.tree.allclose(job.meta.mlp.layers, expected.mlp.layers)
+    assert optax.tree.allclose(plan.meta.mlp.layers, expected.mlp.layers)
 
 
 def test_trainable_names_parts_of_meta(write):
-    job = built(write(), "meta.weight_decay=0.1", 'trainer.trainable=["log_rate"]')
-    assert jax.tree.leaves(job.trainer.learner.trainable) == [True, False]
+    plan = built(write(), "meta.weight_decay=0.1", 'trainer.trainable=["log_rate"]')
+    assert jax.tree.leaves(plan.trainer.learner.trainable) == [True, False]

@@ -90,7 +90,7 @@ def test_the_page_is_self_contained_and_names_stay_text(tmp_path, monkeypatch):
     assert "Rate" in tuning
 
 
-def test_curves_show_the_mean_and_the_range_of_the_seeds_that_held(drawn):
+def test_curves_show_the_mean_and_the_range_of_the_seeds_that_did_not_diverge(drawn):
     loss = falling(0.5, (1.0, 3.0, np.inf))
     comparison = comparison_of({"task": [trial("mine", loss), trial("lost", np.inf * loss)]})
     plots.comparison_png(comparison)

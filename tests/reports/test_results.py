@@ -89,7 +89,7 @@ def test_a_lucky_dip_of_a_noisy_curve_does_not_reach_the_target():
     assert [result.steps_to_target for result in results] == [1, 27, None]
 
 
-def test_the_survivors_of_a_divergence_win_nothing():
+def test_an_optimizer_that_diverged_on_any_seed_wins_nothing():
     comparison = example()
     (task,) = comparison.tasks
     assert [cell.best for cell in table.table_columns(task)[2].cells] == [True, False, False, False]

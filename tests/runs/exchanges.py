@@ -1,4 +1,4 @@
-"""What the devices send each other in a step, read from the compiled program."""
+"""What the devices send each other in a step, read from the compiled step."""
 
 import math
 import re
@@ -8,12 +8,12 @@ _COLLECTIVE = re.compile(
 )
 
 
-def exchanged_bytes(program):
+def exchanged_bytes(compiled):
     """The size of each collective's result."""
     return [
         sum(
             int(bits or 8) // 8 * math.prod(map(int, re.findall(r"\d+", shape)))
             for bits, shape in re.findall(r"[a-z]+(\d*)\[([\d,]*)\]", result)
         )
-        for result in _COLLECTIVE.findall(program.as_text())
+        for result in _COLLECTIVE.findall(compiled.as_text())
     ]

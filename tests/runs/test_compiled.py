@@ -18,18 +18,18 @@ pytestmark = pytest.mark.usefixtures("standard_promotion")  # for optax's Adam
 DRIFT = "trainer.estimators.drift"
 
 
-def job(*overrides, recipe="toy.toml"):
+def toy_plan(*overrides, recipe="toy.toml"):
     return build_plan(read_recipe(TOY / recipe, overrides), 2)
 
 
 def test_the_bytes_exchanged_do_not_depend_on_num_tasks():
-    few, many = (CompiledTrainer(job(f"{DRIFT}.num_tasks={count}")) for count in (2, 64))
+    few, many = (CompiledTrainer(toy_plan(f"{DRIFT}.num_tasks={count}")) for count in (2, 64))
     assert exchanged_bytes(few) == exchanged_bytes(many)
     # Three weights, and a few scalars.
     assert 3 * 4 < sum(exchanged_bytes(many)) < 20 * 4
 
     # More steps than the CPU's devices can queue without a deadlock.
-    many.start(job().meta)
+    many.start(toy_plan().meta)
     assert [row["step"] for row in many.advance(300)] == list(range(1, 301))
 
 
@@ -43,16 +43,16 @@ def test_the_bytes_exchanged_do_not_depend_on_num_tasks():
     ],
 )
 def test_sizes_that_cannot_fit_are_refused_with_the_setting_to_lower(recipe, setting, what):
-    with mock.patch("lopt.runs.compiled.capacity", return_value=10**9):  # noqa: SIM117
+    with mock.patch("lopt.runs.compiled.device_capacity", return_value=10**9):  # noqa: SIM117
         with pytest.raises(UserError) as caught:
-            CompiledTrainer(job(setting, recipe=recipe))
+            CompiledTrainer(toy_plan(setting, recipe=recipe))
     advice = f"this machine has 1.0 GB. Lower {setting.replace('=', ' = ')}."
     assert str(caught.value).startswith(what) and str(caught.value).endswith(advice)
 
 
 def test_running_out_all_the_same_gets_the_advice_and_other_errors_do_not():
-    built = job()
-    budget = MemoryBudget(built.trainer.mesh, built.table)
+    plan = toy_plan()
+    budget = MemoryBudget(plan.trainer.mesh, plan.table)
     with pytest.raises(UserError, match=rf"ran out.*Lower {DRIFT}.num_tasks = 8"), budget.guard():
         raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
     with pytest.raises(jax.errors.JaxRuntimeError), budget.guard():
@@ -60,10 +60,10 @@ def test_running_out_all_the_same_gets_the_advice_and_other_errors_do_not():
 
 
 def test_a_tasks_batched_solves_take_one_matrix_at_a_time_on_every_device():
-    solves = job(f"define.tasks={{type='{TOY / 'toy.py'}:Solves'}}", recipe="validated.toml")
-    program = CompiledTrainer(solves)
-    factorised = re.findall(r"= \(f32\[([\d,]+)\].*lapack_sgetrf", program.as_text())
+    solves = toy_plan(f"define.tasks={{type='{TOY / 'toy.py'}:Solves'}}", recipe="validated.toml")
+    compiled = CompiledTrainer(solves)
+    factorised = re.findall(r"= \(f32\[([\d,]+)\].*lapack_sgetrf", compiled.as_text())
     assert set(factorised) == {"32,32"}
-    program.start(solves.meta)
+    compiled.start(solves.meta)
     # The model moves little from 1 in one episode.
-    assert program.advance(1)[0]["loss"] == pytest.approx(1 / 2 + 1 / 4 + 1 / 8, rel=0.03)
+    assert compiled.advance(1)[0]["loss"] == pytest.approx(1 / 2 + 1 / 4 + 1 / 8, rel=0.03)

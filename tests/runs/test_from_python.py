@@ -141,6 +141,16 @@ def test_other_weights_or_another_optax_are_no_change_but_another_shape_is():
     assert "meta.w was" in differences(trainer, trainer, {"s0": jnp.float32(5), "w": jnp.ones(3)})
 
 
+def test_a_closure_with_an_unassigned_variable_can_be_described():
+    def make_schedule(decays):
+        if decays:
+            decay = 0.9
+        return lambda step: 0.05 * decay**step if decays else 0.05
+
+    first, second = (make_trainer(optax.sgd(make_schedule(False))) for _ in range(2))
+    assert not differences(first, second)
+
+
 def test_validation_keeps_the_best_and_the_folder_serves_the_commands(tmp_path, command):
     unroll = lopt.InnerTraining(Bowl(), lopt.ConstantSchedule(4))
     trainer = lopt.Trainer(lopt.FullBackprop(unroll, num_tasks=1), optax.sgd(0.05), one_device())

@@ -12,7 +12,7 @@ import pytest
 from lopt._internal.checks import UserError
 from lopt.reports.run_files import read_metrics
 from lopt.runs.compiled import CompiledTrainer
-from lopt.runs.hosts import Cluster
+from lopt.runs.hosts import ClusterSettings
 from tests.runs.processes import TOY, Run, host_flags, last_step, results
 
 RECIPE = TOY / "toy.toml"
@@ -71,12 +71,12 @@ def test_a_checkpoint_of_two_processes_resumes_on_three_devices(together, unbrok
 def _after_step_20(fault):
     advance = CompiledTrainer.advance
 
-    def faulty(program, count):
-        if program.step == 20:
+    def faulty(compiled, count):
+        if compiled.step == 20:
             if fault == "raise":
                 raise ZeroDivisionError("a fault of the user's")
             signal.raise_signal(signal.Signals[fault])
-        return advance(program, count)
+        return advance(compiled, count)
 
     mock.patch.object(CompiledTrainer, "advance", faulty).start()
 
@@ -86,17 +86,17 @@ def _after_step_20(fault):
     ("process", "fault"),
     [(0, "SIGKILL"), (1, "SIGKILL"), (1, "SIGTERM"), (0, "raise"), (1, "raise")],
 )
-def test_when_one_ends_all_do_and_the_run_resumes(together, tmp_path, process, fault):
+def test_when_one_process_ends_all_do_and_the_run_resumes(together, tmp_path, process, fault):
     folder, prepare = tmp_path / "run", [None, None]
     prepare[process] = functools.partial(_after_step_20, fault)
     with pair(folder, prepare=prepare) as runs:
         status = {"SIGKILL": -9, "SIGTERM": 143, "raise": 1}[fault]
-        own = runs[process].wait(status)
+        failing_output = runs[process].wait(status)
         other = runs[1 - process].wait(143 if fault == "SIGTERM" else None, seconds=60)
     if fault == "raise":
-        assert "ZeroDivisionError: a fault of the user's" in own
+        assert "ZeroDivisionError: a fault of the user's" in failing_output
     if fault == "SIGTERM":
-        assert f"Step {last_step(folder)} is saved" in other and own == ""
+        assert f"Step {last_step(folder)} is saved" in other and failing_output == ""
     with pair(folder, "--resume") as runs:
         for run in runs:
             run.wait()
@@ -125,16 +125,18 @@ def test_a_frozen_process_gives_the_other_a_message(tmp_path, frozen):
 @pytest.mark.parametrize(
     ("cluster", "devices", "variables", "expected"),
     [
-        (Cluster("127.0.0.1:9", 2, 1), None, {}, None),
-        (Cluster("127.0.0.1:9", 2, 0), 2, {}, [0, 1]),
-        (Cluster("127.0.0.1:9", 2, 1), 2, {}, [2, 3]),
-        (Cluster("127.0.0.1:9", 2, 1), 2, {"CUDA_VISIBLE_DEVICES": "4,5"}, [0, 1]),
-        (Cluster("elsewhere:9", 2, 1), 2, {}, [0, 1]),
-        (Cluster("elsewhere:9", 2, 1), 2, {"JAX_LOCAL_DEVICE_IDS": "4,6,7"}, [4, 6]),
-        (Cluster(detect=True), 1, {}, None),
+        (ClusterSettings("127.0.0.1:9", 2, 1), None, {}, None),
+        (ClusterSettings("127.0.0.1:9", 2, 0), 2, {}, [0, 1]),
+        (ClusterSettings("127.0.0.1:9", 2, 1), 2, {}, [2, 3]),
+        (ClusterSettings("127.0.0.1:9", 2, 1), 2, {"CUDA_VISIBLE_DEVICES": "4,5"}, [0, 1]),
+        (ClusterSettings("elsewhere:9", 2, 1), 2, {}, [0, 1]),
+        (ClusterSettings("elsewhere:9", 2, 1), 2, {"JAX_LOCAL_DEVICE_IDS": "4,6,7"}, [4, 6]),
+        (ClusterSettings(detect=True), 1, {}, None),
     ],
 )
-def test_the_gpus_that_a_process_asks_for(cluster, devices, variables, expected):
+def test_a_process_asks_for_gpus_that_no_other_on_its_host_takes(
+    cluster, devices, variables, expected
+):
     with mock.patch.dict("os.environ", variables, clear=True):
         assert cluster.local_device_ids(devices) == expected
 
@@ -192,4 +194,4 @@ def test_only_its_flag_turns_on_cluster_detection(tmp_path, flags, expected):
 )
 def test_flags_that_could_only_hang_are_refused(arguments, reason):
     with pytest.raises(UserError, match=reason):
-        Cluster(*arguments)
+        ClusterSettings(*arguments)

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from lopt._internal.checks import UserError
 from lopt.reports.run_files import MetricsLog, read_metrics
 from lopt.runs.checkpoints import CheckpointPolicy, Checkpoints
-from lopt.runs.folder import RunFolder, default_folder, keep_copies, keep_results
+from lopt.runs.folder import RunFolder, default_folder, keep_copies, keep_replaced_results
 from lopt.runs.loop import Stopped, StopRequest
 from lopt.runs.plan import RunIdentity
 from lopt.runs.progress import ProgressDisplay
@@ -61,7 +61,7 @@ def test_a_run_does_not_quietly_start_again_when_all_are_damaged(checkpoints):
 def test_a_checkpoint_of_other_code_or_a_newer_lopt_is_not_taken_for_damaged(checkpoints):
     with pytest.raises(UserError, match=r"float64\[3\].*float64\[4\]"):
         checkpoints.newest({"x": np.zeros(4)}, print)
-    checkpoints.path(11).with_suffix(".json").write_bytes(encode_record("lopt.module", 2, {}))
+    checkpoints.path(11).with_suffix(".json").write_bytes(encode_record("lopt.module", 3, {}))
     with pytest.raises(UserError, match="Upgrade lopt"):
         checkpoints.newest(STATE, print)
     assert checkpoints.steps() == [10, 11]
@@ -127,14 +127,14 @@ RECIPE = {
         ),
     ],
 )
-def test_what_counts_as_a_change(old, new, difference):
+def test_only_a_change_that_affects_training_keeps_a_run_from_resuming(old, new, difference):
     text = tomli_w.dumps(RECIPE)
     assert old in text
     differences = RunIdentity(text, {}).differences(RunIdentity(text.replace(old, new), {}))
     assert differences[-1:] == ([difference] if difference else [])
 
 
-def test_default_folders(tmp_path, monkeypatch):
+def test_the_default_folder_is_the_next_number_or_on_resuming_the_last(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
     def both():
@@ -163,7 +163,7 @@ def test_only_a_later_second_ctrl_c_breaks_into_a_deferred_stop():
             signal.raise_signal(signal.SIGINT)
             clock.return_value = 5.0
             signal.raise_signal(signal.SIGTERM)
-            assert stop.number == signal.SIGINT
+            assert stop.signal_number == signal.SIGINT
             with pytest.raises(Stopped):
                 signal.raise_signal(signal.SIGINT)
     with StopRequest(), pytest.raises(Stopped):
@@ -196,5 +196,5 @@ def test_a_copy_replaces_no_other_and_is_not_repeated(tmp_path):
 
 def test_a_run_with_no_checkpoint_keeps_its_metrics_when_it_starts_again(tmp_path):
     (tmp_path / "metrics.jsonl").write_text(rows := '{"step": 1}\n{"step": 2}\n')
-    keep_results(tmp_path, 0, 1, print)
+    keep_replaced_results(tmp_path, 0, 1, print)
     assert (tmp_path / "metrics-step-2.jsonl").read_text() == rows

@@ -30,7 +30,7 @@ def checkpoints(folder):
     return sorted(int(path.stem[5:]) for path in folder.glob("checkpoints/step-*.eqx"))
 
 
-def test_more_steps(tmp_path, unbroken):
+def test_a_run_extended_with_more_steps_ends_as_an_unbroken_one(tmp_path, unbroken):
     assert "no run in" in Run(RECIPE, "--steps", 13, "--resume", cwd=tmp_path).wait()
     folder = tmp_path / "runs" / "toy"
     (folder / "evaluation.json").write_text("old")
@@ -148,7 +148,7 @@ def _fill_the_disk():
     mock.patch("os.fsync", fsync).start()
 
 
-def test_a_full_disk_during_a_checkpoint(halfway, unbroken, monkeypatch):
+def test_a_run_resumes_after_the_disk_fills_during_a_checkpoint(halfway, unbroken, monkeypatch):
     size = (halfway / "checkpoints" / "step-00000030.eqx").stat().st_size
     monkeypatch.setenv("FULL_AT", "x" * size)
     flags = ["--out", halfway, "--resume", "--set", "checkpoints.keep=1"]
@@ -160,7 +160,7 @@ def test_a_full_disk_during_a_checkpoint(halfway, unbroken, monkeypatch):
     assert results(halfway) == results(unbroken) and checkpoints(halfway) == [40]
 
 
-def test_a_full_disk_in_the_middle_of_a_line(halfway, unbroken):
+def test_a_run_resumes_after_the_disk_fills_in_the_middle_of_a_line(halfway, unbroken):
     whole = (unbroken / "metrics.jsonl").read_bytes()
     limit = disturb(step=31, largest_file=len(whole) - 100)
     output = Run(RECIPE, "--out", halfway, "--resume", *limit).wait(1)
@@ -192,7 +192,7 @@ def test_files_may_move_but_their_data_may_not_change(halfway, unbroken, tmp_pat
 
 
 @pytest.mark.slow
-def test_a_short_soak(tmp_path):
+def test_a_run_survives_being_killed_at_random_moments(tmp_path):
     differing, _, landed = soak(RECIPE, tmp_path, kills=6)
     assert not differing
     assert landed.total() == 6 > landed["before the first new step"]

@@ -23,17 +23,17 @@ RECIPE = TOY / "toy.toml"
 
 
 def test_a_run_is_the_plain_loop_over_its_trainer(unbroken):
-    job = build_plan(read_recipe(unbroken / "recipe.toml"), 1)
-    state = job.trainer.init(job.meta, jr.key(job.seed))
+    plan = build_plan(read_recipe(unbroken / "recipe.toml"), 1)
+    state = plan.trainer.init(plan.meta, jr.key(plan.seed))
     rows = read_metrics(unbroken / "metrics.jsonl")
     for step, row in enumerate(rows, start=1):
-        state, metrics = job.trainer.step(state)
+        state, metrics = plan.trainer.step(state)
         expected = {"step": step} | {name: value.item() for name, value in metrics.items()}
         assert row == pytest.approx(expected, rel=2e-3)
         assert isinstance(row["episodes_ended"], int)
     assert len(rows) == 40 and rows[-1]["loss"] < rows[0]["loss"] / 2
 
-    saved = lopt.load(unbroken / "optimizer.eqx", like=job.meta)
+    saved = lopt.load(unbroken / "optimizer.eqx", like=plan.meta)
     np.testing.assert_allclose(saved.force, state.meta.force, atol=1e-3)
     checkpoint = lopt.load(unbroken / "checkpoints" / "step-00000040.eqx", like=state)
     assert checkpoint.step == 40

@@ -1,7 +1,11 @@
-"""The commands and their flags. Each parses, calls the library, and prints."""
+"""The commands and their flags. Each parses, calls the library, and prints.
+
+A command imports what needs JAX inside its body, so that `--help` and a mistyped name are answered
+at once. Typer shows each command's docstring as its help.
+"""
 
 import sys
-from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -25,14 +29,14 @@ recipes = typer.Typer(help="List, show, check and run recipes.", no_args_is_help
 app.add_typer(recipes, name="recipe")
 
 _HOSTS = "Several hosts"
-RecipeArgument = Annotated[
+_RecipeArgument = Annotated[
     str, typer.Argument(metavar="NAME_OR_FILE", help="A bundled recipe's name, or a TOML file.")
 ]
-SetOption = Annotated[
+_SetOption = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Override a key, as in meta.width=8."),
 ]
-DevicesOption = Annotated[
+_DevicesOption = Annotated[
     int | None,
     typer.Option(min=1, max=1024, help="How many devices to use. By default, every core or GPU."),
 ]
@@ -49,44 +53,43 @@ def list_recipes() -> None:
 
 
 @recipes.command()
-def show(recipe: RecipeArgument) -> None:
+def show(recipe: _RecipeArgument) -> None:
     """Print a recipe, to read it or to start your own from it."""
     with plain_errors():
-        read = read_recipe(recipe)
+        parsed = read_recipe(recipe)
     if sys.stdout.isatty():
         from rich.syntax import Syntax
 
-        syntax = Syntax(read.text.rstrip(), "toml", theme="ansi_dark", word_wrap=True)
-        Console().print(syntax)
+        Console().print(Syntax(parsed.text.rstrip(), "toml", theme="ansi_dark", word_wrap=True))
     else:
-        typer.echo(read.text, nl=False)
-    if ".py:" in read.text:
-        typer.echo(f"The Python files that it names are in {read.file.parent}.", err=True)
+        typer.echo(parsed.text, nl=False)
+    if ".py:" in parsed.text:
+        typer.echo(f"The Python files that it names are in {parsed.file.parent}.", err=True)
 
 
 @recipes.command()
-def check(recipe: RecipeArgument, overrides: SetOption = None) -> None:
+def check(recipe: _RecipeArgument, overrides: _SetOption = None) -> None:
     """Build a recipe and trace one step of it, without compiling or training."""
     with plain_errors():
-        read = read_recipe(recipe, overrides or ())
+        parsed = read_recipe(recipe, overrides or ())
         start_jax()
         from lopt.recipes.running import trace_one_step
 
-        plan = trace_one_step(read)
-    typer.echo(f"{read.file} is valid: {type(plan.meta).__name__}, {plan.steps:,} steps.")
+        plan = trace_one_step(parsed)
+    typer.echo(f"{parsed.file} is valid: {type(plan.meta).__name__}, {plan.steps:,} steps.")
 
 
 @recipes.command()
 def run(
-    recipe: RecipeArgument,
+    recipe: _RecipeArgument,
     out: Annotated[
         Path | None,
         typer.Option(metavar="DIR", help="The run's folder. By default, a new one under runs/."),
     ] = None,
     steps: Annotated[int | None, typer.Option(help="The step at which to end.")] = None,
     seed: Annotated[int | None, typer.Option(help="A seed in place of the recipe's.")] = None,
-    devices: DevicesOption = None,
-    overrides: SetOption = None,
+    devices: _DevicesOption = None,
+    overrides: _SetOption = None,
     resume: Annotated[
         bool, typer.Option("--resume", help="Carry on from the folder's newest checkpoint.")
     ] = False,
@@ -111,37 +114,39 @@ def run(
         bool,
         typer.Option(
             "--detect-cluster",
-            help="Let JAX find those three, as it can under Slurm or Open MPI.",
+            help="Let JAX find the three flags above, as under Slurm or Open MPI.",
             rich_help_panel=_HOSTS,
         ),
     ] = False,
 ) -> None:
     """Run a recipe: train, save the result, and compare it with tuned baselines."""
     with plain_errors():
-        read = read_recipe(recipe, overrides or (), steps=steps, seed=seed)
-        # Only now, so that a mistyped recipe is refused without the wait for JAX.
-        from lopt.recipes.running import carry_out
+        parsed = read_recipe(recipe, overrides or (), steps=steps, seed=seed)
+        # Imported late, so that a mistyped recipe is refused without the wait for JAX.
+        from lopt.recipes.running import check_runs_on_several_hosts, launch_recipe, prepare_plan
         from lopt.reports.table import print_comparison
         from lopt.runs.folder import default_folder
-        from lopt.runs.hosts import Cluster
+        from lopt.runs.hosts import ClusterSettings
 
-        cluster = Cluster(coordinator, num_processes, process_id, detect_cluster)
-        if cluster.wanted and "fit" in read.table:
-            raise read.error(("fit",), "It trains on one device, so run it on one host.")
-        folder = out or default_folder(read.file, resume=resume)
+        cluster = ClusterSettings(coordinator, num_processes, process_id, detect_cluster)
+        if cluster.is_requested:
+            check_runs_on_several_hosts(parsed)
+    process = RunProcess(devices, cluster)
 
-    def work(leave_cluster: Callable[[], None]) -> None:
-        count = None if cluster.wanted else devices  # Joining has chosen each process's devices.
-        result = carry_out(
-            read, folder, resume=resume, init=init, devices=count, on_trained=leave_cluster
-        )
+    def work() -> None:
+        # Joining a cluster has chosen each process's devices.
+        plan = prepare_plan(parsed, None if cluster.is_requested else devices)
+        # Chosen only after the wait for the data, or two runs begun together would choose the same.
+        process.folder = folder = out or default_folder(parsed.file, resume=resume)
+        result = launch_recipe(parsed, plan, folder, resume, init, on_trained=process.leave_cluster)
         if result.comparison is not None:
             print_comparison(result.comparison)
         if result.folder is not None:
             saved = [name for name in (OPTIMIZER, BEST, MODEL, REPORT) if (folder / name).exists()]
-            typer.echo(f"Saved in {folder}: {', '.join(saved)}")
+            with suppress(OSError):  # A reader that has gone away does not make the run a failure.
+                typer.echo(f"Saved in {folder}: {', '.join(saved)}")
 
-    raise typer.Exit(RunProcess(folder, devices, cluster).supervise(work))
+    raise typer.Exit(process.supervise(work))
 
 
 @app.command()
@@ -181,7 +186,7 @@ def evaluate(
         list[str] | None,
         typer.Option("--set", metavar="KEY=VALUE", help="Override a key of the tasks' recipe."),
     ] = None,
-    devices: DevicesOption = None,
+    devices: _DevicesOption = None,
     out: Annotated[
         Path | None,
         typer.Option(metavar="DIR", help="For the results. By default, a new folder under runs/."),
@@ -204,7 +209,7 @@ def evaluate(
         recipe = find_tasks(tasks, list(files.values()), overrides or [], settings)
         if out is not None:
             check_is_free(out)
-        # Only now, so that a mistyped name is refused without the wait for JAX.
+        # Started late, so that a mistyped name is refused without the wait for JAX.
         start_jax(devices)
         from lopt.recipes.evaluating import compare_saved
         from lopt.reports.table import print_comparison

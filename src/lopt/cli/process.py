@@ -22,7 +22,7 @@ from lopt._internal.checks import RunWarning, UserError
 from lopt.reports.run_files import RECIPE, RECORD
 
 if TYPE_CHECKING:
-    from lopt.runs.hosts import Cluster
+    from lopt.runs.hosts import ClusterSettings
 
 _ERROR = typer.style("Error:", fg="red", bold=True)
 
@@ -50,14 +50,21 @@ def start_jax(devices: int | None = None) -> None:
 
 
 class RunProcess:
-    """One process of `lopt recipe run`, which says how to carry on however the run ends."""
+    """One process of `lopt recipe run`, which says how to carry on however the run ends.
 
-    def __init__(self, folder: Path, devices: int | None, cluster: "Cluster"):
-        self._folder, self._devices, self._cluster = folder, devices, cluster
-        self._index, self._left_cluster = 0, False
+    **Attributes:**
 
-    def supervise(self, work: Callable[[Callable[[], None]], None]) -> int:
-        """Joins the other processes, calls `work(leave_cluster)`, and returns the exit status."""
+    - `folder`: The run's folder, once the command has chosen it.
+    """
+
+    def __init__(self, devices: int | None, cluster: "ClusterSettings"):
+        self._devices, self._cluster = devices, cluster
+        self._on_several_hosts = cluster.is_requested
+        self.folder: Path | None = None
+        self._process_index, self._left_cluster = 0, False
+
+    def supervise(self, work: Callable[[], None]) -> int:
+        """Joins the other processes, calls `work`, and returns the exit status."""
         import jax
 
         from lopt.runs import hosts
@@ -67,30 +74,30 @@ class RunProcess:
         try:
             with _plain_warnings(), StopRequest() as stop:
                 start_jax(self._devices)
-                if self._cluster.wanted:
+                if self._on_several_hosts:
                     with stop.fatal():
                         self._cluster.join(self._devices)
-                    self._index = jax.process_index()
-                work(self._leave_cluster)
+                    self._process_index = jax.process_index()
+                work()
             return 0
         except Stopped as stopped:
             status = 128 + stopped.signal
-            if self._index == 0:
-                self._complain(f"Stopped by {stopped.signal.name}.{self._how_to_resume()}")
+            if self._process_index == 0:
+                self._print_error(f"Stopped by {stopped.signal.name}.{self._how_to_resume()}")
         except (UserError, OSError) as error:
-            self._complain(f"{_ERROR} {self._explain(error)}")
+            self._print_error(f"{_ERROR} {self._describe_error(error)}")
         except Exception as error:
             if not jax.distributed.is_initialized():
                 raise
             if hosts.is_lost_contact(error):
-                self._complain(f"Error: Another process has failed.{self._how_to_resume()}")
+                self._print_error(f"Error: Another process has failed.{self._how_to_resume()}")
             else:
-                self._complain(traceback.format_exc() + self._how_to_resume().lstrip())
-        if self._cluster.wanted and not self._left_cluster and jax.distributed.is_initialized():
+                self._print_error(traceback.format_exc() + self._how_to_resume().lstrip())
+        if self._on_several_hosts and not self._left_cluster and jax.distributed.is_initialized():
             _exit_at_once(status)
         return status
 
-    def _leave_cluster(self) -> None:
+    def leave_cluster(self) -> None:
         """Lets the other processes end while process 0 runs the comparison on its own devices."""
         import jax
 
@@ -98,10 +105,11 @@ class RunProcess:
             jax.distributed.shutdown()
         self._left_cluster = True
 
-    def _complain(self, message: str) -> None:
-        typer.echo((f"Process {self._index}: " if self._index else "") + message, err=True)
+    def _print_error(self, message: str) -> None:
+        prefix = f"Process {self._process_index}: " if self._process_index else ""
+        typer.echo(prefix + message, err=True)
 
-    def _explain(self, error: Exception) -> str:
+    def _describe_error(self, error: Exception) -> str:
         if not isinstance(error, OSError) or error.filename is None:
             return str(error)
         if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
@@ -112,17 +120,18 @@ class RunProcess:
         return f"{error.filename}: {error.strerror}."
 
     def _how_to_resume(self) -> str:
+        """Advice to append to a message, with a leading space; or nothing, if no run has begun."""
         from lopt.runs.checkpoints import Checkpoints
 
-        if self._index or not (self._folder / RECORD).exists():
+        if self._process_index or self.folder is None or not (self.folder / RECORD).exists():
             return ""
-        if not (recipe := self._folder.resolve() / RECIPE).exists():
+        if not (recipe := self.folder.resolve() / RECIPE).exists():
             return " To carry on, repeat the command with --resume."
         command = ["lopt", "recipe", "run", str(recipe), "--resume"]
         command += ["--devices", str(self._devices)] if self._devices else []
-        steps = Checkpoints(self._folder / "checkpoints").steps()
+        steps = Checkpoints(self.folder / "checkpoints").steps()
         saved = f"Step {steps[-1]} is saved" if steps else "There is no checkpoint yet"
-        where = " on every process, with the flags that join them" if self._cluster.wanted else ""
+        where = " on every process, with the flags that join them" if self._on_several_hosts else ""
         return f" {saved}. To carry on, run{where}:\n  {shlex.join(command)}"
 
 
@@ -143,7 +152,7 @@ def _plain_warnings() -> Iterator[None]:
 
 
 def _exit_at_once(status: int) -> None:
-    """A normal exit would wait for the other processes, as they wait for this one."""
+    """Ends this process. A normal exit would wait for the others, as they wait for this one."""
     for stream in (sys.stdout, sys.stderr):
         with suppress(OSError, ValueError):
             stream.flush()

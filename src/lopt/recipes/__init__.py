@@ -1,1 +1,1 @@
-"""From TOML files to modules."""
+"""Turns a recipe, which is a TOML file, into the objects of a run, and runs it."""

@@ -1,12 +1,17 @@
-"""Finds the class or function that a recipe names.
+"""Turns a recipe's tables into objects, by the signatures of their constructors.
 
-Turns a recipe's tables into objects, by the signatures of their constructors.
+A table with a `type` is a call: the type names a class or function, and the other keys are its
+arguments. There is no schema, so a user's class works as a built-in one does. A table with a `ref`
+stands for an entry of `[define]`, which is built once and shared. Whatever goes wrong, even in the
+user's code, becomes one error that names the file and the key.
+
+`RecipeBuilder` walks the tables. The functions after it read signatures, and find what a `type`
+names: in lopt, in optax, or in a user's file or module.
 """
 
 import copy
 import functools
 import importlib
-import importlib.util
 import inspect
 import re
 import sys
@@ -16,6 +21,7 @@ import typing
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from importlib.util import find_spec
 from inspect import Parameter
 from pathlib import Path
 from types import ModuleType
@@ -29,11 +35,11 @@ import psutil
 
 import lopt
 from lopt._internal.checks import UserError, suggest
-from lopt.recipes.conversion import ArgumentConverter, MisfitError
-from lopt.recipes.reading import OWN_NAME, Recipe, RecipeKey, put
+from lopt.recipes.conversion import ArgumentConverter, WrongTypeError
+from lopt.recipes.reading import USER_CODE_NAME, Recipe, RecipeKey, replace_at
 
 
-class _PlacedError(UserError):
+class _ErrorWithKey(UserError):
     """An error that already names its key."""
 
 
@@ -42,7 +48,7 @@ class RecipeBuilder:
 
     def __init__(self, recipe: Recipe):
         self.recipe = recipe
-        self._fitting = ArgumentConverter(self._path, self._callable)
+        self._converter = ArgumentConverter(self._path, self._callable)
         self._defined: dict[str, Any] = {}
         self._pending: list[str] = []
         self._references: dict[RecipeKey, RecipeKey] = {}
@@ -58,7 +64,7 @@ class RecipeBuilder:
     def build(self, value: Any, key: RecipeKey, annotation: Any = Any) -> Any:
         """The object that `value` describes, as `annotation` wants it."""
         with self.blame(key):
-            return self._fitting.fit(self._evaluate(value, key), annotation, key)
+            return self._converter.convert(self._evaluate(value, key), annotation, key)
 
     def construct(
         self,
@@ -69,7 +75,11 @@ class RecipeBuilder:
         defaults: Mapping[str, Any] = {},
         fixed: Mapping[str, Any] = {},
     ) -> Any:
-        """Calls `constructor` with a table's entries. The table may not set what is `fixed`."""
+        """Calls `constructor` with the entries of `table`, which lies at `key` in the recipe.
+
+        `defaults` are arguments that the table may replace, and `fixed` are those that it may not.
+        A constructor that takes a random `key` is given one, unless the table has that entry.
+        """
         if not isinstance(table, dict):
             raise self._error(key, f"It must be a table, got {table!r}.")
         with self.blame(key, table):
@@ -82,43 +92,45 @@ class RecipeBuilder:
                 annotation = parameters[name].annotation if name in parameters else Any
                 arguments[name] = self.build(value, (*key, name), annotation)
             if "key" in fixed:
-                _check_size(lambda: _call(constructor, parameters, arguments), table)
+                _check_weights_fit(lambda: _call(constructor, parameters, arguments), table)
             return _call(constructor, parameters, arguments)
 
     def build_definitions(self) -> None:
         """Builds what `[define]` holds, so that a fault shows even in a part that is not used."""
         for name in self._definitions:
-            self._follow({"ref": name}, ("define", name))
+            self._follow_reference({"ref": name}, ("define", name))
 
     @contextmanager
     def blame(self, key: RecipeKey, table: Mapping[str, Any] = {}) -> Iterator[None]:
         """Turns any error into one that names `key`, or the entry of `table` that it is about."""
         try:
             yield
-        except _PlacedError:
+        except _ErrorWithKey:
             raise
-        except MisfitError as error:
+        except WrongTypeError as error:
             raise self._error(error.key, str(error)) from error
         except RecursionError as error:
             raise self._error(key[:3], "It is nested too deeply.") from error
         except Exception as error:
             named = re.match(r"`(\w+)", str(error))
             key = (*key, named[1]) if named and named[1] in table else key
-            raise self._error(key, _explain(error)) from error
+            raise self._error(key, _describe_error(error)) from error
 
     def _evaluate(self, value: Any, key: RecipeKey) -> Any:
+        """`value`, with each call and each reference in it replaced by its object."""
         if isinstance(value, list):
             return [self._evaluate(item, (*key, i)) for i, item in enumerate(value)]
         if not isinstance(value, dict):
             return value
         if "ref" in value:
-            return self._follow(value, key)
+            return self._follow_reference(value, key)
         if "type" not in value:
             return {name: self._evaluate(item, (*key, name)) for name, item in value.items()}
         constructor = self._callable((*key, "type"), self.build(value["type"], (*key, "type"), str))
         return self.construct(constructor, {k: v for k, v in value.items() if k != "type"}, key)
 
-    def _follow(self, table: dict[str, Any], key: RecipeKey) -> Any:
+    def _follow_reference(self, table: dict[str, Any], key: RecipeKey) -> Any:
+        """The definition that a `{ ref = NAME }` table stands for, built on first use."""
         name = table["ref"]
         if len(table) > 1:
             raise self._error(key, "A table with `ref` can have no other key.")
@@ -144,6 +156,7 @@ class RecipeBuilder:
         supplied: Mapping[str, Any],
         fixed: Mapping[str, Any],
     ) -> None:
+        """Refuses a key that the constructor does not take, or the lack of one that it needs."""
         what = getattr(constructor, "__name__", "It")
         named = {n: p for n, p in parameters.items() if p.kind is not Parameter.VAR_KEYWORD}
         allowed = [name for name in named if name not in fixed]
@@ -155,21 +168,27 @@ class RecipeBuilder:
                 raise self._error(key, f"{what} needs `{name}`.")
 
     def _random_key(self, key: RecipeKey) -> jax.Array:
+        """A random key that depends on the seed and on the place in the recipe alone.
+
+        `[meta]` gets `jr.key(seed)` itself, so that its weights are easy to make in Python.
+        """
         offset = 0 if key == ("meta",) else zlib.crc32(repr(key).encode())
         return jr.key((self.seed + offset) % 2**31)
 
     def _path(self, key: RecipeKey, text: str) -> Path:
+        """Makes a path absolute, in `table` too, so that the saved recipe runs from anywhere."""
         path = self.recipe.locate(self._origin(key), text)
-        put(self.table, self._origin(key), str(path))
+        replace_at(self.table, self._origin(key), str(path))
         return path
 
     def _callable(self, key: RecipeKey, name: str) -> Callable[..., Any]:
+        """The class or function of a name. Its file is made absolute, as in `_path`."""
         with self.blame(key):
             source, _, attribute = name.rpartition(":")
             if source.endswith(".py"):
                 name = f"{self.recipe.locate(self._origin(key), source)}:{attribute}"
-                put(self.table, self._origin(key), name)
-            return find_callable(name)
+                replace_at(self.table, self._origin(key), name)
+            return _find_callable(name)
 
     def _origin(self, key: RecipeKey) -> RecipeKey:
         """Where the value at `key` is written, which is under `[define]` if a `ref` led to it."""
@@ -179,10 +198,11 @@ class RecipeBuilder:
         return key
 
     def _error(self, key: RecipeKey, message: str) -> UserError:
-        return _PlacedError(*self.recipe.error(self._origin(key), message).args)
+        return _ErrorWithKey(*self.recipe.error(self._origin(key), message).args)
 
 
 def _parameters(constructor: Callable[..., Any]) -> dict[str, Parameter]:
+    """A constructor's parameters by name, with annotations that are text evaluated."""
     if isinstance(constructor, type) and constructor.__init__ is not object.__init__:
         parameters = list(inspect.signature(constructor.__init__).parameters.values())[1:]
     else:
@@ -207,19 +227,20 @@ def _parameters(constructor: Callable[..., Any]) -> dict[str, Parameter]:
 def _call(
     constructor: Callable[..., Any], parameters: dict[str, Parameter], arguments: dict[str, Any]
 ) -> Any:
+    """Calls `constructor` with `arguments`, by position where its signature demands that."""
     positional, keywords = [], dict(arguments)
-    spread = any(p.kind is Parameter.VAR_POSITIONAL for p in parameters.values())
+    takes_star_args = Parameter.VAR_POSITIONAL in (p.kind for p in parameters.values())
     for name, parameter in parameters.items():
         if parameter.kind is Parameter.VAR_POSITIONAL:
             positional += keywords.pop(name)
         elif parameter.kind is Parameter.POSITIONAL_ONLY or (
-            spread and parameter.kind is Parameter.POSITIONAL_OR_KEYWORD
+            takes_star_args and parameter.kind is Parameter.POSITIONAL_OR_KEYWORD
         ):
             positional.append(keywords.pop(name, parameter.default))
     return constructor(*positional, **keywords)
 
 
-def _check_size(make: Callable[[], Any], table: dict[str, Any]) -> None:
+def _check_weights_fit(make: Callable[[], Any], table: dict[str, Any]) -> None:
     """Refuses weights that cannot fit in memory, before any are drawn."""
     sizes = {name: x for name, x in table.items() if type(x) in (int, float) and x >= 1000}
     if not sizes:
@@ -236,58 +257,59 @@ def _check_size(make: Callable[[], Any], table: dict[str, Any]) -> None:
         )
 
 
-def _explain(error: Exception) -> str:
+def _describe_error(error: Exception) -> str:
     """The error's message, with the line of the user's own code that it came from, if any."""
-    ours = (str(Path(__file__).parents[1]), *sysconfig.get_paths().values(), "<")
-    frames = [
-        f for f in traceback.extract_tb(error.__traceback__) if not f.filename.startswith(ours)
-    ]
+    libraries = (str(Path(__file__).parents[1]), *sysconfig.get_paths().values(), "<")
+    frames = traceback.extract_tb(error.__traceback__)
+    frames = [frame for frame in frames if not frame.filename.startswith(libraries)]
     message = str(error).strip()
     if not isinstance(error, ValueError | OSError) or not message:
         message = f"{type(error).__name__}: {message}"
     return f"{message} (at {frames[-1].filename}, line {frames[-1].lineno})" if frames else message
 
 
-def find_callable(name: str) -> Callable[..., Any]:
+def _find_callable(name: str) -> Callable[..., Any]:
     """Resolves `PES`, `datasets.load`, `optax.adam`, `file.py:Name` or `package.module:Name`."""
     if ":" not in name:
-        return _built_in(name.removeprefix("lopt."))
-    if not (own := OWN_NAME.fullmatch(name)):
+        return _find_built_in(name.removeprefix("lopt."))
+    if not (match := USER_CODE_NAME.fullmatch(name)):
         raise ValueError(f"{name!r} is neither 'file.py:Name' nor 'package.module:Name'.")
-    source, attribute = own["source"], own["attribute"]
+    source, attribute = match["source"], match["attribute"]
     found: Any = _run_file(Path(source)) if source.endswith(".py") else _import(source)
     for part in attribute.split("."):
         if not hasattr(found, part):
-            raise ValueError(f"{source} has no {attribute!r}. {suggest(part, _public(found))}")
+            hint = suggest(part, _public_callables(found))
+            raise ValueError(f"{source} has no {attribute!r}. {hint}")
         found = getattr(found, part)
     if not callable(found):
         raise ValueError(f"{name} is neither a class nor a function.")
     return found
 
 
-def _built_in(name: str) -> Callable[..., Any]:
-    owners: dict[str, Any] = {x: lopt for x in dir(lopt) if _is_class(x)}
-    owners |= {"load": lopt, "pretrained": lopt}
-    owners |= dict.fromkeys(lopt.tasks.__all__, lopt.tasks)
+def _find_built_in(name: str) -> Callable[..., Any]:
+    """The class or function of a name with no colon, which must be lopt's or optax's."""
+    owners: dict[str, Any] = {export: lopt for export in dir(lopt) if _is_concrete_class(export)}
+    owners |= {"load": lopt, "pretrained": lopt} | dict.fromkeys(lopt.tasks.__all__, lopt.tasks)
     if name not in owners:
-        modules = {x: getattr(lopt, x) for x in ["datasets", "features", "kfac", "tasks"]}
+        modules = {part: getattr(lopt, part) for part in ["datasets", "features", "kfac", "tasks"]}
         for prefix, module in (modules | {"optax": optax, "optax.contrib": optax.contrib}).items():
-            owners |= {f"{prefix}.{x}": module for x in _public(module)}
+            owners |= {f"{prefix}.{export}": module for export in _public_callables(module)}
     if name in owners:
         return getattr(owners[name], name.rpartition(".")[2])
-    namesakes = [x for x in owners if x.rpartition(".")[2].lower() == name.lower()]
+    namesakes = [export for export in owners if export.rpartition(".")[2].lower() == name.lower()]
     hint = f"Did you mean {namesakes[0]!r}?" if namesakes else suggest(name, owners)
     if not hint.startswith("Did"):
-        hint = suggest(name, [x for x in owners if "." not in x])
+        hint = suggest(name, [export for export in owners if "." not in export])
     raise ValueError(f"There is no type {name!r}. {hint} A class of your own is 'file.py:Name'.")
 
 
-def _is_class(name: str) -> bool:
+def _is_concrete_class(name: str) -> bool:
     return name[0].isupper() and not name.startswith("Abstract")
 
 
-def _public(owner: object) -> list[str]:
-    return [x for x in dir(owner) if not x.startswith("_") and callable(getattr(owner, x, None))]
+def _public_callables(owner: object) -> list[str]:
+    names = [name for name in dir(owner) if not name.startswith("_")]
+    return [name for name in names if callable(getattr(owner, name, None))]
 
 
 def _import(module: str) -> ModuleType:
@@ -310,19 +332,18 @@ def _run_file(file: Path) -> ModuleType:
 
 @functools.cache
 def _run_once(file: Path, source: bytes) -> ModuleType:
-    """Once for each version of the file, or its classes would differ from one use to the next."""
+    """Runs a user's file as a module, once for each version of its `source`.
+
+    Running it for every use would make classes that differ from one use to the next.
+    """
     # As for a script, its neighbours can be imported. Their classes are the ones that they import.
     if str(file.parent) not in sys.path:
         sys.path.append(str(file.parent))
     name = file.stem
-    if name in sys.modules or not name.isidentifier() or _origin(name) != str(file):
+    spec = find_spec(name) if name.isidentifier() and name not in sys.modules else None
+    if spec is None or spec.origin != str(file):
         name = f"lopt_recipe_{zlib.crc32(bytes(file)):08x}"
     module = sys.modules[name] = ModuleType(name)
     module.__file__ = str(file)
     exec(compile(source, file, "exec"), module.__dict__)
     return module
-
-
-def _origin(name: str) -> str | None:
-    spec = importlib.util.find_spec(name)
-    return spec.origin if spec else None

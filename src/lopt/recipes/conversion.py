@@ -1,4 +1,9 @@
-"""Fits a recipe's values to the annotations of the arguments that they are given for."""
+"""Converts a recipe's values to the types that a constructor's annotations ask for.
+
+TOML has only numbers, text, lists and tables. The annotation decides whether a list is a tuple, an
+array or a chain of optax transformations, and whether text is a path or a function. A value that
+cannot be converted is refused here in the recipe's own words, before it can fail deep inside JAX.
+"""
 
 import collections.abc as abc
 import datetime
@@ -20,19 +25,19 @@ from lopt.optimizers.optax_bridge import FromOptax
 from lopt.optimizers.optimizer import AbstractOptimizer
 from lopt.recipes.reading import RecipeKey
 
-_WORDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
+_SCALAR_NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
 _LISTS = (list, tuple, abc.Sequence, abc.Iterable, abc.Collection)
 _TABLES = (dict, abc.Mapping)
-_PLAIN = (bool, int, float, str, list, dict, datetime.date, datetime.time)
+_TOML_TYPES = (bool, int, float, str, list, dict, datetime.date, datetime.time)
 
 
-class MisfitError(Exception):
+class WrongTypeError(Exception):
     """The value at `key` is not of the kind that was wanted."""
 
     def __init__(self, key: RecipeKey, value: Any, annotation: Any):
         self.key = key
         message = f"It must be {_describe(annotation)}, got {_describe_value(value)}."
-        if isinstance(value, str) and (words := _words_of(annotation)):
+        if isinstance(value, str) and (words := _literal_choices(annotation)):
             message = f"It cannot be {value!r}. {suggest(value, words)}"
         super().__init__(message)
 
@@ -47,26 +52,31 @@ class ArgumentConverter:
     ):
         self._to_path, self._to_function = to_path, to_function
 
-    def fit(self, value: Any, annotation: Any, key: RecipeKey) -> Any:
-        """`value` as the annotation wants it: `1` as `1.0`, a list as a tuple, and so on."""
-        options = _options(annotation)
+    def convert(self, value: Any, annotation: Any, key: RecipeKey) -> Any:
+        """`value` as the annotation wants it: `1` as `1.0`, a list as a tuple, and so on.
+
+        A value that matches an option of a union is left alone. Otherwise each option is tried, and
+        arrays last. If none works, the error is the one whose key lies deepest in the value.
+        """
+        options = _union_options(annotation)
         if isinstance(value, str):
             if Path in options:
                 return self._to_path(key, value)
             if ":" in value and abc.Callable in map(_kind, options) and str not in options:
                 return self._to_function(key, value)
-        if any(_is_already(value, option) for option in options):
+        if any(_matches(value, option) for option in options):
             return value
-        misfit = MisfitError(key, value, annotation)
+        deepest = WrongTypeError(key, value, annotation)
         for option in sorted(options, key=_is_array):
             try:
-                if (converted := self._convert(value, option, key)) is not None:
+                if (converted := self._convert_to_option(value, option, key)) is not None:
                     return converted
-            except MisfitError as error:
-                misfit = max(misfit, error, key=lambda misfit: len(misfit.key))
-        raise misfit
+            except WrongTypeError as error:
+                deepest = max(deepest, error, key=lambda fault: len(fault.key))
+        raise deepest
 
-    def _convert(self, value: Any, option: Any, key: RecipeKey) -> Any:
+    def _convert_to_option(self, value: Any, option: Any, key: RecipeKey) -> Any:
+        """`value` as one option of a union, or `None` if it cannot become that."""
         kind, arguments = _kind(option), get_args(option)
         if kind is float and type(value) is int and abs(value) < 2**63:
             return float(value)
@@ -76,27 +86,29 @@ class ArgumentConverter:
             if kind is not tuple or not arguments or arguments[-1] is ...:
                 arguments = (arguments[:1] or (Any,)) * len(value)
             if len(arguments) == len(value):
-                items = [self.fit(x, arguments[i], (*key, i)) for i, x in enumerate(value)]
+                items = [self.convert(x, arguments[i], (*key, i)) for i, x in enumerate(value)]
                 return items if kind is list else tuple(items)
         if kind in _TABLES and isinstance(value, dict):
             wanted = arguments[1] if arguments else Any
-            return {name: self.fit(x, wanted, (*key, name)) for name, x in value.items()}
+            return {name: self.convert(x, wanted, (*key, name)) for name, x in value.items()}
         if kind is optax.GradientTransformation and isinstance(value, list) and value:
-            return optax.chain(*self.fit(value, list[kind], key))
+            return optax.chain(*self.convert(value, list[kind], key))
         if kind is AbstractOptimizer and isinstance(value, list | optax.GradientTransformation):
-            return FromOptax(self.fit(value, optax.GradientTransformation, key))
+            return FromOptax(self.convert(value, optax.GradientTransformation, key))
         return _as_array(value, option) if _is_array(option) else None
 
 
-def _options(annotation: Any) -> tuple[Any, ...]:
+def _union_options(annotation: Any) -> tuple[Any, ...]:
+    """The types that an annotation allows, with nested unions flattened."""
     if get_origin(annotation) in (typing.Union, types.UnionType):
-        return tuple(option for member in get_args(annotation) for option in _options(member))
+        return tuple(option for part in get_args(annotation) for option in _union_options(part))
     if get_origin(annotation) is typing.Annotated:
-        return _options(get_args(annotation)[0])
+        return _union_options(get_args(annotation)[0])
     return (annotation,)
 
 
 def _kind(option: Any) -> Any:
+    """A type without its parameters: `list` for `list[int]`."""
     return get_origin(option) or option
 
 
@@ -105,23 +117,25 @@ def _is_array(option: Any) -> bool:
     return shaped or option is jax.Array
 
 
-def _is_already(value: Any, option: Any) -> bool:
+def _matches(value: Any, option: Any) -> bool:
+    """Whether `value` can be passed as it is. A TOML list or table never can: its items may not."""
     kind = _kind(option)
     if kind is Literal:
         return any(type(value) is type(word) and value == word for word in get_args(option))
-    if kind in _WORDS:
+    if kind in _SCALAR_NAMES:
         return type(value) is kind and not (kind is int and abs(value) >= 2**63)
     if kind in _LISTS + _TABLES:
-        return not isinstance(value, _PLAIN) and isinstance(value, kind)
+        return not isinstance(value, _TOML_TYPES) and isinstance(value, kind)
     if kind in (Any, inspect.Parameter.empty) or not isinstance(kind, type):
         return True
     try:
         return isinstance(value, kind)
     except TypeError:  # A protocol, which cannot be checked.
-        return not isinstance(value, _PLAIN)
+        return not isinstance(value, _TOML_TYPES)
 
 
 def _as_array(value: Any, option: Any) -> jax.Array | None:
+    """`value` as an array of the first dtype that `option` accepts, or `None`."""
     try:
         array = np.asarray(value)
     except ValueError:
@@ -133,13 +147,14 @@ def _as_array(value: Any, option: Any) -> jax.Array | None:
     return next((array for array in arrays if isinstance(array, option)), None)
 
 
-def _words_of(annotation: Any) -> list[str]:
-    literals = [option for option in _options(annotation) if _kind(option) is Literal]
+def _literal_choices(annotation: Any) -> list[str]:
+    literals = [option for option in _union_options(annotation) if _kind(option) is Literal]
     return [word for literal in literals for word in get_args(literal) if isinstance(word, str)]
 
 
 def _describe(annotation: Any) -> str:
-    options = _options(annotation)
+    """What an annotation asks for, in the words of someone who writes TOML."""
+    options = _union_options(annotation)
     if float in options:
         options = [x for x in options if _kind(x) in (float, str, Literal, *_LISTS, *_TABLES)]
     return " or ".join(dict.fromkeys(_describe_one(x) for x in options if x is not type(None)))
@@ -153,7 +168,7 @@ def _describe_one(option: Any) -> str:
         return f"a list of {len(get_args(option))}"
     if _is_array(option):
         return f"numbers that fit {option.__name__}"
-    names = _WORDS | dict.fromkeys(_LISTS, "a list") | dict.fromkeys(_TABLES, "a table")
+    names = _SCALAR_NAMES | dict.fromkeys(_LISTS, "a list") | dict.fromkeys(_TABLES, "a table")
     names |= {Path: "a path", abc.Callable: "a function, such as 'file.py:name'"}
     return names.get(kind) or f"a table whose `type` makes {_with_article(kind)}"
 
@@ -163,7 +178,7 @@ def _describe_value(value: Any) -> str:
         return "a table with no `type`"
     if isinstance(value, list):
         return f"a list of {len(value)}"
-    if isinstance(value, _PLAIN):
+    if isinstance(value, _TOML_TYPES):
         return repr(value) if isinstance(value, str) else str(value).lower()
     return _with_article(type(value))
 

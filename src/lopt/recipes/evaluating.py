@@ -11,6 +11,7 @@ from lopt._internal.atomic import write_atomically
 from lopt._internal.checks import UserError
 from lopt.evaluation.comparison import showing_stages
 from lopt.optimizers.optimizer import AbstractOptimizer
+from lopt.recipes.building import RecipeBuilder
 from lopt.recipes.reading import Recipe, announce_code, read_recipe
 from lopt.recipes.saved_runs import recipe_of
 from lopt.recipes.sections import META_KEYS, build_evaluation, build_meta, evaluation_keys
@@ -42,7 +43,7 @@ def compare_saved(
         print(f"Tasks from {printable(str(recipe.file))}", file=sys.stderr)
         metas = [(source, META_KEYS) for source in templates.values() if source is not None]
         announce_code([*metas, (recipe, evaluation_keys(recipe))])
-        optimizers = {name: _load(file, templates[file]) for name, file in files.items()}
+        optimizers = {name: _load_optimizer(file, templates[file]) for name, file in files.items()}
         evaluation = build_evaluation(recipe)
         with showing_stages() as progress:
             comparison = evaluation.compare(optimizers, progress, jax.local_devices()[:devices])
@@ -55,12 +56,15 @@ def compare_saved(
 
 
 def _template_recipe(file: Path, tasks: Recipe) -> Recipe | None:
-    """A user's own class needs a template: its run's `[meta]`, or else that of `tasks`."""
+    """The recipe whose `[meta]` is the template for loading `file`, or `None` if it needs none.
+
+    Only a user's own class needs one. It is that of the file's run, or else that of `tasks`.
+    """
     manifest = read_pair(file)[1]
     if manifest is not None and manifest.arguments is not None:
         return None
-    own = recipe_of(file)
-    recipe = tasks if own is None else read_recipe(own)
+    run_recipe_file = recipe_of(file)
+    recipe = tasks if run_recipe_file is None else read_recipe(run_recipe_file)
     if "meta" not in recipe.table:
         raise UserError(
             f"{file} is not a built-in optimizer with its manifest, so it needs a template. "
@@ -69,15 +73,16 @@ def _template_recipe(file: Path, tasks: Recipe) -> Recipe | None:
     return recipe
 
 
-def _load(file: Path, template: Recipe | None) -> AbstractOptimizer:
-    optimizer = load(file, None if template is None else build_meta(template))
+def _load_optimizer(file: Path, template: Recipe | None) -> AbstractOptimizer:
+    optimizer = load(file, None if template is None else build_meta(RecipeBuilder(template)))
     if not isinstance(optimizer, AbstractOptimizer):
         raise UserError(f"{file} holds a {type(optimizer).__name__}, which is not an optimizer.")
     return optimizer
 
 
 def _describe_tasks(recipe: Recipe) -> str:
-    own = "tasks" in recipe.table["evaluation"]
-    names = ["evaluation", "define", *([] if own else ["trainer", "fit"])]
+    """The text of `tasks.toml`: the sections that say what the optimizers were compared on."""
+    names_its_tasks = "tasks" in recipe.table["evaluation"]
+    names = ["evaluation", "define", *([] if names_its_tasks else ["trainer", "fit"])]
     table = {name: recipe.table[name] for name in names if name in recipe.table}
     return f"# From {printable(str(recipe.file))}\n\n{tomli_w.dumps(table)}"

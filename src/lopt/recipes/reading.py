@@ -1,10 +1,9 @@
-"""Finds the Python code that a recipe names, without running any.
+"""Reads a recipe as plain data, without importing JAX or running the user's code.
 
-The recipes that come with lopt.
-
-Places within a recipe, and the `KEY=VALUE` overrides that change them.
-
-Reads a recipe's TOML. Nothing here imports JAX or runs the user's code.
+`read_recipe` finds a bundled recipe or a file, parses its TOML and applies the overrides. The
+`Recipe` remembers which keys were overridden, since a path given there is relative to the working
+directory, and an error there is not the file's. `announce_code` lists the user's code that a recipe
+names, so that it can be shown before any of it runs.
 """
 
 import codecs
@@ -21,6 +20,68 @@ import tomli_w
 
 from lopt._internal.checks import UserError, suggest
 
+RecipeKey = tuple[str | int, ...]
+"""A place in a recipe: the names and list indices that lead to a value."""
+
+
+SECTIONS = (
+    *("description", "steps", "seed", "define", "meta", "trainer", "fit"),
+    *("evaluation", "validation", "checkpoints", "callbacks"),
+)
+_MAX_BYTES = 2**24
+
+
+USER_CODE_NAME = re.compile(r"(?P<source>.*\.py|\w[\w.-]*):(?P<attribute>[\w.]+)", re.DOTALL)
+"""`file.py:Name` or `package.module:Name`. Nothing else in a recipe makes lopt run code."""
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """A recipe's data, with the keys that the command line set listed in `overridden`."""
+
+    name: str
+    file: Path
+    text: str
+    table: dict[str, Any]
+    overridden: tuple[RecipeKey, ...] = ()
+
+    def error(self, key: RecipeKey, message: str) -> UserError:
+        """An error that names the file and the key."""
+        source = " (from the command line)" if self._is_overridden(key) else ""
+        place = f"{_show_key(key)}{source}: " if key else ""
+        return UserError(f"{self.file}: {place}{message}")
+
+    def locate(self, key: RecipeKey, path: str) -> Path:
+        """A path is relative to where it was written: the recipe, or the working directory."""
+        folder = Path.cwd() if self._is_overridden(key) else self.file.parent
+        return (folder / Path(path).expanduser()).resolve()
+
+    def _is_overridden(self, key: RecipeKey) -> bool:
+        return any(key[: len(prefix)] == prefix for prefix in self.overridden)
+
+
+def read_recipe(
+    name_or_file: str | Path,
+    overrides: Sequence[str] | Mapping[str, Any] = (),
+    *,
+    steps: int | None = None,
+    seed: int | None = None,
+) -> Recipe:
+    """Reads a bundled recipe or a file, and applies overrides: `KEY=VALUE`, or values by key."""
+    file = _find_recipe(name_or_file)
+    text = _read_text(file)
+    table = _parse(file, text)
+    given = {"steps": steps, "seed": seed}
+    if isinstance(overrides, Mapping):
+        overrides = [f"{key}={_as_toml(key, value)}" for key, value in overrides.items()]
+    overrides = [*overrides, *(f"{name}={x}" for name, x in given.items() if x is not None)]
+    overridden = tuple(key for override in overrides for key in _apply_override(table, override))
+    recipe = Recipe(file.stem, file, text, table, overridden)
+    for name in table:
+        if name not in SECTIONS:
+            raise recipe.error((name,), f"A recipe has no such key. {suggest(name, SECTIONS)}")
+    return recipe
+
 
 def bundled_recipes() -> dict[str, Path]:
     """Each bundled recipe's file, by name."""
@@ -30,22 +91,60 @@ def bundled_recipes() -> dict[str, Path]:
     return {file.stem: file for file in sorted(folder.glob("*.toml"), key=lambda file: file.stem)}
 
 
-RecipeKey = tuple[str | int, ...]
+def _find_recipe(name_or_file: str | Path) -> Path:
+    """The file that a name or a path stands for. A bundled recipe's name wins over a file's."""
+    bundled = bundled_recipes()
+    if name_or_file in bundled:
+        return bundled[str(name_or_file)]
+    file = Path(name_or_file)
+    try:
+        if file.is_file():
+            return file
+        if file.is_dir():
+            raise UserError(f"{file} is a folder. Give a recipe's name, or a TOML file.")
+        nearby = [str(other) for other in file.parent.glob("*.toml")]
+    except OSError as error:
+        raise UserError(f"{file} cannot be read: {error.strerror}.") from error
+    raise UserError(f"There is no recipe {str(file)!r}. {suggest(str(file), [*bundled, *nearby])}")
 
 
-def show_key(key: RecipeKey) -> str:
+def _read_text(file: Path) -> str:
+    if file.stat().st_size > _MAX_BYTES:
+        raise UserError(f"{file} is over {_MAX_BYTES // 2**20} MiB, too large for a recipe.")
+    data = file.read_bytes()
+    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = error.object[: error.start].count(b"\n") + 1
+        raise UserError(f"{file}: line {line} is not UTF-8 text. Save it as UTF-8.") from error
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _parse(file: Path, text: str) -> dict[str, Any]:
+    try:
+        return tomllib.loads(text)
+    except ValueError as error:
+        backslash = "Unescaped" in str(error) or "hex value" in str(error)
+        hint = " Write a path with forward slashes, or in 'single quotes'." if backslash else ""
+        raise UserError(f"{file} is not valid TOML: {error}.{hint}") from error
+    except RecursionError as error:
+        raise UserError(f"{file} is nested too deeply to be a recipe.") from error
+
+
+def _show_key(key: RecipeKey) -> str:
     """A key as `--set` takes it, such as `trainer.estimators.0.window`."""
     return ".".join(map(str, key))
 
 
-def put(table: Any, key: RecipeKey, value: Any) -> None:
+def replace_at(table: Any, key: RecipeKey, value: Any) -> None:
     """Replaces the value at a key that exists."""
     for part in key[:-1]:
         table = table[part]
     table[key[-1]] = value
 
 
-def apply_override(table: dict[str, Any], override: str) -> list[RecipeKey]:
+def _apply_override(table: dict[str, Any], override: str) -> list[RecipeKey]:
     """Changes `table` as `KEY=VALUE` says, and returns the keys that were set.
 
     A `*` in the key stands for every entry of a list or table. The value is TOML, or else text.
@@ -55,7 +154,7 @@ def apply_override(table: dict[str, Any], override: str) -> list[RecipeKey]:
     try:
         if not equals or not all(parts):
             raise ValueError("Write it as KEY=VALUE, such as meta.width=8.")
-        return list(_set(table, (), parts, _parse_value(text.strip())))
+        return list(_set_matching(table, (), parts, _parse_value(text.strip())))
     except ValueError as error:
         raise UserError(f"--set {override}: {error}") from error
     except RecursionError as error:
@@ -80,6 +179,7 @@ def _as_toml(key: str, value: Any) -> str:
 
 
 def _parse_value(text: str) -> Any:
+    """The value of an override: TOML if it is that, and otherwise text, which needs no quotes."""
     try:
         parsed = tomllib.loads(f"value = {text}")
     except tomllib.TOMLDecodeError as error:
@@ -89,146 +189,48 @@ def _parse_value(text: str) -> Any:
     return parsed["value"] if len(parsed) == 1 else text
 
 
-def _set(node: Any, key: RecipeKey, parts: list[str], value: Any) -> Iterator[RecipeKey]:
-    for entry in _entries(node, key, parts[0]):
+def _set_matching(node: Any, key: RecipeKey, parts: list[str], value: Any) -> Iterator[RecipeKey]:
+    """Sets `value` at `parts` below `node`, which lies at `key`, and yields each key set."""
+    for entry in _matching_entries(node, key, parts[0]):
         if len(parts) == 1:
             node[entry] = copy.deepcopy(value)
             yield (*key, entry)
         else:
             child = node.setdefault(entry, {}) if isinstance(node, dict) else node[entry]
-            yield from _set(child, (*key, entry), parts[1:], value)
+            yield from _set_matching(child, (*key, entry), parts[1:], value)
 
 
-def _entries(node: Any, key: RecipeKey, part: str) -> list[Any]:
+def _matching_entries(node: Any, key: RecipeKey, part: str) -> list[Any]:
+    """The names or indices in `node` that one part of an override's key stands for."""
     if not isinstance(node, dict | list):
-        raise ValueError(f"{show_key(key)} is {node!r}, which has no keys.")
+        raise ValueError(f"{_show_key(key)} is {node!r}, which has no keys.")
     if isinstance(node, dict) and "ref" in node and part != "ref":
-        raise ValueError(f"{show_key(key)} is a reference. Set define.{node['ref']} instead.")
+        raise ValueError(f"{_show_key(key)} is a reference. Set define.{node['ref']} instead.")
     entries = list(node if isinstance(node, dict) else range(len(node)))
     if part == "*" and entries:
         return entries
     if isinstance(node, dict):
         return [part]
     if part not in map(str, entries):
-        raise ValueError(f"{show_key(key)} is a list of {len(node)}, numbered from 0.")
+        raise ValueError(f"{_show_key(key)} is a list of {len(node)}, numbered from 0.")
     return [int(part)]
-
-
-SECTIONS = (
-    *("description", "steps", "seed", "define", "meta", "trainer", "fit"),
-    *("evaluation", "validation", "checkpoints", "callbacks"),
-)
-_MAX_BYTES = 2**24
-
-
-@dataclass(frozen=True)
-class Recipe:
-    """A recipe's data, with the keys that the command line set listed in `overridden`."""
-
-    name: str
-    file: Path
-    text: str
-    table: dict[str, Any]
-    overridden: tuple[RecipeKey, ...] = ()
-
-    def error(self, key: RecipeKey, message: str) -> UserError:
-        """An error that names the file and the key."""
-        source = " (from the command line)" if self._is_overridden(key) else ""
-        place = f"{show_key(key)}{source}: " if key else ""
-        return UserError(f"{self.file}: {place}{message}")
-
-    def locate(self, key: RecipeKey, path: str) -> Path:
-        """A path is relative to where it was written: the recipe, or the working directory."""
-        folder = Path.cwd() if self._is_overridden(key) else self.file.parent
-        return (folder / Path(path).expanduser()).resolve()
-
-    def _is_overridden(self, key: RecipeKey) -> bool:
-        return any(key[: len(prefix)] == prefix for prefix in self.overridden)
-
-
-def read_recipe(
-    name_or_file: str | Path,
-    overrides: Sequence[str] | Mapping[str, Any] = (),
-    *,
-    steps: int | None = None,
-    seed: int | None = None,
-) -> Recipe:
-    """Reads a bundled recipe or a file, and applies overrides: `KEY=VALUE`, or values by key."""
-    file = find_recipe(name_or_file)
-    text = _read_text(file)
-    table = _parse(file, text)
-    given = {"steps": steps, "seed": seed}
-    if isinstance(overrides, Mapping):
-        overrides = [f"{key}={_as_toml(key, value)}" for key, value in overrides.items()]
-    overrides = [*overrides, *(f"{name}={x}" for name, x in given.items() if x is not None)]
-    overridden = tuple(key for override in overrides for key in apply_override(table, override))
-    recipe = Recipe(file.stem, file, text, table, overridden)
-    for name in table:
-        if name not in SECTIONS:
-            raise recipe.error((name,), f"A recipe has no such key. {suggest(name, SECTIONS)}")
-    return recipe
-
-
-def find_recipe(name_or_file: str | Path) -> Path:
-    """The file that a name or a path stands for. A bundled recipe's name wins over a file's."""
-    bundled = bundled_recipes()
-    if name_or_file in bundled:
-        return bundled[str(name_or_file)]
-    file = Path(name_or_file)
-    try:
-        if file.is_file():
-            return file
-        if file.is_dir():
-            raise UserError(f"{file} is a folder. Give a recipe's name, or a TOML file.")
-        nearby = [str(other) for other in file.parent.glob("*.toml")]
-    except OSError as error:
-        raise UserError(f"{file} cannot be read: {error.strerror}.") from error
-    raise UserError(f"There is no recipe {str(file)!r}. {suggest(str(file), [*bundled, *nearby])}")
-
-
-def _read_text(file: Path) -> str:
-    if file.stat().st_size > _MAX_BYTES:
-        raise UserError(f"{file} is over {_MAX_BYTES // 2**20} MiB, too large for a recipe.")
-    data = file.read_bytes()
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = data.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = error.object[: error.start].count(b"\n") + 1
-        raise UserError(f"{file}: line {line} is not UTF-8 text. Save it as UTF-8.") from error
-    return text.replace("\r\n", "\n").replace("\r", "\n")
-
-
-def _parse(file: Path, text: str) -> dict[str, Any]:
-    try:
-        return tomllib.loads(text)
-    except ValueError as error:
-        backslash = "Unescaped" in str(error) or "hex value" in str(error)
-        hint = " Write a path with forward slashes, or in 'single quotes'." if backslash else ""
-        raise UserError(f"{file} is not valid TOML: {error}.{hint}") from error
-    except RecursionError as error:
-        raise UserError(f"{file} is nested too deeply to be a recipe.") from error
-
-
-OWN_NAME = re.compile(r"(?P<source>.*\.py|\w[\w.-]*):(?P<attribute>[\w.]+)", re.DOTALL)
-"""`file.py:Name` or `package.module:Name`. Nothing else in a recipe makes lopt run code."""
 
 
 def announce_code(parts: Iterable[tuple[Recipe, Iterable[RecipeKey]]]) -> None:
     """Lists the code that building these places in these recipes runs. Call it before building."""
-    sources = dict.fromkeys(source for recipe, keys in parts for source in named_code(recipe, keys))
-    for source in sources:
+    sources = [source for recipe, keys in parts for source in _named_code(recipe, keys)]
+    for source in dict.fromkeys(sources):
         # A file's name could hold the control characters that erase a line.
         shown = source if source.isprintable() else ascii(source)
         print(f"Running Python code from {shown}", file=sys.stderr, flush=True)
 
 
-def named_code(recipe: Recipe, keys: Iterable[RecipeKey]) -> list[str]:
-    """The files and modules that building the recipe's values at `keys` runs, each listed once."""
+def _named_code(recipe: Recipe, keys: Iterable[RecipeKey]) -> list[str]:
+    """The files and modules that building the recipe's values at `keys` runs."""
     definitions, followed = recipe.table.get("define"), set()
 
     def visit(key: RecipeKey, node: Any) -> Iterator[str]:
-        if isinstance(node, str) and (name := OWN_NAME.fullmatch(node)):
+        if isinstance(node, str) and (name := USER_CODE_NAME.fullmatch(node)):
             yield from _describe_source(recipe, key, name["source"])
         ref = node.get("ref") if isinstance(node, dict) else None
         if isinstance(ref, str) and isinstance(definitions, dict) and ref not in followed:
@@ -247,11 +249,11 @@ def named_code(recipe: Recipe, keys: Iterable[RecipeKey]) -> list[str]:
             found += visit(key, node)
         except RecursionError as error:
             raise recipe.error(key, "It is nested too deeply.") from error
-    return list(dict.fromkeys(found))
+    return found
 
 
 def _describe_source(recipe: Recipe, key: RecipeKey, source: str) -> list[str]:
-    """Leaves out a file that cannot be found, which cannot run either. Building reports it."""
+    """How to list a file or module. A file that is not found cannot run, so it is left out."""
     if not source.endswith(".py"):
         return [f"the module {source}"]
     try:

@@ -55,12 +55,21 @@ def run_recipe(
 
     A `RunResult`, as `run` does.
     """
-    read = read_recipe(recipe, overrides or {}, steps=steps, seed=seed)
-    return carry_out(read, folder, resume=resume, init=init, devices=devices, progress=progress)
+    parsed = read_recipe(recipe, overrides or {}, steps=steps, seed=seed)
+    if devices is not None:
+        check_count("devices", devices)
+    if hosts.is_multihost():
+        check_runs_on_several_hosts(parsed)
+    plan = prepare_plan(parsed, devices)
+    return launch_recipe(parsed, plan, folder, resume, init, progress=progress)
 
 
 def check_recipe(recipe: str | Path, *, overrides: Mapping[str, Any] | None = None) -> None:
     """Builds a recipe and traces one step of it, without compiling or training.
+
+    ```python
+    lopt.check_recipe("quickstart", overrides={"meta.width": 8})
+    ```
 
     **Arguments:**
 
@@ -73,36 +82,38 @@ def check_recipe(recipe: str | Path, *, overrides: Mapping[str, Any] | None = No
     trace_one_step(read_recipe(recipe, overrides or {}))
 
 
-def carry_out(
+def check_runs_on_several_hosts(recipe: Recipe) -> None:
+    """Refuses a `[fit]` recipe, which has no problems to spread over hosts."""
+    if "fit" in recipe.table:
+        raise recipe.error(("fit",), "It trains on one device, so run it on one host.")
+
+
+def prepare_plan(recipe: Recipe, devices: int | None = None) -> RunPlan:
+    """Lists the user's code that a recipe names, and then builds its plan, which runs that code."""
+    if hosts.is_leader():
+        announce_code([(recipe, plan_keys(recipe))])
+    return build_plan(recipe, devices)
+
+
+def launch_recipe(
     recipe: Recipe,
+    plan: RunPlan,
     folder: str | Path | None,
-    *,
     resume: bool,
     init: str | Path | None,
-    devices: int | None,
+    *,
     progress: bool = True,
     on_trained: Callable[[], None] = lambda: None,
 ) -> RunResult:
-    """`run_recipe`, for a recipe that has been read. `on_trained` is as for `launch`."""
-    if devices is not None:
-        check_count("devices", devices)
-    if hosts.is_leader():
-        announce_code([(recipe, plan_keys(recipe))])
-    return launch(
-        build_plan(recipe, devices),
-        folder,
-        resume=resume,
-        progress=progress,
-        init=None if init is None else resolve_weights(Path(init)),
-        compiling=_blaming_the_trainer(recipe),
-        on_trained=on_trained,
-    )
+    """`launch`, for the plan of `recipe`: a fault found in tracing names the recipe's key."""
+    init = None if init is None else resolve_weights(Path(init))
+    compiling = _blaming_the_trainer(recipe)
+    return launch(plan, folder, resume, progress, init, compiling=compiling, on_trained=on_trained)
 
 
 def trace_one_step(recipe: Recipe) -> RunPlan:
     """Builds a recipe's plan and traces a step, which finds the faults between its parts."""
-    announce_code([(recipe, plan_keys(recipe))])
-    plan = build_plan(recipe)
+    plan = prepare_plan(recipe)
 
     def first_step() -> PyTree:
         state = plan.trainer.init(plan.meta, jr.key(0))
@@ -114,4 +125,5 @@ def trace_one_step(recipe: Recipe) -> RunPlan:
 
 
 def _blaming_the_trainer(recipe: Recipe) -> Any:
+    """Turns any error within it into one that names the recipe's `[fit]` or `[trainer]`."""
     return RecipeBuilder(recipe).blame(("fit" if "fit" in recipe.table else "trainer",))

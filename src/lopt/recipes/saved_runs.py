@@ -7,21 +7,21 @@ from typing import Any
 
 from lopt._internal.checks import UserError
 from lopt.recipes.reading import Recipe, bundled_recipes, read_recipe
-from lopt.reports.run_files import OPTIMIZER, RECIPE, short_names
+from lopt.reports.run_files import OPTIMIZER, RECIPE, short_names, suggest_inner_run
 from lopt.storage.shipped import resolve_weights
 
-_BASELINES = ["sgd", "adam", "adamw", "muon"]
+_DEFAULT_BASELINES = ["sgd", "adam", "adamw", "muon"]
 
 
 def find_optimizers(sources: Sequence[Path]) -> dict[str, Path]:
     """The file that each source stands for, by a name that tells it from the others."""
-    found = {str(x): resolve_weights(x) for x in sources if resolve_weights(x) != x}
+    found = {str(source): file for source in sources if (file := resolve_weights(source)) != source}
     files = [_optimizer_file(source) for source in sources if str(source) not in found]
     named_by = [file.parent if file.name == OPTIMIZER else file for file in files]
     for name, file in zip(short_names(named_by), files, strict=True):
         # A bare "best.eqx" would not say of which run.
-        bare = name == file.name and recipe_of(file) is not None
-        found[f"{file.resolve().parent.name}/{name}" if bare else name] = file
+        is_bare = name == file.name and recipe_of(file) is not None
+        found[f"{file.resolve().parent.name}/{name}" if is_bare else name] = file
     return found
 
 
@@ -42,17 +42,18 @@ def find_tasks(
     else:
         source = given
     recipe = read_recipe(source, overrides)
-    own = recipe.table.get("evaluation", {})
-    own = {} if isinstance(own, bool) else own
-    if not isinstance(own, dict):
+    evaluation = recipe.table.get("evaluation", {})
+    evaluation = {} if isinstance(evaluation, bool) else evaluation
+    if not isinstance(evaluation, dict):
         return recipe  # Building it reports this.
     # A run ends with a quick comparison. This is the full one, unless it is asked not to be.
-    listed = own.get("baselines", [])
+    listed = evaluation.get("baselines", [])
     if ("evaluation", "baselines") not in recipe.overridden and isinstance(listed, list):
-        own = own | {"baselines": _BASELINES + [name for name in listed if name not in _BASELINES]}
+        others = [name for name in listed if name not in _DEFAULT_BASELINES]
+        evaluation = evaluation | {"baselines": _DEFAULT_BASELINES + others}
     return dataclasses.replace(
         recipe,
-        table=recipe.table | {"evaluation": own | dict(settings)},
+        table=recipe.table | {"evaluation": evaluation | dict(settings)},
         overridden=(*recipe.overridden, *(("evaluation", name) for name in settings)),
     )
 
@@ -63,11 +64,10 @@ def recipe_of(file: Path) -> Path | None:
 
 
 def _optimizer_file(source: Path) -> Path:
+    """The weights that a run's folder, a saved optimizer or its manifest stands for."""
     if source.is_dir():
         if not (source / OPTIMIZER).is_file():
-            inside = sorted(str(file.parent) for file in source.glob(f"*/{OPTIMIZER}"))
-            hint = f" Did you mean a run inside it, such as {inside[0]}?" if inside else ""
-            raise UserError(f"{source} has no {OPTIMIZER}.{hint}")
+            raise UserError(f"{source} has no {OPTIMIZER}.{suggest_inner_run(source, OPTIMIZER)}")
         return source / OPTIMIZER
     if source.suffix == ".toml" or (not source.exists() and str(source) in bundled_recipes()):
         raise UserError(f"{source} is a recipe, not an optimizer. For its tasks: --tasks {source}")

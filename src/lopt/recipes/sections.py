@@ -1,6 +1,10 @@
-"""Builds a recipe's `[evaluation]` and no more, since the rest may name other code and data.
+"""What each section of a recipe stands for.
 
-What each section of a recipe stands for.
+`build_plan` builds the whole recipe, for a run. `lopt evaluate` needs less: `build_evaluation`
+builds `[evaluation]`, and of the trainer only the tasks and schedules that serve as its defaults,
+since the rest may name code and data that are not at hand. Each builder has a list of the keys that
+it builds (`plan_keys`, `evaluation_keys`, `META_KEYS`), so that the user's code at those keys can
+be announced before it runs.
 """
 
 import re
@@ -32,13 +36,17 @@ from lopt.unrolls.unroll import LONGEST, AbstractTruncationSchedule
 META_KEYS: list[RecipeKey] = [("seed",), ("meta",)]
 
 
+# Takes a value, its key and its annotation, as `RecipeBuilder.build` does.
+_Build = Callable[[Any, RecipeKey, Any], Any]
+
+
 def build_plan(recipe: Recipe, devices: int | None = None) -> RunPlan:
     """Builds and checks everything that a recipe describes, for the first `devices` devices."""
     builder, table = RecipeBuilder(recipe), recipe.table
     builder.build(table.get("description", ""), ("description",), str)
-    steps = _steps(builder)
-    meta, trainer = _meta_and_trainer(builder, steps, devices)
-    evaluation = _evaluation(builder, trainer)
+    steps = _build_steps(builder)
+    meta, trainer = _build_meta_and_trainer(builder, steps, devices)
+    evaluation = _build_run_evaluation(builder, trainer)
     validation = None
     if table.get("validation", False) is not False:
         validation = builder.construct(Validation, table["validation"], ("validation",))
@@ -64,15 +72,9 @@ def build_plan(recipe: Recipe, devices: int | None = None) -> RunPlan:
 
 
 def plan_keys(recipe: Recipe) -> list[RecipeKey]:
-    """The places in the recipe that `build_job` builds: all but a description that is text."""
-    return [
-        (name,) for name, x in recipe.table.items() if name != "description" or type(x) is not str
-    ]
-
-
-def build_meta(recipe: Recipe) -> PyTree:
-    """A recipe's `[meta]`, as it is before any training. It builds only what is at `META_KEYS`."""
-    return _meta(RecipeBuilder(recipe))
+    """The places in the recipe that `build_plan` builds: all but a description that is text."""
+    is_text = type(recipe.table.get("description")) is str
+    return [(name,) for name in recipe.table if not (name == "description" and is_text)]
 
 
 def _required(recipe: Recipe, name: str, meaning: str) -> Any:
@@ -81,7 +83,7 @@ def _required(recipe: Recipe, name: str, meaning: str) -> Any:
     return recipe.table[name]
 
 
-def _steps(builder: RecipeBuilder) -> int:
+def _build_steps(builder: RecipeBuilder) -> int:
     recipe = builder.recipe
     steps = builder.build(_required(recipe, "steps", "the length of the run"), ("steps",), int)
     if not 1 <= steps < LONGEST:
@@ -89,7 +91,8 @@ def _steps(builder: RecipeBuilder) -> int:
     return steps
 
 
-def _meta(builder: RecipeBuilder) -> PyTree:
+def build_meta(builder: RecipeBuilder) -> PyTree:
+    """A recipe's `[meta]`, as it is before any training. It builds only what is at `META_KEYS`."""
     recipe = builder.recipe
     table = _required(recipe, "meta", "the optimizer or whatever else is learned")
     if isinstance(table, dict) and not {"type", "ref"} & set(table):
@@ -97,10 +100,10 @@ def _meta(builder: RecipeBuilder) -> PyTree:
     return builder.build(table, ("meta",), AbstractOptimizer if "fit" in recipe.table else Any)
 
 
-def _meta_and_trainer(
+def _build_meta_and_trainer(
     builder: RecipeBuilder, steps: int, devices: int | None
 ) -> tuple[PyTree, Trainer | Fitter]:
-    recipe, meta = builder.recipe, _meta(builder)
+    recipe, meta = builder.recipe, build_meta(builder)
     if "fit" in recipe.table:
         if "trainer" in recipe.table:
             raise recipe.error(("fit",), "A recipe has [trainer] or [fit], but not both.")
@@ -108,26 +111,23 @@ def _meta_and_trainer(
         return meta, builder.construct(Fitter, table, ("fit",), defaults={"num_steps": steps})
 
     table = _required(recipe, "trainer", "which meta-trains [meta], or `fit`, which trains with it")
-    if devices is not None and devices > jax.device_count():
-        raise recipe.error(
-            (), f"It cannot run on {devices} devices: there are {jax.device_count()}."
-        )
+    if devices is not None and devices > (available := jax.device_count()):
+        raise recipe.error((), f"It cannot run on {devices} devices: there are {available}.")
     fixed: dict[str, Any] = {"mesh": make_mesh(jax.devices()[:devices])}
     if isinstance(table, dict) and "trainable" in table:
         key, table = ("trainer", "trainable"), dict(table)
         with builder.blame(key):
-            fixed["trainable"] = _select(
-                meta, builder.build(table.pop("trainable"), key, list[str])
-            )
+            names = builder.build(table.pop("trainable"), key, list[str])
+            fixed["trainable"] = _trainable_filter(meta, names)
     trainer = builder.construct(Trainer, table, ("trainer",), fixed=fixed)
     with builder.blame(("meta",)):
         eqx.filter_eval_shape(trainer.learner.init, meta)
-        if _trained_on(trainer) and not isinstance(meta, AbstractOptimizer):
+        if _evaluation_defaults(trainer) and not isinstance(meta, AbstractOptimizer):
             raise ValueError(f"InnerTraining needs an optimizer, got a {type(meta).__name__}.")
     return meta, trainer
 
 
-def _select(meta: PyTree, names: list[str]) -> PyTree:
+def _trainable_filter(meta: PyTree, names: list[str]) -> PyTree:
     """The filter spec for the leaves at or under some dotted names, such as `mlp.layers.2`."""
     leaves, structure = jax.tree.flatten_with_path(meta)
     paths = [jax.tree_util.keystr(path, simple=True, separator=".") for path, _ in leaves]
@@ -139,8 +139,9 @@ def _select(meta: PyTree, names: list[str]) -> PyTree:
     return structure.unflatten(f"{path}.".startswith(prefixes) for path in paths)
 
 
-def _evaluation(builder: RecipeBuilder, trainer: Trainer | Fitter) -> Evaluation | None:
-    defaults = _trained_on(trainer)
+def _build_run_evaluation(builder: RecipeBuilder, trainer: Trainer | Fitter) -> Evaluation | None:
+    """The comparison that ends a run. By default only meta-training on tasks has one."""
+    defaults = _evaluation_defaults(trainer)
     table = builder.recipe.table.get("evaluation", isinstance(trainer, Trainer) and bool(defaults))
     if table is False:
         return None
@@ -148,17 +149,14 @@ def _evaluation(builder: RecipeBuilder, trainer: Trainer | Fitter) -> Evaluation
     return builder.construct(Evaluation, table, ("evaluation",), defaults=defaults)
 
 
-def _trained_on(trainer: Trainer | Fitter) -> dict[str, Any]:
+def _evaluation_defaults(trainer: Trainer | Fitter) -> dict[str, Any]:
     """The tasks and the longest run that a trainer uses, as arguments of `Evaluation`."""
     if isinstance(trainer, Fitter):
         return {"tasks": [trainer.task], "num_steps": trainer.num_steps}
-    return trained_on(dict(zip(trainer.names, trainer.estimators, strict=True)))
+    return _tasks_of_estimators(dict(zip(trainer.names, trainer.estimators, strict=True)))
 
 
-Build = Callable[[Any, RecipeKey, Any], Any]
-
-
-class _Episodes(SimpleNamespace):
+class _InnerTrainingOutline(SimpleNamespace):
     """Stands for an `InnerTraining`: its `tasks` and `schedule`, or `None` for one not needed."""
 
 
@@ -166,7 +164,7 @@ def build_evaluation(recipe: Recipe) -> Evaluation:
     """A recipe's `[evaluation]`. What it leaves out comes from `[trainer]` or `[fit]`."""
     builder = RecipeBuilder(recipe)
     with builder.blame(("trainer",)):
-        defaults = _defaults(recipe, builder.build)
+        defaults = _read_evaluation_defaults(recipe, builder.build)
     table = recipe.table.get("evaluation") or {}
     return builder.construct(Evaluation, table, ("evaluation",), defaults=defaults)
 
@@ -175,34 +173,38 @@ def evaluation_keys(recipe: Recipe) -> list[RecipeKey]:
     """The places in the recipe that `build_evaluation` builds."""
     keys: list[RecipeKey] = [("seed",), ("evaluation",)]
     with suppress(RecursionError):  # Building reports a circle of references.
-        _defaults(recipe, lambda value, key, annotation: keys.append(key))
+        _read_evaluation_defaults(recipe, lambda value, key, annotation: keys.append(key))
     return keys
 
 
-def trained_on(estimators: Any) -> dict[str, Any]:
+def _tasks_of_estimators(estimators: Any) -> dict[str, Any]:
     """The tasks and the longest run of a trainer's `estimators`, as arguments of `Evaluation`."""
     if not isinstance(estimators, Mapping):
         listed = estimators if isinstance(estimators, list | tuple) else [estimators]
         estimators = {str(index): estimator for index, estimator in enumerate(listed)}
-    unrolls: dict[str, Any] = {name: getattr(x, "unroll", None) for name, x in estimators.items()}
-    unrolls = {name: x for name, x in unrolls.items() if isinstance(x, InnerTraining | _Episodes)}
+    unrolls: dict[str, Any] = {key: getattr(estimators[key], "unroll", None) for key in estimators}
+    kinds = InnerTraining, _InnerTrainingOutline
+    unrolls = {name: unroll for name, unroll in unrolls.items() if isinstance(unroll, kinds)}
     if not unrolls:
         return {}
     tasks = {name: unroll.tasks for name, unroll in unrolls.items()}
-    return {
-        "tasks": list(tasks.values()) if all(map(str.isdigit, tasks)) else tasks,
-        "num_steps": max(getattr(x.schedule, "max_length", 0) or 1000 for x in unrolls.values()),
-    }
+    longest = max(getattr(unroll.schedule, "max_length", 0) or 1000 for unroll in unrolls.values())
+    is_unnamed = all(map(str.isdigit, tasks))
+    return {"tasks": list(tasks.values()) if is_unnamed else tasks, "num_steps": longest}
 
 
-def _defaults(recipe: Recipe, build: Build) -> dict[str, Any]:
-    """Whichever of `tasks` and `num_steps` the evaluation lacks, from parts made by `build`."""
+def _read_evaluation_defaults(recipe: Recipe, build: _Build) -> dict[str, Any]:
+    """Whichever of `tasks` and `num_steps` the evaluation lacks, from parts made by `build`.
+
+    `evaluation_keys` passes a `build` that only notes each key, so the list cannot drift from what
+    is built.
+    """
     table = recipe.table
     lacking = {"tasks", "num_steps"} - set(_as_table(table.get("evaluation")))
     fit, trainer = _as_table(table.get("fit")), _as_table(table.get("trainer"))
     if lacking and "estimators" in trainer:
         key = ("trainer", "estimators")
-        found = trained_on(_outline(recipe, trainer["estimators"], key, lacking, build))
+        found = _tasks_of_estimators(_outline(recipe, trainer["estimators"], key, lacking, build))
         return {name: value for name, value in found.items() if name in lacking}
     defaults = {}
     if "tasks" in lacking and "task" in fit:
@@ -214,7 +216,7 @@ def _defaults(recipe: Recipe, build: Build) -> dict[str, Any]:
     return defaults
 
 
-def _outline(recipe: Recipe, value: Any, key: RecipeKey, lacking: set[str], build: Build) -> Any:
+def _outline(recipe: Recipe, value: Any, key: RecipeKey, lacking: set[str], build: _Build) -> Any:
     """The estimators at `key`, with stand-ins for lopt's own classes, which need not be built.
 
     What a user's class or function makes of its arguments is unknown, so that is built whole.
@@ -233,7 +235,7 @@ def _outline(recipe: Recipe, value: Any, key: RecipeKey, lacking: set[str], buil
         case {"ref": str(name)} if name in definitions:
             return _outline(recipe, definitions[name], ("define", name), lacking, build)
         case {"type": "InnerTraining" | "lopt.InnerTraining", "tasks": _, "schedule": _}:
-            return _Episodes(
+            return _InnerTrainingOutline(
                 tasks=part("tasks", "tasks", AbstractTaskFamily),
                 schedule=part("schedule", "num_steps", AbstractTruncationSchedule),
             )

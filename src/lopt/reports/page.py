@@ -1,22 +1,24 @@
-"""One self-contained page about one or several runs."""
+"""The HTML report: one page about one or several runs.
+
+Its plots are embedded and it holds no script, so the one file can be sent on and opened anywhere.
+Jinja and matplotlib are imported only when a page is drawn, since they are slow to import.
+"""
 
 import base64
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 from lopt._internal.atomic import write_atomically
 from lopt._internal.checks import UserError
 from lopt.reports.run_files import EVALUATION, RECORD, REPORT, RunRecord, read_records
 
 
-class _Chart(NamedTuple):
-    title: str
-    svg: bytes
-
-
 def report(folders: str | Path | Sequence[str | Path], out: str | Path | None = None) -> Path:
     """Writes one self-contained HTML page about one or several runs, as `lopt report` does.
+
+    ```python
+    page = lopt.report(["runs/narrow", "runs/wide"], out="widths.html")
+    ```
 
     **Arguments:**
 
@@ -28,7 +30,7 @@ def report(folders: str | Path | Sequence[str | Path], out: str | Path | None = 
 
     The path of the page.
     """
-    paths = [Path(folders)] if isinstance(folders, str | Path) else [Path(x) for x in folders]
+    paths = [Path(folders)] if isinstance(folders, str | Path) else list(map(Path, folders))
     if not paths:
         raise UserError("`folders` is empty: there is nothing to report on.")
     in_a_run = any(Path(name).exists() for name in (RECORD, EVALUATION))
@@ -44,7 +46,7 @@ def check_may_replace(path: Path) -> None:
     """Refuses to write a page over anything but an earlier report."""
     if path.is_dir():
         raise UserError(f"{path} is a folder. Name a file, such as {path / REPORT}.")
-    if path.exists() and not is_report(path):
+    if path.exists() and not _is_report(path):
         raise UserError(f"{path} exists and is not a report of lopt's. Name another file.")
 
 
@@ -58,13 +60,13 @@ def write_page(records: Sequence[RunRecord], path: Path) -> None:
     from lopt.reports import plots
 
     trained = [record for record in records if record.rows]
-    plain = all(record.plain for record in trained)
-    x_label = "Step" if plain else "Outer step"
-    charts = [
-        _Chart(title, plots.metric_svg(title, x_label, {r.name: r.series(name) for r in records}))
-        for name, title in _charted(trained, plain).items()
-    ]
-    page = render("report.html", records=records, plain=plain, charts=charts)
+    is_fit = all(record.is_fit for record in trained)
+    x_label = "Step" if is_fit else "Outer step"
+    charts = []
+    for metric, title in _chart_titles(trained, is_fit).items():
+        series = {record.name: record.series(metric) for record in records}
+        charts.append((title, plots.metric_svg(title, x_label, series)))
+    page = render("report.html", records=records, is_fit=is_fit, charts=charts)
     path.parent.mkdir(parents=True, exist_ok=True)
     write_atomically(path, page.encode(errors="replace"))
 
@@ -86,7 +88,7 @@ def render(template: str, **values: object) -> str:
     return environment.get_template(template).render(table=table, plots=plots, **values)
 
 
-def is_report(path: Path) -> bool:
+def _is_report(path: Path) -> bool:
     """Whether a file is one that `write_report` wrote, and so may be replaced."""
     if not path.is_file():
         return False
@@ -94,18 +96,18 @@ def is_report(path: Path) -> bool:
         return b'<meta name="generator" content="lopt">' in file.read(256)
 
 
-def _charted(records: Sequence[RunRecord], plain: bool) -> dict[str, str]:
+def _chart_titles(records: Sequence[RunRecord], is_fit: bool) -> dict[str, str]:
     """The metrics that get a chart, with their titles."""
     logged = {name: None for record in records for row in record.rows for name in row}
     titles = {
-        "loss": "Training loss" if plain else "Meta-loss",
+        "loss": "Training loss" if is_fit else "Meta-loss",
         "validation/loss": "Validation score",
         "grad_norm": "Norm of the meta-gradient",
     }
     estimators = [name.removesuffix("/best_loss") for name in logged if name.endswith("/best_loss")]
     if len(estimators) > 1:
         titles |= {f"{name}/loss": f"Meta-loss of estimator {name}" for name in estimators}
-    if plain:
+    if is_fit:
         titles |= {name: name for name in logged if name.startswith(("task/", "optimizer/"))}
     if any(row.get("diverged") for record in records for row in record.rows):
         titles["diverged"] = "Divergences"

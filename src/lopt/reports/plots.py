@@ -1,4 +1,8 @@
-"""Draws curves. Importing this imports matplotlib, but never pyplot or a window system."""
+"""Draws a comparison's curves and a run's metrics, as the bytes of an SVG or a PNG.
+
+Each figure is drawn in a style of its own and without pyplot. So it needs no window system, and
+neither depends on the user's matplotlib settings nor changes them.
+"""
 
 import io
 import math
@@ -15,7 +19,7 @@ from matplotlib.figure import Figure
 from lopt.reports.results import Comparison, OptimizerResult, TaskResults
 from lopt.reports.table import format_number, printable
 
-Series = tuple[Sequence[float], Sequence[float]]
+_MetricSeries = tuple[Sequence[float], Sequence[float]]
 
 # Told apart by most colour-blind readers. A baseline keeps its colour from plot to plot.
 _COLOURS = ("#0b62c4", "#cc3366", "#00a6c7", "#8a8a00", "#8a5a1e", "#101820")
@@ -68,9 +72,11 @@ def comparison_png(comparison: Comparison) -> bytes:
 
 def curves_svg(comparison: Comparison, task: TaskResults) -> bytes:
     """One task's training curves, with their range over the seeds."""
-    return _render(
-        lambda f: _draw_curves(f.add_subplot(), comparison, task, "Training"), (6.4, 3.8)
-    )
+
+    def draw(figure: Figure) -> None:
+        _draw_curves(figure.add_subplot(), comparison, task, "Training")
+
+    return _render(draw, (6.4, 3.8))
 
 
 def tuning_svg(comparison: Comparison, task: TaskResults) -> bytes:
@@ -78,7 +84,7 @@ def tuning_svg(comparison: Comparison, task: TaskResults) -> bytes:
 
     def draw(figure: Figure) -> None:
         axes, scores = figure.add_subplot(), []
-        for result, style in zip(task.results, _styles(task.results), strict=True):
+        for result, style in zip(task.results, _optimizer_styles(task.results), strict=True):
             if tuning := result.tuning:
                 axes.plot(tuning.rates, tuning.scores, marker=".", ms=4, lw=1.1, **style)
                 chosen = np.where(np.equal(tuning.rates, tuning.rate), tuning.scores, np.nan)
@@ -90,23 +96,23 @@ def tuning_svg(comparison: Comparison, task: TaskResults) -> bytes:
         axes.set(xscale="log", xlabel="Rate", title="Tuning")
         axes.set_ylabel(f"{comparison.measure.capitalize()} loss")
         _label_log_axis(axes.xaxis, (1.0,))
-        _scale(axes, np.array(scores))
+        _fit_y_axis(axes, np.array(scores))
 
     return _render(draw, (3.9, 3.8))
 
 
-def metric_svg(title: str, x_label: str, series: Mapping[str, Series | None]) -> bytes:
+def metric_svg(title: str, x_label: str, series: Mapping[str, _MetricSeries | None]) -> bytes:
     """One metric of several runs. A run that lacks it is given as `None`, to keep its colour."""
 
     def draw(figure: Figure) -> None:
         axes, lines, shown = figure.add_subplot(), {}, []
         for index, (name, points) in enumerate(series.items()):
             if points is not None:
-                lines[name], values = _draw_metric(axes, *points, _style(index))
+                lines[name], values = _draw_metric(axes, *points, _line_style(index))
                 shown.append(values)
         axes.set(xlabel=x_label, title=_shorten(title))
         axes.xaxis.set_major_locator(ticker.MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
-        _scale(axes, np.concatenate(shown))
+        _fit_y_axis(axes, np.concatenate(shown))
         if len(series) > 1:
             axes.legend(list(lines.values()), [_shorten(name) for name in lines])
 
@@ -114,30 +120,32 @@ def metric_svg(title: str, x_label: str, series: Mapping[str, Series | None]) ->
 
 
 def _draw_curves(axes: Axes, comparison: Comparison, task: TaskResults, title: str) -> None:
+    """Draws each optimizer's mean and range over the seeds that did not diverge.
+
+    If every seed diverged, their median is drawn dotted, and only its start is kept in view.
+    """
     lines, labels, shown = [], [], [np.empty(0)]
-    for result, style in zip(task.results, _styles(task.results), strict=True):
-        curves, lost = np.array(result.curves), np.array(result.diverged)
-        style |= {
-            "marker": "o" if len(comparison.steps) == 1 else "",
-            "zorder": 3 - bool(result.tuning) / 2,
-        }
-        if lost.all():
+    for result, style in zip(task.results, _optimizer_styles(task.results), strict=True):
+        curves, diverged = np.array(result.curves), np.array(result.diverged)
+        style["marker"] = "o" if len(comparison.steps) == 1 else ""
+        style["zorder"] = 2.5 if result.tuning else 3.0  # Baselines lie beneath the others.
+        if diverged.all():
             style["ls"] = ":"
             lines += axes.plot(comparison.steps, np.median(curves, 0), **style)
             shown.append(curves[:, 0])
         else:
-            held = _smooth(curves[~lost])
-            low, mean, high = held.min(axis=0), held.mean(axis=0), held.max(axis=0)
+            smoothed = _smooth(curves[~diverged])
+            low, mean, high = smoothed.min(axis=0), smoothed.mean(axis=0), smoothed.max(axis=0)
             lines += axes.plot(comparison.steps, mean, **style)
             axes.fill_between(comparison.steps, low, high, color=style["color"], alpha=0.13, lw=0)
             # One lucky seed, decades below the rest, should not flatten all the curves.
             shown += [np.where(low >= 0, np.maximum(low, mean / 2), low), high]
         rate = f", rate {format_number(result.tuning.rate, 2)}" if result.tuning else ""
-        fate = f" ({lost.sum()} of {len(lost)} diverged)" if lost.any() else ""
-        labels.append(_shorten(result.name) + rate + fate)
+        failures = f" ({diverged.sum()} of {len(diverged)} diverged)" if diverged.any() else ""
+        labels.append(_shorten(result.name) + rate + failures)
     axes.set(xlabel="Step", ylabel="Training loss", title=_shorten(title))
     axes.xaxis.set_major_locator(ticker.MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
-    _scale(axes, np.concatenate(shown))
+    _fit_y_axis(axes, np.concatenate(shown))
     if lines:
         axes.legend(lines, labels)
 
@@ -152,7 +160,10 @@ def _smooth(curves: np.ndarray) -> np.ndarray:
 def _draw_metric(
     axes: Axes, steps: Sequence[float], values: Sequence[float], style: dict[str, Any]
 ) -> tuple[Any, np.ndarray]:
-    """Draws a long series as a moving average, over a band of its range."""
+    """Draws a series, and returns its line and the values to keep in view.
+
+    A long series is drawn as a moving average, over a band of its range.
+    """
     x, y = np.array(steps, float), np.ma.masked_invalid(np.array(values, float))
     if len(x) < 200:
         marker = "." if len(x) <= 30 else ""
@@ -170,7 +181,7 @@ def _draw_metric(
     return axes.plot(middle, mean, **style)[0], np.concatenate([low, high])
 
 
-def _scale(axes: Axes, values: np.ndarray) -> None:
+def _fit_y_axis(axes: Axes, values: np.ndarray) -> None:
     """Fits the axis to `values`: logarithmically, unless some are negative or all are close."""
     values = values[np.isfinite(values)]
     if not len(values) or values.min() == values.max():
@@ -192,17 +203,18 @@ def _label_log_axis(axis: Any, multiples: tuple[float, ...]) -> None:
     axis.set_minor_locator(ticker.NullLocator())
 
 
-def _styles(results: Sequence[OptimizerResult]) -> list[dict[str, Any]]:
+def _optimizer_styles(results: Sequence[OptimizerResult]) -> list[dict[str, Any]]:
+    """A baseline has its own colour, and the other optimizers take theirs in turn."""
     given = iter(range(len(results)))
     return [
         {"color": _BASELINE_COLOURS[result.name], "ls": "-"}
         if result.tuning and result.name in _BASELINE_COLOURS
-        else _style(next(given))
+        else _line_style(next(given))
         for result in results
     ]
 
 
-def _style(index: int) -> dict[str, Any]:
+def _line_style(index: int) -> dict[str, Any]:
     cycle, place = divmod(index, len(_COLOURS))
     return {"color": _COLOURS[place], "ls": _DASHES[cycle % len(_DASHES)]}
 
@@ -213,6 +225,7 @@ def _shorten(name: str) -> str:
 
 
 def _render(draw: Callable[[Figure], None], size: tuple[float, float], kind: str = "svg") -> bytes:
+    """The bytes of the figure that `draw` fills. They hold no date, so equal plots are equal."""
     with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from")
         figure, file = Figure(figsize=size), io.BytesIO()

@@ -1,4 +1,9 @@
-"""What a comparison found, and its file. Reading one needs no JAX."""
+"""What a comparison found, and its file, `evaluation.json`.
+
+A `Comparison` holds a `TaskResults` for each task, and that an `OptimizerResult` for each
+optimizer. They hold plain numbers, so reading one needs no JAX. The names of their fields are the
+keys of the file, and must not change.
+"""
 
 import dataclasses
 import json
@@ -54,7 +59,7 @@ class TaskResults:
     **Attributes:**
 
     - `reference`, `target`: The tuned baseline whose final loss is to be reached, and that loss.
-        Both are `None` if there is no baseline whose every seed held.
+        Both are `None` if there is no baseline that did not diverge.
     - `warnings`: What a reader must know to trust the figures.
     """
 
@@ -70,6 +75,13 @@ class Comparison:
     """What `compare` returns: optimizers and tuned baselines, on a set of tasks.
 
     It prints as the table of `lopt evaluate`, and in a notebook it shows the curves as well.
+
+    ```python
+    comparison = lopt.compare(lopt.pretrained(), lopt.tasks.Quadratics(10), num_steps=100)
+    print(comparison)
+    comparison.save("comparison.html")
+    frame = pandas.DataFrame(comparison.rows())
+    ```
 
     **Attributes:**
 
@@ -129,9 +141,7 @@ class Comparison:
 
         if (path := Path(path)).suffix.lower() == ".html":
             page.check_may_replace(path)
-            page.write_page(
-                [run_files.RunRecord(path.stem, "", False, "", None, False, [], self)], path
-            )
+            page.write_page([run_files.RunRecord(path.stem, comparison=self)], path)
             return path
         run_files.check_is_free(path)
         path.mkdir(parents=True, exist_ok=True)
@@ -169,7 +179,7 @@ class Comparison:
             if data["format"] != FORMAT:
                 raise ValueError(f"its format is {data['format']!r}")
             if (version := int(data["version"])) <= VERSION:
-                return _comparison(data)
+                return _parse_comparison(data)
         except (ValueError, KeyError, TypeError, AttributeError, OverflowError) as error:
             raise UserError(
                 f"{path} is damaged, or was not written by lopt ({type(error).__name__}: {error}). "
@@ -189,14 +199,15 @@ def _without_nan(data: Any) -> Any:
     return None if isinstance(data, float) and not math.isfinite(data) else data
 
 
-def _comparison(data: dict[str, Any]) -> Comparison:
+def _parse_comparison(data: dict[str, Any]) -> Comparison:
+    """Converts and checks every field, so that a damaged file fails here and not in a plot."""
     counts = (int(data[name]) for name in ("num_steps", "num_seeds", "seed"))
-    steps = _numbers(data["steps"])
+    steps = _parse_numbers(data["steps"])
     shape = int(data["num_seeds"]), len(steps)
     tasks = [
         TaskResults(
             str(task["name"]),
-            [_result(result, *shape) for result in task["results"]],
+            [_parse_result(result, *shape) for result in task["results"]],
             None if task["reference"] is None else str(task["reference"]),
             None if task["target"] is None else float(task["target"]),
             [str(warning) for warning in task["warnings"]],
@@ -206,25 +217,26 @@ def _comparison(data: dict[str, Any]) -> Comparison:
     return Comparison(*counts, measure=str(data["measure"]), steps=steps, tasks=tasks)
 
 
-def _result(data: dict[str, Any], num_seeds: int, num_points: int) -> OptimizerResult:
+def _parse_result(data: dict[str, Any], num_seeds: int, num_points: int) -> OptimizerResult:
     if (tuning := data["tuning"]) is not None:
-        rates = _numbers(tuning["rates"])
-        scores = _numbers(tuning["scores"], len(rates))
+        rates = _parse_numbers(tuning["rates"])
+        scores = _parse_numbers(tuning["scores"], len(rates))
         tuning = TuningResult(str(tuning["description"]), float(tuning["rate"]), rates, scores)
     return OptimizerResult(
         str(data["name"]),
         tuning,
-        [bool(flag) for flag in _numbers(data["diverged"], num_seeds)],
-        _numbers(data["mean_loss"], num_seeds),
-        _numbers(data["final_loss"], num_seeds),
-        {name: _numbers(values, num_seeds) for name, values in data["test"].items()},
+        [bool(flag) for flag in _parse_numbers(data["diverged"], num_seeds)],
+        _parse_numbers(data["mean_loss"], num_seeds),
+        _parse_numbers(data["final_loss"], num_seeds),
+        {name: _parse_numbers(values, num_seeds) for name, values in data["test"].items()},
         None if data["steps_to_target"] is None else int(data["steps_to_target"]),
         float(data["seconds_per_step"]),
-        [_numbers(data["curves"][seed], num_points) for seed in range(len(data["curves"]))],
+        [_parse_numbers(data["curves"][seed], num_points) for seed in range(len(data["curves"]))],
     )
 
 
-def _numbers(values: Any, count: int | None = None) -> list[float]:
+def _parse_numbers(values: Any, count: int | None = None) -> list[float]:
+    """A list of floats, with NaN for `null`. It must have `count` items, if that is given."""
     if count is not None and len(values) != count:
         raise ValueError(f"expected {count} numbers, found {len(values)}")
     return [math.nan if value is None else float(value) for value in values]

@@ -1,6 +1,9 @@
 """The files in a run's folder: their names, the log of metrics, and reading them all back.
 
-docs/formats.md says what each holds.
+The log has one line of JSON for each step, and is only appended to. So it can be read while the run
+goes on, and a kill can tear no more than its last line. `MetricsLog` writes it, and `MetricsTable`
+stands in for it in a run with no folder. `read_records` gathers all that a report shows of a
+folder. docs/formats.md says what each file holds.
 """
 
 import array
@@ -11,7 +14,7 @@ import re
 import tomllib
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -37,7 +40,7 @@ REPORT = "report.html"
 
 MetricsRow = dict[str, float | int]
 
-_STEP = re.compile(rb'\{"step": (\d+)[,}]')
+_STEP_OF_LINE = re.compile(rb'\{"step": (\d+)[,}]')
 
 
 def read_metrics(path: str | Path) -> list[MetricsRow]:
@@ -46,7 +49,7 @@ def read_metrics(path: str | Path) -> list[MetricsRow]:
     with Path(path).open("rb") as file:
         for number, line in enumerate(file, start=1):
             if line.endswith(b"\n") and line.strip():
-                rows.append(_decode(line, f"Line {number} of {path}"))
+                rows.append(_decode_row(line, f"Line {number} of {path}"))
     return rows
 
 
@@ -91,8 +94,8 @@ class MetricsLog:
         self._file.truncate(self._size)
 
     def append(self, rows: Sequence[Mapping[str, float | int]]) -> None:
-        """Writes whole lines, or nothing."""
-        data = "".join(map(_encode, rows)).encode()
+        """Writes whole lines, or nothing: if the disk fills up, the torn line is removed."""
+        data = "".join(map(_encode_row, rows)).encode()
         try:
             with naming(self.path):
                 written = 0
@@ -120,19 +123,19 @@ def _measure_lines_up_to(path: Path, step: int) -> tuple[int, int]:
         position = 0
         for line in file:
             position += len(line)
-            if (found := _STEP.match(line)) and line.endswith(b"\n"):
+            if (found := _STEP_OF_LINE.match(line)) and line.endswith(b"\n"):
                 if int(found[1]) > step:
                     break
                 size, last = position, int(found[1])
     return size, last
 
 
-def _encode(row: Mapping[str, float | int]) -> str:
+def _encode_row(row: Mapping[str, float | int]) -> str:
     # JSON has no NaN or infinity.
     return json.dumps({k: v if math.isfinite(v) else None for k, v in row.items()}) + "\n"
 
 
-def _decode(line: bytes, where: str) -> MetricsRow:
+def _decode_row(line: bytes, where: str) -> MetricsRow:
     try:
         row = json.loads(line)
     except (ValueError, RecursionError) as error:
@@ -152,17 +155,17 @@ class RunRecord:
 
     - `recipe`: The text of the recipe; or, unless `is_recipe`, the settings of a run from Python.
     - `planned_steps`: The recipe's `steps`.
-    - `plain`: Whether the run trained a model, and not an optimizer.
+    - `is_fit`: Whether the run trained a model, and not an optimizer.
     """
 
     name: str
-    recipe: str
-    is_recipe: bool
-    description: str
-    planned_steps: int | None
-    plain: bool
-    rows: list[MetricsRow]
-    comparison: Comparison | None
+    recipe: str = ""
+    is_recipe: bool = False
+    description: str = ""
+    planned_steps: int | None = None
+    is_fit: bool = False
+    rows: list[MetricsRow] = field(default_factory=list)
+    comparison: Comparison | None = None
 
     def series(self, metric: str) -> tuple[list[float], list[float]] | None:
         """The steps at which `metric` was logged and its values, or `None` if it never was."""
@@ -174,7 +177,7 @@ class RunRecord:
 def read_records(folders: Sequence[Path]) -> list[RunRecord]:
     """Reads each folder once, however often it is given."""
     unique = list({folder.resolve(): folder for folder in folders}.values())
-    return [_read(name, folder) for name, folder in zip(short_names(unique), unique, strict=True)]
+    return list(map(_read_folder, short_names(unique), unique))
 
 
 def description_file(folder: Path) -> Path:
@@ -185,7 +188,7 @@ def description_file(folder: Path) -> Path:
 
 def check_is_free(folder: Path) -> None:
     """Refuses to put a comparison's files where they could replace anything."""
-    if folder.exists() and (not folder.is_dir() or any(x.name != LOCK for x in folder.iterdir())):
+    if folder.exists() and (not folder.is_dir() or set(folder.iterdir()) - {folder / LOCK}):
         raise UserError(f"{folder} already exists. Choose a new or empty folder.")
 
 
@@ -193,22 +196,28 @@ def short_names(paths: Sequence[Path]) -> list[str]:
     """The fewest last parts of each path that tell it from the others."""
     parts = [path.resolve().parts for path in paths]
 
-    def shortest(own: tuple[str, ...]) -> tuple[str, ...]:
-        others = [other for other in parts if other != own]
-        endings = (own[-count:] for count in range(1, len(own)))
-        return next((e for e in endings if all(o[-len(e) :] != e for o in others)), own)
+    def shortest(path: tuple[str, ...]) -> tuple[str, ...]:
+        others = [other for other in parts if other != path]
+        endings = (path[-count:] for count in range(1, len(path)))
+        unique = (end for end in endings if all(other[-len(end) :] != end for other in others))
+        return next(unique, path)
 
-    return [Path(*shortest(own)).as_posix() for own in parts]
+    return [Path(*shortest(path)).as_posix() for path in parts]
 
 
-def _read(name: str, folder: Path) -> RunRecord:
+def suggest_inner_run(folder: Path, file_name: str) -> str:
+    """A hint to append to an error, if a folder within `folder` has the file that it lacks."""
+    inside = sorted(str(file.parent) for file in folder.glob(f"*/{file_name}"))
+    return f" Did you mean a run inside it, such as {inside[0]}?" if inside else ""
+
+
+def _read_folder(name: str, folder: Path) -> RunRecord:
     if not folder.is_dir():
-        problem = "is not a folder" if folder.exists() else "does not exist"
-        raise UserError(f"{folder} {problem}. Give the folder of a run or of an evaluation.")
+        fault = "is not a folder" if folder.exists() else "does not exist"
+        raise UserError(f"{folder} {fault}. Give the folder of a run or of an evaluation.")
     metrics, evaluation, recipe = folder / METRICS, folder / EVALUATION, description_file(folder)
     if not metrics.is_file() and not evaluation.is_file():
-        inside = sorted(str(file.parent) for file in folder.glob(f"*/{METRICS}"))
-        hint = f" Did you mean a run inside it, such as {inside[0]}?" if inside else ""
+        hint = suggest_inner_run(folder, METRICS)
         raise UserError(f"{folder} has neither {METRICS} nor {EVALUATION} to report on.{hint}")
     text = recipe.read_text("utf-8-sig", "replace") if recipe.is_file() else ""
     try:
@@ -221,7 +230,7 @@ def _read(name: str, folder: Path) -> RunRecord:
         is_recipe=recipe.name != SETTINGS,
         description=str(table.get("description", "")),
         planned_steps=table["steps"] if isinstance(table.get("steps"), int) else None,
-        plain="fit" in table,
+        is_fit="fit" in table,
         rows=read_metrics(metrics) if metrics.is_file() else [],
         comparison=Comparison.load(evaluation) if evaluation.is_file() else None,
     )

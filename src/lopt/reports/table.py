@@ -1,6 +1,8 @@
-"""Prints a comparison, fitted to the terminal's width.
+"""A comparison in words and figures, the same for a terminal and for a page.
 
-A comparison in words and figures, the same for a terminal and for a page.
+`table_columns`, `describe_findings`, `count_wins` and `describe_method` decide what is said, as
+plain text. `print_comparison` fits that to a terminal's width, and the page's template lays out the
+same text in HTML, so the two cannot disagree.
 """
 
 import io
@@ -18,7 +20,7 @@ from rich.text import Text
 from lopt.reports.results import Comparison, OptimizerResult, TaskResults
 
 
-class Cell(NamedTuple):
+class TableCell(NamedTuple):
     """A figure, its standard error if it has one, and whether it is its column's best."""
 
     text: str
@@ -26,51 +28,81 @@ class Cell(NamedTuple):
     best: bool = False
 
 
-class Column(NamedTuple):
+class TableColumn(NamedTuple):
     """One figure for each optimizer. An `optional` column may be dropped for lack of room."""
 
     heading: str
-    cells: list[Cell]
+    cells: list[TableCell]
     optional: bool = False
 
 
-_NOTHING = Cell("-")
+_EMPTY_CELL = TableCell("-")
 
 
-def table_columns(task: TaskResults) -> list[Column]:
+def print_comparison(comparison: Comparison, console: Console | None = None) -> None:
+    """Prints each task's table and what it shows, then how the figures were made."""
+    console = console or Console()
+
+    def say(text: str, style: str = "") -> None:
+        # A `Text` is never read as markup. What the terminal cannot encode would raise.
+        console.print(Text(_encodable(text, console), style), width=min(console.width, 100))
+
+    for task in comparison.tasks:
+        console.line()
+        say(printable(task.name), "bold")
+        if task.results:
+            console.print(_fit_to_width(table_columns(task), console), crop=False)
+        for sentence in describe_findings(comparison, task):
+            say(sentence)
+        for warning in task.warnings:
+            say(f"Warning: {printable(warning)}", "yellow")
+    console.line()
+    for sentence in count_wins(comparison):
+        say(sentence, "bold")
+    say(describe_method(comparison), "dim")
+
+
+def comparison_text(comparison: Comparison) -> str:
+    """What `print_comparison` prints, without colours."""
+    file = io.StringIO()
+    print_comparison(comparison, Console(file=file, width=120, force_jupyter=False))
+    return "\n".join(line.rstrip() for line in file.getvalue().splitlines()).strip("\n")
+
+
+def table_columns(task: TaskResults) -> list[TableColumn]:
     """The table of one task, with the optimizers' names first."""
     results = task.results
-    table = [Column("Optimizer", [Cell(printable(result.name)) for result in results])]
+    table = [TableColumn("Optimizer", [TableCell(printable(result.name)) for result in results])]
     if any(result.tuning for result in results):
-        rates = [Cell(format_number(r.tuning.rate, 2)) if r.tuning else _NOTHING for r in results]
-        table.append(Column("Tuned rate", rates))
-    table.append(Column("Mean loss", _losses([result.mean_loss for result in results])))
-    table.append(Column("Final loss", _losses([result.final_loss for result in results])))
+        table.append(TableColumn("Tuned rate", list(map(_rate_cell, results))))
+    table.append(TableColumn("Mean loss", _loss_cells([result.mean_loss for result in results])))
+    table.append(TableColumn("Final loss", _loss_cells([result.final_loss for result in results])))
     metrics = {name for result in results for name in result.test}
     if "loss" in metrics:
-        table.append(Column("Test loss", _losses([r.test.get("loss", []) for r in results])))
+        losses = [result.test.get("loss", []) for result in results]
+        table.append(TableColumn("Test loss", _loss_cells(losses)))
     for name in sorted(metrics - {"loss"}):
-        cells = [_average(result.test.get(name, [])) for result in results]
-        table.append(Column(f"Test {printable(name)}", cells, optional=True))
+        cells = [_mean_cell(result.test.get(name, [])) for result in results]
+        table.append(TableColumn(f"Test {printable(name)}", cells, optional=True))
     if task.target is not None:
-        table.append(Column("Steps to target", [_steps(result) for result in results]))
-        table.append(Column("Time to target", [_time(result) for result in results]))
-    shares = [Cell(f"{sum(result.diverged)}/{len(result.diverged)}") for result in results]
-    return [*table, Column("Diverged", shares)]
+        table.append(TableColumn("Steps to target", [_steps_cell(result) for result in results]))
+        table.append(TableColumn("Time to target", [_time_cell(result) for result in results]))
+    shares = [TableCell(f"{sum(result.diverged)}/{len(result.diverged)}") for result in results]
+    return [*table, TableColumn("Diverged", shares)]
 
 
 def describe_findings(comparison: Comparison, task: TaskResults) -> list[str]:
     """How each given optimizer did against the best baseline, in what that was tuned for."""
-    measure, rival = comparison.measure, _best_baseline(comparison, task)
+    measure, baseline = comparison.measure, _best_baseline(comparison, task)
     sentences = []
     for result in task.results:
-        name, lost = printable(result.name), sum(result.diverged)
-        if lost:
-            rest = "" if lost == len(result.diverged) else "; its losses are those of the rest"
-            sentences.append(f"{name} diverged on {lost} of {len(result.diverged)} seeds{rest}.")
-        elif result.tuning is None and rival is not None:
-            gap = _gap(_tuned_measure(result, measure), _tuned_measure(rival, measure))
-            sentences.append(f"{name}: {measure} loss {gap} tuned {printable(rival.name)}'s.")
+        name, failures, seeds = printable(result.name), sum(result.diverged), len(result.diverged)
+        if failures:
+            rest = "" if failures == seeds else "; its losses are those of the rest"
+            sentences.append(f"{name} diverged on {failures} of {seeds} seeds{rest}.")
+        elif result.tuning is None and baseline is not None:
+            gap = _describe_gap(_tuned_measure(result, measure), _tuned_measure(baseline, measure))
+            sentences.append(f"{name}: {measure} loss {gap} tuned {printable(baseline.name)}'s.")
     if task.target is not None:
         reference = printable(str(task.reference))
         sentences.append(f"The target is {reference}'s final loss, {format_number(task.target)}.")
@@ -80,11 +112,11 @@ def describe_findings(comparison: Comparison, task: TaskResults) -> list[str]:
 def count_wins(comparison: Comparison) -> list[str]:
     """On how many of several tasks each given optimizer beat every baseline."""
     measure, wins = comparison.measure, {}
-    contests = [(task, _best_baseline(comparison, task)) for task in comparison.tasks]
-    for task, rival in contests:
+    for task in comparison.tasks:
+        baseline = _best_baseline(comparison, task)
         for result in task.results:
-            if result.tuning is None and rival is not None:
-                won = _tuned_measure(result, measure) < _tuned_measure(rival, measure)
+            if result.tuning is None and baseline is not None:
+                won = _tuned_measure(result, measure) < _tuned_measure(baseline, measure)
                 wins.setdefault(printable(result.name), []).append(won)
     return [
         f"{name} has a lower {measure} loss than every baseline on {sum(won)} of {len(won)} tasks."
@@ -95,7 +127,8 @@ def count_wins(comparison: Comparison) -> list[str]:
 
 def describe_method(comparison: Comparison) -> str:
     """A paragraph on how the figures were made."""
-    seeds, steps = _count(comparison.num_seeds, "fresh seed"), _count(comparison.num_steps, "step")
+    seeds = _counted(comparison.num_seeds, "fresh seed")
+    steps = _counted(comparison.num_steps, "step")
     error = ", ± one standard error" if comparison.num_seeds > 1 else ""
     text = (
         f"Averages over {seeds}{error}. Mean loss is the training loss over the whole run of "
@@ -127,54 +160,65 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else "\N{REPLACEMENT CHARACTER}" for c in text)
 
 
-def _losses(rows: Sequence[Sequence[float]]) -> list[Cell]:
-    # Only an optimizer whose every seed held can be the best.
+def _loss_cells(rows: Sequence[Sequence[float]]) -> list[TableCell]:
+    """A cell for each optimizer's losses over its seeds, with the lowest mean marked as best."""
+    # Only an optimizer that diverged on no seed can be the best.
     means = [np.mean(row) if len(row) and np.isfinite(row).all() else math.inf for row in rows]
     least = min(means) if len(rows) > 1 else math.nan
     return [
-        _average(row)._replace(best=math.isfinite(mean) and bool(mean == least))
+        _mean_cell(row)._replace(best=math.isfinite(mean) and bool(mean == least))
         for row, mean in zip(rows, means, strict=True)
     ]
 
 
-def _average(values: Sequence[float]) -> Cell:
-    held = [value for value in values if math.isfinite(value)]
-    if not held:
-        return _NOTHING
-    mean = format_number(float(np.mean(held)))
-    if len(held) == 1:
-        return Cell(mean)
-    error = float(np.std(held, ddof=1)) / math.sqrt(len(held))
+def _mean_cell(values: Sequence[float]) -> TableCell:
+    """The mean and the standard error of the finite values, to the same decimal place."""
+    finite = [value for value in values if math.isfinite(value)]
+    if not finite:
+        return _EMPTY_CELL
+    mean = format_number(float(np.mean(finite)))
+    if len(finite) == 1:
+        return TableCell(mean)
+    error = float(np.std(finite, ddof=1)) / math.sqrt(len(finite))
     if "e" in mean or mean == "0":
-        return Cell(mean, f"±{format_number(error, 1)}")
-    return Cell(mean, f"±{error:.{len(mean.partition('.')[2])}f}")
+        return TableCell(mean, f"±{format_number(error, 1)}")
+    return TableCell(mean, f"±{error:.{len(mean.partition('.')[2])}f}")
 
 
-def _steps(result: OptimizerResult) -> Cell:
+def _rate_cell(result: OptimizerResult) -> TableCell:
+    return TableCell(format_number(result.tuning.rate, 2)) if result.tuning else _EMPTY_CELL
+
+
+def _steps_cell(result: OptimizerResult) -> TableCell:
     if any(result.diverged):
-        return _NOTHING
-    return Cell("never" if result.steps_to_target is None else f"{result.steps_to_target:,}")
+        return _EMPTY_CELL
+    return TableCell("never" if result.steps_to_target is None else f"{result.steps_to_target:,}")
 
 
-def _time(result: OptimizerResult) -> Cell:
+def _time_cell(result: OptimizerResult) -> TableCell:
     if result.steps_to_target is None:
-        return _NOTHING
+        return _EMPTY_CELL
     seconds = result.steps_to_target * result.seconds_per_step
     scale, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "µs")
-    return Cell(f"{format_number(seconds * scale, 2)} {unit}")
+    return TableCell(f"{format_number(seconds * scale, 2)} {unit}")
 
 
 def _tuned_measure(result: OptimizerResult, measure: str) -> float:
-    """NaN, which is less than nothing, if any seed diverged."""
+    """The loss that the baselines were tuned for. NaN, which never wins, if a seed diverged."""
     return float(np.mean(result.final_loss if measure == "final" else result.mean_loss))
 
 
 def _best_baseline(comparison: Comparison, task: TaskResults) -> OptimizerResult | None:
-    sound = [result for result in task.results if result.tuning and not any(result.diverged)]
-    return min(sound, key=lambda result: _tuned_measure(result, comparison.measure), default=None)
+    """The baseline with the lowest loss among those that did not diverge, if there is one."""
+    tuned = [result for result in task.results if result.tuning and not any(result.diverged)]
+    return min(tuned, key=lambda result: _tuned_measure(result, comparison.measure), default=None)
 
 
-def _gap(ours: float, theirs: float) -> str:
+def _describe_gap(ours: float, theirs: float) -> str:
+    """How one loss stands to another: as a percentage if they are close, or else as a ratio.
+
+    Neither means anything unless both are positive, so otherwise it gives their difference.
+    """
     side = "below" if ours < theirs else "above"
     if ours == theirs:
         return "equal to"
@@ -185,47 +229,17 @@ def _gap(ours: float, theirs: float) -> str:
     return f"{abs(ours / theirs - 1):.1%} {side}"
 
 
-def _count(count: int, noun: str) -> str:
+def _counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def print_comparison(comparison: Comparison, console: Console | None = None) -> None:
-    """Prints each task's table and what it shows, then how the figures were made."""
-    console = console or Console()
-
-    def say(text: str, style: str = "") -> None:
-        # A `Text` is never read as markup. What the terminal cannot encode would raise.
-        console.print(Text(_encodable(text, console), style), width=min(console.width, 100))
-
-    for task in comparison.tasks:
-        console.line()
-        say(printable(task.name), "bold")
-        if task.results:
-            console.print(_fit(table_columns(task), console), crop=False)
-        for sentence in describe_findings(comparison, task):
-            say(sentence)
-        for warning in task.warnings:
-            say(f"Warning: {printable(warning)}", "yellow")
-    console.line()
-    for sentence in count_wins(comparison):
-        say(sentence, "bold")
-    say(describe_method(comparison), "dim")
-
-
-def comparison_text(comparison: Comparison) -> str:
-    """What `print_comparison` prints, without colours."""
-    file = io.StringIO()
-    print_comparison(comparison, Console(file=file, width=120, force_jupyter=False))
-    return "\n".join(line.rstrip() for line in file.getvalue().splitlines()).strip("\n")
-
-
-def _fit(columns: Sequence[Column], console: Console) -> Table:
+def _fit_to_width(columns: Sequence[TableColumn], console: Console) -> Table:
     """The fullest layout that fits. No figure is ever cut short: in the end, names are folded."""
     essential = [column for column in columns if not column.optional]
     unbounded = console.options.update_width(10_000)
     table, width = Table(), 0
     for compact, chosen in itertools.product([False, True], [columns, essential]):
-        table = _table(chosen, compact, console)
+        table = _lay_out(chosen, compact, console)
         width = console.measure(table, options=unbounded).maximum
         if width <= console.width:
             return table
@@ -236,7 +250,7 @@ def _fit(columns: Sequence[Column], console: Console) -> Table:
     return table
 
 
-def _table(columns: Sequence[Column], compact: bool, console: Console) -> Table:
+def _lay_out(columns: Sequence[TableColumn], compact: bool, console: Console) -> Table:
     """A `compact` table has one word on each line of a heading, and errors below their figures."""
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
     table.add_column(columns[0].heading, overflow="fold")
@@ -246,17 +260,18 @@ def _table(columns: Sequence[Column], compact: bool, console: Console) -> Table:
         table.add_column(Text("\n".join(words)), justify="right", no_wrap=True)
     before_error = "\n" if compact else " "
     for row in zip(*(column.cells for column in columns), strict=True):
-        table.add_row(*(_cell(cell, before_error, console) for cell in row))
+        table.add_row(*(_cell_text(cell, before_error, console) for cell in row))
     return table
 
 
-def _cell(cell: Cell, before_error: str, console: Console) -> Text:
+def _cell_text(cell: TableCell, before_error: str, console: Console) -> Text:
     figure = _encodable(cell.text, console), "bold green" if cell.best else ""
     error = _encodable(cell.error and before_error + cell.error, console), "dim"
     return Text.assemble(figure, error)
 
 
 def _encodable(text: str, console: Console) -> str:
+    """`text` without the characters that the console's encoding lacks."""
     if console.options.ascii_only:
         text = text.replace("±", "+-").replace("µs", "us")
     return text.encode(console.encoding, "replace").decode(console.encoding)

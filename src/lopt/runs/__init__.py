@@ -1,1 +1,1 @@
-"""The host side of a run: its loop, its folder, its checkpoints, and several hosts."""
+"""Carries out a run on the host: its loop, its folder, its checkpoints, and several processes."""

@@ -1,4 +1,4 @@
-"""Sends a run's metrics to trackers."""
+"""Callbacks, which pass a run's metrics on to a tracker such as TensorBoard."""
 
 import abc
 import importlib.util
@@ -12,8 +12,17 @@ from lopt._internal.checks import UserError, check_count
 class AbstractCallback(abc.ABC):
     """Receives the metrics of a run. Only `log` is required.
 
-    A callback is an ordinary Python object, outside the compiled step. Checking a recipe builds
-    it too, so open files and connections in `start` and not in `__init__`.
+    A callback is an ordinary Python object, outside the compiled step. Checking a recipe builds it
+    too, so open files and connections in `start` and not in `__init__`. On several hosts, only
+    process 0 calls it.
+
+    ```python
+    class PrintLoss(lopt.AbstractCallback):
+        def log(self, step, metrics):
+            print(step, metrics["loss"])
+
+    lopt.run(trainer, meta, steps=100, callbacks=[PrintLoss()])
+    ```
     """
 
     def start(self, folder: Path | None, step: int) -> None:  # noqa: B027
@@ -27,7 +36,13 @@ class AbstractCallback(abc.ABC):
 
     @abc.abstractmethod
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
-        """Called with what goes to `metrics.jsonl`. A value may be infinite or NaN."""
+        """Called for every step in order, after the burst of steps that it was part of.
+
+        **Arguments:**
+
+        - `step`: The step, counted from 1. A run that resumes repeats those since its checkpoint.
+        - `metrics`: The step's row of `metrics.jsonl`, by name. A value may be infinite or NaN.
+        """
 
     def close(self) -> None:  # noqa: B027
         """Called once when the run stops, whether it finished or not."""
@@ -36,6 +51,10 @@ class AbstractCallback(abc.ABC):
 @final
 class TensorBoard(AbstractCallback):
     """Writes every metric as a TensorBoard scalar. It needs the `tensorboard` extra.
+
+    ```python
+    lopt.run(trainer, meta, steps=100, folder="runs/mine", callbacks=[lopt.TensorBoard(every=10)])
+    ```
 
     **Arguments:**
 
@@ -52,30 +71,29 @@ class TensorBoard(AbstractCallback):
             )
         self.folder, self.every = folder, every
         self._writer: Any = None
-        self._due: dict[str, int] = {}
+        self._next_step_of: dict[str, int] = {}
 
     def start(self, folder: Path | None, step: int) -> None:
         from tensorboardX import SummaryWriter
 
         if not (events := self.folder or (folder and folder / "tensorboard")):
             raise UserError("TensorBoard needs a `folder`, since the run has none.")
-        events = Path(events)
         # A resumed run repeats the steps since its checkpoint; the purge hides their first values.
         # The suffix keeps it from overwriting a file that was begun in the same second.
-        count = len(list(events.glob("*tfevents*")))
+        count = len(list(Path(events).glob("*tfevents*")))
         self._writer = SummaryWriter(
             str(events),
             purge_step=step + 1 if count else None,
             flush_secs=5,
             filename_suffix=f".{count}",
         )
-        self._due = {}
+        self._next_step_of = {}
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
         for name, value in metrics.items():
-            if name != "step" and step >= self._due.get(name, 0):
+            if name != "step" and step >= self._next_step_of.get(name, 0):
                 self._writer.add_scalar(name, value, step)
-                self._due[name] = step + self.every
+                self._next_step_of[name] = step + self.every
 
     def close(self) -> None:
         if self._writer is not None:

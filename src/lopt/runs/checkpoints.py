@@ -1,4 +1,9 @@
-"""When checkpoints are taken, and the folder that holds them."""
+"""When a run saves its state, and how it finds a sound checkpoint to resume from.
+
+A checkpoint is the trainer's whole state, as `lopt.save` writes it. Several are kept, so that if
+the newest is damaged the run goes back to the one before. A checkpoint that is whole but does not
+fit is refused instead, since an older one would fit no better.
+"""
 
 import re
 from collections.abc import Callable, Mapping
@@ -15,7 +20,7 @@ from lopt.storage.migration import migrate
 from lopt.storage.modules import save
 from lopt.storage.pairs import manifest_path, read_pair, remove_pair
 
-_NAME = re.compile(r"step-(\d+)\.(eqx|json)")
+_CHECKPOINT_NAME = re.compile(r"step-(\d+)\.(eqx|json)")
 
 
 @final
@@ -59,7 +64,7 @@ class Checkpoints:
 
     def steps(self) -> list[int]:
         """The steps that have a checkpoint, oldest first."""
-        names = (_NAME.fullmatch(path.name) for path in self.folder.glob("step-*"))
+        names = (_CHECKPOINT_NAME.fullmatch(path.name) for path in self.folder.glob("step-*"))
         return sorted({int(name[1]) for name in names if name})
 
     def save(self, step: int, state: PyTree, keep: int, notes: Mapping[str, int] = {}) -> None:
@@ -76,9 +81,17 @@ class Checkpoints:
     def newest(
         self, like: PyTree, warn: Callable[[str], None], start: Callable[[], PyTree] | None = None
     ) -> tuple[int, bytes] | None:
-        """The step and the leaves of the newest sound checkpoint. Damaged ones are set aside.
+        """The step and the leaves' bytes of the newest sound checkpoint, if there is one.
 
-        If `like` holds shapes, `start` must make the first state, which a migration may need.
+        Newer ones that are damaged are renamed, with a warning. If all are damaged it raises and
+        renames nothing, so that a run never quietly starts again.
+
+        **Arguments:**
+
+        - `like`: The state that the checkpoint must fit, as arrays or as shapes.
+        - `warn`: Takes each warning.
+        - `start`: Makes the run's first state, from which a checkpoint of an older lopt takes the
+            leaves that it lacks. It is needed only if `like` holds shapes.
         """
         faults = {}
         for step in reversed(self.steps()):
@@ -101,6 +114,7 @@ class Checkpoints:
     def _read(
         self, step: int, like: PyTree, start: Callable[[], PyTree], warn: Callable[[str], None]
     ) -> bytes:
+        """One checkpoint's leaves. It raises `DamagedFile` if an older one should be tried."""
         path = self.path(step)
         if not path.exists():
             raise DamagedFile(f"{path} is missing.")

@@ -1,6 +1,8 @@
-"""Keeps a run's results under other names before the run replaces them.
+"""A run's folder: who may write it, and whether a run may start or carry on in it.
 
-A run's folder: who may write it, and whether a run may start or carry on in it.
+The rule is that no result is ever lost. `RunFolder` locks the folder, and refuses one that holds
+other files or another run. Where a run that resumes must replace its own earlier results,
+`keep_replaced_results` first copies them to names that hold their step.
 """
 
 import itertools
@@ -15,38 +17,16 @@ import filelock
 
 from lopt._internal.atomic import PARTIAL, write_atomically
 from lopt._internal.checks import UserError
-from lopt.reports.run_files import (
-    EVALUATION,
-    LOCK,
-    METRICS,
-    MODEL,
-    OPTIMIZER,
-    PLOT,
-    RECIPE,
-    RECORD,
-    REPORT,
-    SETTINGS,
-    description_file,
-)
+from lopt.reports import run_files
+from lopt.reports.run_files import EVALUATION, LOCK, METRICS, MODEL, OPTIMIZER, PLOT, RECIPE, RECORD
 from lopt.runs.checkpoints import Checkpoints, new_run_advice
-from lopt.runs.plan import HARMLESS, RunIdentity, RunPlan
+from lopt.runs.plan import CHANGEABLE_SECTIONS, RunIdentity, RunPlan
 from lopt.storage.manifest import encode_record, read_record
 from lopt.storage.pairs import manifest_path, read_pair, tidy_up
 
 FORMAT, VERSION = "lopt.run", 1
 
-_TYPES = {"name": str, "recipe": str, "data": dict, "init": str | None}
-
-
-def default_folder(recipe: Path, *, resume: bool) -> Path:
-    """The next of `runs/NAME`, `runs/NAME-2`, and so on; or, on resuming, the last there is."""
-    if resume and recipe.name == RECIPE and (recipe.parent / RECORD).exists():
-        return recipe.parent
-    pattern = re.compile(re.escape(recipe.stem) + r"(?:-([1-9]\d*))?")
-    names = (pattern.fullmatch(path.name) for path in Path("runs").glob("*"))
-    last = max((int(name[1] or 1) for name in names if name), default=0)
-    number = last if resume else last + 1
-    return Path("runs", recipe.stem if number <= 1 else f"{recipe.stem}-{number}")
+_RECORD_TYPES = {"name": str, "recipe": str, "data": dict, "init": str | None}
 
 
 class RunFolder:
@@ -68,9 +48,10 @@ class RunFolder:
     def __enter__(self) -> "RunFolder":
         if self.path.exists() and not self.path.is_dir():
             raise UserError(f"{self.path} is a file, and not a folder.")
-        self._made = not self.path.exists()
-        if not self._made and not (self.path / LOCK).exists():
-            self._inspect()
+        self._is_new = not self.path.exists()
+        # Look before locking, so that a folder of other files is not left with a lock file.
+        if not self._is_new and not (self.path / LOCK).exists():
+            self._read_record_or_refuse()
         self.path.mkdir(parents=True, exist_ok=True)
         try:
             self._lock.acquire()
@@ -79,7 +60,7 @@ class RunFolder:
                 f"Another run is writing to {self.path}. Stop it first, or choose another folder."
             ) from None
         try:
-            self._inspect()
+            self._read_record_or_refuse()
         except BaseException:
             self._lock.release()
             raise
@@ -88,23 +69,24 @@ class RunFolder:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        if self.record is None:
+        if self.record is None:  # No run began, so leave nothing behind.
             with suppress(OSError):
                 (self.path / LOCK).unlink()
-                if self._made:
+                if self._is_new:
                     self.path.rmdir()
         self._lock.release()
 
-    def check_same(self, identity: RunIdentity) -> None:
+    def check_same_run(self, identity: RunIdentity) -> None:
         """Refuses to carry on a run with another recipe or other data."""
         if self.record is None:
             return
         began = RunIdentity(self.record["recipe"], self.record["data"])
         if differences := began.differences(identity):
+            changeable = ", ".join(CHANGEABLE_SECTIONS)
             more = f"; and {len(differences) - 5} more" if len(differences) > 5 else ""
             raise UserError(
                 f"The run in {self.path} cannot resume, since {'; '.join(differences[:5])}{more}. "
-                f"Only these may change: {', '.join(HARMLESS)}. " + new_run_advice(self.path)
+                f"Only these may change: {changeable}. {new_run_advice(self.path)}"
             )
 
     def check_resumable(self) -> None:
@@ -120,33 +102,40 @@ class RunFolder:
     def begin(self, plan: RunPlan, identity: RunIdentity, init: str | None) -> None:
         """Marks the folder as this run's. `init` is the checksum of the weights it starts from."""
         if self.record is None:
-            fields = {
-                "name": plan.name,
-                "recipe": identity.recipe,
-                "data": identity.data,
-                "init": init,
-            }
+            fields = {"name": plan.name, **vars(identity), "init": init}
             write_atomically(self.path / RECORD, encode_record(FORMAT, VERSION, fields))
             self.record = fields
-        file = RECIPE if plan.is_recipe else SETTINGS
+        file = RECIPE if plan.is_recipe else run_files.SETTINGS
         write_atomically(self.path / file, identity.recipe.encode())
 
-    def _inspect(self) -> None:
+    def _read_record_or_refuse(self) -> None:
+        """Sets `record` if the folder holds a run to resume. Otherwise it must be empty."""
         if (self.path / RECORD).exists():
             if not self._resume:
                 raise UserError(
                     f"{self.path} already holds a run. Pass --resume (`resume=True`) to carry it "
                     "on, or choose another folder."
                 )
-            self.record = read_record(self.path / RECORD, FORMAT, VERSION, _TYPES)
-        elif any(x.name != LOCK and not x.match(PARTIAL) for x in self.path.iterdir()):
+            self.record = read_record(self.path / RECORD, FORMAT, VERSION, _RECORD_TYPES)
+        elif any(file.name != LOCK and not file.match(PARTIAL) for file in self.path.iterdir()):
             raise UserError(
                 f"{self.path} already exists, and has no {RECORD} to show that it holds a run. "
                 "Choose a new or empty folder."
             )
 
 
-def keep_results(folder: Path, step: int, steps: int, warn: Callable[[str], None]) -> None:
+def default_folder(recipe: Path, *, resume: bool) -> Path:
+    """The next of `runs/NAME`, `runs/NAME-2`, and so on; or, on resuming, the last there is."""
+    if resume and recipe.name == RECIPE and (recipe.parent / RECORD).exists():
+        return recipe.parent
+    pattern = re.compile(re.escape(recipe.stem) + r"(?:-([1-9]\d*))?")
+    names = (pattern.fullmatch(path.name) for path in Path("runs").glob("*"))
+    last = max((int(name[1] or 1) for name in names if name), default=0)
+    number = last if resume else last + 1
+    return Path("runs", recipe.stem if number <= 1 else f"{recipe.stem}-{number}")
+
+
+def keep_replaced_results(folder: Path, step: int, steps: int, warn: Callable[[str], None]) -> None:
     """Copies what a run would replace by going on from `step` to `steps`.
 
     That is the result of a run that reached its end and is extended; and the weights and metrics of
@@ -157,7 +146,7 @@ def keep_results(folder: Path, step: int, steps: int, warn: Callable[[str], None
     """
     published = _published_step(folder)
     reached = step if published is None else published
-    results = [OPTIMIZER, MODEL, EVALUATION, PLOT, REPORT]
+    results = [OPTIMIZER, MODEL, EVALUATION, PLOT, run_files.REPORT]
     if reached > step:
         keep_copies(folder, [*results, METRICS], reached)
         warn(
@@ -168,7 +157,7 @@ def keep_results(folder: Path, step: int, steps: int, warn: Callable[[str], None
         keep_copies(folder, [METRICS], (folder / METRICS).read_bytes().count(b"\n"))
     elif step == steps:
         return
-    elif (folder / EVALUATION).exists() or reached == _last_step(folder):
+    elif (folder / EVALUATION).exists() or reached == _planned_last_step(folder):
         keep_copies(folder, results, reached)
     # They are of weights that are about to be replaced.
     for name in (EVALUATION, PLOT):
@@ -193,14 +182,15 @@ def keep_copies(folder: Path, names: Iterable[str], step: int) -> None:
 
 
 def _published_step(folder: Path) -> int | None:
+    """The step of the folder's `optimizer.eqx`, or `None` if that is missing or damaged."""
     with suppress(FileNotFoundError, UserError):
         manifest = read_pair(folder / OPTIMIZER)[1]
         return manifest.notes.get("step") if manifest else None
     return None
 
 
-def _last_step(folder: Path) -> int | None:
+def _planned_last_step(folder: Path) -> int | None:
     """Where the run was to end, by the recipe that it last ran with."""
     with suppress(OSError, ValueError):
-        return tomllib.loads(description_file(folder).read_text("utf-8")).get("steps")
+        return tomllib.loads(run_files.description_file(folder).read_text("utf-8")).get("steps")
     return None

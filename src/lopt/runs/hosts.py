@@ -1,4 +1,9 @@
-"""Several processes running one program. With one process, nothing here touches the network."""
+"""One run on several hosts: joining the processes, and the few exchanges outside the compiled step.
+
+Every process runs the same loop. Process 0, the leader, alone prints and touches the run's folder.
+An exchange waits for every process, so all must make the same exchanges in the same order. With one
+process, nothing here touches the network.
+"""
 
 import os
 import re
@@ -24,7 +29,7 @@ _VISIBLE_GPUS = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DE
 
 
 @dataclass(frozen=True)
-class Cluster:
+class ClusterSettings:
     """How this process finds the others. With `detect`, JAX fills in what is left as `None`."""
 
     coordinator: str | None = None
@@ -53,7 +58,7 @@ class Cluster:
             )
 
     @property
-    def wanted(self) -> bool:
+    def is_requested(self) -> bool:
         """Whether any flag asks for the distributed runtime."""
         return self.detect or self.coordinator is not None
 
@@ -144,7 +149,7 @@ def max_over_hosts(*numbers: int) -> list[int]:
 
 
 def broadcast_bytes(data: bytes) -> bytes:
-    """The leader's `data`, so that only the leader needs to see the run folder."""
+    """The leader's `data`, in every process. All must call it together."""
     if not is_multihost():
         return data
     size = multihost_utils.broadcast_one_to_all(np.array([len(data)], np.int64).view(np.uint8))
@@ -158,17 +163,17 @@ def broadcast_bytes(data: bytes) -> bytes:
 def fetch_to_host(tree: PyTree) -> PyTree:
     """A copy of `tree` in this host's memory, whole. All processes must call it together."""
 
-    def whole(leaf: Any) -> Any:
+    def fetch_leaf(leaf: Any) -> Any:
         if not isinstance(leaf, jax.Array):
             return leaf
         if is_key(leaf):
-            return jr.wrap_key_data(whole(jr.key_data(leaf)), impl=jr.key_impl(leaf))
+            return jr.wrap_key_data(fetch_leaf(jr.key_data(leaf)), impl=jr.key_impl(leaf))
         if leaf.is_fully_addressable or leaf.is_fully_replicated:
             # A view would keep the next step from reusing the buffer.
             return np.array(leaf)
         return multihost_utils.process_allgather(leaf, tiled=True)
 
-    return jax.tree.map(whole, tree)
+    return jax.tree.map(fetch_leaf, tree)
 
 
 def is_lost_contact(error: Exception) -> bool:

@@ -67,6 +67,10 @@ class RunResult:
 
         `"step"` numbers the steps, so `pandas.DataFrame(result.metrics)` is the whole log. A run
         with a folder reads it from there when it is first asked for.
+
+        **Returns:**
+
+        A dictionary of NumPy arrays, all of one length.
         """
         return self._read_metrics()
 
@@ -92,6 +96,8 @@ def run(
     this in every process; only process 0 prints and writes.
 
     ```python
+    unroll = lopt.InnerTraining(lopt.tasks.Quadratics(10), lopt.ConstantSchedule(50))
+    trainer = lopt.Trainer(lopt.PES(unroll, num_tasks=8, window=10), optax.adam(1e-2))
     result = lopt.run(trainer, lopt.LearnableAdam(), steps=2000, folder="runs/mine", resume=True)
     optimizer, losses = result.meta, result.metrics["loss"]
     ```
@@ -115,17 +121,19 @@ def run(
     **Returns:**
 
     A `RunResult`. Ctrl-C or SIGTERM ends the current steps, saves a checkpoint, and raises a
-    `KeyboardInterrupt` whose `result` is the `RunResult` so far.
+    `KeyboardInterrupt` whose `result` is the `RunResult` so far. That is `None` if training had not
+    begun, or if a second Ctrl-C cut the saving short.
     """
     if not isinstance(trainer, Trainer):
         raise ValueError(f"`trainer` must be a `lopt.Trainer`, got a {type(trainer).__name__}.")
     if not isinstance(validation, Validation | None):
         raise ValueError(f"`validation` must be a `lopt.Validation`, got {validation!r}.")
     if not all(isinstance(callback, AbstractCallback) for callback in callbacks):
-        raise ValueError(f"`callbacks` must be of `lopt.AbstractCallback`, got {callbacks!r}.")
+        raise ValueError(f"`callbacks` must be `lopt.AbstractCallback`s, got {callbacks!r}.")
     check_count("steps", steps, maximum=LONGEST - 1)
     check_count("seed", seed, minimum=0, maximum=2**31 - 1)
     check_count("checkpoint_every", checkpoint_every)
+    steps, seed = int(steps), int(seed)  # TOML cannot hold one of NumPy's integers.
     plan = RunPlan(
         name=type(meta).__name__,
         table=describe_settings(trainer, meta, validation) | {"steps": steps, "seed": seed},
@@ -135,7 +143,7 @@ def run(
         meta=meta,
         evaluation=None,
         validation=validation,
-        checkpoints=CheckpointPolicy(checkpoint_every),
+        checkpoints=CheckpointPolicy(int(checkpoint_every)),
         callbacks=callbacks,
         devices=tuple(trainer.mesh.local_devices),
     )
@@ -145,10 +153,10 @@ def run(
 def launch(
     plan: RunPlan,
     path: str | Path | None,
-    *,
     resume: bool,
     progress: bool,
     init: Path | None = None,
+    *,
     compiling: AbstractContextManager[object] | None = None,
     on_trained: Callable[[], None] = lambda: None,
 ) -> RunResult:
@@ -156,6 +164,7 @@ def launch(
 
     **Arguments:**
 
+    - `plan`: What to run.
     - `path`, `resume`, `progress`: As `folder`, `resume` and `progress` are for `run`.
     - `init`: Saved weights, or a run's folder, to start from in place of `plan.meta`.
     - `compiling`: Entered while the trainer is traced, so that a recipe can name the key at fault.
@@ -190,14 +199,19 @@ def launch(
             result = _result_so_far(plan, compiled, recorder, folder)
             on_trained()
         del compiled  # The comparison may need its memory.
-        if signal := signal or stop.number:
+        if signal := signal or stop.signal_number:
             raise Stopped(signal, result)
-        return _finish(plan, result, display) if is_leader else result
+        try:
+            return _compare_and_report(plan, result, display) if is_leader else result
+        except Stopped as stopped:
+            stopped.result = result  # With no folder, this is the only copy of what was learned.
+            raise
 
 
 def _result_so_far(
     plan: RunPlan, compiled: CompiledTrainer, recorder: RunRecorder, folder: RunFolder | None
 ) -> RunResult:
+    """Gathers the result from the devices. On several hosts, all must call this together."""
     trainer, state = plan.trainer, compiled.state
     return RunResult(
         meta=on_device(hosts.fetch_to_host(state.meta)),
@@ -210,7 +224,7 @@ def _result_so_far(
     )
 
 
-def _finish(plan: RunPlan, result: RunResult, display: ProgressDisplay) -> RunResult:
+def _compare_and_report(plan: RunPlan, result: RunResult, display: ProgressDisplay) -> RunResult:
     """Compares the result with the plan's baselines, and writes a recipe's report."""
     if plan.evaluation is not None:
         display.say("Comparing with tuned baselines, on fresh seeds.")
@@ -236,6 +250,7 @@ def _describe_devices(mesh: jax.sharding.Mesh) -> str:
 
 
 def _warn_of_uneven_shares(plan: RunPlan) -> None:
+    """Warns of each estimator whose problems cannot be shared equally among the hosts' devices."""
     devices = plan.trainer.mesh.size
     for estimator in getattr(plan.trainer, "estimators", ()) if hosts.is_multihost() else ():
         if (count := getattr(estimator, "num_tasks", 0)) % devices:

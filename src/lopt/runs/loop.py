@@ -1,6 +1,9 @@
 """The host loop: bursts of compiled steps, and between them all that a compiled step cannot do.
 
-That is answering Ctrl-C, validating, logging the metrics and saving checkpoints.
+`train` runs the bursts, and sizes each by the clock so that the pauses cost little and Ctrl-C is
+still answered soon. In a pause, a `RunRecorder` validates, logs the metrics and saves checkpoints.
+A `StopRequest` holds a signal back until such a pause, when the state is whole and can be saved.
+The length of a burst changes no number, since every step is the same compiled function.
 """
 
 import functools
@@ -18,16 +21,8 @@ import numpy as np
 from jaxtyping import PyTree
 
 from lopt._internal.checks import UserError
-from lopt.reports.run_files import (
-    BEST,
-    METRICS,
-    MODEL,
-    OPTIMIZER,
-    MetricsLog,
-    MetricsRow,
-    MetricsTable,
-    read_metrics_table,
-)
+from lopt.reports import run_files
+from lopt.reports.run_files import MetricsLog, MetricsRow, MetricsTable, read_metrics_table
 from lopt.runs import hosts
 from lopt.runs.compiled import CompiledTrainer
 from lopt.runs.folder import RunFolder
@@ -37,30 +32,38 @@ from lopt.storage.modules import load, save
 from lopt.storage.pairs import read_pair
 from lopt.training.fitter import Fitter
 
+# A run gives up after this many steps in a row on which every problem diverged.
+_PATIENCE = 100
+# Long enough to make the pause after a burst negligible, and short enough to answer Ctrl-C at once.
+_BURST_SECONDS = 0.4
+_LONGEST_BURST = 1000
+
 
 class Stopped(KeyboardInterrupt):
-    """A signal ended the run. `result` is the `RunResult` so far, if training had begun."""
+    """A signal ended the run. `result` is the `RunResult` so far, or `None` if there is none."""
 
     def __init__(self, number: int, result: object = None):
         self.signal, self.result = signal.Signals(number), result
 
 
 class StopRequest:
-    """Handles the two signals while it is entered. They raise `Stopped` unless `deferred`.
+    """Handles SIGINT and SIGTERM while it is entered, and then puts the old handlers back.
+
+    A signal raises `Stopped`, except within `deferred`. Outside the main thread this does nothing.
 
     **Attributes:**
 
-    - `number`: The first signal that arrived, or 0.
+    - `signal_number`: The first signal that arrived, or 0.
     """
 
     def __init__(self) -> None:
-        self.number, self._arrived, self._deferring = 0, 0.0, False
+        self.signal_number, self._arrived_at, self._deferring = 0, 0.0, False
 
     def __enter__(self) -> "StopRequest":
         # Only the main thread gets signals, and a handler that is not Python's cannot be put back.
         is_main = threading.current_thread() is threading.main_thread()
-        numbers = [x for x in (signal.SIGINT, signal.SIGTERM) if signal.getsignal(x) is not None]
-        numbers = numbers if is_main else []
+        numbers = (signal.SIGINT, signal.SIGTERM) if is_main else ()
+        numbers = [number for number in numbers if signal.getsignal(number) is not None]
         self._previous = {number: signal.signal(number, self._handle) for number in numbers}
         return self
 
@@ -70,7 +73,7 @@ class StopRequest:
 
     @contextmanager
     def deferred(self) -> Iterator[None]:
-        """Within this, a signal only sets `number`. A second Ctrl-C still stops at once."""
+        """Within this, a signal only sets `signal_number`. A second Ctrl-C still stops at once."""
         self._deferring = True
         try:
             yield
@@ -89,12 +92,12 @@ class StopRequest:
                 signal.signal(number, self._handle)
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
-        if not self.number:
-            self.number, self._arrived = number, time.monotonic()
+        if not self.signal_number:
+            self.signal_number, self._arrived_at = number, time.monotonic()
             if not self._deferring:
                 raise Stopped(number)
         # A launcher that forwards signals delivers each one twice, within a moment.
-        elif time.monotonic() - self._arrived > 1 and (
+        elif time.monotonic() - self._arrived_at > 1 and (
             number == signal.SIGINT or not self._deferring
         ):
             raise Stopped(number)
@@ -132,14 +135,14 @@ class RunRecorder:
         path = None if self._folder is None else self._folder.path
         with ExitStack() as stack:
             if path is not None:
-                self._log = log = MetricsLog(path / METRICS, step)
+                self._log = log = MetricsLog(path / run_files.METRICS, step)
                 stack.callback(log.close)
                 if log.found_step < step:
                     self.warn(
                         f"{log.path} has lost steps {log.found_step + 1} to {step}. "
                         "Training is not affected."
                     )
-                self._recall_best(path / BEST)
+                self._recall_best(path / run_files.BEST)
             for callback in self._callbacks:
                 callback.start(path, step)
                 stack.callback(callback.close)
@@ -154,7 +157,7 @@ class RunRecorder:
                 self.best, self._best_score = meta, score
                 if self._folder is not None:
                     notes = {"step": compiled.step, "validation/loss": score}
-                    save(self._folder.path / BEST, meta, notes=notes)
+                    save(self._folder.path / run_files.BEST, meta, notes=notes)
         self._log.append(rows)
         for callback in self._callbacks:
             for row in rows:
@@ -170,18 +173,21 @@ class RunRecorder:
     def publish(self, step: int, state: PyTree) -> None:
         """Saves what has been learned, for use outside the run."""
         if self._folder is not None:
-            save(self._folder.path / OPTIMIZER, state.meta, notes={"step": step})
+            save(self._folder.path / run_files.OPTIMIZER, state.meta, notes={"step": step})
             if isinstance(fitter := self._plan.trainer, Fitter):
-                save(self._folder.path / MODEL, fitter.model(state), notes={"step": step})
+                save(self._folder.path / run_files.MODEL, fitter.model(state), notes={"step": step})
 
     def metrics_up_to(self, step: int) -> Callable[[], dict[str, np.ndarray]]:
-        """A function that gives the metrics. A long run's are not held until they are asked for."""
+        """A function that gives the metrics, so that a long log is read only if it is wanted."""
         if isinstance(self._log, MetricsTable):
             return self._log.as_arrays
         return functools.partial(read_metrics_table, self._log.path.resolve(), step)
 
     def _recall_best(self, path: Path) -> None:
-        """The score is kept with the weights, so that the two cannot disagree after a crash."""
+        """Takes up the best weights of a run that resumes, and their score.
+
+        The score is kept in the weights' manifest, so that the two cannot disagree after a crash.
+        """
         if not path.exists():
             return
         try:
@@ -195,14 +201,6 @@ class RunRecorder:
 def on_device(tree: PyTree) -> PyTree:
     """`tree` with JAX's arrays in place of NumPy's."""
     return jax.tree.map(lambda leaf: jax.device_put(leaf) if is_array(leaf) else leaf, tree)
-
-
-PATIENCE = 100
-"""After this many steps in a row on which no problem counted, a run gives up."""
-
-# Long enough to make the pause after a burst negligible, and short enough to answer Ctrl-C at once.
-_BURST_SECONDS = 0.4
-_LONGEST_BURST = 1000
 
 
 def train(
@@ -222,37 +220,42 @@ def train(
         recorder.publish(compiled.step, hosts.fetch_to_host(compiled.state))
     burst, wasted, saved_at = 1, 0, time.monotonic()
     while compiled.step < plan.steps:
-        count, began = min(burst, _until_next_event(plan, compiled.step)), time.monotonic()
+        count, began = min(burst, _steps_to_next_event(plan, compiled.step)), time.monotonic()
         rows = compiled.advance(count)
         microseconds = min(int(1e6 * (time.monotonic() - began) / count), 10**9)
         recorder.record(rows, compiled)
         show(rows)
-        wasted = _count_wasted(rows, wasted, plan.steps)
+        wasted = _count_wasted_steps(rows, wasted, plan.steps)
 
-        overdue = int(time.monotonic() - saved_at >= plan.checkpoints.seconds)
-        signal, overdue, microseconds = hosts.max_over_hosts(stop.number, overdue, microseconds)
+        is_overdue = int(time.monotonic() - saved_at >= plan.checkpoints.seconds)
+        agreed = hosts.max_over_hosts(stop.signal_number, is_overdue, microseconds)
+        stop_signal, is_overdue, microseconds = agreed
         burst = max(1, min(int(1e6 * _BURST_SECONDS) // (microseconds + 1), _LONGEST_BURST))
-        due = compiled.step % plan.checkpoints.every == 0 or compiled.step == plan.steps
-        if due or overdue or signal:
+        is_due = compiled.step % plan.checkpoints.every == 0 or compiled.step == plan.steps
+        if is_due or is_overdue or stop_signal:
             recorder.checkpoint(compiled.step, hosts.fetch_to_host(compiled.state))
             saved_at = time.monotonic()
-        if signal:
-            return signal
+        if stop_signal:
+            return stop_signal
     if wasted:
         recorder.warn(f"Everything diverged from step {plan.steps - wasted + 1} to the end.")
     return 0
 
 
-def _until_next_event(plan: RunPlan, step: int) -> int:
+def _steps_to_next_event(plan: RunPlan, step: int) -> int:
+    """The steps until a checkpoint, a validation or the end is due, where a burst must stop."""
     periods = [plan.checkpoints.every, *([plan.validation.every] if plan.validation else [])]
     return min(plan.steps - step, *(period - step % period for period in periods))
 
 
-def _count_wasted(rows: list[MetricsRow], wasted: int, steps: int) -> int:
-    """The length of the current run of steps that taught nothing."""
+def _count_wasted_steps(rows: list[MetricsRow], wasted: int, steps: int) -> int:
+    """Extends `wasted`, the count of the latest steps in a row that taught nothing, by `rows`.
+
+    It raises once the count shows that the run is learning nothing at all.
+    """
     for row in rows:
         wasted = wasted + 1 if row["weight"] == 0 else 0
-    if wasted >= min(PATIENCE, steps):
+    if wasted >= min(_PATIENCE, steps):
         last = int(rows[-1]["step"])
         raise UserError(
             f"Everything diverged on every step from {last - wasted + 1} to {last}, so nothing is "

@@ -13,15 +13,15 @@ import subprocess
 import sys
 from collections.abc import Iterable, Iterator
 
-_FATAL = re.compile(
+_FATAL_ERROR = re.compile(
     rb"(?:Use error polling to propagate the following error to all tasks"
     rb"|Terminating process because the JAX distributed service.*absl::Status): (.*)"
 )
-_PRELUDE = b"Polled an error from coordination service"
+_LINE_BEFORE_FATAL_ERROR = b"Polled an error from coordination service"
 
 
 def explain_lost_processes() -> None:
-    """Sends native code's standard error through `reword`. Python's own goes straight out."""
+    """Sends native code's standard error through this script. Python's own goes straight out."""
     reader, writer = os.pipe()
     subprocess.Popen([sys.executable, "-I", __file__], stdin=reader, stdout=2)
     sys.stderr = os.fdopen(os.dup(2), "w", buffering=1, errors="backslashreplace")
@@ -30,11 +30,11 @@ def explain_lost_processes() -> None:
     os.close(writer)
 
 
-def reword(lines: Iterable[bytes]) -> Iterator[bytes]:
+def _reword_fatal_error(lines: Iterable[bytes]) -> Iterator[bytes]:
     """Passes lines on, up to the runtime's fatal error. A message replaces that and the rest."""
     lines = iter(lines)
     for line in lines:
-        if fatal := _FATAL.search(line):
+        if fatal := _FATAL_ERROR.search(line):
             reason = fatal[1].strip()
             if reason.endswith(b":"):  # The number of the process is on the next line.
                 reason += b" " + next(lines, b"").strip()
@@ -44,13 +44,14 @@ def reword(lines: Iterable[bytes]) -> Iterator[bytes]:
             )
             for _ in lines:
                 pass
-        elif _PRELUDE not in line:
+        elif _LINE_BEFORE_FATAL_ERROR not in line:
             yield line
 
 
 if __name__ == "__main__":
-    # These reach every process of a job. This one ends when the run closes the pipe.
+    # These reach every process that a launcher started.
+    # This one ends when the run closes the pipe.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
-    for text in reword(sys.stdin.buffer):
+    for text in _reword_fatal_error(sys.stdin.buffer):
         os.write(1, text)

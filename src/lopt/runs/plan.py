@@ -11,6 +11,7 @@ import re
 import tomllib
 import types
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import PurePath
 from typing import Any
@@ -30,6 +31,13 @@ from lopt.runs.callbacks import AbstractCallback
 from lopt.runs.checkpoints import CheckpointPolicy
 from lopt.training.fitter import Fitter
 from lopt.training.trainer import Trainer
+
+CHANGEABLE_SECTIONS = ("description", "steps", "evaluation", "checkpoints", "callbacks")
+"""The sections of a recipe that may change when a run resumes."""
+
+# Only the settings of a run from Python have this key, so it also tells them from a recipe.
+_OPTAX_VERSION = "optax_version"
+_ABSENT = object()
 
 
 @dataclass(frozen=True)
@@ -64,47 +72,45 @@ class RunPlan:
         return _OPTAX_VERSION not in self.table
 
 
-HARMLESS = ("description", "steps", "evaluation", "checkpoints", "callbacks")
-"""The sections of a recipe that may change when a run resumes."""
-
-_OPTAX_VERSION = "optax_version"
-_ABSENT = object()
-
-
 @dataclass(frozen=True)
 class RunIdentity:
-    """A recipe as TOML text, and the checksum of each array of data that it led to."""
+    """What a run must share with the run that it resumes.
+
+    **Attributes:**
+
+    - `recipe`: The plan's `table`, as TOML text.
+    - `data`: The checksum of each array in the trainer and in the validation's tasks, by its path.
+    """
 
     recipe: str
     data: dict[str, str]
 
     @staticmethod
     def of(plan: RunPlan) -> "RunIdentity":
+        """The identity of a plan. An array that several tasks share is read only once."""
         parts = {"trainer": plan.trainer, "validation": plan.validation and plan.validation.tasks}
-        digests: dict[int, str] = {}
+        checksums: dict[int, str] = {}
         data = {}
         for path, leaf in jax.tree.leaves_with_path(parts):
             if eqx.is_array(leaf):
-                if id(leaf) not in digests:
-                    digests[id(leaf)] = _digest(leaf)
-                data[jax.tree_util.keystr(path, simple=True, separator=".")] = digests[id(leaf)]
+                if id(leaf) not in checksums:
+                    checksums[id(leaf)] = _checksum(leaf)
+                data[jax.tree_util.keystr(path, simple=True, separator=".")] = checksums[id(leaf)]
         return RunIdentity(tomli_w.dumps(plan.table), data)
 
     def differences(self, now: "RunIdentity") -> list[str]:
         """What keeps `now` from carrying on this run, in words."""
-        before, after = (_essentials(tomllib.loads(x.recipe)) for x in (self, now))
+        before, after = (_fixed_settings(tomllib.loads(run.recipe)) for run in (self, now))
         versions = {table.pop(_OPTAX_VERSION, None) for table in (before, after)}
         if None in versions and len(versions) > 1:
             return ["one was begun from a recipe, and the other by `lopt.run`"]
         if len(versions) > 1:  # What an optimizer's closures hold differs between them.
             for table in before, after:
                 del table["trainer"]["outer_optimizer"]
-        if changes := list(_changes("", before, after)):
+        if changes := list(_describe_changes("", before, after)):
             return changes
-        names = {**self.data, **now.data}
-        return [
-            f"the data in {x} has changed" for x in names if self.data.get(x) != now.data.get(x)
-        ]
+        changed = [key for key in self.data | now.data if self.data.get(key) != now.data.get(key)]
+        return [f"the data in {key} has changed" for key in changed]
 
 
 def describe_settings(
@@ -119,10 +125,12 @@ def describe_settings(
 
 
 def _describe(node: Any, enclosing: tuple[int, ...] = (), in_closure: bool = False) -> Any:
-    """An object's class and fields, or a function's name and the values that it has captured.
+    """`node` as TOML data: an object's class and fields, or a function's name and captured values.
 
-    The latter is where an optax optimizer keeps its rate. An array stands as its shape, since data
-    has checksums of its own and weights change; one that a function has captured is neither.
+    An optax optimizer keeps its rate among its captured values. An array is described by its shape,
+    since data has checksums of its own and weights change. But an array `in_closure` is neither
+    data nor weights, so its checksum is given here. `enclosing` holds the ids of the objects that
+    contain `node`, to end a circle of references.
     """
 
     def inner(items: Mapping[Any, Any], in_closure: bool = in_closure) -> dict[str, Any]:
@@ -135,12 +143,14 @@ def _describe(node: Any, enclosing: tuple[int, ...] = (), in_closure: bool = Fal
     if type(node) in (bool, int, float, str):
         return node
     if eqx.is_array(node):
-        return _digest(node) if in_closure else f"{node.dtype}{list(node.shape)}"
+        return _checksum(node) if in_closure else f"{node.dtype}{list(node.shape)}"
     if isinstance(node, optax.GradientTransformation):
         return _describe(node.update, enclosing)
     if isinstance(node, types.FunctionType):
-        values = [cell.cell_contents for cell in node.__closure__ or ()]
-        captured = dict(zip(node.__code__.co_freevars, values, strict=True))
+        captured = {}
+        for name, cell in zip(node.__code__.co_freevars, node.__closure__ or (), strict=True):
+            with suppress(ValueError):  # A variable that was never assigned has an empty cell.
+                captured[name] = cell.cell_contents
         captured |= {"defaults": node.__defaults__} if node.__defaults__ else {}
         return inner(captured, True) | {"function": node.__qualname__.replace(".<locals>", "")}
     if isinstance(node, types.MethodType):
@@ -148,7 +158,7 @@ def _describe(node: Any, enclosing: tuple[int, ...] = (), in_closure: bool = Fal
     if isinstance(node, functools.partial):
         return inner({"of": node.func, "arguments": node.args, **node.keywords}, True)
     if dataclasses.is_dataclass(node) and not isinstance(node, type):
-        fields = {x.name: getattr(node, x.name, None) for x in dataclasses.fields(node)}
+        fields = {field.name: getattr(node, field.name, None) for field in dataclasses.fields(node)}
         return inner(fields) | {"class": type(node).__name__}
     if isinstance(node, Mapping):
         return inner(node)
@@ -157,16 +167,17 @@ def _describe(node: Any, enclosing: tuple[int, ...] = (), in_closure: bool = Fal
     return "None" if node is None else str(getattr(node, "__name__", type(node).__name__))
 
 
-def _digest(leaf: Any) -> str:
+def _checksum(leaf: Any) -> str:
+    """The SHA-256 of an array's dtype, shape and bytes."""
     array = np.ascontiguousarray(jr.key_data(leaf) if is_key(leaf) else leaf)
     digest = hashlib.sha256(f"{array.dtype.name}{list(array.shape)}".encode())
     digest.update(array.reshape(-1).view(np.uint8).data)
     return digest.hexdigest()
 
 
-def _essentials(table: dict[str, Any]) -> dict[str, Any]:
-    """The recipe without its harmless sections, or the definitions that only they use."""
-    kept = {name: x for name, x in table.items() if name not in (*HARMLESS, "define")}
+def _fixed_settings(table: dict[str, Any]) -> dict[str, Any]:
+    """The recipe without the sections that may change, or the definitions that only they use."""
+    kept = {name: table[name] for name in table if name not in (*CHANGEABLE_SECTIONS, "define")}
     kept.setdefault("validation", False)
     used, pending = {}, list(_references(kept))
     while pending:
@@ -178,6 +189,7 @@ def _essentials(table: dict[str, Any]) -> dict[str, Any]:
 
 
 def _references(node: Any) -> Iterator[str]:
+    """The name in each `{ ref = NAME }` within `node`."""
     if isinstance(node, dict) and isinstance(node.get("ref"), str):
         yield node["ref"]
     elif isinstance(node, dict | list):
@@ -185,35 +197,39 @@ def _references(node: Any) -> Iterator[str]:
             yield from _references(child)
 
 
-def _changes(key: str, before: Any, after: Any) -> Iterator[str]:
+def _describe_changes(key: str, before: Any, after: Any) -> Iterator[str]:
+    """A phrase for each difference between two settings, which lie at the dotted `key`."""
     if isinstance(before, list) and isinstance(after, list) and len(before) == len(after):
         before, after = dict(enumerate(before)), dict(enumerate(after))
-    kinds = [
-        x.get("class", x.get("function")) if isinstance(x, dict) else None for x in (before, after)
-    ]
-    if None not in kinds and kinds[0] != kinds[1]:
+    tables = [side for side in (before, after) if isinstance(side, dict)]
+    kinds = [table.get("class", table.get("function")) for table in tables]
+    if len(kinds) == 2 and None not in kinds and kinds[0] != kinds[1]:
         yield f"{key} was {kinds[0]}, and is now {kinds[1]}"
     elif isinstance(before, dict) and isinstance(after, dict):
         # A later release may give a class more fields.
         is_one_class = "class" in before and before["class"] == after.get("class")
-        for name in [x for x in before if x in after] if is_one_class else {**before, **after}:
+        for name in [name for name in before if name in after] if is_one_class else before | after:
             inner = f"{key}.{name}".lstrip(".")
-            yield from _changes(inner, before.get(name, _ABSENT), after.get(name, _ABSENT))
+            yield from _describe_changes(inner, before.get(name, _ABSENT), after.get(name, _ABSENT))
         # An estimator's place decides its random numbers, and which of the states is its own.
         if key == "trainer.estimators" and set(before) == set(after) and [*before] != [*after]:
             yield f"{key} were in the order {[*before]}, and are now in the order {[*after]}"
     elif _comparable(before) != _comparable(after):
-        yield f"{key} was {_show(before)}, and is now {_show(after)}"
+        yield f"{key} was {_show_value(before)}, and is now {_show_value(after)}"
 
 
 def _comparable(value: Any) -> Any:
-    """A file may move, since its data is checked; and a NaN is the same as another."""
+    """A value in the form in which it is compared.
+
+    An absolute path is cut to its file's name: a file may move, since its data has a checksum. NaN
+    becomes text, so that it equals itself.
+    """
     if isinstance(value, str) and PurePath(value).is_absolute():
         return re.split(r"[/\\]", value)[-1]
     return "nan" if value != value else value
 
 
-def _show(value: Any) -> str:
+def _show_value(value: Any) -> str:
     if value is _ABSENT:
         return "not set"
     text = str(value).lower() if isinstance(value, bool) else repr(value)

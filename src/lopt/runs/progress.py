@@ -16,7 +16,7 @@ from lopt.reports.run_files import MetricsRow
 
 _SECONDS_BETWEEN_LINES = 10
 
-_Draw = Callable[[int, str], None]
+_DrawProgress = Callable[[int, str], None]
 """Shows a step, with a line of text about the run."""
 
 
@@ -25,10 +25,10 @@ class ProgressDisplay:
 
     def __init__(self, steps: int, *, is_shown: bool = True):
         self._steps, self._is_shown = steps, is_shown
-        self._printed_at, self._validation = -math.inf, ""
+        self._printed_at, self._validation_text = -math.inf, ""
         self._losses: deque[float] = deque(maxlen=50)
         self._times: deque[tuple[float, int]] = deque(maxlen=100)
-        self._draw: _Draw = self._print_line
+        self._draw: _DrawProgress = self._print_line
 
     def say(self, message: str) -> None:
         """Prints a line. A reader that has gone away, such as `head`, must not end a run."""
@@ -50,12 +50,12 @@ class ProgressDisplay:
         yield
 
     def show(self, rows: list[MetricsRow]) -> None:
-        """Takes in the steps just made."""
+        """Redraws the display for the steps just made. Call it within `showing`."""
         step = int(rows[-1]["step"])
         self._losses.extend(row["loss"] for row in rows)
         self._times.append((time.monotonic(), step))
         if "validation/loss" in rows[-1]:
-            self._validation = f"  validation {rows[-1]['validation/loss']:#.4g}"
+            self._validation_text = f"  validation {rows[-1]['validation/loss']:#.4g}"
         self._draw(step, self._status())
 
     def _print_line(self, step: int, status: str) -> None:
@@ -65,17 +65,18 @@ class ProgressDisplay:
             self.say(status)
 
     def _status(self) -> str:
-        (then, earlier), (now, step) = self._times[0], self._times[-1]
-        pace = max(now - then, 1e-9) / (step - earlier)
+        """The line of text. Its loss and rate are averages over the latest steps."""
+        (first_time, first_step), (now, step) = self._times[0], self._times[-1]
+        pace = max(now - first_time, 1e-9) / (step - first_step)
         rate = f"{1 / pace:,.1f} steps/s" if pace <= 1 else f"{pace:,.1f} s/step"
         loss = statistics.fmean([x for x in self._losses if math.isfinite(x)] or [math.nan])
         minutes, seconds = divmod(round(pace * (self._steps - step)), 60)
         left = f"{minutes // 60}:{minutes % 60:02}:{seconds:02} left"
-        return f"step {step}/{self._steps}  loss {loss:#.4g}{self._validation}  {rate}  {left}"
+        return f"step {step}/{self._steps}  loss {loss:#.4g}{self._validation_text}  {rate}  {left}"
 
 
 @contextmanager
-def _terminal_bar(console: Console, step: int, steps: int) -> Iterator[_Draw]:
+def _terminal_bar(console: Console, step: int, steps: int) -> Iterator[_DrawProgress]:
     columns = BarColumn(bar_width=None), TextColumn("{task.description}")
     # With no thread of its own, it takes no time from the steps.
     bar = Progress(*columns, console=console, auto_refresh=False, expand=True)
@@ -84,7 +85,7 @@ def _terminal_bar(console: Console, step: int, steps: int) -> Iterator[_Draw]:
         yield lambda step, text: bar.update(task, completed=step, description=text, refresh=True)
 
 
-def _notebook_bar(steps: int) -> _Draw:
+def _notebook_bar(steps: int) -> _DrawProgress:
     """One output that is redrawn in place. It is plain HTML, so it needs no widgets."""
     handle = importlib.import_module("IPython.display").DisplayHandle()
     handle.display({"text/plain": ""}, raw=True)

@@ -1,6 +1,8 @@
-"""Tells the optimizer of a `[fit]` run that the run's length has changed.
+"""Gives a compiled trainer its first state: fresh, from given weights, or from a checkpoint.
 
-Gives a program its first state: fresh, from given weights, or from a checkpoint.
+Only process 0 reads the folder, and it sends what it finds to the others, so the hosts need no
+shared disk. A `[fit]` run that resumes with another length also has its optimizer told of that
+length, since an optimizer may pace itself by it.
 """
 
 import dataclasses
@@ -20,7 +22,7 @@ from lopt._internal.checks import UserError
 from lopt.reports.run_files import INITIAL, OPTIMIZER
 from lopt.runs import hosts
 from lopt.runs.compiled import CompiledTrainer
-from lopt.runs.folder import RunFolder, keep_results
+from lopt.runs.folder import RunFolder, keep_replaced_results
 from lopt.runs.plan import RunIdentity, RunPlan
 from lopt.storage.leaves import decode_leaves, encode_leaves
 from lopt.storage.manifest import checksum
@@ -29,7 +31,11 @@ from lopt.training.fitter import Fitter, FitterState
 
 
 class ResumePoint:
-    """Checks all that it can at once, before the wait for the compiler.
+    """Where a run starts from.
+
+    Building one makes every check that needs no compiled trainer, so that a run is refused before
+    the wait for the compiler. `apply` does the rest. On several hosts, every process must do both
+    together.
 
     **Arguments:**
 
@@ -41,15 +47,15 @@ class ResumePoint:
     def __init__(self, plan: RunPlan, folder: RunFolder | None, init: Path | None):
         self._plan, self._folder, self._identity = plan, folder, RunIdentity.of(plan)
         if hosts.is_multihost():
-            self._check_others()
-        self._meta = self._init = None
+            self._check_same_as_leader()
+        self._given_meta = self._init_checksum = None
         if init is not None and hosts.is_leader():
-            self._meta = load(init / OPTIMIZER if init.is_dir() else init, like=plan.meta)
-            self._init = checksum(encode_leaves(self._meta))
+            self._given_meta = load(init / OPTIMIZER if init.is_dir() else init, like=plan.meta)
+            self._init_checksum = checksum(encode_leaves(self._given_meta))
         if folder is not None:
-            folder.check_same(self._identity)
+            folder.check_same_run(self._identity)
             folder.check_resumable()
-            if init and folder.record is not None and folder.record["init"] != self._init:
+            if init and folder.record is not None and folder.record["init"] != self._init_checksum:
                 raise UserError(
                     f"The run in {folder.path} did not start from {init}. Leave out --init to "
                     "resume it."
@@ -60,25 +66,25 @@ class ResumePoint:
 
         It returns the notes for the run's checkpoints: the length that a fit's state plans for.
         """
-        trainer = self._plan.trainer
+        plan, trainer = self._plan, self._plan.trainer
         notes = {"num_steps": trainer.num_steps} if isinstance(trainer, Fitter) else {}
         if self._folder is None:
-            step, data = 0, b"" if self._meta is None else encode_leaves(self._meta)
+            step, data = 0, b"" if self._given_meta is None else encode_leaves(self._given_meta)
         else:
-            step, data = self._find(self._folder, compiled, warn)
+            step, data = self._claim_and_read(self._folder, compiled, warn)
         [step], data = hosts.max_over_hosts(step), hosts.broadcast_bytes(data)
         if step:
             state = decode_leaves(Path("the checkpoint"), data, compiled.template, on_host=True)
-            if isinstance(trainer, Fitter) and (planned := self._planned(step)):
-                state, notes["num_steps"] = replan(trainer, state, self._plan.seed, planned, warn)
+            if isinstance(trainer, Fitter) and (planned := self._outdated_length(step)):
+                state, notes["num_steps"] = _replan_fit(trainer, state, plan.seed, planned, warn)
             compiled.restore(state, step)
         elif data:
-            compiled.start(decode_leaves(Path(INITIAL), data, self._plan.meta, on_host=True))
+            compiled.start(decode_leaves(Path(INITIAL), data, plan.meta, on_host=True))
         else:
-            compiled.start(self._plan.meta)
+            compiled.start(plan.meta)
         return notes
 
-    def _planned(self, step: int) -> int | None:
+    def _outdated_length(self, step: int) -> int | None:
         """The length that a fit's checkpoint plans for, if `steps` has since changed it.
 
         A checkpoint with no note of it has the length that the run began with.
@@ -88,38 +94,45 @@ class ResumePoint:
         planned = self._folder.checkpoints.notes(step).get("num_steps", began["steps"])
         return None if "num_steps" in began["fit"] or planned == self._plan.steps else planned
 
-    def _find(
+    def _claim_and_read(
         self, folder: RunFolder, compiled: CompiledTrainer, warn: Callable[[str], None]
     ) -> tuple[int, bytes]:
+        """Marks the folder as this run's, and returns the step and the bytes to start from.
+
+        After step 0 the bytes are a whole state. At step 0 they are the weights that the run was
+        given, or empty if it starts from `plan.meta`.
+        """
+
         def first_state() -> PyTree:
             meta = self._initial_meta(folder)
             meta = self._plan.meta if meta is None else meta
             return self._plan.trainer.init(meta, jr.key(self._plan.seed))
 
-        checkpoint = folder.checkpoints.newest(compiled.template, warn, first_state)
-        if checkpoint is not None and checkpoint[0] > self._plan.steps:
+        step, data = folder.checkpoints.newest(compiled.template, warn, first_state) or (0, b"")
+        if step > self._plan.steps:
             raise UserError(
-                f"The run in {folder.path} is at step {checkpoint[0]}, past the "
-                f"{self._plan.steps} asked for. Pass --steps {checkpoint[0]} (`steps=`) or more."
+                f"The run in {folder.path} is at step {step}, past the {self._plan.steps} asked "
+                f"for. Pass --steps {step} (`steps=`) or more."
             )
-        keep_results(folder.path, checkpoint[0] if checkpoint else 0, self._plan.steps, warn)
-        folder.begin(self._plan, self._identity, self._init)
-        if self._meta is not None:
-            save(folder.path / INITIAL, self._meta)
-        if checkpoint is not None:
-            return checkpoint
+        keep_replaced_results(folder.path, step, self._plan.steps, warn)
+        folder.begin(self._plan, self._identity, self._init_checksum)
+        if self._given_meta is not None:
+            save(folder.path / INITIAL, self._given_meta)
+        if step:
+            return step, data
         meta = self._initial_meta(folder)
         return 0, b"" if meta is None else encode_leaves(meta)
 
     def _initial_meta(self, folder: RunFolder) -> PyTree:
+        """The weights that the run was begun with by `init`, or `None` if it was given none."""
         if folder.record is None or folder.record["init"] is None:
             return None
         if not (folder.path / INITIAL).exists():
             raise UserError(f"The run in {folder.path} was begun with --init. Pass that again.")
         return load(folder.path / INITIAL, like=self._plan.meta)
 
-    def _check_others(self) -> None:
-        """Processes that ran different programs would hang, or quietly mix their results."""
+    def _check_same_as_leader(self) -> None:
+        """Refuses a plan that is not process 0's: the run would hang, or quietly mix results."""
         plan = self._plan
         ours = [dataclasses.astuple(self._identity), plan.steps, plan.checkpoints.every]
         identity, *timing = json.loads(hosts.broadcast_bytes(json.dumps(ours).encode()))
@@ -130,7 +143,7 @@ class ResumePoint:
             raise UserError(f"This process's run is not process 0's: {'; '.join(differences)}.")
 
 
-def replan(
+def _replan_fit(
     fitter: Fitter, state: FitterState, seed: int, planned: int, warn: Callable[[str], None]
 ) -> tuple[FitterState, int]:
     """Makes a state that was begun for `planned` steps plan for `fitter.num_steps`, if it can.
@@ -144,12 +157,12 @@ def replan(
 
     The state, and the length that it plans for.
     """
-    fresh = [x.init(state.meta, jr.key(seed)) for x in (Fitter(fitter.task, planned), fitter)]
-    old, new = map(jax.tree.leaves, fresh)
+    old = jax.tree.leaves(Fitter(fitter.task, planned).init(state.meta, jr.key(seed)))
+    new = jax.tree.leaves(fitter.init(state.meta, jr.key(seed)))
     leaves, structure = jax.tree.flatten(state)
-    planning = [index for index in range(len(leaves)) if _differ(old[index], new[index])]
+    planning = [index for index in range(len(leaves)) if _arrays_differ(old[index], new[index])]
     name = type(state.meta).__name__
-    if any(_differ(leaves[index], old[index]) for index in planning):
+    if any(_arrays_differ(leaves[index], old[index]) for index in planning):
         warn(
             f"{name} goes on planning for {planned} steps, since its state cannot be told of "
             f"{fitter.num_steps}. For that plan, start a new run in another folder."
@@ -165,5 +178,5 @@ def replan(
     return structure.unflatten(leaves), fitter.num_steps
 
 
-def _differ(first: Any, second: Any) -> bool:
+def _arrays_differ(first: Any, second: Any) -> bool:
     return eqx.is_array(first) and np.asarray(first).tobytes() != np.asarray(second).tobytes()
