@@ -333,6 +333,17 @@ def test_a_repeated_header_over_one_input_is_no_data(read):
     assert_same(read("x,y\n1,a\n2,b\nx,y\n3,a\n"), from_arrays([[1], [2], [3]], [*"aba"]))
 
 
+@pytest.mark.parametrize(("title", "line"), [("Sales\n", 2), ("# sales by year\n\n", 3)])
+def test_a_row_of_data_under_a_title_does_not_silently_become_the_header(read, title, line):
+    text = title + lines_of(FLOATS[:, :2])
+    with pytest.raises(ValueError, match=f"Line {line} looks like data, .* a title") as refusal:
+        read(text, header=True)
+    as_header, as_data = advised(refusal.value)
+    assert (as_header, as_data) == ({"skip_lines": line - 1}, {"header": False})
+    assert_same(read(text, header=True, **as_header), from_arrays(FLOATS[1:, :1], FLOATS[1:, 1]))
+    assert_same(read(text, **as_data), from_arrays(FLOATS[:, :1], FLOATS[:, 1]))
+
+
 def test_a_row_that_equals_a_header_of_numbers_is_kept(read):
     assert sum(read("0,1,2\n5, 6, 7\n0,1,2\n7,8,9\n", header=True).sizes) == 3
 

@@ -187,7 +187,7 @@ def test_resizing_averages_over_areas(size):
     np.testing.assert_allclose(to_pixels(IMAGES[:2, None], 255, size), expected, atol=1e-6)
 
 
-def test_the_real_fashion_mnist():
+def test_the_real_fashion_mnist_loads():
     data = fashion.fashion_mnist(8)
     x, y = np.asarray(data.x), np.asarray(data.y)
     assert (x.shape, x.dtype, data.sizes) == ((70_000, 1, 8, 8), np.float32, (54_000, 6000, 10_000))

@@ -42,11 +42,11 @@ def data_of(tmp_path):
         'type = "datasets.from_file"\npath = "x.npy"\ntarget_file = "y.npy"',
     ],
 )
-def test_tables_and_arrays(data_of, data):
+def test_a_recipe_reads_tables_and_arrays(data_of, data):
     assert_same(data_of(data + "\nvalid = 0\nseed = 3"), from_arrays(X, Y, valid=0, seed=3))
 
 
-def test_text(data_of, tmp_path):
+def test_a_recipe_reads_text(data_of, tmp_path):
     data = data_of('type = "datasets.from_text"\npath = "book.txt"', "CharGRU")
     assert_same(data, from_text(tmp_path / "book.txt"))
 

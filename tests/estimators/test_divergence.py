@@ -59,7 +59,7 @@ def test_when_everything_diverges_the_estimate_has_no_weight(kind):
 
 
 @over(EVOLVING)
-def test_divergence_loss_is_scored_from_then_on_by_that_member_alone(kind):
+def test_divergence_loss_is_scored_from_then_on_by_that_particle_alone(kind):
     first, second = fragile(kind, limit=0.0, divergence_loss=10.0)
     size = np.abs(first.trace.losses[:, 0, 0] - 1)
     above, below = (2 * (1 + size) + 3 * 10) / 5, 1 - size

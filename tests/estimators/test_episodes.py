@@ -117,7 +117,7 @@ def test_each_step_takes_the_weight_that_the_formula_gives_it(kind):
 
 
 @over([lopt.PES, lopt.TruncatedES])
-def test_members_keep_their_own_states_unless_truncated(kind):
+def test_particles_keep_their_own_states_unless_truncated(kind):
     first_meta = seen(kind, "first_meta")[:, 5]
     continued = steps_and_ends(kind)[0][:, 5] > 0
     plus = seen(kind, "first_meta")[continued, 4, 0]
@@ -144,11 +144,11 @@ def test_problem_start_and_batch_have_different_keys(kind):
 @over(ALL)
 def test_loss_and_its_difference_within_pairs_are_the_traces(kind):
     for estimate in reveal(kind, "aged_meta" if kind in EVOLVING else "batch"):
-        members = np.nanmean(estimate.trace.losses, axis=1)
-        assert estimate.loss == pytest.approx(members.mean(), abs=1e-6)
+        particles = np.nanmean(estimate.trace.losses, axis=1)
+        assert estimate.loss == pytest.approx(particles.mean(), abs=1e-6)
         assert estimate.weight == 64
         if kind in EVOLVING:
-            difference = np.abs(members[:, 0] - members[:, 1]).mean()
+            difference = np.abs(particles[:, 0] - particles[:, 1]).mean()
             assert estimate.metrics["loss_difference"] == pytest.approx(difference, rel=1e-4)
 
 

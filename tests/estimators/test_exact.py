@@ -110,7 +110,7 @@ def test_nres_has_one_variance_per_episode_at_any_window():
     assert per_episode(7) == pytest.approx(expected, rel=0.2)
 
 
-def test_pes_pays_for_the_noise_that_it_has_summed():
+def test_the_variance_of_pes_grows_with_the_noise_that_it_has_summed():
     def last_call(kind):
         estimator = make(kind, linear(a=0.0), window=1, num_tasks=32, stagger=False)
         return variance(estimator, lambda grads: grads[-1], 7)

@@ -54,7 +54,7 @@ def penultimate(curve, length):
     ids=["mean", "final", "min after the first", "relative", "own"],
 )
 @over(FULL)
-def test_meta_losses(kind, settings, loss, grad):
+def test_each_meta_loss_reduces_the_curve_as_it_is_defined(kind, settings, loss, grad):
     estimate, slope = scripted(kind, [2, 6, 3, 5], **settings)
     assert estimate.loss == pytest.approx(loss, rel=1e-3)
     assert slope == pytest.approx(grad, rel=1e-3)

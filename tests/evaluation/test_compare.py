@@ -32,7 +32,7 @@ def test_there_is_a_row_for_each_task_optimizer_and_seed(comparison):
     assert losses[0] != losses[1]
 
 
-def test_it_prints_as_a_table_and_shows_its_curves_in_a_notebook(comparison):
+def test_a_comparison_prints_as_a_table_and_shows_its_curves_in_a_notebook(comparison):
     lines = str(comparison).splitlines()
     assert lines[0] == "bowl" and any(line.startswith(NAME) and "0/2" in line for line in lines)
     shown = comparison._repr_html_()
@@ -40,7 +40,7 @@ def test_it_prints_as_a_table_and_shows_its_curves_in_a_notebook(comparison):
     assert "<table>" in shown and shown.count("data:image/svg+xml") == 2
 
 
-def test_it_saves_a_page_or_a_folder_and_replaces_nothing_else(comparison, tmp_path):
+def test_a_comparison_saves_a_page_or_a_folder_and_replaces_nothing_else(comparison, tmp_path):
     page = comparison.save(tmp_path / "folder")
     assert page == tmp_path / "folder/report.html" and "Mean loss" in page.read_text()
     assert Comparison.load(tmp_path / "folder/evaluation.json").rows() == comparison.rows()

@@ -66,7 +66,7 @@ def test_an_equinox_model_is_scored_with_its_final_state():
     assert curves.params.layers[0].weight.shape == (3, 2, 1)
 
 
-def test_it_can_be_differentiated():
+def test_evaluate_can_be_differentiated():
     def second_loss(optimizer):
         loss = lopt.evaluate(optimizer, Bowl(), num_steps=2, num_seeds=1, key=KEY).loss
         return loss[0, 1] / loss[0, 0]
@@ -129,9 +129,9 @@ def test_tune_takes_makers_that_need_python_values():
 
 
 def test_each_seed_is_normalised_by_its_own_task():
-    seeds = MultiSeedRunner(Bowls(), 2, 3, lambda params, grads, state: params)
-    curves = seeds.run(Descent(0.1), KEY)
-    assert_allclose(seeds.normalise(curves.loss, KEY), np.asarray(curves.records) ** 2, rtol=1e-5)
+    runner = MultiSeedRunner(Bowls(), 2, 3, lambda params, grads, state: params)
+    curves = runner.run(Descent(0.1), KEY)
+    assert_allclose(runner.normalise(curves.loss, KEY), np.asarray(curves.records) ** 2, rtol=1e-5)
 
 
 @pytest.mark.parametrize(

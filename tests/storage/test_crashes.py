@@ -36,7 +36,7 @@ def snapshots(folder, number):
     return [type(folder)(copy) for copy in copies]
 
 
-def test_two_kills_in_a_row(tmp_path):
+def test_two_kills_in_a_row_leave_a_module_that_loads(tmp_path):
     save(tmp_path / "run", 1)
     first = snapshots(tmp_path / "run", 2)
     assert [load(folder) for folder in first] == [1, 1, 1, 2, 2]

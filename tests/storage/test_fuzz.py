@@ -73,7 +73,7 @@ def is_intact(path):
 
 @example(suffix=".json", change=(1, 0, b" "))
 @given(suffix=st.sampled_from([".eqx", ".json"]), change=SPLICES)
-def test_altered_bytes(fresh, original, suffix, change):
+def test_altered_bytes_never_load_as_other_weights(fresh, original, suffix, change):
     path = fresh()
     splice(path.with_suffix(suffix), *change)
     if is_intact(path.with_suffix(suffix)):
@@ -85,7 +85,7 @@ def test_altered_bytes(fresh, original, suffix, change):
 
 @example(change=(0, 0, b""))
 @given(change=SPLICES)
-def test_altered_bytes_with_no_manifest_to_notice(fresh, original, change):
+def test_altered_bytes_without_a_manifest_load_or_are_refused(fresh, original, change):
     path = fresh()
     path.with_suffix(".json").unlink()
     splice(path, *change)
@@ -111,7 +111,7 @@ ARGUMENTS = [("arguments", name) for name in RECORD["arguments"]]
 @example(place=("arguments", "width"), value=10**9)
 @example(place=("arguments", "width"), value=10**30)
 @example(place=("arguments", "step_scale"), value=10**400)
-def test_any_value_in_a_manifest_whose_checksum_matches(fresh, original, place, value):
+def test_any_value_in_an_intact_manifest_loads_or_is_refused(fresh, original, place, value):
     path, record = fresh(), json.loads(json.dumps(RECORD))
     node = record
     for name in place[:-1]:

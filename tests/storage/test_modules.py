@@ -4,6 +4,7 @@ import inspect
 import io
 import json
 import math
+import re
 import sys
 from unittest import mock
 
@@ -17,7 +18,7 @@ import pytest
 import lopt
 from lopt._internal.checks import UserError
 from lopt.storage.built_ins import BUILT_INS
-from lopt.storage.manifest import encode_record
+from lopt.storage.manifest import VERSION, encode_record
 
 
 def filled(make):
@@ -81,7 +82,7 @@ def test_a_built_in_needs_no_template_and_its_file_is_equinoxs(tmp_path, make):
         assert type(ours) is type(theirs) and np.array_equal(ours, theirs)
 
 
-def test_the_table_has_every_optimizer_with_a_constructor_of_plain_values():
+def test_built_ins_lists_every_optimizer_with_a_constructor_of_plain_values():
     exports = {name: getattr(lopt, name) for name in lopt.__all__ if name[0].isupper()}
     optimizers = {name for name, x in exports.items() if lopt.AbstractOptimizer in x.__mro__[1:]}
     assert set(BUILT_INS) == {type(eqx.filter_eval_shape(make)).__name__ for make in MAKERS}
@@ -148,7 +149,7 @@ def test_a_file_without_a_manifest_is_still_checked(tmp_path):
         (".eqx", lambda data: data + b"\0", "optimizer.eqx was altered"),
         (".json", lambda data: data[:-9], "optimizer.json is damaged"),
         (".json", lambda data: data.replace(b"0.001", b"0.002"), "optimizer.json was altered"),
-        (".json", lambda data: data.replace(b'"version": 1', b'"version": 7'), "format version 7"),
+        (".json", lambda data: re.sub(rb'(?<="version": )\d+', b"7", data), "format version 7"),
     ],
 )
 def test_damage_is_refused_by_name(path, suffix, change, reason):
@@ -167,8 +168,8 @@ def test_a_manifest_may_be_reformatted(path):
 
 
 def test_a_newer_format_is_refused(path):
-    rewrite(path, version=2)
-    with pytest.raises(UserError, match=r"format version 2.*Upgrade"):
+    rewrite(path, version=VERSION + 1)
+    with pytest.raises(UserError, match=f"format version {VERSION + 1}.*Upgrade"):
         lopt.load(path)
 
 
@@ -206,7 +207,7 @@ def test_a_class_whose_fields_have_changed_is_refused(tmp_path, fields, reason):
 
 
 @pytest.mark.parametrize("name", ["this", "os.system", "save", "Trainer"])
-def test_only_names_in_the_table_are_built(path, name):
+def test_only_built_in_optimizers_are_built_from_a_name(path, name):
     rewrite(path, **{"class": name})
     with pytest.raises(UserError, match="is not a built-in optimizer"):
         lopt.load(path)

@@ -64,7 +64,7 @@ def test_a_fit_whose_statistics_were_trained_keeps_its_model():
     assert_allclose(advance(trainer, state, 1)[1], losses[0], rtol=1e-4)
 
 
-def test_a_run_resumes_from_such_a_checkpoint(tmp_path):
+def test_a_run_resumes_from_a_checkpoint_that_needs_migrating(tmp_path):
     for suffix in "eqx", "json":
         shutil.copy(
             FIXTURES / f"v1/states/delayed-fit.{suffix}", tmp_path / f"step-00000003.{suffix}"

@@ -17,14 +17,14 @@ def update(estimates, a=(3.0, 0.0), b=4.0, optimizer=None, **settings):
     return learner.update(learner.init({"a": jnp.array(a), "b": jnp.float32(b)}), estimates)
 
 
-def test_it_steps_along_the_weighted_mean_of_the_finite_estimates():
+def test_a_learner_steps_along_the_weighted_mean_of_the_finite_estimates():
     state = update([estimate([4, 0], 1.0), estimate([0, 4], 3.0), estimate([np.nan, 0], 9.0)])
     np.testing.assert_allclose(state.meta["a"], [2, -3])
     assert state.step == 1
 
 
 @pytest.mark.parametrize("grad", [[np.inf, 0], [1e30, 0]], ids=["infinite", "square overflows"])
-def test_an_unsound_estimate_never_reaches_the_outer_optimizer(grad):
+def test_an_unusable_estimate_never_reaches_the_outer_optimizer(grad):
     state = update([estimate(grad)], optimizer=optax.adam(0.1))
     assert state.meta["a"].tolist() == [3, 0] and state.step == 1
     assert optax.tree.get(state.outer_state, "count") == 0

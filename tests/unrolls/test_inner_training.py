@@ -67,7 +67,7 @@ def play(rate=0.25, **settings):
         ({"metric": "calls"}, [0, 1, 2]),
     ],
 )
-def test_scores(settings, expected):
+def test_a_step_is_scored_by_the_split_and_metric_asked_for(settings, expected):
     assert play(**settings)[0] == expected
 
 

@@ -75,12 +75,12 @@ def test_an_impure_batch_is_refused_with_what_to_use(run, source, standard_promo
 
 
 @pytest.mark.parametrize("where", ["init", "loss", "test"])
-def test_so_is_any_other_impure_method(where):
+def test_any_other_impure_method_of_a_task_is_refused(where):
     with pytest.raises(ValueError, match=r"Task.* is not pure"):
         evaluate(Task(SOURCES["an iterator"], where))
 
 
-def test_so_is_an_impure_family():
+def test_an_impure_family_is_refused():
     with pytest.raises(ValueError, match="not pure"):
         meta_train(Family())
 
@@ -90,7 +90,7 @@ def test_io_callback_is_refused_with_what_to_use():
         meta_train(Task(lambda key: io_callback(lambda _: np.float32(1), SCALAR, jr.bits(key))))
 
 
-def test_the_advice_gives_a_new_batch_at_every_step():
+def test_the_advised_host_callback_gives_a_new_batch_at_every_step():
     def read(key):
         row = jr.randint(key, (), 0, len(DATA))
         return jax.pure_callback(

@@ -1,4 +1,7 @@
-"""Writes that happen whole or not at all, whenever the process or the machine dies."""
+"""Writes that happen whole or not at all, whenever the process or the machine dies.
+
+The data goes to a temporary file in the same folder, is synced, and is then renamed into place.
+"""
 
 import os
 import secrets

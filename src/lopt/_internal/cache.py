@@ -1,4 +1,7 @@
-"""Where lopt keeps what it can fetch or compute again."""
+"""Where lopt keeps what it can fetch or compute again, and JAX's compilation cache within it.
+
+JAX is imported only by the function that needs it, so that finding the folder stays quick.
+"""
 
 import glob
 import os

@@ -21,23 +21,25 @@ class AbstractPicklable(eqx.Module):
     def __getstate__(self) -> dict[str, Any]:
         def wrap(leaf: Any) -> Any:
             needs_help = callable(leaf) or _is_transformation(leaf) or isinstance(leaf, Mesh)
-            return _Portable(leaf) if needs_help else leaf
+            return _PortableLeaf(leaf) if needs_help else leaf
 
         return jax.tree.map(wrap, dict(vars(self)), is_leaf=_is_transformation)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # `copy` hands back the wrappers, where `pickle` has replaced them by what they held.
         def unwrap(leaf: Any) -> Any:
-            return leaf.value if isinstance(leaf, _Portable) else leaf
+            return leaf.value if isinstance(leaf, _PortableLeaf) else leaf
 
         vars(self).update(jax.tree.map(unwrap, state, is_leaf=_is_transformation))
 
 
-class _Portable:
+class _PortableLeaf:
+    """Wraps a leaf that `pickle` refuses. Unpickling gives the leaf, and not the wrapper."""
+
     def __init__(self, value: Any):
         self.value = value
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "_Portable":
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_PortableLeaf":
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -65,6 +67,6 @@ def _find_activation(name: str) -> Any:
 
 
 def _find_mesh(ids: list[int], axis_names: tuple[str, ...]) -> Mesh:
-    """Those of the devices that this process has too. Their number changes no result."""
+    """A mesh of those of the devices that this process has, or of all its own if it has none."""
     devices = [device for device in jax.devices() if device.id in ids] or jax.devices()
     return Mesh(np.array(devices), axis_names)

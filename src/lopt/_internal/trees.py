@@ -1,6 +1,7 @@
-"""Small operations on pytrees and their leaves.
+"""Small operations on pytrees, their leaves and random keys, which many packages need.
 
-Random keys: those kept in a state, and those that cost nothing on a step that ignores them.
+A state keeps its key as plain data of the threefry generator, so that it can be saved, and so that
+a run does not depend on JAX's default generator.
 """
 
 from collections.abc import Callable
@@ -15,7 +16,7 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, PRNGKeyArray, PyTree, UInt32
 
 # Far from the counters that splitting a key or drawing from it reaches.
-_COUNTERS = {"restart": 0xFFFF_FFFF, "step": 0xFFFF_FFFE}
+_SIDE_KEY_COUNTERS = {"restart": 0xFFFF_FFFF, "step": 0xFFFF_FFFE}
 
 
 def as_key(seed: UInt32[Array, "2"]) -> PRNGKeyArray:
@@ -34,8 +35,11 @@ def as_threefry(key: PRNGKeyArray) -> PRNGKeyArray:
 
 
 def side_key(key: PRNGKeyArray, purpose: Literal["restart", "step"]) -> PRNGKeyArray:
-    """A key independent of `key`, which stays usable. A split would hash on every step."""
-    return jr.fold_in(key, _COUNTERS[purpose])
+    """A key for `purpose` that is independent of `key`, and leaves `key` usable.
+
+    If nothing draws from it the compiler drops it, whereas a split would hash on every step.
+    """
+    return jr.fold_in(key, _SIDE_KEY_COUNTERS[purpose])
 
 
 def select(flag: Bool[Array, ""], chosen: PyTree, otherwise: PyTree) -> PyTree:

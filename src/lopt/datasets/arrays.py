@@ -1,4 +1,8 @@
-"""Turning arrays into a data set: checking, labelling, shuffling and splitting them."""
+"""Turns arrays into a data set: checks, labels, shuffles, splits and standardises them.
+
+Every table and array that a user gives ends up in `from_arrays`, so these rules are the same for
+all formats. The work is done in NumPy, and only the result goes to the device.
+"""
 
 import warnings
 from numbers import Real
@@ -12,20 +16,24 @@ from lopt._internal.checks import check_choice, check_count
 from lopt.datasets.dataset import Dataset
 from lopt.datasets.file_contents import check_memory
 
-Kind = Literal["auto", "classes", "values", "none"]
+TargetKind = Literal["auto", "classes", "values", "none"]
 
 
 def from_arrays(
     x: Any,
     y: Any = None,
     *,
-    kind: Kind = "auto",
+    kind: TargetKind = "auto",
     valid: float | int = 0.1,
     test: float | int = 0.1,
     seed: int = 0,
     standardise: bool = False,
 ) -> Dataset:
     """Makes a data set from arrays or nested lists, shuffled and then split.
+
+    ```python
+    data = lopt.datasets.from_arrays(x, y, valid=0.2, test=0, standardise=True)
+    ```
 
     **Arguments:**
 
@@ -38,6 +46,10 @@ def from_arrays(
     - `seed`: Decides which rows go to which split.
     - `standardise`: Whether to give each input column, and real targets, mean 0 and variance 1
         over the training split. Images are standardised as a whole, not pixel by pixel.
+
+    **Returns:**
+
+    A `Dataset`.
     """
     check_options(kind, valid, test, seed)
     x = _as_array("x", x)
@@ -55,7 +67,8 @@ def from_arrays(
 
 
 def check_options(kind: str, valid: float | int, test: float | int, seed: int) -> None:
-    check_choice("kind", kind, get_args(Kind))
+    """Refuses bad options of `from_arrays`, which `from_file` does before it reads anything."""
+    check_choice("kind", kind, get_args(TargetKind))
     check_shares(valid, test)
     check_count("seed", seed, minimum=0)
     if seed >= 2**32:
@@ -63,6 +76,7 @@ def check_options(kind: str, valid: float | int, test: float | int, seed: int) -
 
 
 def check_shares(valid: float | int, test: float | int) -> None:
+    """Refuses shares of the rows that are negative, or that leave none for training."""
     shares = (valid, test)
     if not all(isinstance(share, Real) and share >= 0 for share in shares) or valid + test >= 1:
         raise ValueError(
@@ -94,6 +108,7 @@ def look_like_classes(values: np.ndarray) -> bool:
 
 
 def _as_array(name: str, value: Any) -> np.ndarray:
+    """A NumPy array of numbers or of text, with at least one row. `name` is the argument's."""
     if np.ma.is_masked(value):
         raise ValueError(f"`{name}` has masked entries. Fill them in, or leave their rows out.")
     try:
@@ -143,8 +158,9 @@ def _as_floats(name: str, array: np.ndarray, standardise: bool) -> np.ndarray:
 
 
 def _as_targets(
-    y: Any, x: np.ndarray, kind: Kind, standardise: bool
+    y: Any, x: np.ndarray, kind: TargetKind, standardise: bool
 ) -> tuple[np.ndarray, tuple[str, ...]]:
+    """The targets as they are stored, and the names of their classes if they have any."""
     rows = len(x)
     if y is None and kind in ("classes", "values"):
         raise ValueError(f"`kind={kind!r}` needs targets, but there are none.")
@@ -170,7 +186,11 @@ def _as_targets(
 
 
 def _check_not_tokens(x: np.ndarray, y: np.ndarray, labels: np.ndarray) -> None:
-    """Numbering classes from 0 would part token ids in `y` from the same ids in `x`."""
+    """Refuses integer targets that are surely token ids, and warns of those that may be.
+
+    Numbering them as classes from 0 would part them from the same ids in `x`. The signs are that
+    `x` and `y` share most values, and that the ids have gaps or each target ends the next input.
+    """
     if len(labels) < 3 or labels[0] < 0 or labels[-1] == len(labels) - 1:
         return
     has_gaps, ids = labels[-1] - labels[0] >= len(labels), x.flat[: 2**20]
@@ -193,6 +213,7 @@ def _class_name(label: object) -> str:
 
 
 def _standardise(array: np.ndarray, num_train: int) -> np.ndarray:
+    """Scales by the first `num_train` rows: by column for a matrix, and otherwise as a whole."""
     train, axis = array[:num_train], 0 if array.ndim == 2 else None
     mean, deviation = train.mean(axis, np.float64), train.std(axis, np.float64)
     deviation = np.where(train.min(axis) == train.max(axis), 1, deviation)

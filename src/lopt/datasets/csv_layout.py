@@ -1,4 +1,4 @@
-"""Finding the table in a CSV file, from its first hundred rows.
+"""Finds the table in a CSV file, from its first hundred rows.
 
 1. The delimiter is the one that cuts out the most numbers.
 2. The body is the rows that have numbers and the usual width. A column is numeric if at least half
@@ -18,28 +18,19 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from lopt.datasets.csv_values import (
-    MISSING,
-    ROW_NAMES,
-    Table,
-    is_number,
-    parse_either,
-    read_lines,
-    read_rows,
-)
+from lopt.datasets import csv_values
+from lopt.datasets.csv_values import MISSING, ROW_NAMES, CSVTable, is_number, parse_either
 
 # The parser would read the cell "2"3 as 23. Without its first quote, it is seen to be no number.
 _GLUED_QUOTE = re.compile(r'"(?<![^\s,;|]")(?=[+-]?\d[\d.,]*+"[.eE]?\d)')
 _YEAR = re.compile(r"(19|20)\d\d")
 
 
-class _Row:
+class _CSVRow:
     """A row, and the sets of columns in which it has anything, a number, and a word."""
 
     def __init__(self, line: int, cells: list[str]):
-        self.line = line
-        self.cells = cells
-        self.width = len(cells)
+        self.line, self.cells, self.width = line, cells, len(cells)
         self.filled = {column for column, cell in enumerate(cells) if cell}
         all_numbers = parse_either(cells)  # One call settles a wide row of numbers.
         self.numbers = {column for column in self.filled if all_numbers or is_number(cells[column])}
@@ -47,7 +38,7 @@ class _Row:
         self.has_hash = cells[0].startswith("#") and 0 in self.words
 
 
-def find_table(text: str, delimiter: str | None, header: bool | None, skip_lines: int) -> Table:
+def find_table(text: str, delimiter: str | None, header: bool | None, skip_lines: int) -> CSVTable:
     """Works out whichever option is `None`, and raises if the file can be read in two ways."""
     text = _GLUED_QUOTE.sub("", text)
     if declared := re.match(r'(?i)"?sep=([^\n"])"?[,;\t]*\n', text):
@@ -55,7 +46,7 @@ def find_table(text: str, delimiter: str | None, header: bool | None, skip_lines
         skip_lines = skip_lines or 1
     delimiter = delimiter or _find_delimiter(text, skip_lines)
     rows = _first_rows(text, delimiter, skip_lines)
-    body = _Body(rows)
+    body = _TableBody(rows)
 
     # Drop what stands above the table, and settle whether `rows` then begins with a header.
     names, heading = [], []
@@ -69,6 +60,7 @@ def find_table(text: str, delimiter: str | None, header: bool | None, skip_lines
         del rows[: rows.index(top)]
         header = True
     else:
+        has_title = body.is_title(rows[0])
         while body.is_title(top := rows[0]):
             # The header that NumPy writes is a comment, and need not have the rows' delimiter.
             words = re.findall(r"[^\s,;|#]+", " ".join(top.cells))
@@ -77,7 +69,7 @@ def find_table(text: str, delimiter: str | None, header: bool | None, skip_lines
             del rows[0]
         if body.has_row_names(text, top, header):
             names, header = [ROW_NAMES], top is not body.first
-        elif header is not False and (header := body.is_header(top, header, names)):
+        elif header is not False and (header := body.is_header(top, header, names, has_title)):
             names = []
 
     if header:
@@ -89,11 +81,12 @@ def find_table(text: str, delimiter: str | None, header: bool | None, skip_lines
         raise ValueError("It has a header and no rows.")
     names += [""] * body.width
     columns = {column: name for column, name in enumerate(names) if name or column in body.filled}
-    return Table(text, delimiter, rows[0].line - 1, heading, columns)
+    return CSVTable(text, delimiter, rows[0].line - 1, heading, columns)
 
 
-def _first_rows(text: str, delimiter: str, skip_lines: int) -> list[_Row]:
-    return [_Row(*row) for row in itertools.islice(read_rows(text, delimiter, skip_lines), 100)]
+def _first_rows(text: str, delimiter: str, skip_lines: int) -> list[_CSVRow]:
+    rows = csv_values.read_rows(text, delimiter, skip_lines)
+    return [_CSVRow(*row) for row in itertools.islice(rows, 100)]
 
 
 def _find_delimiter(text: str, skip_lines: int) -> str:
@@ -115,10 +108,10 @@ def _find_delimiter(text: str, skip_lines: int) -> str:
     return " " if numbers_per_row(" ") >= 0.5 else ","
 
 
-class _Body:
+class _TableBody:
     """The rows that are taken for data. Any other row is judged by how it compares with them."""
 
-    def __init__(self, rows: list[_Row]):
+    def __init__(self, rows: list[_CSVRow]):
         rows = [row for row in rows if row.numbers]
         if not rows:
             raise ValueError(
@@ -130,13 +123,12 @@ class _Body:
         rows = [row for row in rows if not row.has_hash] or rows
         self.width = max(statistics.multimode(row.width for row in rows))
         self.rows = rows = [row for row in rows if row.width == self.width]
-        self.first = rows[0]
-        self.labels = [row.cells[0] for row in rows]
+        self.first, self.labels = rows[0], [row.cells[0] for row in rows]
         self.filled = {column for row in rows for column in row.filled}
         numbers = Counter(column for row in rows for column in row.numbers)
         self.numeric = {column for column in numbers if 2 * numbers[column] >= len(rows)}
 
-    def find_header(self, rows: list[_Row]) -> _Row | None:
+    def find_header(self, rows: list[_CSVRow]) -> _CSVRow | None:
         """The first row that names every numeric column, or else the last comment that does."""
         comment = None
         for row in rows:
@@ -153,7 +145,7 @@ class _Body:
                     comment = row
         return comment
 
-    def is_title(self, row: _Row) -> bool:
+    def is_title(self, row: _CSVRow) -> bool:
         """Whether a row is a lone text or a comment. A label such as `#ff0000` makes no comment."""
         if row is self.first:
             return False
@@ -161,9 +153,9 @@ class _Body:
             return row.width != self.width or bool(row.words & self.numeric)
         return len(row.filled) == 1 and not row.numbers and self.width > 1
 
-    def has_row_names(self, text: str, top: _Row, header: bool | None) -> bool:
+    def has_row_names(self, text: str, top: _CSVRow, header: bool | None) -> bool:
         """R begins each row with its name, by default its number, quoted and under no heading."""
-        line = next(read_lines(text, self.first.line - 1))
+        line = next(csv_values.read_lines(text, self.first.line - 1))
         is_quoted = line.startswith('"') and line.count('"') < 2 * self.width
         if not is_quoted or len(set(self.labels)) < len(self.labels):
             return False
@@ -171,8 +163,10 @@ class _Body:
             return not header and all(map(str.isdigit, self.labels))
         return top.width == self.width - 1 and (not top.numbers if header is None else header)
 
-    def is_header(self, top: _Row, header: bool | None, names: list[str]) -> bool:
-        """Whether the top row, which is no plain header, is one. In doubt, it raises."""
+    def is_header(
+        self, top: _CSVRow, header: bool | None, names: list[str], has_title: bool
+    ) -> bool:
+        """Whether `top` is a header although `find_header` found none. In doubt, it raises."""
         line = top.line
         if header:
             # A header may lack names at its end, unless that would make inputs of row numbers.
@@ -193,9 +187,15 @@ class _Body:
                 "is a row of data, pass `header=False`. If it is a comment or a title, pass "
                 f"`skip_lines={line}`."
             )
+        if header and has_title and top is self.first and not (oddity or names):
+            raise ValueError(
+                f"Line {line} looks like data, but would be the header, as what is above it was "
+                f"taken for a title. If it is the header, add `skip_lines={line - 1}`. If it is "
+                "data, pass `header=False`."
+            )
         return bool(oddity or (header and not names))
 
-    def oddity(self, top: _Row) -> str:
+    def oddity(self, top: _CSVRow) -> str:
         """What sets the top row apart from the others, if anything does."""
         recurring = self.recurring(top)
         odd = {0} if top.has_hash else top.words & self.numeric
@@ -209,7 +209,7 @@ class _Body:
             return f", column {column + 1} is {reprlib.repr(top.cells[column])}, unlike the rest"
         return ""
 
-    def recurring(self, row: _Row) -> set[int]:
+    def recurring(self, row: _CSVRow) -> set[int]:
         """The columns in which another row of numbers has the same cell as this row."""
         itself = bool(row.numbers)
         return {column for column in row.filled if self.counts[column, row.cells[column]] > itself}

@@ -1,6 +1,7 @@
-"""Reading a CSV file's cells as inputs and targets. An error names the line and the column.
+"""Reads a CSV file's cells as inputs and targets, once `csv_layout.py` has found the table.
 
-The rows of a CSV file, and the numbers and words in their cells.
+Plain numbers go through NumPy. Anything else is read row by row, so that an error can name the line
+and the column. A cell that could be read in two ways is refused, and never guessed at.
 """
 
 import array
@@ -21,10 +22,32 @@ from lopt.datasets.file_contents import check_memory
 
 MISSING = {"", "-", "?", "na", "n/a", "nan", "null", "<na>", "#n/a", "#value!", "#div/0!", "#ref!"}
 # Spaces of three widths, apostrophes of two shapes and the other decimal mark may group digits.
-_GROUPED = re.compile(r"\0[+-]?[1-9]\d?\d?([, \xa0\u202f'\u2019])\d{3}(\1\d{3})*(?!\d)")
+_GROUPED_DIGITS = re.compile(r"\0[+-]?[1-9]\d?\d?([, \xa0\u202f'\u2019])\d{3}(\1\d{3})*(?!\d)")
 _SWAP_MARKS = str.maketrans(".,", ",.")
 # Python would take "1_0", "nan" and "inf" for numbers. Given bytes, it takes no other script's.
-_SPOIL = bytes.maketrans(b"_nN", b"???")
+_SPOIL_NON_NUMBERS = bytes.maketrans(b"_nN", b"???")
+ColumnKey = str | int
+ROW_NAMES = "(row names)"
+_EMPTY = "is empty. Fill it in, delete the row, or leave the column out with `ignore`."
+_NO_SUCH_COLUMN = (
+    "but the table has no such column. Either a cell with a delimiter in it needs quotes, or other "
+    "rows lack a cell."
+)
+_TWO_READINGS = 'which has two readings. Pass `decimal="."` for {:g}, or `decimal=","` for {:g}.'
+_NOT_A_NUMBER = "which is not a number. Use no unit or symbol; the decimal mark is {!r}. {}"
+_SUMS_UP = "so the line seems to sum up the others"
+_INPUT_ADVICE = (
+    "If the column is no input, name it in `target` or `ignore`. If the line is a note or gives "
+    "units, delete it."
+)
+_CLASS_ADVICE = 'If it is a class, pass `kind="classes"`.'
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
+_TOTAL = re.compile(r"(?i)\W*(grand[\s_]+total|totals?|sum|mean|average)\W*")
+# What pandas and R call an index that they have read from a file.
+_INDEX = re.compile(r"(?i)unnamed: 0(\.\d+)*|\.\.\.1|\(?row.?names\)?")
+# The signs of money and of shares, which stand before or after a number, and any other unit.
+_SYMBOLS = re.compile(r"^[-+(]?[A-Z]{0,2}[$£¥\u20a0-\u20c0] ?|[\s$£¥\u20a0-\u20c0%‰)]{1,3}$")
+_UNIT = re.compile(r"[-+]?\d[\d.,]*+(\D+)|([A-Z]{3} )[-+]?\d[\d.,]*")
 
 
 def read_lines(text: str, skip_lines: int) -> Iterator[str]:
@@ -54,7 +77,7 @@ def read_rows(text: str, delimiter: str, skip_lines: int) -> Iterator[tuple[int,
         ) from None
 
 
-def parse(cells: Sequence[str], decimal: str) -> list[float]:
+def _parse(cells: Sequence[str], decimal: str) -> list[float]:
     """The number in each cell, or an empty list if any cell holds something else.
 
     The cells are joined and rewritten in Python's spelling all at once, which is what makes a row
@@ -63,53 +86,29 @@ def parse(cells: Sequence[str], decimal: str) -> list[float]:
     text = "\0" + "\0".join(cells).replace("\u2212", "-")
     if decimal == ",":
         text = text.translate(_SWAP_MARKS)
-    text = _GROUPED.sub(lambda number: number[0].replace(number[1], ""), text)
+    text = _GROUPED_DIGITS.sub(lambda number: number[0].replace(number[1], ""), text)
     try:
-        return list(map(float, text[1:].encode().translate(_SPOIL).split(b"\0")))
+        return list(map(float, text[1:].encode().translate(_SPOIL_NON_NUMBERS).split(b"\0")))
     except ValueError:
         return []
 
 
 def parse_either(cells: Sequence[str]) -> list[float]:
-    """As `parse`, with whichever decimal mark explains the cells."""
-    return parse(cells, ".") or parse(cells, ",")
+    """As `_parse`, with whichever decimal mark explains the cells."""
+    return _parse(cells, ".") or _parse(cells, ",")
 
 
 def is_number(cell: str) -> bool:
     return bool(parse_either([cell]))
 
 
-def fold(name: str) -> str:
+def _fold_name(name: str) -> str:
     """A name without the differences of case, spacing and composition that people do not mean."""
     return " ".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").split())
 
 
-Column = str | int
-ROW_NAMES = "(row names)"
-_EMPTY = "is empty. Fill it in, delete the row, or leave the column out with `ignore`."
-_NO_SUCH_COLUMN = (
-    "but the table has no such column. Either a cell with a delimiter in it needs quotes, or other "
-    "rows lack a cell."
-)
-_TWO_READINGS = 'which has two readings. Pass `decimal="."` for {:g}, or `decimal=","` for {:g}.'
-_NOT_A_NUMBER = "which is not a number. Use no unit or symbol; the decimal mark is {!r}. {}"
-_SUMS_UP = "so the line seems to sum up the others"
-_INPUT_ADVICE = (
-    "If the column is no input, name it in `target` or `ignore`. If the line is a note or gives "
-    "units, delete it."
-)
-_CLASS_ADVICE = 'If it is a class, pass `kind="classes"`.'
-_LARGEST = float(np.finfo(np.float32).max)
-_SUMMARY = re.compile(r"(?i)\W*(grand[\s_]+total|totals?|sum|mean|average)\W*")
-# What pandas and R call an index that they have read from a file.
-_INDEX = re.compile(r"(?i)unnamed: 0(\.\d+)*|\.\.\.1|\(?row.?names\)?")
-# The signs of money and of shares, which stand before or after a number, and any other unit.
-_SYMBOLS = re.compile(r"^[-+(]?[A-Z]{0,2}[$£¥\u20a0-\u20c0] ?|[\s$£¥\u20a0-\u20c0%‰)]{1,3}$")
-_UNIT = re.compile(r"[-+]?\d[\d.,]*+(\D+)|([A-Z]{3} )[-+]?\d[\d.,]*")
-
-
 def choose_columns(
-    names: list[str], target: Column | None, ignore: Sequence[Column], has_target: bool
+    names: list[str], target: ColumnKey | None, ignore: Sequence[ColumnKey], has_target: bool
 ) -> tuple[list[int], int | None]:
     """The indices of the input columns and of the target column, which is by default the last."""
     ignored = {find_name("ignore", column, names) for column in ignore}
@@ -127,13 +126,13 @@ def choose_columns(
     return inputs, chosen
 
 
-def find_name(argument: str, wanted: Column, names: list[str]) -> int:
+def find_name(argument: str, wanted: ColumnKey, names: list[str]) -> int:
     """The index of a column or array, given by index or by name. An exact name comes first."""
     if isinstance(wanted, int):
         with contextlib.suppress(IndexError):
             return range(len(names))[wanted]
         raise ValueError(f"`{argument}` is {wanted}, but indices end at {len(names) - 1}.")
-    spell = str if wanted in names else fold
+    spell = str if wanted in names else _fold_name
     match [index for index, name in enumerate(names) if spell(name) == spell(wanted)]:
         case [index]:
             return index
@@ -146,7 +145,7 @@ def find_name(argument: str, wanted: Column, names: list[str]) -> int:
     raise ValueError(f"`{argument}` {wanted!r} {problem}")
 
 
-class Table(NamedTuple):
+class CSVTable(NamedTuple):
     """The text of a CSV file, and where its table is.
 
     - `skip_lines`: The number of lines before the first row of data.
@@ -174,24 +173,24 @@ class Table(NamedTuple):
             source, mark = read_lines(text, self.skip_lines), self.delimiter.strip(" ") or None
             table = np.loadtxt(source, delimiter=mark, comments=None, ndmin=2)
             is_complete = positions == list(range(table.shape[1]))
-            if is_complete and decimal == "." and abs(table).max() <= _LARGEST:
+            if is_complete and decimal == "." and abs(table).max() <= _FLOAT32_MAX:
                 return table[:, inputs], None if target is None else table[:, target]
-        numbers, lines, titles, labels = array.array("d"), [], [], []
+        numbers, lines, first_cells, labels = array.array("d"), [], [], []
         for line, cells in self._rows():
             row = [cells[column] for column in inputs]
             numbers.extend(self._numbers(row, [line], inputs, decimal, _INPUT_ADVICE))
             lines.append(line)
-            titles.append(cells[0])
+            first_cells.append(cells[0])
             labels.append(cells[target or 0])
         if not lines:
             raise ValueError("It has a header and no rows.")
-        if target != 0 and _SUMMARY.fullmatch(last := titles.pop()) and last not in titles:
+        if target != 0 and _TOTAL.fullmatch(last := first_cells.pop()) and last not in first_cells:
             self._refuse(lines[-1], 0, last, f"{_SUMS_UP}. Delete it.")
         y = None if target is None else self._targets(labels, lines, target, decimal, kind)
         return np.reshape(numbers, (len(lines), -1)), y
 
     def _rows(self) -> Iterator[tuple[int, list[str]]]:
-        """The rows of data, each as wide as the table. Comments and repeated headers are not."""
+        """The rows of data, padded to full width, without comments and repeated headers."""
         width = max(self.names) + 1
         unused = set(range(bool(self.header), width)).difference(self.names)
         for line, cells in read_rows(self.text, self.delimiter, self.skip_lines):
@@ -216,7 +215,7 @@ class Table(NamedTuple):
         for line, cells in self._rows():
             for column, cell in enumerate(cells):
                 if ("." in cell or "," in cell) and column in columns:
-                    match parse([cell], "."), parse([cell], ","):
+                    match _parse([cell], "."), _parse([cell], ","):
                         case [_], []:
                             return "."
                         case [], [_]:
@@ -229,19 +228,20 @@ class Table(NamedTuple):
         self, cells: list[str], lines: list[int], columns: list[int], decimal: str, advice: str
     ) -> list[float]:
         """The numbers in the cells of a row or of a column, which `lines` and `columns` locate."""
-        numbers = parse(cells, decimal)
-        if not numbers or max(map(abs, numbers)) > _LARGEST:
+        numbers = _parse(cells, decimal)
+        if not numbers or max(map(abs, numbers)) > _FLOAT32_MAX:
             for cell, place in zip(cells, itertools.product(lines, columns), strict=True):
-                if not (number := parse([cell], decimal)):
+                if not (number := _parse([cell], decimal)):
                     self._refuse(*place, cell, _NOT_A_NUMBER.format(decimal, advice))
-                if abs(number[0]) > _LARGEST:
+                if abs(number[0]) > _FLOAT32_MAX:
                     self._refuse(*place, cell, "which is too large for a float32.")
         return numbers
 
     def _targets(
         self, cells: list[str], lines: list[int], column: int, decimal: str, kind: str
     ) -> np.ndarray:
-        if kind == "values" or parse(cells, decimal) or (kind == "auto" and _are_amounts(cells)):
+        """The target column as numbers if it holds amounts, and otherwise as tidied labels."""
+        if kind == "values" or _parse(cells, decimal) or (kind == "auto" and _are_amounts(cells)):
             return np.array(self._numbers(cells, lines, [column], decimal, _CLASS_ADVICE))
         labels, spellings = {}, {}
         for line, cell in zip(lines, cells, strict=True):
@@ -250,7 +250,7 @@ class Table(NamedTuple):
             if not cell or "\n" in cell:
                 self._refuse(line, column, cell, "which has several lines. Is a quote left open?")
             labels[cell] = label = " ".join(unicodedata.normalize("NFC", cell).split())
-            if kind == "auto" and (slip := _slip(label, spellings, line == lines[-1])):
+            if kind == "auto" and (slip := _describe_slip(label, spellings, line == lines[-1])):
                 self._refuse(line, column, cell, f"{slip}. Correct it. {_CLASS_ADVICE}")
         return np.array([labels[cell] for cell in cells], np.dtypes.StringDType())
 
@@ -272,13 +272,13 @@ def _are_amounts(cells: list[str]) -> bool:
     return amounts >= half or share_a_unit or with_digits > max(5, half)
 
 
-def _slip(label: str, spellings: dict[str, str], is_last: bool) -> str:
+def _describe_slip(label: str, spellings: dict[str, str], is_last: bool) -> str:
     """Why a new label is more likely a slip than a class, if it is. It is added to `spellings`."""
     if label.casefold() in MISSING:
         return "which marks a missing value"
     if is_number(label):
         return "a number among names"
-    if is_last and _SUMMARY.fullmatch(label):
+    if is_last and _TOTAL.fullmatch(label):
         return _SUMS_UP
-    earlier = spellings.setdefault(fold(label).strip(" .,;:*'\"\u200b\ufeff"), label)
+    earlier = spellings.setdefault(_fold_name(label).strip(" .,;:*'\"\u200b\ufeff"), label)
     return f"but an earlier line has {reprlib.repr(earlier)}" if earlier != label else ""

@@ -1,4 +1,7 @@
-"""Examples held on the device, and batches drawn from them."""
+"""Examples kept on the device, and batches drawn from them inside a compiled step.
+
+The splits are stretches of the same two arrays, so a batch costs one draw and one gather from each.
+"""
 
 from typing import final
 
@@ -9,7 +12,7 @@ from jaxtyping import Array, Integer, PRNGKeyArray, Shaped
 
 from lopt._internal.checks import check_choice, check_count
 
-SPLITS = ("train", "valid", "test")
+_SPLITS = ("train", "valid", "test")
 
 
 @final
@@ -17,6 +20,11 @@ class Dataset(eqx.Module):
     """Inputs and targets, with the three splits stored one after another.
 
     Make one with `load`, `from_arrays`, `from_file` or `from_text`.
+
+    ```python
+    data = lopt.datasets.load("digits")
+    images, labels = data.sample(jax.random.key(0), 32)
+    ```
 
     **Arguments:**
 
@@ -53,8 +61,18 @@ class Dataset(eqx.Module):
     ) -> tuple[Shaped[Array, "batch ..."], Shaped[Array, "batch ..."]]:
         """Draws inputs and their targets from one split, uniformly and with replacement.
 
-        With `length`, each example is a run of that many consecutive rows, such as a passage of
-        text, and both arrays gain an axis after the first.
+        **Arguments:**
+
+        - `key`: The randomness of the draw.
+        - `batch_size`: The number of examples.
+        - `split`: `"train"`, `"valid"` or `"test"`.
+        - `length`: Makes each example a run of this many consecutive rows, such as a passage of
+            text.
+
+        **Returns:**
+
+        The inputs and the targets, with the batch on their first axis and any `length` on the
+        second.
         """
         check_count("batch_size", batch_size)
         span = 1 if length is None else length
@@ -64,28 +82,37 @@ class Dataset(eqx.Module):
             raise ValueError(
                 f"The {split!r} split has {stop - start} rows, and a draw needs {span}."
             )
-        rows = start + _indices(key, batch_size, stop - start - span + 1)
+        rows = start + _draw_indices(key, batch_size, stop - start - span + 1)
         if length is not None:
             rows = rows[:, None] + jnp.arange(length, dtype=rows.dtype)[None, :]
-        return _take(self.x, rows), _take(self.y, rows)
+        return _take_rows(self.x, rows), _take_rows(self.y, rows)
 
     def split(self, name: str) -> tuple[Shaped[Array, "rows ..."], Shaped[Array, "rows ..."]]:
-        """A copy of all the inputs and targets of one split."""
+        """Copies out the whole of one split.
+
+        **Arguments:**
+
+        - `name`: `"train"`, `"valid"` or `"test"`.
+
+        **Returns:**
+
+        Its inputs and its targets.
+        """
         start, stop = self._bounds(name)
         return self.x[start:stop], self.y[start:stop]
 
     def _bounds(self, split: str) -> tuple[int, int]:
-        check_choice("split", split, SPLITS)
-        index = SPLITS.index(split)
+        check_choice("split", split, _SPLITS)
+        index = _SPLITS.index(split)
         return sum(self.sizes[:index]), sum(self.sizes[: index + 1])
 
 
-def _indices(key: PRNGKeyArray, count: int, limit: int) -> Integer[Array, " count"]:
+def _draw_indices(key: PRNGKeyArray, count: int, limit: int) -> Integer[Array, " count"]:
     # `randint` draws twice to remove the bias of a remainder, which here is at most 1 in 4096.
     if limit <= 2**20:
         return jr.bits(key, (count,), jnp.uint32) % limit
     return jr.randint(key, (count,), 0, limit, jnp.uint32)
 
 
-def _take(array: Shaped[Array, "..."], rows: Integer[Array, "..."]) -> Shaped[Array, "..."]:
+def _take_rows(array: Shaped[Array, "..."], rows: Integer[Array, "..."]) -> Shaped[Array, "..."]:
     return array.at[rows].get(mode="promise_in_bounds")

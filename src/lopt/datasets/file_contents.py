@@ -1,4 +1,7 @@
-"""Reading a file's bytes and characters, within limits."""
+"""Reads a file's bytes and characters, within limits on its size and on memory.
+
+The readers' messages speak of the file as "It", and `naming_file` puts its path in front of them.
+"""
 
 import contextlib
 import gzip
@@ -17,7 +20,7 @@ MAX_BYTES = 2**30
 
 
 @contextlib.contextmanager
-def blaming(path: Path) -> Iterator[None]:
+def naming_file(path: Path) -> Iterator[None]:
     """Puts the file's name in front of any `ValueError` about its contents."""
     try:
         yield
@@ -41,13 +44,14 @@ def read_bytes(path: Path, max_bytes: int = MAX_BYTES) -> bytes:
     return unpacked.getvalue()
 
 
-def checksum(path: Path) -> str:
+def file_checksum(path: Path) -> str:
     """A file's SHA-256."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def check_size(size: int, max_bytes: int) -> None:
+    """Refuses a file, or what it unpacks to, of more than `max_bytes`."""
     if size > max_bytes:
         raise ValueError(
             f"It holds at least {size:,} bytes, and the limit is {max_bytes:,}. A data set is kept "

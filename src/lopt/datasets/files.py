@@ -1,8 +1,8 @@
-"""The user's own tables and arrays, read from files.
+"""Reads the user's own files: tables and arrays with `from_file`, and text with `from_text`.
 
-NumPy's npy and npz files. Nothing is unpickled.
-
-Text as a data set of characters.
+A file's contents decide its format, and never its name. NumPy's npy and npz files are parsed here,
+without unpickling anything. A CSV file goes to `csv_layout.py`, which finds its table, and to
+`csv_values.py`, which reads the cells. Text becomes a data set of characters.
 """
 
 import io
@@ -17,7 +17,7 @@ import numpy as np
 
 from lopt._internal.checks import check_choice, check_count
 from lopt.datasets.arrays import (
-    Kind,
+    TargetKind,
     check_options,
     check_shares,
     from_arrays,
@@ -25,19 +25,164 @@ from lopt.datasets.arrays import (
     split_sizes,
 )
 from lopt.datasets.csv_layout import find_table
-from lopt.datasets.csv_values import Column, choose_columns, find_name
+from lopt.datasets.csv_values import ColumnKey, choose_columns, find_name
 from lopt.datasets.dataset import Dataset
 from lopt.datasets.file_contents import (
     MAX_BYTES,
-    blaming,
     check_memory,
     check_size,
     decode,
+    naming_file,
     read_bytes,
 )
 
 
+def from_file(
+    path: str | Path,
+    *,
+    target: str | int | None = None,
+    target_file: str | Path | None = None,
+    inputs: str | None = None,
+    ignore: Sequence[str | int] = (),
+    kind: TargetKind = "auto",
+    valid: float | int = 0.1,
+    test: float | int = 0.1,
+    seed: int = 0,
+    standardise: bool = False,
+    delimiter: str | None = None,
+    decimal: Literal[".", ","] | None = None,
+    header: bool | None = None,
+    skip_lines: int = 0,
+    encoding: str | None = None,
+    max_bytes: int = MAX_BYTES,
+) -> Dataset:
+    """Reads a CSV, npy or npz file, which may be gzipped. Its contents decide which it is.
+
+    A CSV file or a lone matrix is a table, with an example in each row. A lone array of any other
+    rank is all inputs. An npz file with several arrays holds the inputs and the targets apart.
+
+    ```python
+    data = lopt.datasets.from_file("flowers.csv", target="species", ignore=["id"])
+    ```
+
+    **Arguments:**
+
+    - `path`: The file.
+    - `target`: A table's target column, by name or by index from 0; by default the last. In an npz
+        file, the array of targets; by default `"y"`.
+    - `target_file`: An npy file that holds the targets instead.
+    - `inputs`: In an npz file, the array of inputs; by default `"x"`.
+    - `ignore`: Columns of a table to leave out, by name or index. Row names always are.
+    - `kind`: As in `from_arrays`. With `"auto"`, a table's target is a class if it is text, has two
+        whole values, or counts up from 0 or 1 with repeats and no gap.
+    - `valid`, `test`, `seed`, `standardise`: As in `from_arrays`.
+    - `delimiter`, `decimal`, `header`, `encoding`: How a CSV file is written. Each is worked out
+        from the file unless it is given.
+    - `skip_lines`: Lines to pass over at the top of a CSV file. Plain titles need none.
+    - `max_bytes`: A file that is larger, or unpacks to more, is refused.
+
+    **Returns:**
+
+    A `Dataset`, shuffled and split as by `from_arrays`.
+    """
+    check_options(kind, valid, test, seed)
+    check_count("skip_lines", skip_lines, minimum=0)
+    check_count("max_bytes", max_bytes)
+    check_choice("decimal", "." if decimal is None else decimal, ".,")
+    if delimiter is not None and (len(delimiter) != 1 or delimiter in '"\r\n\0'):
+        raise ValueError(f"`delimiter` must be one character, such as ';', got {delimiter!r}.")
+    if target is not None and (target_file is not None or kind == "none"):
+        raise ValueError('`target` cannot be given with `target_file` or `kind="none"`.')
+    ignore = [ignore] if isinstance(ignore, str) else ignore
+    has_target = target_file is None and kind != "none"
+    path = Path(path).expanduser()
+    y = target_column = None
+    if target_file is not None:
+        with naming_file(target_file := Path(target_file).expanduser()):
+            y = parse_npy(read_bytes(target_file, max_bytes))
+
+    with naming_file(path):
+        content = read_bytes(path, max_bytes)
+        arrays = arrays_in(content, max_bytes)
+        if inputs is not None and not any(arrays):
+            raise ValueError("`inputs` names an array of an npz file. For columns, use `ignore`.")
+        if arrays:
+            are_apart = len(arrays) > 1
+            x = _pick_array(arrays, "inputs", inputs or ("x" if are_apart else 0))
+            if are_apart and has_target:
+                y = _pick_array(arrays, "target", "y" if target is None else target)
+                target, has_target = None, False
+            if x.ndim == 2:
+                columns, index = choose_columns([""] * x.shape[1], target, ignore, has_target)
+                x, target_column = x[:, columns], None if index is None else x[:, index]
+            elif ignore or target is not None:
+                raise ValueError(f"Its array has shape {x.shape}, so it has no columns.")
+        else:
+            table = find_table(decode(content, encoding, "cp1252"), delimiter, header, skip_lines)
+            columns, index = choose_columns([*table.names.values()], target, ignore, has_target)
+            x, target_column = table.read(columns, index, decimal, kind)
+        if target_column is not None:
+            y = target_column
+            if kind == "auto" and y.dtype.kind in "iuf":
+                kind = "classes" if look_like_classes(y) else "values"
+        return from_arrays(
+            x, y, kind=kind, valid=valid, test=test, seed=seed, standardise=standardise
+        )
+
+
+def from_text(
+    path: str | Path,
+    *,
+    valid: float | int = 0.1,
+    test: float | int = 0.1,
+    encoding: str | None = None,
+    max_bytes: int = MAX_BYTES,
+) -> Dataset:
+    """Reads a text file. Each row is a character, and its target is the next one.
+
+    The splits are consecutive stretches of the text. Draw passages with `sample(..., length=n)`.
+    Line ends become `"\\n"`, and accents are composed with their letters (NFC).
+
+    ```python
+    data = lopt.datasets.from_text("book.txt")
+    characters, next_characters = data.sample(jax.random.key(0), 16, length=64)
+    ```
+
+    **Arguments:**
+
+    - `path`: The file, which may be gzipped.
+    - `valid`, `test`: The share of the text in each of those splits.
+    - `encoding`: By default UTF-8, or what the file's byte-order mark says.
+    - `max_bytes`: A larger file is refused.
+
+    **Returns:**
+
+    A `Dataset` whose `classes` are the distinct characters, and whose rows are indices into them.
+    """
+    check_shares(valid, test)
+    check_count("max_bytes", max_bytes)
+    path = Path(path).expanduser()
+    with naming_file(path):
+        return from_string(decode(read_bytes(path, max_bytes), encoding), valid, test)
+
+
+def from_string(text: str, valid: float | int = 0.1, test: float | int = 0.1) -> Dataset:
+    """As `from_text`, for text that is already in memory."""
+    if not text or text.isspace():
+        raise ValueError("It has no text.")
+    check_memory(8 * len(text), "Use a shorter text.")
+    text = unicodedata.normalize("NFC", text)
+    sizes = split_sizes(len(text) - 1, valid, test)
+    characters = sorted(set(text))
+    index_of = np.zeros(ord(characters[-1]) + 1, np.int32)
+    index_of[[ord(character) for character in characters]] = np.arange(len(characters))
+    tokens = index_of[np.frombuffer(text.encode("utf-32-le"), "<u4")]
+    x, y = jax.device_put((tokens[:-1], tokens[1:]))
+    return Dataset(x, y, sizes, tuple(characters))
+
+
 def parse_npy(content: bytes) -> np.ndarray:
+    """The array of an npy file, which must have rows of real numbers or of strings."""
     try:
         array = np.lib.format.read_array(stream := io.BytesIO(content), allow_pickle=False)
     except Exception as error:  # A header is Python source, and fails in every way that can.
@@ -62,11 +207,11 @@ def arrays_in(content: bytes, max_bytes: int) -> dict[str, bytes]:
         return {"": content} if content.startswith(np.lib.format.MAGIC_PREFIX) else {}
     try:
         with zipfile.ZipFile(io.BytesIO(content)) as archive:
-            members = [info for info in archive.infolist() if info.filename.endswith(".npy")]
-            size = sum(info.file_size for info in members)
+            entries = [info for info in archive.infolist() if info.filename.endswith(".npy")]
+            size = sum(info.file_size for info in entries)
             files = {
                 info.filename.removesuffix(".npy"): archive.open(info).read(info.file_size)
-                for info in (members if size <= max_bytes else ())
+                for info in (entries if size <= max_bytes else ())
             }
     except Exception as error:  # Each of zip's compression methods has errors of its own.
         raise ValueError(f"It is not a readable npz archive ({error}).") from None
@@ -76,132 +221,7 @@ def arrays_in(content: bytes, max_bytes: int) -> dict[str, bytes]:
     return files
 
 
-def from_text(
-    path: str | Path,
-    *,
-    valid: float | int = 0.1,
-    test: float | int = 0.1,
-    encoding: str | None = None,
-    max_bytes: int = MAX_BYTES,
-) -> Dataset:
-    """Reads a text file. Each row is a character, and its target is the next one.
-
-    The splits are consecutive stretches of the text. Draw passages with `sample(..., length=n)`.
-    Line ends become `"\\n"`, and accents are composed with their letters (NFC).
-
-    **Arguments:**
-
-    - `path`: The file, which may be gzipped.
-    - `valid`, `test`: The share of the text in each of those splits.
-    - `encoding`: By default UTF-8, or what the file's byte-order mark says.
-    - `max_bytes`: A larger file is refused.
-    """
-    check_shares(valid, test)
-    check_count("max_bytes", max_bytes)
-    path = Path(path).expanduser()
-    with blaming(path):
-        return from_string(decode(read_bytes(path, max_bytes), encoding), valid, test)
-
-
-def from_string(text: str, valid: float | int = 0.1, test: float | int = 0.1) -> Dataset:
-    if not text or text.isspace():
-        raise ValueError("It has no text.")
-    check_memory(8 * len(text), "Use a shorter text.")
-    text = unicodedata.normalize("NFC", text)
-    sizes = split_sizes(len(text) - 1, valid, test)
-    characters = sorted(set(text))
-    index_of = np.zeros(ord(characters[-1]) + 1, np.int32)
-    index_of[[ord(character) for character in characters]] = np.arange(len(characters))
-    tokens = index_of[np.frombuffer(text.encode("utf-32-le"), "<u4")]
-    x, y = jax.device_put((tokens[:-1], tokens[1:]))
-    return Dataset(x, y, sizes, tuple(characters))
-
-
-def from_file(
-    path: str | Path,
-    *,
-    target: str | int | None = None,
-    target_file: str | Path | None = None,
-    inputs: str | None = None,
-    ignore: Sequence[str | int] = (),
-    kind: Kind = "auto",
-    valid: float | int = 0.1,
-    test: float | int = 0.1,
-    seed: int = 0,
-    standardise: bool = False,
-    delimiter: str | None = None,
-    decimal: Literal[".", ","] | None = None,
-    header: bool | None = None,
-    skip_lines: int = 0,
-    encoding: str | None = None,
-    max_bytes: int = MAX_BYTES,
-) -> Dataset:
-    """Reads a CSV, npy or npz file, which may be gzipped. Its contents decide which it is.
-
-    A CSV file or a lone matrix is a table, with an example in each row. A lone array of any other
-    rank is all inputs. An npz file with several arrays holds the inputs and the targets apart.
-
-    **Arguments:**
-
-    - `path`: The file.
-    - `target`: A table's target column, by name or by index from 0; by default the last. In an npz
-        file, the array of targets; by default `"y"`.
-    - `target_file`: An npy file that holds the targets instead.
-    - `inputs`: In an npz file, the array of inputs; by default `"x"`.
-    - `ignore`: Columns of a table to leave out, by name or index. Row names always are.
-    - `kind`: As in `from_arrays`. With `"auto"`, a table's target is a class if it is text, has two
-        whole values, or counts up from 0 or 1 with repeats and no gap.
-    - `valid`, `test`, `seed`, `standardise`: As in `from_arrays`.
-    - `delimiter`, `decimal`, `header`, `encoding`: How a CSV file is written. Each is worked out
-        from the file unless it is given.
-    - `skip_lines`: Lines to pass over at the top of a CSV file. Plain titles need none.
-    - `max_bytes`: A file that is larger, or unpacks to more, is refused.
-    """
-    check_options(kind, valid, test, seed)
-    check_count("skip_lines", skip_lines, minimum=0)
-    check_count("max_bytes", max_bytes)
-    check_choice("decimal", "." if decimal is None else decimal, ".,")
-    if delimiter is not None and (len(delimiter) != 1 or delimiter in '"\r\n\0'):
-        raise ValueError(f"`delimiter` must be one character, such as ';', got {delimiter!r}.")
-    if target is not None and (target_file is not None or kind == "none"):
-        raise ValueError('`target` cannot be given with `target_file` or `kind="none"`.')
-    ignore = [ignore] if isinstance(ignore, str) else ignore
-    has_target = target_file is None and kind != "none"
-    path = Path(path).expanduser()
-    y = column = None
-    if target_file is not None:
-        with blaming(target_file := Path(target_file).expanduser()):
-            y = parse_npy(read_bytes(target_file, max_bytes))
-
-    with blaming(path):
-        content = read_bytes(path, max_bytes)
-        arrays = arrays_in(content, max_bytes)
-        if inputs is not None and not any(arrays):
-            raise ValueError("`inputs` names an array of an npz file. For columns, use `ignore`.")
-        if arrays:
-            are_apart = len(arrays) > 1
-            x = _pick(arrays, "inputs", inputs or ("x" if are_apart else 0))
-            if are_apart and has_target:
-                y = _pick(arrays, "target", "y" if target is None else target)
-                target, has_target = None, False
-            if x.ndim == 2:
-                columns, last = choose_columns([""] * x.shape[1], target, ignore, has_target)
-                x, column = x[:, columns], None if last is None else x[:, last]
-            elif ignore or target is not None:
-                raise ValueError(f"Its array has shape {x.shape}, so it has no columns.")
-        else:
-            table = find_table(decode(content, encoding, "cp1252"), delimiter, header, skip_lines)
-            columns, last = choose_columns([*table.names.values()], target, ignore, has_target)
-            x, column = table.read(columns, last, decimal, kind)
-        if column is not None:
-            y = column
-            if kind == "auto" and y.dtype.kind in "iuf":
-                kind = "classes" if look_like_classes(y) else "values"
-        return from_arrays(
-            x, y, kind=kind, valid=valid, test=test, seed=seed, standardise=standardise
-        )
-
-
-def _pick(arrays: dict[str, bytes], argument: str, wanted: Column) -> np.ndarray:
+def _pick_array(arrays: dict[str, bytes], argument: str, wanted: ColumnKey) -> np.ndarray:
+    """Parses the array that `wanted` names or indexes. An error blames `argument`."""
     names = list(arrays)
     return parse_npy(arrays[names[find_name(argument, wanted, names)]])

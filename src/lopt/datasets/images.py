@@ -9,9 +9,9 @@ from pathlib import Path
 import numpy as np
 from jaxtyping import Float32, UInt8
 
-from lopt.datasets.file_contents import blaming, check_memory, read_bytes
+from lopt.datasets.file_contents import check_memory, naming_file, read_bytes
 
-Part = tuple[UInt8[np.ndarray, "..."], UInt8[np.ndarray, "..."]]
+_LabelledImages = tuple[UInt8[np.ndarray, "..."], UInt8[np.ndarray, "..."]]
 """Images of shape `(count, channels, side, side)`, and their labels."""
 
 CIFAR_BATCHES = (
@@ -21,13 +21,13 @@ CIFAR_BATCHES = (
 _CIFAR_RECORD = 1 + 3 * 32 * 32
 
 
-def read_mnist(files: list[Path]) -> list[Part]:
+def read_mnist(files: list[Path]) -> list[_LabelledImages]:
     """Reads pairs of IDX files: images, then their labels."""
     parts = []
     for images_file, labels_file in zip(files[::2], files[1::2], strict=True):
-        with blaming(images_file):
+        with naming_file(images_file):
             images = _parse_idx(read_bytes(images_file), (28, 28))
-        with blaming(labels_file):
+        with naming_file(labels_file):
             labels = _checked_labels(_parse_idx(read_bytes(labels_file), ()))
             if len(labels) != len(images):
                 raise ValueError(f"It has {len(labels)} labels for {len(images)} images.")
@@ -35,11 +35,11 @@ def read_mnist(files: list[Path]) -> list[Part]:
     return parts
 
 
-def read_cifar(files: list[Path]) -> list[Part]:
+def read_cifar(files: list[Path]) -> list[_LabelledImages]:
     """Reads the batch files, or the one archive that holds them. Nothing is extracted to disk."""
     parts = []
     for path in files:
-        with blaming(path):
+        with naming_file(path):
             content = read_bytes(path)
             batches = _untar(content) if len(files) == 1 else [content]
             parts += [_parse_cifar(batch) for batch in batches]
@@ -90,7 +90,7 @@ def _untar(content: bytes) -> list[bytes]:
         raise ValueError(f"It is not CIFAR-10's binary archive ({error}).") from None
 
 
-def _parse_cifar(content: bytes) -> Part:
+def _parse_cifar(content: bytes) -> _LabelledImages:
     if not content or len(content) % _CIFAR_RECORD:
         raise ValueError(
             f"It is damaged: a batch of {len(content):,} bytes is not made of whole "

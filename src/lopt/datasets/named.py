@@ -1,10 +1,9 @@
-"""The data sets that are known by name.
+"""The data sets that `load` knows by name.
 
-A cache of arrays that are slow to prepare. It only ever saves time: any fault is a miss.
-
-Finding the files of a named data set, and downloading them if they are nowhere else.
-
-The data sets that need no files of their own: they come with scikit-learn or with Python.
+The small ones need no files of their own: they come with scikit-learn or Python, or are generated.
+MNIST, Fashion-MNIST and CIFAR-10 are published as files, which are looked for on this machine and
+otherwise downloaded and checked. Shrinking their images is slow, so small sizes are kept in a
+cache. That cache only ever saves time: any fault in it counts as a miss.
 """
 
 import contextlib
@@ -24,20 +23,164 @@ from lopt._internal.cache import cache_dir
 from lopt._internal.checks import check_choice, check_count
 from lopt.datasets.arrays import from_arrays, split_sizes
 from lopt.datasets.dataset import Dataset
-from lopt.datasets.file_contents import MAX_BYTES, checksum
+from lopt.datasets.file_contents import MAX_BYTES, file_checksum
 from lopt.datasets.files import arrays_in, from_string, parse_npy
 from lopt.datasets.images import CIFAR_BATCHES, read_cifar, read_mnist, to_pixels
 
-Arrays = dict[str, np.ndarray]
+_NamedArrays = dict[str, np.ndarray]
 
 # Raise this when the same files come to give other arrays.
-_VERSION = 1
+_CACHE_VERSION = 1
+
+DatasetName = Literal[
+    "digits",
+    "fashion-mnist",
+    "mnist",
+    "cifar10",
+    "two-moons",
+    "breast-cancer",
+    "wine",
+    "diabetes",
+    "python-docs",
+]
+
+SYSTEM_DIR = Path("/usr/share/datasets")
+
+# Each table's files in scikit-learn, their delimiter, and the lines above their rows.
+_TABLES = {
+    "digits": (["digits.csv.gz"], ",", 0),
+    "breast-cancer": (["breast_cancer.csv"], ",", 1),
+    "wine": (["wine_data.csv"], ",", 1),
+    "diabetes": (["diabetes_data_raw.csv.gz", "diabetes_target.csv.gz"], None, 0),
+}
+
+_CLASSES = {
+    "fashion-mnist": "T-shirt/top,Trouser,Pullover,Dress,Coat,Sandal,Shirt,Sneaker,Bag,Ankle boot",
+    "mnist": "0,1,2,3,4,5,6,7,8,9",
+    "cifar10": "airplane,automobile,bird,cat,deer,dog,frog,horse,ship,truck",
+}
 
 
-def _cached_arrays(name: str, files: Sequence[Path], prepare: Callable[[], Arrays]) -> Arrays:
+class _PublishedFiles(NamedTuple):
+    """Where a data set is published.
+
+    **Attributes:**
+
+    - `name`: Its name in `load`, and that of its folder.
+    - `url`: What precedes each file's name in its address.
+    - `checksums`: The SHA-256 of each file, by name.
+    - `unpacked`: The same data as it is after unpacking, which a local folder may hold instead.
+    """
+
+    name: str
+    url: str
+    checksums: Mapping[str, str]
+    unpacked: tuple[str, ...]
+
+
+def _idx_source(name: str, url: str, *checksums: str) -> _PublishedFiles:
+    """A data set in MNIST's four files: images then labels, for training then for testing."""
+    kinds = ("images-idx3", "labels-idx1")
+    files = tuple(f"{part}-{kind}-ubyte" for part in ("train", "t10k") for kind in kinds)
+    packed = [f"{file}.gz" for file in files]
+    return _PublishedFiles(name, url, dict(zip(packed, checksums, strict=True)), files)
+
+
+# The addresses and checksums are those that TensorFlow Datasets records.
+_CIFAR_CHECKSUM = "c4a38c50a1bc5f3a1c5537f2155ab9d68f9f25eb1ed8d9ddda3db29a59bca1dd"
+SOURCES = {
+    "fashion-mnist": _idx_source(
+        "fashion-mnist",
+        "http://fashion-mnist.s3-website.eu-central-1.amazonaws.com/",
+        "3aede38d61863908ad78613f6a32ed271626dd12800ba2636569512369268a84",
+        "a04f17134ac03560a47e3764e11b92fc97de4d1bfaf8ba1a3aa29af54cc90845",
+        "346e55b948d973a97e58d2351dde16a484bd415d4595297633bb08f03db6a073",
+        "67da17c76eaffca5446c3361aaab5c3cd6d1c2608764d35dfb1850b086bf8dd5",
+    ),
+    "mnist": _idx_source(
+        "mnist",
+        "https://storage.googleapis.com/cvdf-datasets/mnist/",
+        "440fcabf73cc546fa21475e81ea370265605f56be210a4024d2ca8f203523609",
+        "3552534a0a558bbed6aed32b30c495cca23d567ec52cac8be1a0730e8010255c",
+        "8d422c7b0a1c1c79245a5bcf07fe86e33eeafee792b84584aec276f5a2dbc4e6",
+        "f7ae60f92e00ec6debd23a6088c31dbd2371eca3ffa0defaefb259924204aec6",
+    ),
+    "cifar10": _PublishedFiles(
+        "cifar10",
+        "https://www.cs.toronto.edu/~kriz/",
+        {"cifar-10-binary.tar.gz": _CIFAR_CHECKSUM},
+        CIFAR_BATCHES,
+    ),
+}
+
+
+def load(
+    name: DatasetName, size: int | None = None, *, folder: str | Path | None = None
+) -> Dataset:
+    """Loads a data set by name. Images are `(channels, height, width)`, float32 in [0, 1].
+
+    `"fashion-mnist"`, `"mnist"` and `"cifar10"` are looked for in a folder of that name under
+    `LOPT_DATA_DIR`, then under `/usr/share/datasets`, then in the cache, and are otherwise
+    downloaded and checked. The others need no files: they come with Python or scikit-learn.
+
+    ```python
+    data = lopt.datasets.load("fashion-mnist", size=8)
+    task = lopt.tasks.ImageMLP(data)
+    ```
+
+    **Arguments:**
+
+    - `name`: One of those three, or `"digits"`, `"two-moons"`, `"breast-cancer"`, `"wine"`,
+        `"diabetes"` or `"python-docs"`.
+    - `size`: Resizes images to `size` by `size`, by averaging over areas.
+    - `folder`: The one place to look for the files, instead of those above.
+
+    **Returns:**
+
+    A `Dataset`, whose splits are the same at every call.
+    """
+    check_choice("name", name, get_args(DatasetName))
+    if size is not None:
+        check_count("size", size)
+    if name in SOURCES:
+        return _load_published(name, size, None if folder is None else Path(folder).expanduser())
+    if folder is not None:
+        raise ValueError(f"{name} is not read from a folder, so `folder` cannot be given.")
+    if name == "digits":
+        return _digits(size)
+    if size is not None:
+        raise ValueError(f"`size` resizes images, and {name} has none.")
+    if name == "python-docs":
+        return _python_docs()
+    return _two_moons() if name == "two-moons" else _bundled_table(name)
+
+
+def _load_published(name: str, size: int | None, folder: Path | None) -> Dataset:
+    files = _find_files(SOURCES[name], folder)
+    prepare = functools.partial(_prepare_images, name, files, size)
+    # Larger images take up more room than their source, and are hardly faster to read back.
+    is_small = size is not None and size <= 16
+    arrays = _cached_arrays(f"{name}-{size}", files, prepare) if is_small else prepare()
+    x, y = jax.device_put((arrays["x"], arrays["y"]))
+    return Dataset(x, y, tuple(arrays["sizes"].tolist()), tuple(_CLASSES[name].split(",")))
+
+
+def _prepare_images(name: str, files: list[Path], size: int | None) -> _NamedArrays:
+    """Keeps the published test set, and holds out the last tenth of the rest for validation."""
+    parts = read_cifar(files) if name == "cifar10" else read_mnist(files)
+    images, labels = (np.concatenate(arrays) for arrays in zip(*parts, strict=True))
+    num_test = len(parts[-1][1])
+    num_train, num_valid, _ = split_sizes(len(labels) - num_test, 0.1, 0.0)
+    sizes = np.array([num_train, num_valid, num_test])
+    return {"x": to_pixels(images, 255, size), "y": labels.astype(np.int32), "sizes": sizes}
+
+
+def _cached_arrays(
+    name: str, files: Sequence[Path], prepare: Callable[[], _NamedArrays]
+) -> _NamedArrays:
     """What `prepare` makes of `files`, kept under `name` while their bytes stay the same."""
     path = cache_dir() / "prepared" / f"{name}.npz"
-    origin = [f"version {_VERSION}", *map(checksum, files)]
+    origin = [f"version {_CACHE_VERSION}", *map(file_checksum, files)]
     with contextlib.suppress(OSError, ValueError, KeyError):
         # Unzipping verifies each array's CRC.
         stored = arrays_in(path.read_bytes(), MAX_BYTES)
@@ -53,25 +196,7 @@ def _cached_arrays(name: str, files: Sequence[Path], prepare: Callable[[], Array
     return arrays
 
 
-SYSTEM_DIR = Path("/usr/share/datasets")
-
-
-class PublishedFiles(NamedTuple):
-    """Where a data set is published.
-
-    - `name`: Its name in `load`, and that of its folder.
-    - `url`: What precedes each file's name in its address.
-    - `checksums`: The SHA-256 of each file, by name.
-    - `unpacked`: The same data as it is after unpacking, which a local folder may hold instead.
-    """
-
-    name: str
-    url: str
-    checksums: Mapping[str, str]
-    unpacked: tuple[str, ...]
-
-
-def find_files(source: PublishedFiles, folder: Path | None) -> list[Path]:
+def _find_files(source: _PublishedFiles, folder: Path | None) -> list[Path]:
     """The data set's files, in the order of `source.checksums` or of `source.unpacked`."""
     if folder is not None:
         if files := _look_in(folder / source.name, source) or _look_in(folder, source):
@@ -80,14 +205,14 @@ def find_files(source: PublishedFiles, folder: Path | None) -> list[Path]:
             f"{folder} does not hold {source.name}, which needs {', '.join(source.checksums)}."
         )
     # MNIST and Fashion-MNIST have the same file names, so only a folder's name tells them apart.
-    own = os.environ.get("LOPT_DATA_DIR")
-    for root in (Path(own).expanduser(), SYSTEM_DIR) if own else (SYSTEM_DIR,):
+    user_root = os.environ.get("LOPT_DATA_DIR")
+    for root in (Path(user_root).expanduser(), SYSTEM_DIR) if user_root else (SYSTEM_DIR,):
         if files := _look_in(root / source.name, source):
             return files
     return [_fetch(source, name) for name in source.checksums]
 
 
-def _look_in(folder: Path, source: PublishedFiles) -> list[Path]:
+def _look_in(folder: Path, source: _PublishedFiles) -> list[Path]:
     """The files in `folder`, or none. A part of the set is an error, not a reason to move on."""
     unpacked = [folder / name for name in source.unpacked]
     layouts = [
@@ -107,10 +232,10 @@ def _look_in(folder: Path, source: PublishedFiles) -> list[Path]:
     return []
 
 
-def _fetch(source: PublishedFiles, name: str) -> Path:
+def _fetch(source: _PublishedFiles, name: str) -> Path:
     """A file in the cache, downloaded first if it is absent or does not match its checksum."""
     folder, expected = cache_dir() / "datasets" / source.name, source.checksums[name]
-    if (folder / name).is_file() and checksum(folder / name) == expected:
+    if (folder / name).is_file() and file_checksum(folder / name) == expected:
         return folder / name
     import pooch
 
@@ -126,16 +251,8 @@ def _fetch(source: PublishedFiles, name: str) -> Path:
         ) from None
 
 
-# Each table's files in scikit-learn, their delimiter, and the lines above their rows.
-_TABLES = {
-    "digits": (["digits.csv.gz"], ",", 0),
-    "breast-cancer": (["breast_cancer.csv"], ",", 1),
-    "wine": (["wine_data.csv"], ",", 1),
-    "diabetes": (["diabetes_data_raw.csv.gz", "diabetes_target.csv.gz"], None, 0),
-}
-
-
-def digits(size: int | None) -> Dataset:
+def _digits(size: int | None) -> Dataset:
+    """Scikit-learn's handwritten digits, of 8 by 8 pixels from 0 to 16."""
     x, y = _read_table("digits")
     images = x.astype(np.uint8).reshape(-1, 1, 8, 8)
     return from_arrays(to_pixels(images, 16, size), y, kind="classes")
@@ -146,7 +263,7 @@ def _bundled_table(name: str) -> Dataset:
     return from_arrays(*_read_table(name), kind=kind, standardise=True)
 
 
-def two_moons() -> Dataset:
+def _two_moons() -> Dataset:
     """Two interlocking half circles of radius 1, blurred by normal noise of deviation 0.1."""
     angles = np.linspace(0, np.pi, 1000)
     upper = np.column_stack([np.cos(angles), np.sin(angles)])
@@ -155,7 +272,7 @@ def two_moons() -> Dataset:
     return from_arrays(points, np.repeat([0, 1], len(angles)), standardise=True)
 
 
-def python_docs() -> Dataset:
+def _python_docs() -> Dataset:
     """The part of the language reference that `help()` shows."""
     from pydoc_data.topics import topics
 
@@ -165,6 +282,7 @@ def python_docs() -> Dataset:
 
 
 def _read_table(name: str) -> tuple[np.ndarray, np.ndarray]:
+    """The inputs and the targets of one of scikit-learn's tables."""
     # Importing scikit-learn takes over a second, so its files are read directly if they are there.
     files, delimiter, skip = _TABLES[name]
     spec = importlib.util.find_spec("sklearn")
@@ -178,109 +296,3 @@ def _read_table(name: str) -> tuple[np.ndarray, np.ndarray]:
 
     options = {"scaled": False} if name == "diabetes" else {}
     return getattr(datasets, "load_" + name.replace("-", "_"))(return_X_y=True, **options)
-
-
-Name = Literal[
-    "digits",
-    "fashion-mnist",
-    "mnist",
-    "cifar10",
-    "two-moons",
-    "breast-cancer",
-    "wine",
-    "diabetes",
-    "python-docs",
-]
-
-
-def _idx_source(name: str, url: str, *checksums: str) -> PublishedFiles:
-    kinds = ("images-idx3", "labels-idx1")
-    files = tuple(f"{part}-{kind}-ubyte" for part in ("train", "t10k") for kind in kinds)
-    return PublishedFiles(
-        name, url, {f"{f}.gz": c for f, c in zip(files, checksums, strict=True)}, files
-    )
-
-
-# The addresses and checksums are those that TensorFlow Datasets records.
-SOURCES = {
-    "fashion-mnist": _idx_source(
-        "fashion-mnist",
-        "http://fashion-mnist.s3-website.eu-central-1.amazonaws.com/",
-        "3aede38d61863908ad78613f6a32ed271626dd12800ba2636569512369268a84",
-        "a04f17134ac03560a47e3764e11b92fc97de4d1bfaf8ba1a3aa29af54cc90845",
-        "346e55b948d973a97e58d2351dde16a484bd415d4595297633bb08f03db6a073",
-        "67da17c76eaffca5446c3361aaab5c3cd6d1c2608764d35dfb1850b086bf8dd5",
-    ),
-    "mnist": _idx_source(
-        "mnist",
-        "https://storage.googleapis.com/cvdf-datasets/mnist/",
-        "440fcabf73cc546fa21475e81ea370265605f56be210a4024d2ca8f203523609",
-        "3552534a0a558bbed6aed32b30c495cca23d567ec52cac8be1a0730e8010255c",
-        "8d422c7b0a1c1c79245a5bcf07fe86e33eeafee792b84584aec276f5a2dbc4e6",
-        "f7ae60f92e00ec6debd23a6088c31dbd2371eca3ffa0defaefb259924204aec6",
-    ),
-    "cifar10": PublishedFiles(
-        "cifar10",
-        "https://www.cs.toronto.edu/~kriz/",
-        {
-            "cifar-10-binary.tar.gz": (
-                "c4a38c50a1bc5f3a1c5537f2155ab9d68f9f25eb1ed8d9ddda3db29a59bca1dd"
-            )
-        },
-        CIFAR_BATCHES,
-    ),
-}
-_CLASSES = {
-    "fashion-mnist": "T-shirt/top,Trouser,Pullover,Dress,Coat,Sandal,Shirt,Sneaker,Bag,Ankle boot",
-    "mnist": "0,1,2,3,4,5,6,7,8,9",
-    "cifar10": "airplane,automobile,bird,cat,deer,dog,frog,horse,ship,truck",
-}
-
-
-def load(name: Name, size: int | None = None, *, folder: str | Path | None = None) -> Dataset:
-    """Loads a data set by name. Images are `(channels, height, width)`, float32 in [0, 1].
-
-    `"fashion-mnist"`, `"mnist"` and `"cifar10"` are looked for in a folder of that name under
-    `LOPT_DATA_DIR`, then under `/usr/share/datasets`, then in the cache, and are otherwise
-    downloaded and checked. The others need no files: they come with Python or scikit-learn.
-
-    **Arguments:**
-
-    - `name`: Which data set.
-    - `size`: Resizes images to `size` by `size`, by averaging over areas.
-    - `folder`: The one place to look for the files, instead of those above.
-    """
-    check_choice("name", name, get_args(Name))
-    if size is not None:
-        check_count("size", size)
-    if name in SOURCES:
-        return _published(name, size, None if folder is None else Path(folder).expanduser())
-    if folder is not None:
-        raise ValueError(f"{name} is not read from a folder, so `folder` cannot be given.")
-    if name == "digits":
-        return digits(size)
-    if size is not None:
-        raise ValueError(f"`size` resizes images, and {name} has none.")
-    if name == "python-docs":
-        return python_docs()
-    return two_moons() if name == "two-moons" else _bundled_table(name)
-
-
-def _published(name: str, size: int | None, folder: Path | None) -> Dataset:
-    files = find_files(SOURCES[name], folder)
-    prepare = functools.partial(_prepare, name, files, size)
-    # Larger images take up more room than their source, and are hardly faster to read back.
-    is_small = size is not None and size <= 16
-    arrays = _cached_arrays(f"{name}-{size}", files, prepare) if is_small else prepare()
-    x, y = jax.device_put((arrays["x"], arrays["y"]))
-    return Dataset(x, y, tuple(arrays["sizes"].tolist()), tuple(_CLASSES[name].split(",")))
-
-
-def _prepare(name: str, files: list[Path], size: int | None) -> Arrays:
-    """Keeps the published test set, and holds out the last tenth of the rest for validation."""
-    parts = read_cifar(files) if name == "cifar10" else read_mnist(files)
-    images, labels = (np.concatenate(arrays) for arrays in zip(*parts, strict=True))
-    num_test = len(parts[-1][1])
-    num_train, num_valid, _ = split_sizes(len(labels) - num_test, 0.1, 0.0)
-    sizes = np.array([num_train, num_valid, num_test])
-    return {"x": to_pixels(images, 255, size), "y": labels.astype(np.int32), "sizes": sizes}

@@ -90,7 +90,9 @@ class BoundUnroll:
     A *particle* is one set of weights, with the state that the unroll has under them. An ES
     estimator gives each problem two, an antithetic pair, and backpropagation gives it one. A
     problem's particles get the same task and the same keys, so whatever depends on those alone,
-    such as a batch, is computed once. It is valid only during the call that it is passed to.
+    such as a batch, is computed once.
+
+    A `BoundUnroll` holds tracers, so it is valid only during the call that it is passed to.
 
     **Attributes:**
 
@@ -114,23 +116,52 @@ class BoundUnroll:
         # With `check`, an impure unroll is refused, at the cost of tracing it once more.
         name = f"{type(unroll).__name__}, or a task or an optimizer that it runs,"
         trace = partial(check_pure, name) if check else eqx.filter_eval_shape
-        self._problem, self._state, self.scalar_names = self._probe(weights, trace)
+        self._problem_layout, self._state_layout, self.scalar_names = self._probe(weights, trace)
 
     def noise(self, sigma: float, key: PRNGKeyArray) -> Float[Array, " size"]:
-        """A draw from N(0, sigma² I), shaped like `weights`."""
+        """Draws a perturbation of the weights.
+
+        **Arguments:**
+
+        - `sigma`: σ, the standard deviation.
+        - `key`: The randomness of the draw.
+
+        **Returns:**
+
+        A draw from N(0, σ² I), shaped like `weights`.
+        """
         return sigma * jr.normal(key, self.weights.shape, self.weights.dtype)
 
     def pair(self, noise: Float[Array, " size"]) -> PyTree:
-        """The weights of an antithetic pair of particles: `weights + noise`, `weights - noise`."""
+        """Makes the weights of an antithetic pair of particles.
+
+        **Arguments:**
+
+        - `noise`: The perturbation, shaped like `weights`.
+
+        **Returns:**
+
+        The trained part of `meta` at `weights + noise` and at `weights - noise`, stacked on a
+        leading axis, as `advance` and `run_episode` take it.
+        """
         return jax.vmap(self._unravel)(jnp.stack([self.weights + noise, self.weights - noise]))
 
     def single(self, weights: Float[Array, " size"]) -> PyTree:
-        """The weights of a lone particle, from a vector that may be differentiated in."""
+        """Makes the weights of a lone particle.
+
+        **Arguments:**
+
+        - `weights`: A vector like `self.weights`, in which the result may be differentiated.
+
+        **Returns:**
+
+        The trained part of `meta` with a leading axis of 1, as `advance` and `run_episode` take it.
+        """
         return jax.vmap(self._unravel)(weights[None])
 
     def blank(self, num_particles: int) -> Particles:
         """Zeros in the shape of what `start` returns."""
-        return Particles(self._problem.zeros(), self._state.zeros(num_particles))
+        return Particles(self._problem_layout.zeros(), self._state_layout.zeros(num_particles))
 
     def draw_length(self, key: PRNGKeyArray) -> Int[Array, ""]:
         """The length of an episode; if it is endless, one that is never reached."""
@@ -145,19 +176,22 @@ class BoundUnroll:
         problem = self.unroll.sample(problem_key)
 
         def start_particle(weights: PyTree) -> list[Array]:
-            return self._state.pack(self._init(weights, problem, length, state_key))
+            return self._state_layout.pack(self._init(weights, problem, length, state_key))
 
-        return Particles(self._problem.pack(problem), jax.vmap(start_particle)(particle_weights))
+        packed_problem = self._problem_layout.pack(problem)
+        return Particles(packed_problem, jax.vmap(start_particle)(particle_weights))
 
     def step(
         self, particle_weights: PyTree, particles: Particles, key: PRNGKeyArray
     ) -> tuple[Particles, Float[Array, " particles"], dict[str, Float[Array, " particles"]]]:
         """Steps each particle, giving its loss and the scalars that it reports."""
-        problem = self._problem.unpack(particles.problem)
+        problem = self._problem_layout.unpack(particles.problem)
 
         def step_particle(weights: PyTree, arrays: list[Array]) -> PyTree:
-            state, loss, scalars = self._step(weights, problem, self._state.unpack(arrays), key)
-            return self._state.pack(state), loss, scalars
+            state, loss, scalars = self._step(
+                weights, problem, self._state_layout.unpack(arrays), key
+            )
+            return self._state_layout.pack(state), loss, scalars
 
         states, losses, scalars = jax.vmap(step_particle)(particle_weights, particles.states)
         return Particles(particles.problem, states), losses, scalars
@@ -170,6 +204,9 @@ class BoundUnroll:
     def _step(
         self, weights: PyTree, problem: PyTree, state: PyTree, key: PRNGKeyArray
     ) -> tuple[PyTree, Array, Scalars]:
+        """One step of one particle, with its loss and scalars checked and in the dtype of
+        `weights`.
+        """
         result = self.unroll.step(eqx.combine(weights, self._frozen), problem, state, key)
         name = f"{type(self.unroll).__name__}.step"
         if not isinstance(result, tuple) or len(result) not in (2, 3):
@@ -188,7 +225,7 @@ class BoundUnroll:
         self, weights: PyTree, trace: Callable[[Callable[[], PyTree]], object]
     ) -> tuple[CarryLayout, CarryLayout, list[str]]:
         """Traces the unroll, for the layouts of problem and state and the names it reports."""
-        found, names, shared = [], [], array_ids((self.unroll, self._frozen))
+        layouts, names, shared = [], [], array_ids((self.unroll, self._frozen))
 
         def probe() -> PyTree:
             key = jr.key(0)
@@ -204,8 +241,8 @@ class BoundUnroll:
                 results.append((state, loss, scalars))
                 return state
 
-            found.append((CarryLayout.of(problem, shared), CarryLayout.of(first, shared, step)))
+            layouts.append((CarryLayout.of(problem, shared), CarryLayout.of(first, shared, step)))
             return problem, first, results
 
         trace(probe)
-        return *found[0], names
+        return *layouts[0], names

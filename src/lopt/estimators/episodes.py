@@ -1,4 +1,9 @@
-"""Estimators that run a whole episode at every call, and reduce its curve to a meta-loss."""
+"""Estimators that run a whole episode at every call, and reduce its curve to a meta-loss.
+
+Nothing is truncated, so they have no bias towards short horizons and keep no state, but each
+estimate costs an episode. The loop always has the schedule's `max_length` steps, since its length
+must be static, and it skips those past the end of a shorter episode.
+"""
 
 import inspect
 from collections.abc import Callable
@@ -41,10 +46,10 @@ class _CurveSummary(NamedTuple):
     steps_before_divergence: Int[Array, ""]
 
     def add(self, step: Array, losses: Array, divergence_loss: float | None) -> "_CurveSummary":
+        """Takes in one step. A particle that has diverged scores `divergence_loss`, or NaN."""
         has_diverged = self.has_diverged | ~jnp.isfinite(losses)
-        losses = jnp.where(
-            has_diverged, jnp.nan if divergence_loss is None else divergence_loss, losses
-        )
+        penalty = jnp.nan if divergence_loss is None else divergence_loss
+        losses = jnp.where(has_diverged, penalty, losses)
         return _CurveSummary(
             total=self.total + losses,
             first=jnp.where(step == 0, losses, self.first),
@@ -108,23 +113,20 @@ class AbstractEpisodeEstimator(AbstractProblemEstimator):
         particles = bound.start(particle_weights, length, start_key)
         end = length if stop_at is None else stop_at
 
-        def take(step: Array, carry: PyTree) -> PyTree:
+        def take_step(step: Array, carry: PyTree) -> PyTree:
             particles, summary, totals = carry
             # Vectorised with a longer episode, a finished one steps on. Whatever comes of that,
             # NaN included, must reach neither its result nor its gradient.
-            current, particles = select(
-                step < end,
-                (particle_weights, particles),
-                lax.stop_gradient((particle_weights, particles)),
-            )
-            particles, losses, scalars = bound.step(current, particles, jr.fold_in(key, step))
+            inputs = particle_weights, particles
+            weights, particles = select(step < end, inputs, lax.stop_gradient(inputs))
+            particles, losses, scalars = bound.step(weights, particles, jr.fold_in(key, step))
             totals = jax.tree.map(jnp.add, totals, scalars)
-            taken = particles, summary.add(step, losses, divergence_loss), totals
-            return select(step < end, taken, carry)
+            stepped = particles, summary.add(step, losses, divergence_loss), totals
+            return select(step < end, stepped, carry)
 
-        def body(counted: PyTree, _: None) -> PyTree:
-            step, carry = counted
-            carry = lax.cond(any_in_block(step < end), take, lambda _, carry: carry, step, carry)
+        def body(step_and_carry: PyTree, _: None) -> PyTree:
+            step, carry = step_and_carry
+            carry = lax.cond(any_in_block(step < end), take_step, lambda _, old: old, step, carry)
             return (step + 1, carry), carry[1].final
 
         zero = jnp.zeros((), jnp.int32)
@@ -152,15 +154,12 @@ class AbstractEpisodeEstimator(AbstractProblemEstimator):
         )
 
     def _meta_loss(
-        self,
-        summary: _CurveSummary,
-        curves: Float[Array, "steps particles"],
-        length: Int[Array, ""],
+        self, summary: _CurveSummary, curves: Float[Array, "steps particles"], length: Array
     ) -> Float[Array, " particles"]:
+        """Each particle's meta-loss: a named one from `summary`, or the user's from `curves`."""
         if callable(meta_loss := getattr(self, "meta_loss", "mean")):
-            extra = (
-                {"length": length} if "length" in inspect.signature(meta_loss).parameters else {}
-            )
+            takes_length = "length" in inspect.signature(meta_loss).parameters
+            extra = {"length": length} if takes_length else {}
             losses: Any = jax.vmap(lambda curve: meta_loss(curve, **extra), in_axes=1)(curves)
             losses = as_real("What `meta_loss` gave", losses)
             if losses.ndim != 1:
@@ -178,6 +177,11 @@ class FullES(AbstractEpisodeEstimator):
 
     With ε ~ N(0, σ² I), and D the meta-loss under θ + ε less that under θ - ε, the estimate is
     ε D / (2σ²).
+
+    ```python
+    unroll = lopt.InnerTraining(task, lopt.ConstantSchedule(100))
+    estimator = lopt.FullES(unroll, num_tasks=16, meta_loss="final")
+    ```
 
     **Arguments:**
 
@@ -218,6 +222,11 @@ class FullBackprop(AbstractEpisodeEstimator):
     Through a long or chaotic episode that gradient can be too noisy to use, where the ES family's
     smoothed one is not. A problem whose meta-loss or gradient is not finite is left out.
 
+    ```python
+    unroll = lopt.InnerTraining(task, lopt.ConstantSchedule(20))
+    estimator = lopt.FullBackprop(unroll, num_tasks=4)
+    ```
+
     **Arguments:**
 
     - `unroll`, `num_tasks`, `meta_loss`, `relative`, `trace`: As for `FullES`, but without pairs.
@@ -240,10 +249,10 @@ class FullBackprop(AbstractEpisodeEstimator):
     ) -> tuple[Float[Array, " size"], ProblemOutcome, None]:
         # The minimum outlives a divergence, but its gradient would be zero times infinity there.
         # So a first pass finds the step to stop before.
-        whole, stop_at = None, None
+        first_pass, stop_at = None, None
         if self.meta_loss == "min":
-            whole = self.run_episode(bound, bound.single(bound.weights), key)
-            stop_at = whole.steps_before_divergence
+            first_pass = self.run_episode(bound, bound.single(bound.weights), key)
+            stop_at = first_pass.steps_before_divergence
 
         def meta_loss(weights: Array) -> tuple[Array, ProblemOutcome]:
             particle_weights = bound.single(weights)
@@ -253,4 +262,4 @@ class FullBackprop(AbstractEpisodeEstimator):
             return outcome.loss[0], outcome
 
         grad, outcome = jax.grad(meta_loss, has_aux=True)(bound.weights)
-        return grad, outcome if whole is None else whole, None
+        return grad, outcome if first_pass is None else first_pass, None

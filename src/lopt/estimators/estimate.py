@@ -1,4 +1,4 @@
-"""What an estimator produces."""
+"""What an estimator produces: a meta-gradient, with the weight by which to average it."""
 
 from collections.abc import Sequence
 from typing import final
@@ -17,7 +17,7 @@ class Trace(eqx.Module):
 
     **Attributes:**
 
-    - `losses`: The plus and the minus particle's for the ES family; backprop has one particle.
+    - `losses`: Each particle's loss. The ES family has two, plus then minus, and backprop has one.
     - `steps`: Each step's number within its episode, from 0. Past the end of a full episode it is
         -1, and the loss is NaN.
     - `ends`: Whether the step was its episode's last.
@@ -31,6 +31,8 @@ class Trace(eqx.Module):
 @final
 class Estimate(eqx.Module):
     """An estimate of the meta-gradient. It holds no inner state, so it is cheap to send.
+
+    The attributes are also the constructor's arguments, for an estimator that is written by hand.
 
     **Attributes:**
 
@@ -53,6 +55,15 @@ class Estimate(eqx.Module):
         """Averages estimates by weight, and adds up their counts. Traces are dropped.
 
         An estimate that is not finite is left out.
+
+        **Arguments:**
+
+        - `estimates`: One or more estimates for the same `meta` and the same `trainable`.
+
+        **Returns:**
+
+        One `Estimate`, whose weight is the sum of those that counted. If none did, its gradient is
+        zero and its loss is NaN.
         """
         if not estimates:
             raise ValueError("`estimates` is empty: there is nothing to combine.")
@@ -61,25 +72,26 @@ class Estimate(eqx.Module):
         weights = [jnp.where(all_finite((e.grad, e.loss)), e.weight, 0) for e in estimates]
 
         def mean_grad(*grads: Array) -> Array:
-            return _mean(grads, weights, empty=0.0)
+            return _weighted_mean(grads, weights, empty=0.0)
 
         def merge(name: str) -> Array:
-            having = [i for i, estimate in enumerate(estimates) if name in estimate.metrics]
-            values = [jnp.asarray(estimates[i].metrics[name]) for i in having]
+            reporting = [i for i, estimate in enumerate(estimates) if name in estimate.metrics]
+            values = [jnp.asarray(estimates[i].metrics[name]) for i in reporting]
             if jnp.issubdtype(values[0].dtype, jnp.inexact):
-                return _mean(values, [weights[i] for i in having], empty=jnp.nan)
+                return _weighted_mean(values, [weights[i] for i in reporting], empty=jnp.nan)
             return jnp.sum(jnp.stack(values), axis=0)
 
         names = sorted({name for estimate in estimates for name in estimate.metrics})
         return Estimate(
             grad=jax.tree.map(mean_grad, *[estimate.grad for estimate in estimates]),
-            loss=_mean([estimate.loss for estimate in estimates], weights, empty=jnp.nan),
+            loss=_weighted_mean([e.loss for e in estimates], weights, empty=jnp.nan),
             weight=sum(weights),
             metrics={name: merge(name) for name in names},
         )
 
 
-def _mean(values: Sequence[Array], weights: Sequence[Array], empty: float) -> Array:
+def _weighted_mean(values: Sequence[Array], weights: Sequence[Array], empty: float) -> Array:
+    """A value of weight 0 is ignored even if it is NaN. With no weight at all, gives `empty`."""
     total, dtype = sum(weights), values[0].dtype
     terms = [
         jnp.where(weight > 0, (weight / total).astype(dtype) * value.astype(dtype), 0)

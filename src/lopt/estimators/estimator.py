@@ -33,22 +33,20 @@ Remat = bool | Callable[[Callable[..., Any]], Callable[..., Any]]
 
 
 def rematerialise(step: Callable[..., Any], remat: Remat) -> Callable[..., Any]:
-    """Wraps the body of a scan as `remat` says."""
+    """Wraps the body of a scan in `jax.checkpoint` if `remat` is true, or in `remat` itself."""
     if callable(remat):
         return remat(step)
     return jax.checkpoint(step, prevent_cse=False) if remat else step  # pyright: ignore[reportPrivateImportUsage]
 
 
 def check_remat(remat: object) -> None:
-    """Refuses a senseless `remat`."""
+    """Refuses a `remat` that is neither a flag nor a function."""
     if not (isinstance(remat, bool) or callable(remat)):
-        raise ValueError(
-            f"`remat` must be a flag, or a wrapper like jax.checkpoint, got {remat!r}."
-        )
+        raise ValueError(f"`remat` must be a flag or a wrapper like jax.checkpoint, got {remat!r}.")
 
 
 def check_noise(sigma: float, divergence_loss: float | None) -> None:
-    """Refuses senseless settings of the ES family."""
+    """Refuses a `sigma` that is not positive, and a `divergence_loss` that is not finite."""
     check_positive("sigma", sigma)
     if divergence_loss is not None and not math.isfinite(divergence_loss):
         raise ValueError(f"`divergence_loss` must be finite or None, got {divergence_loss!r}.")
@@ -103,8 +101,8 @@ class ProblemOutcome(NamedTuple):
     **Attributes:**
 
     - `loss`: Each particle's mean loss per step, or its meta-loss.
-    - `usable`: Whether the problem counts in the estimate. It also does not if its gradient or its
-        loss is not finite.
+    - `usable`: Whether the problem counts in the estimate. Whatever this says, a problem whose
+        gradient or loss is not finite is left out.
     - `diverged`: Whether any loss was not finite. With a `divergence_loss` it is still usable.
     - `episodes_ended`: How many episodes reached their last step.
     - `scalars`: The means of what the unroll reported.
@@ -122,7 +120,15 @@ class ProblemOutcome(NamedTuple):
 
 
 class ProblemsState(eqx.Module):
-    """The state of an `AbstractProblemEstimator`. The arrays of `problems` have a row for each."""
+    """The state of an `AbstractProblemEstimator`.
+
+    **Attributes:**
+
+    - `problems`: What each problem keeps between calls, with the problems on the leading axis.
+    - `seed`: Drawn by `init` and folded into every call's key, so that two states that are stepped
+        with the same keys still draw different problems.
+    - `mask`: Which leaves of `meta` are trained.
+    """
 
     problems: PyTree
     seed: UInt32[Array, ""]
@@ -201,9 +207,10 @@ class AbstractProblemEstimator(AbstractEstimator):
 def _init(
     estimator: AbstractProblemEstimator, meta: PyTree, key: PRNGKeyArray, mask: TrainableMask
 ) -> ProblemsState:
+    """Gives every problem the same blank state. Episodes start in the first estimate."""
     bound = BoundUnroll(estimator.unroll, meta, mask, jnp.zeros((), jnp.int32), check=True)
-    one = estimator.init_problem(bound)
-    problems = jax.tree.map(lambda x: jnp.broadcast_to(x, (estimator.num_tasks, *x.shape)), one)
+    blank = estimator.init_problem(bound)
+    problems = jax.tree.map(lambda x: jnp.broadcast_to(x, (estimator.num_tasks, *x.shape)), blank)
     return ProblemsState(problems, jr.bits(key, (), jnp.uint32), mask)
 
 
@@ -215,6 +222,8 @@ def _estimate(
     outer_step: Int[Array, ""],
     key: PRNGKeyArray,
 ) -> tuple[Estimate, ProblemsState]:
+    """Runs `estimate_problem` on every problem, and averages over those that are usable."""
+
     def prepare(shared: PyTree) -> PyTree:
         estimator, meta, outer_step = shared
         bound = BoundUnroll(estimator.unroll, meta, state.mask, outer_step)
@@ -245,13 +254,18 @@ def _estimate(
 
 
 def _summands(grad: Array, outcome: ProblemOutcome) -> tuple[dict[str, PyTree], dict[str, Array]]:
-    """One problem's terms of the means, each with its weight, and of the counts."""
+    """One problem's terms of the sums over all problems: those of means, and those of counts.
+
+    A mean's term is a pair of a value and a weight of 1 or 0, so that a problem that is left out
+    adds nothing to either. Counts are floats here, so that all the sums fit in one exchange between
+    the devices.
+    """
     counts = {"diverged": outcome.diverged, "episodes_ended": outcome.episodes_ended}
     means = {"grad": grad, "loss": jnp.mean(outcome.loss)}
     if len(outcome.loss) == 2:
         means["loss_difference"] = jnp.abs(outcome.loss[0] - outcome.loss[1])
-    if taken := set(outcome.scalars) & {*counts, *means, "weight", "grad_norm", "best_loss"}:
-        raise ValueError(f"An unroll cannot report {min(taken)!r}: lopt reports that itself.")
+    if reserved := set(outcome.scalars) & {*counts, *means, "weight", "grad_norm", "best_loss"}:
+        raise ValueError(f"An unroll cannot report {min(reserved)!r}: lopt reports that itself.")
     usable = outcome.usable & all_finite((grad, outcome.loss))
     counts["diverged"] |= ~usable
 

@@ -23,6 +23,7 @@ from lopt.estimators.estimator import ProblemOutcome, check_noise
 from lopt.estimators.windows import AbstractWindowEstimator, Episode
 from lopt.unrolls.unroll import AbstractUnroll
 
+# The episode under way, and the sum of the noise that it has seen in earlier windows.
 _PESState = tuple[Episode, Float[Array, " size"]]
 
 
@@ -101,6 +102,11 @@ class NRES(AbstractWindowEstimator):
     Long episodes need more problems or a lower outer rate, since their noise is renewed seldom. See
     Li et al. 2023, "Variance-reduced gradient estimation via noise-reuse in online evolution
     strategies".
+
+    ```python
+    unroll = lopt.InnerTraining(task, lopt.ConstantSchedule(100))
+    trainer = lopt.Trainer(lopt.NRES(unroll, num_tasks=16, window=10), optax.adam(3e-3))
+    ```
 
     **Arguments:**
 

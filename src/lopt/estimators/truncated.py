@@ -22,6 +22,11 @@ class TruncatedES(AbstractWindowEstimator):
     Both particles start each window from the plus particle's last state, under a new ε. With Dₜ
     the loss under θ + ε less the loss under θ - ε, the estimate is 1/W · Σₜ ε Dₜ / (2σ²).
 
+    ```python
+    unroll = lopt.InnerTraining(task, lopt.ConstantSchedule(100))
+    estimator = lopt.TruncatedES(unroll, num_tasks=16, window=20)
+    ```
+
     **Arguments:**
 
     - `unroll`, `num_tasks`, `window`, `sigma`, `stagger`, `divergence_loss`, `trace`: As for `PES`.
@@ -53,6 +58,7 @@ class TruncatedES(AbstractWindowEstimator):
 
 
 def _with_particles(episode: Episode, indices: list[int]) -> Episode:
+    """The episode with the particles at `indices`: `[0, 0]` makes a pair of the first."""
     states = [jnp.stack([array[i] for i in indices]) for array in episode.particles.states]
     return episode._replace(particles=episode.particles._replace(states=states))
 
@@ -62,6 +68,11 @@ class TruncatedBackprop(AbstractWindowEstimator):
     """Reverse mode through one window: free of noise, but blind to any later effect.
 
     A problem whose loss or gradient is not finite is left out.
+
+    ```python
+    unroll = lopt.InnerTraining(task, lopt.ConstantSchedule(100))
+    estimator = lopt.TruncatedBackprop(unroll, num_tasks=4, window=10)
+    ```
 
     **Arguments:**
 

@@ -23,9 +23,14 @@ from lopt.parallel.problems import any_in_block
 
 
 class Episode(NamedTuple):
-    """An episode under way. It is over when `step` reaches `end`; both are 0 before the first.
+    """One problem's episode under way.
 
-    `seed` is drawn afresh for each episode, for an estimator whose noise lasts as long as one.
+    **Attributes:**
+
+    - `particles`: The problem, and the state of each of its particles.
+    - `step`, `end`: The steps taken, and the number at which the episode is over. Both are 0 before
+        the first episode, which is how `stagger` knows it.
+    - `seed`: Drawn afresh for each episode, for an estimator whose noise lasts as long as one.
     """
 
     particles: Particles
@@ -35,7 +40,7 @@ class Episode(NamedTuple):
 
 
 class WindowSteps(NamedTuple):
-    """What `advance` saw at each step of one window.
+    """One problem's losses and restarts at each step of a window, as `advance` returns them.
 
     **Attributes:**
 
@@ -76,6 +81,10 @@ class AbstractWindowEstimator(AbstractProblemEstimator):
 
         - `bound`: As `init_problem` was given it.
         - `num_particles`: 2 for an antithetic pair, and otherwise 1.
+
+        **Returns:**
+
+        The episode to keep in the problem's state, and to pass to the first `advance`.
         """
         zero = jnp.zeros((), jnp.int32)
         return Episode(bound.blank(num_particles), zero, zero, jnp.zeros(2, jnp.uint32))
@@ -90,7 +99,9 @@ class AbstractWindowEstimator(AbstractProblemEstimator):
         per_episode: bool = False,
         remat: Remat = False,
     ) -> tuple[WindowSteps, Episode]:
-        """Runs one window, restarting episodes as they end. After a divergence, the next one does.
+        """Runs one window, restarting episodes as they end.
+
+        An episode that diverges is ended with the window, so that the next window starts another.
 
         **Arguments:**
 
@@ -118,22 +129,21 @@ class AbstractWindowEstimator(AbstractProblemEstimator):
                 end = jnp.where(episode.end == 0, cut.astype(jnp.int32), length)
             seed = jr.bits(seed_key, (2,), jnp.uint32)
             episode_weights = particle_weights(seed) if per_episode else None
-            particles = bound.start(
-                episode_weights if per_episode else particle_weights, length, start_key
-            )
+            weights = episode_weights if per_episode else particle_weights
+            particles = bound.start(weights, length, start_key)
             fresh = Episode(particles, jnp.zeros_like(end), end, seed), episode_weights
             return select(episode.step == episode.end, fresh, carry)
 
         def step(carry: PyTree, key: PRNGKeyArray) -> PyTree:
-            over = carry[0].step == carry[0].end
+            is_over = carry[0].step == carry[0].end
             episode, episode_weights = lax.cond(
-                any_in_block(over), restart, lambda c, _: c, carry, key
+                any_in_block(is_over), restart, lambda carry, _: carry, carry, key
             )
-            current = episode_weights if per_episode else particle_weights
-            particles, losses, scalars = bound.step(current, episode.particles, key)
+            weights = episode_weights if per_episode else particle_weights
+            particles, losses, scalars = bound.step(weights, episode.particles, key)
             stepped = episode._replace(particles=particles, step=episode.step + 1)
             trace = losses, episode.step, stepped.step == episode.end
-            return (stepped, episode_weights), (trace, over, episode.seed, scalars)
+            return (stepped, episode_weights), (trace, is_over, episode.seed, scalars)
 
         carry = episode, particle_weights(episode.seed) if per_episode else None
         (episode, _), (trace, began, seeds, scalars) = lax.scan(
@@ -151,11 +161,15 @@ def _score_window(
     scalars: dict[str, Float[Array, "steps particles"]],
     divergence_loss: float | None,
 ) -> WindowSteps:
+    """Sums up a window, and replaces each particle's losses from its first non-finite one on.
+
+    They become `divergence_loss`. Without one they become 0, and the problem is marked unusable.
+    `began` says at which steps an episode started.
+    """
     has_diverged = jnp.cumsum((~jnp.isfinite(trace.losses)).astype(jnp.int32), axis=0) > 0
     diverged = jnp.any(has_diverged)
-    losses = jnp.where(
-        has_diverged, 0.0 if divergence_loss is None else divergence_loss, trace.losses
-    )
+    penalty = 0.0 if divergence_loss is None else divergence_loss
+    losses = jnp.where(has_diverged, penalty, trace.losses)
     # The rest of the window is charged to the episode that diverged, whose noise is to blame.
     began &= ~jnp.pad(jnp.any(has_diverged, axis=1), (1, 0))[:-1]
     outcome = ProblemOutcome(

@@ -1,4 +1,8 @@
-"""The hand-designed optimizers that a comparison tunes."""
+"""The hand-designed optimizers that a comparison tunes.
+
+Each has a single rate to tune, and its other settings fixed, so that one sweep serves them all.
+`BASELINES`, at the end, lists them.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -25,6 +29,7 @@ class Baseline:
     - `label`, `description`: Its name in a table, and what a note says of it.
     - `make`: Takes the length of the run and the rate, which may be traced.
     - `rates`: The grid that the search starts from.
+    - `needs_predict`: Whether it can only train tasks that define `predict`.
     """
 
     label: str
@@ -35,11 +40,15 @@ class Baseline:
 
 
 def _half_decades(lowest: int, highest: int) -> tuple[float, ...]:
+    """The rates from 10^`lowest` to 10^`highest`, two to each factor of ten."""
     return tuple(10 ** (power / 2) for power in range(2 * lowest, 2 * highest + 1))
 
 
 def warm_cosine(num_steps: int, rate: Any) -> Callable[[Any], Array]:
-    """Rises over the first twentieth, then falls. Neither end wastes a step on a rate of 0."""
+    """A rate that rises linearly over the first twentieth of a run, and then falls as a cosine.
+
+    Neither the first step nor the last is wasted on a rate of 0.
+    """
     warm_up = max(1, num_steps // 20)
 
     def schedule(count: Any) -> Array:
@@ -63,6 +72,7 @@ def _adamw(num_steps: int, rate: Any) -> AnyOptimizer:
 
 
 def _muon(num_steps: int, rate: Any) -> AnyOptimizer:
+    """Optax's Muon, given each parameter as the matrices that `read_matrices` finds in it."""
     # Matching Adam's size of update lets one rate serve the matrices and the other parameters.
     muon = optax.contrib.muon(
         warm_cosine(num_steps, rate),
@@ -91,11 +101,11 @@ def _as_matrices(tree: PyTree) -> list[Array]:
 
 
 def _last_two_axes(leaves: PyTree) -> PyTree:
+    """Tells Muon to orthogonalise over the last two axes, and to leave flat leaves to Adam."""
+
     def axes(leaf: Array) -> optax.contrib.MuonDimensionNumbers | None:
-        is_matrix = leaf.ndim > 1
-        return (
-            optax.contrib.MuonDimensionNumbers(leaf.ndim - 2, leaf.ndim - 1) if is_matrix else None
-        )
+        rank = leaf.ndim
+        return optax.contrib.MuonDimensionNumbers(rank - 2, rank - 1) if rank > 1 else None
 
     return jax.tree.map(axes, leaves)
 

@@ -1,4 +1,9 @@
-"""Compares optimizers with baselines that were tuned on other seeds."""
+"""Compares optimizers with baselines that were tuned on other seeds.
+
+For each task, every baseline's rate is tuned on one set of seeds. All the optimizers then run on a
+second set, since the seeds that a rate was chosen on would flatter it. `Evaluation` checks the
+settings before any work is done, so that a recipe can refuse them before it meta-trains.
+"""
 
 import itertools
 import math
@@ -28,47 +33,17 @@ from lopt.reports.table import printable
 from lopt.tasks.task import AbstractTaskFamily
 from lopt.unrolls import descent
 
-Tasks = AbstractTaskFamily | Sequence[AbstractTaskFamily] | Mapping[str, AbstractTaskFamily]
+_Tasks = AbstractTaskFamily | Sequence[AbstractTaskFamily] | Mapping[str, AbstractTaskFamily]
+_ShowStage = Callable[[str], object]
+_RunFunction = Callable[..., Curves]
 
-
-def name_tasks(tasks: Tasks) -> dict[str, AbstractTaskFamily]:
-    """Keeps the names of a mapping. Other tasks are named by class, and numbered if they clash."""
-    if not isinstance(tasks, Mapping):
-        listed = tasks if isinstance(tasks, Sequence) else [tasks]
-        kinds = [type(task).__name__ for task in listed]
-        counts, seen, tasks = Counter(kinds), Counter[str](), {}
-        for kind, task in zip(kinds, listed, strict=True):
-            seen[kind] += 1
-            tasks[kind if counts[kind] == 1 else f"{kind} {seen[kind]}"] = task
-    if not tasks or not all(isinstance(task, AbstractTaskFamily) for task in tasks.values()):
-        kinds = [type(task).__name__ for task in tasks.values()]
-        raise ValueError(f"`tasks` must be one or more tasks or task families, got {kinds}.")
-    return dict(tasks)
-
-
-def has_split(tasks: AbstractTaskFamily, split: str) -> bool:
-    """Whether a batch can be drawn from `split`, which a user's data may have left empty."""
-    try:
-        eqx.filter_eval_shape(lambda tasks: tasks.sample(jr.key(0)).batch(jr.key(0), split), tasks)
-    except (ValueError, KeyError):
-        return False
-    return True
-
-
-def has_predict(tasks: AbstractTaskFamily) -> bool:
-    """Whether the family's tasks define `predict`."""
-    return eqx.filter_eval_shape(lambda tasks: tasks.sample(jr.key(0)).has_predict(), tasks)
-
-
-ShowStage = Callable[[str], object]
-
-# Set these seeds apart from each other, and from those of meta-training and of validation.
-_TUNING, _REPORTING = 0x74756E65, 0x72657074
+# Folded into the key, so that tuning, reporting, validation and meta-training share no seeds.
+_TUNING_SALT, _REPORTING_SALT = 0x74756E65, 0x72657074
 
 
 def compare(
     optimizers: AnyOptimizer | Mapping[str, AnyOptimizer],
-    tasks: Tasks,
+    tasks: _Tasks,
     *,
     num_steps: int,
     num_seeds: int = 8,
@@ -110,8 +85,8 @@ def compare(
     A `Comparison`. Nothing is written until its `save` is called.
     """
     if not isinstance(optimizers, Mapping):
-        is_ours = not isinstance(as_optimizer(optimizers), FromOptax)
-        optimizers = {type(optimizers).__name__ if is_ours else "optax": optimizers}
+        is_native = not isinstance(as_optimizer(optimizers), FromOptax)
+        optimizers = {type(optimizers).__name__ if is_native else "optax": optimizers}
     evaluation = Evaluation(
         name_tasks(tasks),
         num_steps,
@@ -127,8 +102,37 @@ def compare(
         return evaluation.compare(optimizers, show)
 
 
+def name_tasks(tasks: _Tasks) -> dict[str, AbstractTaskFamily]:
+    """Keeps the names of a mapping. Other tasks are named by class, and numbered if they clash."""
+    if not isinstance(tasks, Mapping):
+        listed = tasks if isinstance(tasks, Sequence) else [tasks]
+        kinds = [type(task).__name__ for task in listed]
+        counts, numbers, tasks = Counter(kinds), Counter[str](), {}
+        for kind, task in zip(kinds, listed, strict=True):
+            numbers[kind] += 1
+            tasks[kind if counts[kind] == 1 else f"{kind} {numbers[kind]}"] = task
+    if not tasks or not all(isinstance(task, AbstractTaskFamily) for task in tasks.values()):
+        kinds = [type(task).__name__ for task in tasks.values()]
+        raise ValueError(f"`tasks` must be one or more tasks or task families, got {kinds}.")
+    return dict(tasks)
+
+
+def has_split(tasks: AbstractTaskFamily, split: str) -> bool:
+    """Whether a batch can be drawn from `split`, which a user's data may have left empty."""
+    try:
+        eqx.filter_eval_shape(lambda tasks: tasks.sample(jr.key(0)).batch(jr.key(0), split), tasks)
+    except (ValueError, KeyError):
+        return False
+    return True
+
+
+def _has_predict(tasks: AbstractTaskFamily) -> bool:
+    """Whether the family's tasks define `predict`."""
+    return eqx.filter_eval_shape(lambda tasks: tasks.sample(jr.key(0)).has_predict(), tasks)
+
+
 @contextmanager
-def showing_stages() -> Iterator[ShowStage]:
+def showing_stages() -> Iterator[_ShowStage]:
     """Shows what a comparison is running: on one line of a terminal, or else a line for each."""
     console = Console(stderr=True, force_jupyter=False)
     if console.is_terminal:
@@ -160,9 +164,8 @@ class Evaluation:
         check_count("refine", refine, 0)
         check_count("seed", seed, 0)
         check_choice("measure", measure, ["mean", "final"])
-        self.baselines = tuple(
-            dict.fromkeys([baselines] if isinstance(baselines, str) else baselines)
-        )
+        names = [baselines] if isinstance(baselines, str) else baselines
+        self.baselines = tuple(dict.fromkeys(names))
         for name in self.baselines:
             check_choice("baselines", name, BASELINES)
         if reference is not None:
@@ -178,72 +181,69 @@ class Evaluation:
     def compare(
         self,
         optimizers: Mapping[str, AnyOptimizer],
-        progress: ShowStage | None = None,
+        progress: _ShowStage | None = None,
         devices: Sequence[Any] | None = None,
     ) -> Comparison:
         """Runs `optimizers` as they are and the baselines tuned, telling `progress` of each."""
         if not optimizers and not self.baselines:
             raise UserError("There is nothing to compare: no optimizers and no baselines.")
-        taken = {BASELINES[name].label for name in self.baselines}
-        optimizers = {f"{n} (given)" if n in taken else n: o for n, o in optimizers.items()}
+        labels = {BASELINES[name].label for name in self.baselines}
+        optimizers = {f"{n} (given)" if n in labels else n: o for n, o in optimizers.items()}
         # A task that an optimizer cannot even start on should not wait for hours on the others.
         for (name, optimizer), task in itertools.product(optimizers.items(), self.tasks):
             with _naming_optimizer_and_task(name, task):
                 descent.check_start(as_optimizer(optimizer), self.tasks[task], self.num_steps)
         progress = progress or (lambda _: None)
-        tasks = [self._on_task(task, optimizers, progress, devices) for task in self.tasks]
+        tasks = [self._compare_on_task(task, optimizers, progress, devices) for task in self.tasks]
         steps = thin_curves(np.arange(self.num_steps, dtype=float)[None])[0]
         return Comparison(self.num_steps, self.num_seeds, self.seed, self.measure, steps, tasks)
 
-    def _on_task(
+    def _compare_on_task(
         self,
         task: str,
         optimizers: Mapping[str, AnyOptimizer],
-        progress: ShowStage,
+        progress: _ShowStage,
         devices: Sequence[Any] | None,
     ) -> TaskResults:
-        splits = ["test"] if has_split(self.tasks[task], "test") else []
-        seeds = MultiSeedRunner(
-            self.tasks[task], self.num_steps, self.num_seeds, None, splits, devices
-        )
-        trials, warnings = [], []
+        family = self.tasks[task]
+        splits = ["test"] if has_split(family, "test") else []
+        runner = MultiSeedRunner(family, self.num_steps, self.num_seeds, None, splits, devices)
+        all_runs, warnings = [], []
         for name, optimizer in optimizers.items():
             progress(f"{task}: running {name}")
             with _naming_optimizer_and_task(name, task):
-                trials.append(self._trial(name, None, partial(seeds.run, optimizer), seeds))
+                run = partial(runner.run, optimizer)
+                all_runs.append(self._run_and_time(name, None, run, runner))
         for baseline in (BASELINES[name] for name in self.baselines):
-            if baseline.needs_predict and not has_predict(seeds.tasks):
+            if baseline.needs_predict and not _has_predict(runner.tasks):
                 warnings.append(f"{baseline.label} is left out: this task has no `predict`.")
                 continue
             progress(f"{task}: tuning {baseline.label}")
-            sweep = SettingSweep(seeds, eqx.Partial(baseline.make, self.num_steps))
+            sweep = SettingSweep(runner, eqx.Partial(baseline.make, self.num_steps))
             with _naming_optimizer_and_task(baseline.label, task):
                 tuning = self._tune(baseline, sweep)
             warnings += _tuning_warnings(baseline.label, tuning)
             run = partial(sweep.run, tuning.rate)
-            trials.append(self._trial(baseline.label, tuning, run, seeds))
+            all_runs.append(self._run_and_time(baseline.label, tuning, run, runner))
         reference = None if self.reference is None else BASELINES[self.reference].label
-        return summarise_task(task, trials, warnings, reference)
+        return summarise_task(task, all_runs, warnings, reference)
 
     def _tune(self, baseline: Baseline, sweep: SettingSweep) -> TuningResult:
         grid = self.rates or baseline.rates
-        tuned = sweep.tune(grid, self._key(_TUNING), self.measure, self.refine)
+        tuned = sweep.tune(grid, self._key(_TUNING_SALT), self.measure, self.refine)
         scores = [score if math.isfinite(score) else math.nan for score in tuned.scores]
         return TuningResult(baseline.description, tuned.best, list(tuned.grid), scores)
 
-    def _trial(
-        self,
-        name: str,
-        tuning: TuningResult | None,
-        run: Callable[..., Curves],
-        seeds: MultiSeedRunner,
+    def _run_and_time(
+        self, name: str, tuning: TuningResult | None, run: _RunFunction, runner: MultiSeedRunner
     ) -> OptimizerRuns:
-        key = self._key(_REPORTING)
+        """Runs on the reporting seeds, then times more runs that need no compiling or scoring."""
+        key = self._key(_REPORTING_SALT)
         curves = run(key)
         loss = np.asarray(curves.loss, np.float64)
         test = {n: np.asarray(x, np.float64) for n, x in curves.final.get("test", {}).items()}
-        steps_per_device = math.ceil(self.num_seeds / seeds.mesh.size) * self.num_steps
-        seconds = _time(lambda: run(key, score=False)) / steps_per_device
+        steps_per_device = math.ceil(self.num_seeds / runner.mesh.size) * self.num_steps
+        seconds = _least_seconds(lambda: run(key, score=False)) / steps_per_device
         return OptimizerRuns(name, tuning, loss, test, seconds)
 
     def _key(self, purpose: int) -> PRNGKeyArray:
@@ -258,8 +258,8 @@ def _naming_optimizer_and_task(optimizer: str, task: str) -> Iterator[None]:
         raise UserError(f"{optimizer} cannot train the task {task}: {error}") from error
 
 
-def _time(run: Callable[[], Curves]) -> float:
-    """The least of up to five runs of a compiled program; of just one, if it is long."""
+def _least_seconds(run: Callable[[], Curves]) -> float:
+    """The least time that `run` takes in five calls, or in fewer once half a second has passed."""
     times: list[float] = []
     while len(times) < 5 and sum(times) < 0.5:
         start = perf_counter()
@@ -269,16 +269,14 @@ def _time(run: Callable[[], Curves]) -> float:
 
 
 def _tuning_warnings(label: str, tuning: TuningResult) -> list[str]:
+    """Says why a baseline may be weaker than it could be, if there is a reason to think so."""
     if all(math.isnan(score) for score in tuning.scores):
-        return [
-            f"{label} diverged on some seed at every rate, so it is not tuned. Try lower rates."
-        ]
+        advice = "Try lower rates."
+        return [f"{label} diverged on some seed at every rate, so it is not tuned. {advice}"]
     if len(tuning.rates) == 1:
         return [f"{label} was given a single rate, so it is not tuned."]
     if tuning.rate in (min(tuning.rates), max(tuning.rates)):
         beyond = "lower" if tuning.rate == min(tuning.rates) else "higher"
-        return [
-            f"{label}'s best rate, {tuning.rate:.3g}, is at the edge of its grid. "
-            f"A {beyond} one may do better."
-        ]
+        advice = f"A {beyond} one may do better."
+        return [f"{label}'s best rate, {tuning.rate:.3g}, is at the edge of its grid. {advice}"]
     return []

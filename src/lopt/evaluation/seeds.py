@@ -1,6 +1,8 @@
-"""Trains tasks with a finished optimizer.
+"""Trains a task from several seeds with a finished optimizer, in one compiled function.
 
-Trains one task from several seeds, as one compiled program.
+The seeds are spread over the devices as an estimator's problems are. A seed's key alone decides its
+task, first model and batches, so optimizers that are given one key face the same runs. A
+`MultiSeedRunner` keeps the task on the devices, for tuning and validation to run again and again.
 """
 
 from collections.abc import Callable, Sequence
@@ -25,7 +27,8 @@ from lopt.tasks.task import AbstractTask, AbstractTaskFamily
 from lopt.unrolls import descent
 from lopt.unrolls.purity import check_pure
 
-Record = Callable[[PyTree, PyTree, PyTree], PyTree]
+OptimizerFactory = Callable[[Any], AnyOptimizer]
+RecordFunction = Callable[[PyTree, PyTree, PyTree], PyTree]
 
 # How many batches a final model is scored on.
 _SCORING_BATCHES = 32
@@ -56,7 +59,7 @@ class MultiSeedRunner(eqx.Module):
     tasks: AbstractTaskFamily
     num_steps: int = eqx.field(static=True)
     num_seeds: int = eqx.field(static=True)
-    record: Record | None
+    record: RecordFunction | None
     splits: tuple[str, ...] = eqx.field(static=True)
     mesh: Mesh = eqx.field(static=True)
 
@@ -65,7 +68,7 @@ class MultiSeedRunner(eqx.Module):
         task: AbstractTaskFamily,
         num_steps: int,
         num_seeds: int,
-        record: Record | None = None,
+        record: RecordFunction | None = None,
         splits: Sequence[str] = (),
         devices: Sequence[Any] | None = None,
     ):
@@ -81,20 +84,18 @@ class MultiSeedRunner(eqx.Module):
         self.num_steps, self.num_seeds, self.record = num_steps, num_seeds, record
 
     def run(self, optimizer: AnyOptimizer, key: PRNGKeyArray, *, score: bool = True) -> Curves:
-        """Trains from every seed. Without `score`, the same program leaves `final` as zeros."""
-        return self.run_made(as_optimizer, as_optimizer(optimizer), key, score=score)
+        """Trains from every seed. Without `score`, `final` is left as zeros.
 
-    def run_made(
-        self,
-        make: Callable[[Any], AnyOptimizer],
-        argument: PyTree,
-        key: PRNGKeyArray,
-        *,
-        score: bool = True,
+        `score` is a traced flag, so that turning it off compiles nothing new.
+        """
+        return self.run_with_factory(as_optimizer, as_optimizer(optimizer), key, score=score)
+
+    def run_with_factory(
+        self, make: OptimizerFactory, argument: PyTree, key: PRNGKeyArray, *, score: bool = True
     ) -> Curves:
-        """Trains with `make(argument)`, called inside the program so that one serves all values."""
+        """Trains with `make(argument)`, called under `jit` so that all values compile once."""
         curves = self._run(make, *replicate((argument, key, np.asarray(score)), self.mesh))
-        # CPU devices deadlock once a few dozen programs that exchange data are queued.
+        # CPU devices deadlock once a few dozen computations that exchange data are queued.
         return jax.block_until_ready(curves)
 
     @eqx.filter_jit
@@ -103,17 +104,17 @@ class MultiSeedRunner(eqx.Module):
     ) -> Float[Array, "seeds n"]:
         """Puts each row of `loss` through the `normalise` of the task that its seed drew."""
 
-        def one(loss: Array, key: PRNGKeyArray) -> Array:
+        def normalise_seed(loss: Array, key: PRNGKeyArray) -> Array:
             return jax.vmap(self.tasks.sample(jr.split(key, 4)[0]).normalise)(loss)
 
-        return jax.vmap(one)(loss, self._seed_keys(key))
+        return jax.vmap(normalise_seed)(loss, self._seed_keys(key))
 
     @eqx.filter_jit
     def _run(self, make: Callable, argument: PyTree, key: PRNGKeyArray, score: Array) -> Curves:
         def prepare(shared: PyTree) -> PyTree:
-            seeds, make, argument, score = shared
+            runner, make, argument, score = shared
             optimizer = as_optimizer(make(argument))
-            return lambda key: (None, seeds._train(optimizer, key, score))
+            return lambda key: (None, runner._train(optimizer, key, score))
 
         with use_mesh(self.mesh):
             shared, keys = (self, make, argument, score), self._seed_keys(key)
@@ -123,6 +124,7 @@ class MultiSeedRunner(eqx.Module):
         return jr.split(as_threefry(key), self.num_seeds)
 
     def _train(self, optimizer: AbstractOptimizer, key: PRNGKeyArray, score: Array) -> PyTree:
+        """One seed's run, as the fields of `Curves`. `normalise` splits `key` in the same way."""
         task_key, start_key, step_key, score_key = jr.split(key, 4)
         descent.check_start(optimizer, self.tasks, self.num_steps)
         task = self.tasks.sample(task_key)
@@ -133,8 +135,8 @@ class MultiSeedRunner(eqx.Module):
             before = layout.unpack(arrays)
             after, loss, grads, _ = descent.step(optimizer, task, before, key)
             params = before.partition()[0]
-            kept = self.record and self.record(params, grads, before.optimizer_state)
-            return layout.pack(after), (loss, eqx.filter(kept, eqx.is_array_like))
+            recorded = self.record and self.record(params, grads, before.optimizer_state)
+            return layout.pack(after), (loss, eqx.filter(recorded, eqx.is_array_like))
 
         keys = jr.split(step_key, self.num_steps)
         arrays, (losses, records) = lax.scan(step, layout.pack(state), keys)
@@ -148,6 +150,8 @@ class MultiSeedRunner(eqx.Module):
 def _score(
     task: AbstractTask, state: descent.DescentState, split: str, key: PRNGKeyArray, wanted: Array
 ) -> dict[str, Array]:
+    """The mean loss and metrics of a final model on `split`, or zeros if they are not `wanted`."""
+
     @jax.jit
     def score() -> dict[str, Array]:
         keys = jr.split(key, _SCORING_BATCHES)
@@ -164,20 +168,30 @@ def evaluate(
     num_steps: int,
     num_seeds: int = 8,
     key: PRNGKeyArray,
-    record: Record | None = None,
+    record: RecordFunction | None = None,
     splits: Sequence[str] = (),
 ) -> Curves:
     """Trains a task from several seeds, spread over this process's devices.
 
     One `key` gives every optimizer the same tasks, initial models and batches.
 
+    ```python
+    curves = lopt.evaluate(optax.adam(1e-2), task, num_steps=200, key=jax.random.key(0))
+    print(curves.loss[:, -1].mean())
+    ```
+
     **Arguments:**
 
     - `optimizer`: An `AbstractOptimizer`, or one of optax's.
     - `task`: A task, or a family from which each seed draws one.
     - `num_steps`, `num_seeds`: The length and the number of the runs.
+    - `key`: The randomness of all the runs.
     - `record`: `record(params, grads, state)` is kept from every step. It is given the parameters
         and the optimizer's state before the update, and the gradient at those parameters.
     - `splits`: The splits to score the final models on: in inference mode, over 32 batches.
+
+    **Returns:**
+
+    The `Curves` of the runs.
     """
     return MultiSeedRunner(task, num_steps, num_seeds, record, splits).run(optimizer, key)

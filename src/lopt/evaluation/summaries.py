@@ -1,6 +1,8 @@
-"""Turns the raw losses of a comparison into its results.
+"""Reduces training losses to the figures that tuning, validation and comparisons go by.
 
-Figures that sum up the training losses of several seeds.
+All three take their definitions of a final loss and of divergence from here. `summarise_task` then
+measures each optimizer of a comparison by the steps that it needs to reach a baseline's final loss.
+It all runs on the host, in NumPy.
 """
 
 from collections.abc import Sequence
@@ -10,6 +12,9 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from lopt.reports.results import OptimizerResult, TaskResults, TuningResult
+
+# The most points that are kept of one curve.
+_MAX_CURVE_POINTS = 250
 
 
 def final_loss(loss: Float[np.ndarray, "seeds steps"]) -> Float[np.ndarray, " seeds"]:
@@ -28,6 +33,11 @@ def has_diverged(loss: Float[np.ndarray, "seeds steps"]) -> Bool[np.ndarray, " s
     return ~finite.all(axis=1) | ((start > 0) & (final_loss(loss) > 10 * start))
 
 
+def measure_loss(loss: Float[np.ndarray, "seeds steps"], measure: str) -> float:
+    """The mean over seeds: of the final loss if `measure` is `"final"`, or else of every step's."""
+    return float((final_loss(loss) if measure == "final" else loss).mean())
+
+
 def final_loss_so_far(loss: Float[np.ndarray, " steps"]) -> Float[np.ndarray, " steps"]:
     """What `final_loss` would be if the run had stopped after 1, 2, 3... steps."""
     ends = np.arange(1, len(loss) + 1)
@@ -35,10 +45,6 @@ def final_loss_so_far(loss: Float[np.ndarray, " steps"]) -> Float[np.ndarray, " 
     # Summed from the end, or a large early loss would round away a tiny late one.
     remaining = np.append(np.cumsum(loss[::-1])[::-1], 0)
     return (remaining[ends - widths] - remaining[ends]) / widths
-
-
-# The most points that are kept of one curve.
-_POINTS = 250
 
 
 class OptimizerRuns(NamedTuple):
@@ -52,42 +58,47 @@ class OptimizerRuns(NamedTuple):
 
 
 def summarise_task(
-    name: str, trials: Sequence[OptimizerRuns], warnings: list[str], reference: str | None = None
+    name: str, all_runs: Sequence[OptimizerRuns], warnings: list[str], reference: str | None = None
 ) -> TaskResults:
-    """Measures every trial against a baseline that held: `reference`, or the lowest at the end."""
-    finals = {
-        trial.name: float(final_loss_so_far(trial.loss.mean(axis=0))[-1])
-        for trial in trials
-        if trial.tuning is not None and not has_diverged(trial.loss).any()
+    """Measures every optimizer against the final loss of a baseline that did not diverge.
+
+    That baseline is `reference`. If none is named, or it diverged, it is the one that ended lowest.
+    If every baseline diverged there is no target.
+    """
+    final_losses = {
+        runs.name: float(final_loss_so_far(runs.loss.mean(axis=0))[-1])
+        for runs in all_runs
+        if runs.tuning is not None and not has_diverged(runs.loss).any()
     }
-    if reference not in finals:
-        reference = min(finals, key=finals.__getitem__, default=None)
-    target = None if reference is None else finals[reference]
-    results = [_result(trial, target) for trial in trials]
+    if reference not in final_losses:
+        reference = min(final_losses, key=final_losses.__getitem__, default=None)
+    target = None if reference is None else final_losses[reference]
+    results = [_summarise_optimizer(runs, target) for runs in all_runs]
     return TaskResults(name, results, reference, target, warnings)
 
 
 def thin_curves(loss: Float[np.ndarray, "seeds steps"]) -> list[list[float]]:
     """Averages long curves over even stretches, so that a file and a plot stay small."""
-    stretches = np.array_split(loss, min(_POINTS, loss.shape[1]), axis=1)
+    stretches = np.array_split(loss, min(_MAX_CURVE_POINTS, loss.shape[1]), axis=1)
     means = np.stack([stretch.mean(axis=1) for stretch in stretches], axis=1)
     return [[float(f"{value:.7g}") for value in curve] for curve in means]
 
 
-def _result(trial: OptimizerRuns, target: float | None) -> OptimizerResult:
-    lost = has_diverged(trial.loss)
-    loss = np.where(lost[:, None], np.nan, trial.loss)
-    steps = None if target is None or lost.any() else _steps_to_target(loss.mean(axis=0), target)
+def _summarise_optimizer(runs: OptimizerRuns, target: float | None) -> OptimizerResult:
+    diverged = has_diverged(runs.loss)
+    loss = np.where(diverged[:, None], np.nan, runs.loss)
+    mean = loss.mean(axis=0)
+    steps = None if target is None or diverged.any() else _steps_to_target(mean, target)
     return OptimizerResult(
-        name=trial.name,
-        tuning=trial.tuning,
-        diverged=lost.tolist(),
+        name=runs.name,
+        tuning=runs.tuning,
+        diverged=diverged.tolist(),
         mean_loss=loss.mean(axis=1).tolist(),
         final_loss=final_loss(loss).tolist(),
-        test={name: np.where(lost, np.nan, x).tolist() for name, x in trial.test.items()},
+        test={name: np.where(diverged, np.nan, x).tolist() for name, x in runs.test.items()},
         steps_to_target=steps,
-        seconds_per_step=trial.seconds_per_step,
-        curves=thin_curves(np.where(np.isfinite(trial.loss), trial.loss, np.nan)),
+        seconds_per_step=runs.seconds_per_step,
+        curves=thin_curves(np.where(np.isfinite(runs.loss), runs.loss, np.nan)),
     )
 
 

@@ -9,11 +9,11 @@ from typing import Any, Literal, final
 import equinox as eqx
 import jax
 import numpy as np
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, PRNGKeyArray
 
 from lopt._internal.checks import check_choice, check_count
-from lopt.evaluation.seeds import Curves, MultiSeedRunner
-from lopt.evaluation.summaries import final_loss, has_diverged
+from lopt.evaluation.seeds import Curves, MultiSeedRunner, OptimizerFactory
+from lopt.evaluation.summaries import has_diverged, measure_loss
 from lopt.optimizers.optax_bridge import AnyOptimizer, as_optimizer
 from lopt.optimizers.optimizer import AbstractOptimizer
 from lopt.tasks.task import AbstractTaskFamily
@@ -55,14 +55,25 @@ def tune(
     It warns if that is at the edge of the grid, where a wider grid may do better. Report the
     winner's figures from another `key`: those it was chosen on flatter it.
 
+    ```python
+    rates = [1e-3, 1e-2, 1e-1]
+    tuned = lopt.tune(optax.adam, rates, task, num_steps=200, key=jax.random.key(0), refine=2)
+    print(tuned.best)
+    ```
+
     **Arguments:**
 
     - `make_optimizer`: For example `optax.adam`. If it can take a traced number, a grid of floats
         is compiled only once.
+    - `grid`: The values to try. They need not be numbers.
     - `measure`: The mean training loss over the whole run, or over its final tenth.
     - `refine`: How many times to go on to try the geometric means of the best value and its two
         neighbours. The grid must then be of positive numbers.
     - `task`, `num_steps`, `num_seeds`, `key`: As for `evaluate`.
+
+    **Returns:**
+
+    A `Tuned`, with the best value, its optimizer and its runs, and the score of every value.
     """
     sweep = SettingSweep(MultiSeedRunner(task, num_steps, num_seeds), make_optimizer)
     tuned = sweep.tune(grid, key, measure, refine)
@@ -74,20 +85,21 @@ def tune(
 
 
 class SettingSweep:
-    """Runs `make(value)` for many values, in one compiled program if `make` allows it."""
+    """Runs `make(value)` for many values, compiling only once if `make` can take a tracer."""
 
-    def __init__(self, seeds: MultiSeedRunner, make: Callable[[Any], AnyOptimizer]):
-        self._seeds, self._make, self._traceable = seeds, make, True
+    def __init__(self, runner: MultiSeedRunner, make: OptimizerFactory):
+        self._runner, self._make, self._traceable = runner, make, True
 
     def run(self, value: Any, key: PRNGKeyArray, *, score: bool = True) -> Curves:
         """As `MultiSeedRunner.run`, with the optimizer that `value` makes."""
         if self._traceable and isinstance(value, float):
             try:
-                return self._seeds.run_made(self._make, jax.device_put(value), key, score=score)
+                array = jax.device_put(value)
+                return self._runner.run_with_factory(self._make, array, key, score=score)
             except (TypeError, ValueError):
                 # Either it needs a Python number, or the same error is about to come up again.
                 self._traceable = False
-        return self._seeds.run(self._make(value), key, score=score)
+        return self._runner.run(self._make(value), key, score=score)
 
     def tune(
         self, grid: Sequence[Any] | np.ndarray | Array, key: PRNGKeyArray, measure: str, refine: int
@@ -98,7 +110,7 @@ class SettingSweep:
         values = list(grid if isinstance(grid, Sequence) else grid.tolist())
         numeric = all(isinstance(value, Real) for value in values)
         if not values:
-            raise ValueError("`grid` is empty.")
+            raise ValueError("`grid` is empty. Give at least one value to try.")
         if refine and not (numeric and min(values) > 0):
             raise ValueError(f"`refine` needs a `grid` of positive numbers, got {values}.")
 
@@ -106,11 +118,12 @@ class SettingSweep:
         for remaining in range(refine, -1, -1):
             for value in values[len(scores) :]:
                 curves = self.run(value, key, score=False)
-                scores.append(_score(np.asarray(curves.loss, np.float64), measure))
+                loss = np.asarray(curves.loss, np.float64)
+                scores.append(math.inf if has_diverged(loss).any() else measure_loss(loss, measure))
                 if np.argmin(scores) == len(scores) - 1:
                     best, best_curves = value, curves
             if remaining:
-                values += _between(best, values)
+                values += _means_with_neighbours(best, values)
         assert best_curves is not None
         if refine:
             values, scores = zip(*sorted(zip(values, scores, strict=True)), strict=True)
@@ -119,13 +132,8 @@ class SettingSweep:
         return Tuned(best, optimizer, best_curves, tuple(values), tuple(scores), at_edge)
 
 
-def _score(loss: Float[np.ndarray, "seeds steps"], measure: str) -> float:
-    if has_diverged(loss).any():
-        return math.inf
-    return float((final_loss(loss) if measure == "final" else loss).mean())
-
-
-def _between(best: Any, values: Sequence[Any]) -> list[float]:
+def _means_with_neighbours(best: Any, values: Sequence[Any]) -> list[float]:
+    """The geometric means of `best` and the nearest value on each side of it."""
     below = max((value for value in values if value < best), default=None)
     above = min((value for value in values if value > best), default=None)
     return [math.sqrt(best * neighbour) for neighbour in (below, above) if neighbour is not None]

@@ -10,12 +10,12 @@ import numpy as np
 from lopt._internal.checks import check_choice, check_count
 from lopt.evaluation.comparison import has_split, name_tasks
 from lopt.evaluation.seeds import MultiSeedRunner
-from lopt.evaluation.summaries import final_loss, has_diverged
+from lopt.evaluation.summaries import has_diverged, measure_loss
 from lopt.optimizers.optax_bridge import AnyOptimizer
 from lopt.tasks.task import AbstractTaskFamily
 
-# Sets these seeds apart from those of meta-training and of a comparison with the same `seed`.
-_VALIDATION = 0x76616C69
+# Folded into the key, so that meta-training and a comparison with the same `seed` use other seeds.
+_VALIDATION_SALT = 0x76616C69
 
 
 @final
@@ -56,11 +56,10 @@ class Validation:
         check_choice("measure", measure, ["mean", "final", "valid"])
         self.tasks, self.every, self.measure, self.seed = name_tasks(tasks), every, measure, seed
         self.num_steps, self.num_seeds = num_steps, num_seeds
-        splits = ["valid"] if measure == "valid" else []
-        self._splits = splits
+        self._splits = ["valid"] if measure == "valid" else []
         self._runners: dict[tuple[Any, ...], list[MultiSeedRunner]] = {}
         for name, task in self.tasks.items():
-            if splits and not has_split(task, "valid"):
+            if self._splits and not has_split(task, "valid"):
                 raise ValueError(f"`measure` is 'valid', but the task {name!r} has no such split.")
 
     def score(self, meta: AnyOptimizer, devices: Sequence[Any] = ()) -> float:
@@ -69,7 +68,7 @@ class Validation:
         **Arguments:**
 
         - `meta`: The optimizer.
-        - `devices`: Those to spread the seeds over. By default, all of this process's.
+        - `devices`: The devices to spread the seeds over. By default, all of this process's.
 
         **Returns:**
 
@@ -82,11 +81,11 @@ class Validation:
             ]
         return float(np.mean([self._score_task(runner, meta) for runner in self._runners[devices]]))
 
-    def _score_task(self, seeds: MultiSeedRunner, meta: AnyOptimizer) -> float:
-        key = jr.fold_in(jr.key(self.seed), _VALIDATION)
-        curves = seeds.run(meta, key)
+    def _score_task(self, runner: MultiSeedRunner, meta: AnyOptimizer) -> float:
+        key = jr.fold_in(jr.key(self.seed), _VALIDATION_SALT)
+        curves = runner.run(meta, key)
         scored = curves.final["valid"]["loss"][:, None] if self.measure == "valid" else curves.loss
-        loss = np.asarray(seeds.normalise(scored, key), np.float64)
+        loss = np.asarray(runner.normalise(scored, key), np.float64)
         if has_diverged(np.asarray(curves.loss, np.float64)).any() or not np.isfinite(loss).all():
             return math.inf
-        return float((final_loss(loss) if self.measure == "final" else loss).mean())
+        return measure_loss(loss, self.measure)

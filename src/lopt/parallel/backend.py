@@ -13,7 +13,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, jaxpr_as_fun
 from lopt._internal.checks import check_count
 
 # The primitives that call LAPACK on a CPU. The operands of each share their batch axes.
-_LAPACK = {
+_LAPACK_PRIMITIVES = {
     *("cholesky", "eig", "eigh", "geqp3", "geqrf", "hessenberg", "householder_product", "lu"),
     *("ormqr", "qr", "schur", "svd", "triangular_solve", "tridiagonal", "tridiagonal_solve"),
 }
@@ -24,6 +24,12 @@ def use_cpu_cores(count: int | None = None) -> None:
 
     XLA hardly threads the small operations of an inner problem, so this is how meta-training gets
     to use a CPU's cores. Call it before creating any array. It has no effect on accelerators.
+
+    ```python
+    import lopt
+
+    lopt.use_cpu_cores()
+    ```
 
     **Arguments:**
 
@@ -74,47 +80,49 @@ def loop_over_matrices(function: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(function)
     def looped(*arguments: Any) -> Any:
         jaxpr, shapes = jax.make_jaxpr(lambda: function(*arguments), return_shape=True)()
-        return jax.tree.unflatten(jax.tree.structure(shapes), jaxpr_as_fun(_loop_in(jaxpr, {}))())
+        return jax.tree.structure(shapes).unflatten(jaxpr_as_fun(_loop_in_jaxpr(jaxpr, {}))())
 
     return looped if on_cpu() else function
 
 
-def _loop_in(node: Any, done: dict[int, Any]) -> Any:
+def _loop_in_jaxpr(node: Any, rewritten: dict[int, Any]) -> Any:
     """A jaxpr, or an equation's parameter, with its batched LAPACK calls replaced by loops.
 
-    What holds none is returned itself, and what occurs twice is replaced once, through `done`,
-    since JAX reuses its work on a jaxpr by identity.
+    JAX reuses its work on a jaxpr by identity. So a node with no such call is returned itself, and
+    one that occurs twice is replaced once: `rewritten` keeps each result by the `id` of its node.
     """
-    if id(node) in done:
-        return done[id(node)]
+    if id(node) in rewritten:
+        return rewritten[id(node)]
     if isinstance(node, Jaxpr):
-        equations = [_loop_equation(equation, done) for equation in node.eqns]
+        equations = [_loop_equation(equation, rewritten) for equation in node.eqns]
         result = node if _identical(equations, node.eqns) else node.replace(eqns=equations)
     elif isinstance(node, ClosedJaxpr):
-        inner = _loop_in(node.jaxpr, done)
+        inner = _loop_in_jaxpr(node.jaxpr, rewritten)
         result = node if inner is node.jaxpr else node.replace(jaxpr=inner)
     elif isinstance(node, tuple):
-        items = [_loop_in(item, done) for item in node]
+        items = [_loop_in_jaxpr(item, rewritten) for item in node]
         result = node if _identical(items, node) else getattr(node, "_make", tuple)(items)
     else:
         return node
-    done[id(node)] = result
+    rewritten[id(node)] = result
     return result
 
 
-def _loop_equation(equation: JaxprEqn, done: dict[int, Any]) -> JaxprEqn:
+def _loop_equation(equation: JaxprEqn, rewritten: dict[int, Any]) -> JaxprEqn:
+    """A loop in place of a batched LAPACK call. Any other equation is searched for such calls."""
+
     def loop(*operands: Any) -> Any:
         if max(operand.ndim for operand in operands) == 2:
             return equation.primitive.bind(*operands, **equation.params)
         return lax.map(lambda slices: loop(*slices), operands)
 
     shapes: list[Any] = [variable.aval for variable in equation.invars]
-    if equation.primitive.name in _LAPACK and max(shape.ndim for shape in shapes) > 2:
+    if equation.primitive.name in _LAPACK_PRIMITIVES and max(shape.ndim for shape in shapes) > 2:
         # The context has the mesh of any `shard_map` that the equation lies in.
         with equation.ctx.manager:
             [call] = jax.make_jaxpr(jax.jit(loop))(*shapes).eqns
         return equation.replace(primitive=call.primitive, params=call.params)
-    params = {name: _loop_in(value, done) for name, value in equation.params.items()}
+    params = {name: _loop_in_jaxpr(value, rewritten) for name, value in equation.params.items()}
     same = _identical(params.values(), equation.params.values())
     return equation if same else equation.replace(params=params)
 

@@ -1,6 +1,8 @@
-"""Spreads independent problems over devices, and over one device's time.
+"""Spreads independent problems over the devices, and runs each device's share in blocks.
 
-The mesh of devices, and where arrays lie on it.
+The mesh has one axis. Problems are cut along it and everything else is copied to each device, so
+the devices exchange nothing but one sum. Within a device, the problems of a *block* are vectorised
+and the blocks run in turn; `backend.problems_at_once` chooses their size.
 """
 
 from collections.abc import Callable, Sequence
@@ -19,12 +21,13 @@ from jaxtyping import Array, Bool, PyTree
 
 from lopt.parallel import backend
 
-DEVICE_AXIS = "lopt_devices"
+_DEVICE_AXIS = "lopt_devices"
+_BLOCK_AXIS = "lopt_block"
 
 
 def make_mesh(devices: Sequence[Any]) -> Mesh:
     """A mesh with one axis, along which problems are spread."""
-    return Mesh(np.array(devices), (DEVICE_AXIS,))
+    return Mesh(np.array(devices), (_DEVICE_AXIS,))
 
 
 def use_mesh(mesh: Mesh) -> AbstractContextManager[Any]:
@@ -41,7 +44,7 @@ def sharded_by_problem(mesh: Mesh, num_problems: int) -> NamedSharding:
     """The leading axis cut among the devices, if they divide it; otherwise a copy on each."""
     if mesh.size == 1 or num_problems % mesh.size:
         return replicated(mesh)
-    return NamedSharding(mesh, PartitionSpec(DEVICE_AXIS))
+    return NamedSharding(mesh, PartitionSpec(_DEVICE_AXIS))
 
 
 def place(array: Any, sharding: jax.sharding.Sharding) -> Array:
@@ -58,19 +61,17 @@ def place(array: Any, sharding: jax.sharding.Sharding) -> Array:
 def replicate(tree: PyTree, mesh: Mesh) -> PyTree:
     """Copies a pytree's arrays to every device: once, however often an array occurs in it."""
     arrays = {id(leaf): leaf for leaf in jax.tree.leaves(tree) if eqx.is_array(leaf)}
-    placed = {name: place(array, replicated(mesh)) for name, array in arrays.items()}
+    placed = {identity: place(array, replicated(mesh)) for identity, array in arrays.items()}
     return jax.tree.map(lambda leaf: placed.get(id(leaf), leaf), tree)
-
-
-_BLOCK = "lopt_block"
 
 
 def any_in_block(flag: Bool[Array, ""]) -> Bool[Array, ""]:
     """Whether `flag` holds for any problem that is vectorised with this one.
 
-    A `cond` on a problem's own flag would run both branches on every step. On this it does not.
+    Under `vmap`, a `cond` on a problem's own flag would run both branches on every step. This flag
+    is the same for the whole block, so a `cond` on it runs only one. Call it within `map_problems`.
     """
-    return lax.pmax(flag.astype(jnp.int32), _BLOCK) > 0
+    return lax.pmax(flag.astype(jnp.int32), _BLOCK_AXIS) > 0
 
 
 def map_problems(
@@ -95,13 +96,13 @@ def map_problems(
     """
     count = len(jax.tree.leaves(problems)[0])
     mesh = jax.sharding.get_abstract_mesh()
-    devices = mesh.shape.get(DEVICE_AXIS, 1)
+    devices = mesh.shape.get(_DEVICE_AXIS, 1)
     arrays, rest = eqx.partition(shared, eqx.is_array)
 
-    def on_device(arrays: PyTree, problems: PyTree, real: Array) -> tuple[PyTree, PyTree]:
+    def on_device(arrays: PyTree, problems: PyTree, is_real: Array) -> tuple[PyTree, PyTree]:
         run = prepare(eqx.combine(arrays, rest))
         summands, results = backend.loop_over_matrices(_map_blocks)(run, problems, vectorise)
-        totals = jax.tree.map(lambda x: _sum_where(real, x), summands)
+        totals = jax.tree.map(lambda x: _sum_where(is_real, x), summands)
         return totals if devices == 1 else _sum_over_devices(totals), results
 
     if devices == 1:
@@ -111,7 +112,7 @@ def map_problems(
     indices = np.arange(-(-count // devices) * devices)
     if len(indices) > count:
         problems = jax.tree.map(lambda x: x[indices % count], problems)
-    whole, cut = PartitionSpec(), PartitionSpec(DEVICE_AXIS)
+    whole, cut = PartitionSpec(), PartitionSpec(_DEVICE_AXIS)
     # With `check_vma`, a user's `scan` over a constant carry would raise.
     totals, results = jax.shard_map(
         on_device, in_specs=(whole, cut, cut), out_specs=(whole, cut), check_vma=False
@@ -120,29 +121,31 @@ def map_problems(
 
 
 def _map_blocks(run: Callable[[PyTree], PyTree], problems: PyTree, vectorise: bool) -> PyTree:
+    """Applies `run` to each of one device's problems, a block at a time."""
     leaves = jax.tree.leaves(problems)
     count = len(leaves[0])
     size = backend.problems_at_once(
         count, sum(x.size * x.dtype.itemsize for x in leaves) // count if vectorise else None
     )
     if size == 1:
-        # An axis that no array has: `anywhere` finds its name, and nothing is vectorised.
+        # An axis that no array has: `any_in_block` finds its name, and nothing is vectorised.
         def alone(problem: PyTree) -> PyTree:
-            return jax.vmap(lambda: run(problem), (), None, _BLOCK, axis_size=1)()
+            return jax.vmap(lambda: run(problem), (), None, _BLOCK_AXIS, axis_size=1)()
 
         return lax.map(alone, problems)
     blocks = jax.tree.map(lambda x: x.reshape(count // size, size, *x.shape[1:]), problems)
-    outputs = lax.map(jax.vmap(run, axis_name=_BLOCK), blocks)
+    outputs = lax.map(jax.vmap(run, axis_name=_BLOCK_AXIS), blocks)
     return jax.tree.map(lambda x: x.reshape(count, *x.shape[2:]), outputs)
 
 
-def _sum_where(real: Array, x: Array) -> Array:
-    return jnp.sum(x, axis=0, where=real.reshape((-1,) + (1,) * (x.ndim - 1)))
+def _sum_where(is_real: Array, x: Array) -> Array:
+    """Sums over the problems, leaving out the copies that only fill up a device."""
+    return jnp.sum(x, axis=0, where=is_real.reshape((-1,) + (1,) * (x.ndim - 1)))
 
 
 def _sum_over_devices(totals: PyTree) -> PyTree:
-    """In one exchange, since the devices wait for each other at every one."""
+    """Sums a pytree over the devices in one exchange, since they wait for each other at each."""
     if not jax.tree.leaves(totals):
         return totals
     flat, unravel = ravel_pytree(totals)
-    return unravel(lax.psum(flat, DEVICE_AXIS))
+    return unravel(lax.psum(flat, _DEVICE_AXIS))

@@ -1,4 +1,8 @@
-"""Rebuilds the built-in optimizers from their constructors' arguments."""
+"""Rebuilds a built-in optimizer from its constructor's arguments, as a template for `load`.
+
+The arguments are read off a module's attributes when it is saved. They are kept only if building
+from them gives the same module but for its weights, which a module that was modified fails.
+"""
 
 import functools
 import inspect
@@ -66,6 +70,8 @@ def rebuild(name: str, arguments: dict[str, Any]) -> PyTree:
 
 @functools.lru_cache(maxsize=16)
 def _rebuild(name: str, arguments: str, x64: bool) -> PyTree:
+    """The arguments come as JSON so that they can be hashed. `x64` is only for the cache key."""
+
     def construct() -> PyTree:
         key = {"key": jr.key(0)} if "key" in _parameters(name) else {}
         given = {key: _decode(value) for key, value in json.loads(arguments).items()}
@@ -84,6 +90,7 @@ def _same_but_for_weights(template: PyTree, module: PyTree) -> bool:
 
 
 def _encode(value: Any, learned: str) -> Any:
+    """An argument as JSON data. An array's value is left out, since the file of leaves has it."""
     if is_array(value):
         return {"learned": learned}
     if isinstance(value, LearnableSchedule):
@@ -100,6 +107,7 @@ def _encode(value: Any, learned: str) -> Any:
 
 
 def _decode(value: Any) -> Any:
+    """Undoes `_encode`, with a placeholder that any constructor accepts for what is learned."""
     match value:
         case {"learned": learned}:
             return 0.5 if learned == "number" else jnp.full((), 0.5, jnp.float32)

@@ -1,6 +1,9 @@
-"""The bytes of a pytree's leaves: what `eqx.tree_serialise_leaves` writes, read with checks.
+"""Describes a pytree as plain data, and writes and reads the bytes of its leaves.
 
-What a pytree is made of, as plain data that can be stored and compared.
+A pytree is described by its stored leaves (`list_leaves`) and by its settings (`list_settings`). A
+manifest keeps both, so that a file and a template can be compared and their first difference put in
+words. The bytes are those of `eqx.tree_serialise_leaves`, but they are read here, so that each
+array is checked before it is allocated and nothing is ever unpickled.
 """
 
 import dataclasses
@@ -51,7 +54,7 @@ def is_array(leaf: object) -> bool:
     return isinstance(leaf, jax.ShapeDtypeStruct) or eqx.is_array(leaf)
 
 
-def is_stored(leaf: object) -> bool:
+def _is_stored(leaf: object) -> bool:
     """Whether Equinox writes this leaf."""
     return is_array(leaf) or eqx.is_array_like(leaf)
 
@@ -59,34 +62,41 @@ def is_stored(leaf: object) -> bool:
 def list_leaves(tree: PyTree) -> tuple[StoredLeaf, ...]:
     """The stored leaves, in the order of the file."""
 
-    def describe(path: str, leaf: Any) -> StoredLeaf:
+    def describe(path: tuple[Any, ...], leaf: Any) -> StoredLeaf:
         array = jax.eval_shape(jr.key_data, leaf) if is_key(leaf) else leaf
         array = array if is_array(array) else np.asarray(array)
+        generator = str(leaf.dtype) if is_key(leaf) else None
         return StoredLeaf(
-            path, tuple(array.shape), array.dtype.name, str(leaf.dtype) if is_key(leaf) else None
+            jax.tree_util.keystr(path), tuple(array.shape), array.dtype.name, generator
         )
 
     leaves = jax.tree.leaves_with_path(tree)
-    return tuple(describe(jax.tree_util.keystr(path), x) for path, x in leaves if is_stored(x))
+    return tuple(describe(path, leaf) for path, leaf in leaves if _is_stored(leaf))
 
 
 def list_settings(tree: PyTree) -> dict[str, str]:
     """All that is not an array, by path: classes, static fields, Python numbers and functions."""
-    return dict(_settings("", tree))
+    return dict(_walk_settings("", tree))
 
 
 def leaf_difference(saved: Sequence[StoredLeaf], given: Sequence[StoredLeaf]) -> str | None:
     """The first difference between a file's leaves and a template's, in words."""
     saved_paths, given_paths = {leaf.path for leaf in saved}, {leaf.path for leaf in given}
-    for ours, theirs in zip_longest(saved, given):
-        if ours and theirs and {ours.path, theirs.path} <= saved_paths & given_paths:
-            if not ours.fits(theirs):
-                order = "the leaves are in another order: " if ours.path != theirs.path else ""
-                return f"{order}the file has {ours} where the template has {theirs}"
-        elif ours and (not theirs or ours.path not in given_paths):
-            return f"the file has the leaf {ours}, and the template does not"
+    for in_file, in_template in zip_longest(saved, given):
+        if (
+            in_file
+            and in_template
+            and {in_file.path, in_template.path} <= saved_paths & given_paths
+        ):
+            if not in_file.fits(in_template):
+                order = (
+                    "the leaves are in another order: " if in_file.path != in_template.path else ""
+                )
+                return f"{order}the file has {in_file} where the template has {in_template}"
+        elif in_file and (not in_template or in_file.path not in given_paths):
+            return f"the file has the leaf {in_file}, and the template does not"
         else:
-            return f"the template has the leaf {theirs}, and the file does not"
+            return f"the template has the leaf {in_template}, and the file does not"
     return None
 
 
@@ -97,33 +107,35 @@ def setting_difference(saved: Mapping[str, str], given: Mapping[str, str]) -> st
     """
     # The outermost first: a `width` says more than the size of a layer that follows from it.
     for path in sorted({**saved, **given}, key=lambda path: path.count(".")):
-        ours, theirs = saved.get(path), given.get(path)
-        if ours != theirs and (None not in (ours, theirs) or path.endswith("]")):
+        in_file, in_template = saved.get(path), given.get(path)
+        if in_file != in_template and (None not in (in_file, in_template) or path.endswith("]")):
             name = f"the setting `{path}`" if path else "the class"
-            ours, theirs = ours or "absent", theirs or "absent"
-            return f"{name} is {ours} in the file, and {theirs} in the template"
+            in_file, in_template = in_file or "absent", in_template or "absent"
+            return f"{name} is {in_file} in the file, and {in_template} in the template"
     return None
 
 
-def _settings(path: str, node: Any) -> Iterator[tuple[str, str]]:
+def _walk_settings(path: str, node: Any) -> Iterator[tuple[str, str]]:
+    """The path and the text of each setting. A container with no array or module is one setting."""
     if is_array(node):
         return
     if isinstance(node, eqx.Module):
         yield path, type(node).__name__
         for field in dataclasses.fields(node):
             if not field.name.startswith("__"):
-                yield from _settings(f"{path}.{field.name}", getattr(node, field.name, None))
+                yield from _walk_settings(f"{path}.{field.name}", getattr(node, field.name, None))
         return
     children = jax.tree.leaves_with_path(node, is_leaf=lambda child: child is not node)
     is_container = len(children) != 1 or children[0][1] is not node
     if is_container and any(map(_has_parts, jax.tree.leaves(node, is_leaf=_has_parts))):
         for key, child in children:
-            yield from _settings(path + jax.tree_util.keystr(key), child)
+            yield from _walk_settings(path + jax.tree_util.keystr(key), child)
     else:
         yield path, _spell(node)
 
 
 def _has_parts(node: object) -> bool:
+    """Whether a node is an array or a module, which makes its container more than one setting."""
     return is_array(node) or isinstance(node, eqx.Module)
 
 
@@ -152,9 +164,8 @@ def _spell(value: Any) -> str:
 def encode_leaves(tree: PyTree) -> bytes:
     """The leaves as NumPy's `.npy` records, one after another."""
     file = io.BytesIO()
-    eqx.tree_serialise_leaves(
-        file, jax.tree.map(lambda x: jr.key_data(x) if is_key(x) else x, tree)
-    )
+    plain = jax.tree.map(lambda leaf: jr.key_data(leaf) if is_key(leaf) else leaf, tree)
+    eqx.tree_serialise_leaves(file, plain)
     return file.getvalue()
 
 
@@ -166,7 +177,7 @@ def decode_leaves(path: Path, data: bytes, like: PyTree, *, on_host: bool = Fals
     file, expected = io.BytesIO(data), iter(list_leaves(like))
 
     def replace(old: Any) -> Any:
-        if not is_stored(old):
+        if not _is_stored(old):
             return old
         leaf = next(expected)
         array = read_array(path, file, leaf)

@@ -20,8 +20,8 @@ from lopt.storage.manifest import Manifest
 from lopt.training.fitter import FitterState
 
 
-class _Repair(NamedTuple):
-    """The paths of the file's leaves to drop, arrays to add by path, and what that means."""
+class _StateRepair(NamedTuple):
+    """The paths of the leaves to drop, the arrays to add by path, and what to tell the user."""
 
     dropped: set[str]
     added: dict[str, Any]
@@ -53,40 +53,45 @@ def migrate(
     file = io.BytesIO(data)
     arrays = {leaf.path: read_array(path, file, leaf) for leaf in manifest.leaves} | repair.added
     warn(
-        f"{path} is from a release of lopt that did not carry this run's inner state rightly, or "
-        f"else the run's code has changed. {repair.consequence}"
+        f"{path} is from a release of lopt that did not carry this run's inner state correctly, "
+        f"or else the run's code has changed. {repair.consequence}"
     )
     return encode_leaves([arrays[leaf.path] for leaf in wanted])
 
 
-def _restart_episodes(saved: Sequence[StoredLeaf], like: PyTree) -> _Repair:
-    """A problem that is all zeros has no episode under way, and so starts one at its next step."""
+def _restart_episodes(saved: Sequence[StoredLeaf], like: PyTree) -> _StateRepair:
+    """Replaces with zeros the problems of each estimator whose saved leaves do not fit.
+
+    A problem that is all zeros has no episode under way, and so starts one at its next step.
+    """
     dropped, added = set(), {}
     nodes = jax.tree.leaves_with_path(like, is_leaf=lambda node: isinstance(node, ProblemsState))
     for where in (path for path, node in nodes if isinstance(node, ProblemsState)):
         prefix = f"{jax.tree_util.keystr(where)}.problems"
-        old, new = (
-            [x for x in xs if x.path.startswith(prefix)] for xs in (saved, list_leaves(like))
-        )
-        same_number_of_problems = {x.shape[0] for x in old} == {x.shape[0] for x in new}
-        if same_number_of_problems and leaf_difference(old, new):
+        old, new = _leaves_under(prefix, saved), _leaves_under(prefix, list_leaves(like))
+        same_count = {leaf.shape[0] for leaf in old} == {leaf.shape[0] for leaf in new}
+        if same_count and leaf_difference(old, new):
             dropped |= {leaf.path for leaf in old}
             added |= {leaf.path: np.zeros(leaf.shape, jax.numpy.dtype(leaf.dtype)) for leaf in new}
-    return _Repair(dropped, added, "All that was learned is kept; the episodes under way restart.")
-
-
-def _complete_fit(saved: Sequence[StoredLeaf], first: FitterState) -> _Repair:
-    """The leaves that were left out come last, and had been held at their first values."""
-    old, new = (
-        [x for x in xs if x.path.startswith(".descent")] for xs in (saved, list_leaves(first))
+    return _StateRepair(
+        dropped, added, "All that was learned is kept; the episodes under way restart."
     )
+
+
+def _complete_fit(saved: Sequence[StoredLeaf], first: FitterState) -> _StateRepair:
+    """Gives a `FitterState` the leaves that its file lacks, at their values in `first`.
+
+    Those leaves come last, and the release that saved the file never changed them. If the others do
+    not fit either, only the model is kept.
+    """
+    old, new = _leaves_under(".descent", saved), _leaves_under(".descent", list_leaves(first))
     count, consequence = len(old), "It carries on with all of its state."
     if leaf_difference(old, new[:count]):
-        count, consequence = (
-            first.num_model_arrays,
-            "The model is kept; the optimizer starts again.",
-        )
-    added = {
-        leaf.path: array for leaf, array in zip(new[count:], first.descent[count:], strict=True)
-    }
-    return _Repair({leaf.path for leaf in old[count:]}, added, consequence)
+        count = first.num_model_arrays
+        consequence = "The model is kept; the optimizer starts again."
+    added = dict(zip([leaf.path for leaf in new[count:]], first.descent[count:], strict=True))
+    return _StateRepair({leaf.path for leaf in old[count:]}, added, consequence)
+
+
+def _leaves_under(prefix: str, leaves: Sequence[StoredLeaf]) -> list[StoredLeaf]:
+    return [leaf for leaf in leaves if leaf.path.startswith(prefix)]

@@ -1,9 +1,14 @@
-"""Saving and loading modules."""
+"""`save` and `load`: Equinox's file of leaves, with the checks that Equinox does not make.
 
-import warnings
+Equinox matches leaves by position and stores no settings, so a wrong template can load without
+complaint. The manifest beside the file is compared with the template first, and for a built-in
+optimizer it is enough to build the template.
+"""
+
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
+from warnings import warn
 
 from jaxtyping import PyTree
 
@@ -28,6 +33,10 @@ def save(path: str | Path, module: PyTree, *, notes: Mapping[str, Any] | None = 
     The file is exactly what `eqx.tree_serialise_leaves` writes. Beside it goes a JSON manifest with
     the class, its settings, each leaf's path, shape and dtype, and a checksum. Whatever interrupts
     the call, `load` finds the old module or the new one.
+
+    ```python
+    lopt.save("optimizer.eqx", optimizer, notes={"trained on": "digits"})
+    ```
 
     **Arguments:**
 
@@ -56,28 +65,37 @@ def load(path: str | Path, like: PyTree = None) -> Any:
     A `ValueError` names the fault if the file is truncated or altered, is in a newer format, or
     differs from `like` in its leaves, their order, its keys' generators or its settings.
 
+    ```python
+    optimizer = lopt.load("optimizer.eqx")
+    model = lopt.load("model.eqx", like=untrained_model)
+    ```
+
     **Arguments:**
 
     - `path`: The file of leaves, such as `"optimizer.eqx"`.
     - `like`: A module built as the saved one was, with any weights. A built-in optimizer needs
         none, unless it was modified or has lost its manifest.
+
+    **Returns:**
+
+    The saved module: the template, with the arrays of the file in place of its own.
     """
     path = leaves_path(path)
     data, manifest = read_pair(path)
     if like is None:
-        like = _template(path, manifest)
+        like = _build_template(path, manifest)
     elif manifest is not None:
         difference = setting_difference(manifest.settings, list_settings(like))
-        if not difference and (
-            new := migrate(path, data, manifest, like, lambda: like, warnings.warn)
-        ):
-            data = new
+        migrated = not difference and migrate(path, data, manifest, like, lambda: like, warn)
+        if migrated:
+            data = migrated
         elif difference := difference or leaf_difference(manifest.leaves, list_leaves(like)):
             raise UserError(f"{path} does not fit the template: {difference}.")
     return decode_leaves(path, data, like)
 
 
-def _template(path: Path, manifest: Manifest | None) -> PyTree:
+def _build_template(path: Path, manifest: Manifest | None) -> PyTree:
+    """The built-in optimizer that a manifest describes, with shapes in place of its arrays."""
     advice = "Give a template: `lopt.load(path, like=module)`."
     if manifest is None:
         raise UserError(f"{path} has no {manifest_path(path).name} to say what it holds. {advice}")

@@ -30,7 +30,7 @@ def manifest_path(path: Path) -> Path:
 def write_pair(path: Path, data: bytes, manifest: Manifest) -> None:
     """Replaces both files, or neither."""
     _check_manifest_is_ours(manifest_path(path))
-    _settle(path)
+    _finish_or_undo_write(path)
     with staged(path, data) as temporary:
         write_atomically(_waiting_path(path), manifest.encode())
         move(temporary, path)
@@ -42,7 +42,7 @@ def tidy_up(folder: Path) -> None:
     for partial in folder.glob(PARTIAL):
         partial.unlink(missing_ok=True)
     for waiting in folder.glob(".*.json.next"):
-        _settle(folder / f"{waiting.name[1:].removesuffix('.json.next')}.eqx")
+        _finish_or_undo_write(folder / f"{waiting.name[1:].removesuffix('.json.next')}.eqx")
 
 
 def read_pair(path: Path) -> tuple[bytes, Manifest | None]:
@@ -71,7 +71,8 @@ def _read_pair(path: Path) -> tuple[bytes, Manifest | None]:
     return data, manifest
 
 
-def _settle(path: Path) -> None:
+def _finish_or_undo_write(path: Path) -> None:
+    """Moves a hidden manifest into place if its leaves arrived, and otherwise removes it."""
     waiting = _waiting_path(path)
     if waiting.exists() and path.exists() and _waiting_manifest(path, path.read_bytes()):
         move(waiting, manifest_path(path))
@@ -79,7 +80,7 @@ def _settle(path: Path) -> None:
 
 
 def _check_manifest_is_ours(path: Path) -> None:
-    """A `model.json` of the user's own may well lie beside `model.eqx`."""
+    """Refuses to replace a user's own `model.json`, which may well lie beside `model.eqx`."""
     try:
         found = json.loads(path.read_bytes())
     except (FileNotFoundError, ValueError):
@@ -93,6 +94,7 @@ def _waiting_path(path: Path) -> Path:
 
 
 def _waiting_manifest(path: Path, data: bytes) -> Manifest | None:
+    """The hidden manifest of an unfinished write, if there is one and it describes `data`."""
     with suppress(FileNotFoundError, UserError):
         manifest = Manifest.read(_waiting_path(path))
         manifest.verify(path, data)

@@ -20,8 +20,12 @@ def pretrained(
 
     **Arguments:**
 
-    - `name`: Which one. There is only `"default"`.
+    - `name`: The name of the weights. There is only `"default"`.
     - `step_scale`, `weight_decay`: As for `MuonController`.
+
+    **Returns:**
+
+    A `MuonController` with the meta-trained weights.
     """
     files = shipped_optimizers()
     check_choice("name", name, files)

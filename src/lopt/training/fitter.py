@@ -68,39 +68,45 @@ class Fitter(AbstractPicklable):
         task, before, layout = self._unpack(state)
         key = jr.fold_in(_keys(state.key)[2], state.step)
         after, loss, _, aux = descent.step(state.meta, task, before, key)
-        healthy = all_finite(loss)
+        is_finite = all_finite(loss)
         metrics = descent.reports(state.meta, after, aux) | {
             "loss": loss,
-            "weight": healthy.astype(jnp.float32),
-            "diverged": (~healthy).astype(jnp.int32),
+            "weight": is_finite.astype(jnp.float32),
+            "diverged": (~is_finite).astype(jnp.int32),
         }
         state = dataclasses.replace(state, descent=layout.pack(after), step=state.step + 1)
-        return self._pin(state), metrics
+        return self._keep_on_mesh(state), metrics
 
     @eqx.filter_jit
     def model(self, state: FitterState) -> PyTree:
         """The model as trained so far: alone, or with its state in a pair if it has one."""
-        now = self._unpack(state)[1]
-        return now.model if now.model_state is None else (now.model, now.model_state)
+        trained = self._unpack(state)[1]
+        return (
+            trained.model if trained.model_state is None else (trained.model, trained.model_state)
+        )
 
     @eqx.filter_jit
     def _init(self, meta: AbstractOptimizer, seed: Array) -> FitterState:
-        task, task_layout = self._draw(seed)
+        task, task_layout = self._draw_task(seed)
         descent.check_start(meta, self.task, self.num_steps)
         first, layout = self._start(meta, task, seed)
         step = jnp.zeros((), jnp.int32)
         num_leaves = len(jax.tree.leaves((first.model, first.model_state)))
         count = len(list(takewhile(lambda index: index < num_leaves, layout.slots)))
         state = FitterState(meta, task_layout.pack(task), layout.pack(first), step, seed, count)
-        return self._pin(state)
+        return self._keep_on_mesh(state)
 
     def _unpack(self, state: FitterState) -> tuple[AbstractTask, descent.DescentState, CarryLayout]:
-        """Only the layouts are taken from these draws, so the compiler drops them."""
-        task = self._draw(state.key)[1].unpack(state.task)
+        """The task, the model in training, and the layout in which that is packed.
+
+        A layout is valid only in the trace that made it, so the task and the model are drawn again
+        here. Only their layouts are used, and the compiler drops the draws.
+        """
+        task = self._draw_task(state.key)[1].unpack(state.task)
         layout = self._start(state.meta, task, state.key)[1]
         return task, layout.unpack(state.descent)._replace(step=state.step), layout
 
-    def _draw(self, seed: Array) -> tuple[AbstractTask, CarryLayout]:
+    def _draw_task(self, seed: Array) -> tuple[AbstractTask, CarryLayout]:
         task = self.task.sample(_keys(seed)[0])
         return task, CarryLayout.of(task, array_ids(self.task))
 
@@ -110,7 +116,8 @@ class Fitter(AbstractPicklable):
         first = descent.start(meta, task, self.num_steps, _keys(seed)[1])
         return first, descent.find_layout(meta, task, first)
 
-    def _pin(self, state: FitterState) -> FitterState:
+    def _keep_on_mesh(self, state: FitterState) -> FitterState:
+        """Gives every state the same sharding, so that the step is compiled only once."""
         arrays, rest = eqx.partition(state, eqx.is_array)
         return eqx.combine(lax.with_sharding_constraint(arrays, replicated(self.mesh)), rest)
 

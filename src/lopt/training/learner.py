@@ -1,4 +1,7 @@
-"""The half of an outer step that turns estimates into an update of `meta`."""
+"""The half of an outer step that turns estimates into an update of `meta`.
+
+It is apart from `Trainer` so that the estimates can be made elsewhere, such as in other processes.
+"""
 
 from collections.abc import Sequence
 from typing import final
@@ -19,7 +22,14 @@ from lopt.estimators.estimate import Estimate
 
 @final
 class LearnerState(eqx.Module):
-    """`meta` and the outer optimizer's state, after `step` outer steps."""
+    """What a `Learner` carries from one update to the next.
+
+    **Attributes:**
+
+    - `meta`: What is being learned.
+    - `outer_state`: The outer optimizer's state.
+    - `step`: The number of outer steps taken, including any that were skipped.
+    """
 
     meta: PyTree
     outer_state: PyTree
@@ -29,6 +39,13 @@ class LearnerState(eqx.Module):
 @final
 class Learner(AbstractPicklable):
     """Updates `meta` from estimates, wherever they were made.
+
+    ```python
+    learner = lopt.Learner(optax.adam(3e-3))
+    state = learner.init(meta)
+    estimate, problems = estimator.estimate(state.meta, problems, state.step, key)
+    state = learner.update(state, [estimate])
+    ```
 
     **Arguments:**
 
@@ -58,7 +75,16 @@ class Learner(AbstractPicklable):
         self.outer_optimizer, self.trainable, self.l2 = outer_optimizer, trainable, l2
 
     def init(self, meta: PyTree) -> LearnerState:
-        """Makes the state that precedes the first update."""
+        """Makes the state that precedes the first update.
+
+        **Arguments:**
+
+        - `meta`: What is to be learned, at its first values.
+
+        **Returns:**
+
+        A `LearnerState` at step 0.
+        """
         weights, frozen = partition_meta(meta, trainable_mask(meta, self.trainable))
         weights = _strongly_typed(weights)
         outer_state = _strongly_typed(self.outer_optimizer.init(weights))
@@ -85,40 +111,51 @@ class Learner(AbstractPicklable):
     def update_with_gradient(
         self, state: LearnerState, estimates: Sequence[Estimate]
     ) -> tuple[LearnerState, PyTree]:
-        """As `update`, but it also returns the gradient, as `Trainer.step_with_gradient` does."""
+        """Takes the same step as `update`, and also hands back the meta-gradient that it followed.
+
+        **Arguments:**
+
+        - `state`, `estimates`: As for `update`.
+
+        **Returns:**
+
+        The next `LearnerState`, and the gradient as `Trainer.step_with_gradient` describes it.
+        """
         estimate = Estimate.combine(estimates)
         weights, frozen = partition_meta(state.meta, trainable_mask(state.meta, self.trainable))
-        grad = _of_weights(estimate.grad, weights)
+        grad = _trained_part(estimate.grad, weights)
         if self.l2:
-            size = global_norm(weights)
-            pull = jnp.where(size > 0, self.l2 / size, 0)
+            norm = global_norm(weights)
+            pull = jnp.where(norm > 0, self.l2 / norm, 0)
             grad = jax.tree.map(lambda g, w: g + pull.astype(w.dtype) * w, grad, weights)
         updates, outer_state = optax.with_extra_args_support(self.outer_optimizer).update(
             grad, state.outer_state, weights, value=estimate.loss
         )
         updated = optax.apply_updates(weights, updates)
         # A finite gradient whose square overflows would leave Adam's moments infinite for good.
-        sound = (estimate.weight > 0) & all_finite((global_norm(grad), updated))
-        weights, outer_state = select(sound, (updated, outer_state), (weights, state.outer_state))
-        followed = select(sound, grad, optax.tree.zeros_like(grad))
+        is_usable = (estimate.weight > 0) & all_finite((global_norm(grad), updated))
+        weights, outer_state = select(
+            is_usable, (updated, outer_state), (weights, state.outer_state)
+        )
+        followed = select(is_usable, grad, optax.tree.zeros_like(grad))
         return LearnerState(eqx.combine(weights, frozen), outer_state, state.step + 1), followed
 
 
 def _strongly_typed(tree: PyTree) -> PyTree:
-    """A weakly typed array would change type in the first update, and force a second trace."""
+    """Drops weak types, which would change in the first update and force a second trace."""
     return jax.tree.map(lambda x: lax.convert_element_type(x, jnp.result_type(x)), tree)
 
 
-def _of_weights(grad: PyTree, weights: PyTree) -> PyTree:
+def _trained_part(grad: PyTree, weights: PyTree) -> PyTree:
     """The part of `grad` that is trained: an estimator may have been given more to train."""
-    given = dict(jax.tree.leaves_with_path(grad))
+    by_path = dict(jax.tree.leaves_with_path(grad))
 
     def find(path: tuple[object, ...], weight: Array) -> Array:
-        if path not in given or given[path].shape != weight.shape:
+        if path not in by_path or by_path[path].shape != weight.shape:
             raise ValueError(
                 f"The estimates have no gradient for `meta{jax.tree_util.keystr(path)}`. "
                 "Give the estimators the learner's `meta` and `trainable`."
             )
-        return given[path].astype(weight.dtype)
+        return by_path[path].astype(weight.dtype)
 
     return jax.tree.map_with_path(find, weights)

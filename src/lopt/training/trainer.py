@@ -1,4 +1,9 @@
-"""One outer step as one compiled program."""
+"""One outer step as one compiled function: every estimator's estimate, then the update.
+
+The `Trainer` decides where arrays lie on the devices and which key each estimator gets. Its
+`Learner` makes the update. All that changes is in the `TrainerState`, so a run that is restored
+from one goes on exactly as it would have.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import final
@@ -56,6 +61,14 @@ class Trainer(AbstractPicklable):
     Problems are sharded over the devices, `meta` and the data are replicated, and only the
     estimates are exchanged. One seed gives one result on any number of devices, up to rounding.
 
+    ```python
+    trainer = lopt.Trainer(lopt.PES(unroll, num_tasks=16, window=20), optax.adam(3e-3))
+    state = trainer.init(lopt.LearnableAdam(), jax.random.key(0))
+    for _ in range(1000):
+        state, metrics = trainer.step(state)
+    optimizer = state.meta
+    ```
+
     **Arguments:**
 
     - `estimators`: One, a list, or a dictionary whose keys name them in the metrics.
@@ -88,16 +101,30 @@ class Trainer(AbstractPicklable):
         self.learner = Learner(outer_optimizer, trainable=trainable, l2=l2)
         self.mesh = make_mesh(jax.devices() if mesh is None else list(mesh.devices.flat))
         self.names = tuple(estimators)
-        # Placed now, or the data would be sent to each device again at every step.
+        # Placed here, or the data would be sent to each device again at every step.
         self.estimators = replicate(tuple(estimators.values()), self.mesh)
 
     def init(self, meta: PyTree, key: PRNGKeyArray) -> TrainerState:
-        """Makes the state that precedes the first step, laid out over the mesh."""
+        """Makes the state that precedes the first step, laid out over the mesh.
+
+        **Arguments:**
+
+        - `meta`: What is to be learned, at its first values.
+        - `key`: All the randomness of the run.
+
+        **Returns:**
+
+        A `TrainerState` at step 0.
+        """
         return self._init(*replicate((meta, jr.key_data(as_threefry(key))), self.mesh))
 
     @eqx.filter_jit
     def step(self, state: TrainerState) -> tuple[TrainerState, dict[str, Shaped[Array, ""]]]:
         """Takes one outer step, leaving `state` usable.
+
+        **Arguments:**
+
+        - `state`: What `init`, `shard` or the last step returned.
 
         **Returns:**
 
@@ -112,6 +139,10 @@ class Trainer(AbstractPicklable):
         self, state: TrainerState
     ) -> tuple[TrainerState, dict[str, Shaped[Array, ""]], PyTree]:
         """Takes the same step as `step`, and also hands back the meta-gradient that it followed.
+
+        **Arguments:**
+
+        - `state`: What `init`, `shard` or the last step returned.
 
         **Returns:**
 
@@ -140,23 +171,22 @@ class Trainer(AbstractPicklable):
         best = jnp.fmin(state.best_losses, losses)
         metrics = _metrics(Estimate.combine(estimates))
         for index, name in enumerate(self.names):
-            own = _metrics(estimates[index]) | {"best_loss": best[index]}
-            metrics |= {f"{name}/{metric}": value for metric, value in own.items()}
-        state = TrainerState(
-            learned.meta,
-            learned.outer_state,
-            tuple(estimator_states),
-            best,
-            learned.step,
-            state.key,
-        )
-        return (
-            self._lay_out(state, lax.with_sharding_constraint),
-            *lax.with_sharding_constraint((metrics, gradient), replicated(self.mesh)),
-        )
+            its_metrics = _metrics(estimates[index]) | {"best_loss": best[index]}
+            metrics |= {f"{name}/{metric}": value for metric, value in its_metrics.items()}
+        state = self._assemble(learned, estimator_states, best, state.key)
+        return state, *lax.with_sharding_constraint((metrics, gradient), replicated(self.mesh))
 
     def shard(self, state: TrainerState) -> TrainerState:
-        """Lays out a state, such as one just loaded from disk, over this trainer's mesh."""
+        """Lays out a state, such as one just loaded from disk, over this trainer's mesh.
+
+        **Arguments:**
+
+        - `state`: A state of this trainer, from any number of devices.
+
+        **Returns:**
+
+        The same values, with the problems cut among the devices and the rest copied to each.
+        """
         return self._lay_out(state, place)
 
     @eqx.filter_jit
@@ -168,14 +198,21 @@ class Trainer(AbstractPicklable):
             for index, estimator in enumerate(self.estimators)
         )
         best = jnp.full(len(self.estimators), jnp.inf, jnp.float32)
-        state = TrainerState(
-            learned.meta, learned.outer_state, estimator_states, best, learned.step, seeds[0]
-        )
+        return self._assemble(learned, estimator_states, best, seeds[0])
+
+    def _assemble(
+        self, learned: LearnerState, states: Sequence[PyTree], best: Array, seed: Array
+    ) -> TrainerState:
+        """Puts the learner's state and the estimators' `states` together, laid out on the mesh."""
+        meta, outer_state, step = learned.meta, learned.outer_state, learned.step
+        state = TrainerState(meta, outer_state, tuple(states), best, step, seed)
         return self._lay_out(state, lax.with_sharding_constraint)
 
     def _lay_out(
         self, state: TrainerState, put: Callable[[Array, Sharding], Array]
     ) -> TrainerState:
+        """Applies `put` to each array, with the sharding that the array is to have."""
+
         def lay_out(node: PyTree) -> PyTree:
             if isinstance(node, ProblemsState):
                 rows = jax.tree.map(
@@ -188,9 +225,5 @@ class Trainer(AbstractPicklable):
 
 
 def _metrics(estimate: Estimate) -> dict[str, Array]:
-    whole = {
-        "loss": estimate.loss,
-        "grad_norm": global_norm(estimate.grad),
-        "weight": estimate.weight,
-    }
-    return estimate.metrics | whole
+    norm = global_norm(estimate.grad)
+    return estimate.metrics | {"loss": estimate.loss, "grad_norm": norm, "weight": estimate.weight}

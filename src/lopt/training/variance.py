@@ -50,13 +50,25 @@ def gradient_variance(
 ) -> GradientVariance:
     """Calls an estimator many times at a fixed `meta`, to choose `sigma`, `window` and `num_tasks`.
 
+    ```python
+    estimator = lopt.PES(unroll, num_tasks=16, window=20)
+    print(lopt.gradient_variance(estimator, meta, key=jax.random.key(0)).signal_to_noise)
+    ```
+
     **Arguments:**
 
+    - `estimator`: The estimator to measure.
+    - `meta`: The point at which to measure it.
+    - `key`: The randomness of all the runs.
     - `num_seeds`: How many independent runs to make. Calls within a run are correlated, so the
         standard error comes from the spread between runs.
     - `num_calls`: The calls measured in each run.
     - `burn_in`: The calls discarded before those. By default, enough for the longest episode.
     - `trainable`: As for `Trainer`.
+
+    **Returns:**
+
+    A `GradientVariance`. Calls in which every problem diverged are left out of it.
     """
     check_count("num_seeds", num_seeds, minimum=2)
     check_count("num_calls", num_calls)
@@ -77,11 +89,11 @@ def gradient_variance(
             raise ValueError(f"All {num_calls} calls of a run diverged at this `meta`.")
         runs.append(np.stack(grads))
 
-    everything = np.concatenate(runs)
-    mean = everything.mean(axis=0)
+    all_grads = np.concatenate(runs)
+    mean = all_grads.mean(axis=0)
     squared_error = np.var([run.mean(axis=0) for run in runs], axis=0, ddof=1).sum() / num_seeds
     # The spread about the measured mean leaves out that mean's own error.
-    variance = float(everything.var(axis=0).sum() + squared_error)
+    variance = float(all_grads.var(axis=0).sum() + squared_error)
     signal = max(0.0, float(mean @ mean - squared_error))
     like, unravel = ravel_weights(gradient)
     return GradientVariance(
@@ -94,6 +106,7 @@ def gradient_variance(
 
 
 def _calls_per_episode(estimator: AbstractEstimator) -> int:
+    """How many windows cover the longest episode. It is 0 for any other kind of estimator."""
     if not isinstance(estimator, AbstractWindowEstimator):
         return 0
     return math.ceil((estimator.unroll.schedule.max_length or 0) / estimator.window)

@@ -1,1 +1,1 @@
-"""Systems that are started, stepped and ended, and the schedules of their lengths."""
+"""What is meta-trained: computations that are started and stepped, in episodes of some length."""

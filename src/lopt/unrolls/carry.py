@@ -1,4 +1,10 @@
-"""Separates what a loop must carry from what stays the same throughout."""
+"""Separates what a loop must carry from what stays the same throughout.
+
+A user's state may hold functions, settings, typed keys or a whole data set, but `lax.scan` carries
+only arrays, and each one that it carries is copied for every particle and saved in every
+checkpoint. A `CarryLayout` traces the step to find the leaves that can change, and packs those
+alone into a list of plain arrays.
+"""
 
 import functools
 from collections.abc import Callable, Collection, Sequence
@@ -18,8 +24,8 @@ from lopt._internal.trees import is_key
 
 
 @dataclass(frozen=True)
-class CarriedArray:
-    """The place of one carried array. A typed key is carried as its key data."""
+class _CarriedArray:
+    """The shape and dtype of one carried array. A typed key is carried as its key data."""
 
     shape: tuple[int, ...]
     dtype: Any
@@ -36,13 +42,13 @@ class CarryLayout:
 
     **Attributes:**
 
-    - `structure`, `leaves`: The pytree as it starts.
-    - `slots`: By the index of each leaf that varies, its place. The packed list is in this order.
+    - `structure`, `leaves`: The pytree as it starts, with `None` for the leaves that vary.
+    - `slots`: The shape and dtype of each leaf that varies, by its index, in the order of packing.
     """
 
     structure: Any
     leaves: tuple[Any, ...]
-    slots: dict[int, CarriedArray]
+    slots: dict[int, _CarriedArray]
 
     @staticmethod
     def of(
@@ -59,10 +65,10 @@ class CarryLayout:
         paths_and_leaves, structure = jax.tree.flatten_with_path(first)
         names = [f"state{jax.tree_util.keystr(path)}" for path, _ in paths_and_leaves]
         leaves = tuple(leaf for _, leaf in paths_and_leaves)
-        slots: dict[int, CarriedArray] = {}
+        slots: dict[int, _CarriedArray] = {}
         while True:
             given = [
-                _stand_in(slots[index]) if index in slots else _guarded(leaf, shared)
+                _stand_in(slots[index]) if index in slots else _copy_if_mutable(leaf, shared)
                 for index, leaf in enumerate(leaves)
             ]
             after, new_structure = jax.tree.flatten(step(structure.unflatten(given)))
@@ -73,22 +79,22 @@ class CarryLayout:
                     f"{eqx.tree_pformat(new_structure.unflatten(after))}\n"
                     "Hold whatever changes in an array."
                 )
-            found = dict(slots)
+            varying = dict(slots)
             for index, (name, old, new) in enumerate(zip(names, leaves, after, strict=True)):
                 if index in slots or not _is_fixed(name, old, given[index], new, shared):
-                    found[index] = _slot(name, old, new, slots.get(index), not slots)
+                    varying[index] = _find_slot(name, old, new, slots.get(index), not slots)
             # Another round can only find that a constant varies, or that a weak dtype must widen.
             undecided = (
-                jax.typeof(leaf).weak_type if index in found else eqx.is_array_like(leaf)
+                jax.typeof(leaf).weak_type if index in varying else eqx.is_array_like(leaf)
                 for index, leaf in enumerate(leaves)
             )
-            if found == slots or not any(undecided):
-                kept = (None if index in found else leaf for index, leaf in enumerate(leaves))
-                return CarryLayout(structure, tuple(kept), found)
-            slots = found
+            if varying == slots or not any(undecided):
+                kept = (None if index in varying else leaf for index, leaf in enumerate(leaves))
+                return CarryLayout(structure, tuple(kept), varying)
+            slots = varying
 
     def pack(self, tree: PyTree) -> list[Array]:
-        """The arrays that vary."""
+        """The leaves of `tree` that vary, as plain arrays of the dtypes that are carried."""
         leaves = jax.tree.leaves(tree)
         return [
             jr.key_data(leaves[index]) if slot.key_impl else jnp.asarray(leaves[index], slot.dtype)
@@ -112,22 +118,27 @@ def array_ids(tree: PyTree) -> set[int]:
     return {id(leaf) for leaf in jax.tree.leaves(tree) if eqx.is_array(leaf)}
 
 
-def _as_leaf(slot: CarriedArray, array: Array) -> Array:
+def _as_leaf(slot: _CarriedArray, array: Array) -> Array:
     return jr.wrap_key_data(array, impl=slot.key_impl) if slot.key_impl else array
 
 
-def _stand_in(slot: CarriedArray) -> Array:
+def _stand_in(slot: _CarriedArray) -> Array:
     """A traced value that is no other leaf's."""
     return _as_leaf(slot, jax.lax.optimization_barrier(jnp.zeros(slot.shape, slot.dtype)))
 
 
-def _guarded(leaf: Any, shared: Collection[int]) -> Any:
-    """A step may change a NumPy array in place, which only a copy can show."""
+def _copy_if_mutable(leaf: Any, shared: Collection[int]) -> Any:
+    """Copies a NumPy array, since a step may change it in place and only a copy can show that."""
     return leaf.copy() if isinstance(leaf, np.ndarray) and id(leaf) not in shared else leaf
 
 
 def _is_fixed(name: str, old: Any, given: Any, new: Any, shared: Collection[int]) -> bool:
-    """Whether a leaf that started as `old`, and was handed to a step as `given`, stayed."""
+    """Whether a leaf can stay out of the carry.
+
+    It started as `old`, was handed to a step as `given`, and came back as `new`. A tracer that is
+    not in `shared` is carried even if it came back as it was, because it differs from one episode
+    to the next. A change to what is neither an array nor a number is refused.
+    """
     if eqx.is_array(old):
         if given is not old and isinstance(new, np.ndarray):
             return _same_value(old, new)
@@ -142,15 +153,15 @@ def _is_fixed(name: str, old: Any, given: Any, new: Any, shared: Collection[int]
     return True
 
 
-def _slot(
-    name: str, old: Any, new: Any, known: CarriedArray | None, is_first_round: bool
-) -> CarriedArray:
-    """The place that holds both `old` and `new`, and whatever an earlier round put there."""
+def _find_slot(
+    name: str, old: Any, new: Any, known: _CarriedArray | None, is_first_round: bool
+) -> _CarriedArray:
+    """The shape and dtype that hold `old`, `new`, and what an earlier round found (`known`)."""
     if not eqx.is_array_like(new) or is_key(old) != is_key(new):
         raise ValueError(f"A step must keep the kinds of its leaves, but `{name}` became {new!r}.")
     if is_key(new):
         data = jr.key_data(new)
-        return CarriedArray(data.shape, data.dtype, jr.key_impl(new))
+        return _CarriedArray(data.shape, data.dtype, jr.key_impl(new))
     before, after = jax.typeof(old), jax.typeof(new)
     with jax.numpy_dtype_promotion("standard"):
         widest = jnp.result_type(old, new, *([known.dtype] if known else []))
@@ -159,17 +170,18 @@ def _slot(
     dtype = widest if before.weak_type else before.dtype
     fits = before.weak_type or before.dtype == after.dtype
     if not fits and not is_first_round:
-        fits = after.weak_type or _kind(before.dtype) == _kind(after.dtype)
-        fits = fits and _kind(widest) == _kind(dtype)
+        fits = after.weak_type or _dtype_kind(before.dtype) == _dtype_kind(after.dtype)
+        fits = fits and _dtype_kind(widest) == _dtype_kind(dtype)
     if before.shape != after.shape or not fits:
         raise ValueError(
             f"A step must keep the shapes and dtypes of its state, but `{name}` went from "
             f"{before.dtype}{list(before.shape)} to {after.dtype}{list(after.shape)}."
         )
-    return CarriedArray(after.shape, dtype, None)
+    return _CarriedArray(after.shape, dtype, None)
 
 
-def _kind(dtype: Any) -> list[bool]:
+def _dtype_kind(dtype: Any) -> list[bool]:
+    """Whether a dtype is an integer, a float or complex. `dtype.kind` misreads bfloat16."""
     return [jnp.issubdtype(dtype, x) for x in (jnp.integer, jnp.floating, jnp.complexfloating)]
 
 
@@ -198,11 +210,11 @@ def _same_value(old: Any, new: Any) -> bool:
     if isinstance(old, tuple | list):
         return len(old) == len(new) and all(map(_same_value, old, new))
     if isinstance(old, FunctionType | functools.partial) or type(old).__eq__ is object.__eq__:
-        return _same_value(_contents(old), _contents(new))
+        return _same_value(_defining_parts(old), _defining_parts(new))
     return bool(old == new)
 
 
-def _contents(value: Any) -> tuple[Any, ...]:
+def _defining_parts(value: Any) -> tuple[Any, ...]:
     """What decides the behaviour of an object that compares by its identity."""
     if isinstance(value, FunctionType):
         captured = [cell.cell_contents for cell in value.__closure__ or ()]

@@ -1,4 +1,8 @@
-"""An optimizer training a task: the one step that meta-training and evaluation both take."""
+"""An optimizer training a task: the one step that meta-training and evaluation both take.
+
+Since both go through `start`, `step` and `score`, an optimizer is given the same inputs when it is
+measured as when it was learned. A loop over `step` carries what `find_layout` says it must.
+"""
 
 from typing import Any, NamedTuple
 
@@ -24,7 +28,11 @@ class _Ties(eqx.Module):
 
 
 class DescentState(NamedTuple):
-    """A model in training, after `step` updates."""
+    """A model in training, after `step` updates.
+
+    `model_state` is what the task's `forward` carries along, such as batch statistics. `ties` says
+    which of the model's variables are one and the same, which flattening a pytree would forget.
+    """
 
     model: PyTree
     model_state: PyTree
@@ -59,8 +67,9 @@ def start(
             "module, only those in an `nnx.Param` count."
         )
     batch = task.batch(batch_key, "train")
+    extra = _curvature_inputs(task, rest, ties)
     optimizer_state = optimizer.init(
-        params, num_steps=num_steps, key=optimizer_key, batch=batch, **_extra(task, rest, ties)
+        params, num_steps=num_steps, key=optimizer_key, batch=batch, **extra
     )
     return DescentState(model, model_state, optimizer_state, jnp.zeros((), jnp.int32), ties)
 
@@ -96,7 +105,7 @@ def step(
         loss_fn=lambda params: forward(params)[0],
         key=optimizer_key,
         batch=batch,
-        **_extra(task, rest, ties),
+        **_curvature_inputs(task, rest, ties),
     )
     params, rest = models.partition(models.write_changes(state.model, changes), ties.places)
     model = models.combine(eqx.apply_updates(params, updates), rest, ties.places)
@@ -118,7 +127,7 @@ def score(
 def reports(optimizer: AbstractOptimizer, state: DescentState, aux: Scalars) -> Scalars:
     """The task's and the optimizer's own scalars, named `task/NAME` and `optimizer/NAME`."""
     sources = {"task": aux, "optimizer": optimizer.metrics(state.optimizer_state)}
-    return {f"{by}/{name}": x for by, scalars in sources.items() for name, x in scalars.items()}
+    return {f"{source}/{name}": x for source in sources for name, x in sources[source].items()}
 
 
 def check_start(optimizer: AbstractOptimizer, tasks: AbstractTaskFamily, num_steps: int) -> None:
@@ -135,15 +144,14 @@ def find_layout(
     optimizer: AbstractOptimizer, task: AbstractTask, state: DescentState
 ) -> CarryLayout:
     """Which leaves of `state` a loop over `step` has to carry. An impure step is refused."""
-    found, shared = [], array_ids((optimizer, task, models.constant_arrays(state.model)))
+    layouts, shared = [], array_ids((optimizer, task, models.constant_arrays(state.model)))
 
-    def probe() -> None:
-        found.append(
-            CarryLayout.of(state, shared, lambda x: step(optimizer, task, x, jr.key(0))[0])
-        )
+    def next_state(state: DescentState) -> DescentState:
+        return step(optimizer, task, state, jr.key(0))[0]
 
-    check_pure(f"{type(task).__name__}, or the optimizer that trains it,", probe)
-    return found[0]
+    name = f"{type(task).__name__}, or the optimizer that trains it,"
+    check_pure(name, lambda: layouts.append(CarryLayout.of(state, shared, next_state)))
+    return layouts[0]
 
 
 def _as_real(loss: Array, aux: Scalars) -> tuple[Array, Scalars]:
@@ -151,7 +159,7 @@ def _as_real(loss: Array, aux: Scalars) -> tuple[Array, Scalars]:
     return as_real("The task's loss", loss), metrics
 
 
-def _extra(task: AbstractTask, rest: PyTree, ties: _Ties) -> dict[str, Any]:
+def _curvature_inputs(task: AbstractTask, rest: PyTree, ties: _Ties) -> dict[str, Any]:
     """What a task with `predict` tells an optimizer that models its curvature."""
     if not task.has_predict():
         return {}

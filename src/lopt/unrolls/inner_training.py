@@ -19,10 +19,15 @@ from lopt.unrolls.unroll import AbstractTruncationSchedule, AbstractUnroll, Scal
 
 @final
 class InnerTraining(AbstractUnroll):
-    """`meta` is an optimizer, and an episode trains a sampled task with it.
+    """An unroll whose `meta` is an optimizer, with which each episode trains a sampled task.
 
     A step is scored by its training loss, then by the task's `normalise`. The metrics of the task's
     `forward` and of the optimizer's `metrics` are reported as `task/NAME` and `optimizer/NAME`.
+
+    ```python
+    task = lopt.tasks.ImageMLP(lopt.datasets.load("digits"))
+    unroll = lopt.InnerTraining(task, lopt.LogUniformSchedule(10, 1000), split="valid")
+    ```
 
     **Arguments:**
 
@@ -83,12 +88,12 @@ class InnerTraining(AbstractUnroll):
     ) -> tuple[DescentState, Float[Array, ""], Scalars]:
         key, score_key = (key, key) if self.split is None else jr.split(key)
         state, loss, _, aux = descent.step(meta, problem, state, key)
-        healthy = jnp.isfinite(loss)
+        is_finite = jnp.isfinite(loss)
         if self.split is not None:
             loss, aux = descent.score(problem, state, self.split, score_key)
         score = loss if self.metric is None else self._read_metric(aux)
         # Neither a bounded metric nor a clipping `normalise` may hide a divergence.
-        score = jnp.where(healthy & jnp.isfinite(loss), problem.normalise(score), jnp.nan)
+        score = jnp.where(is_finite & jnp.isfinite(loss), problem.normalise(score), jnp.nan)
         return state, score, descent.reports(meta, state, aux)
 
     def _read_metric(self, aux: Scalars) -> Float[Array, ""]:
@@ -101,6 +106,7 @@ class InnerTraining(AbstractUnroll):
         return 1 - value if self.maximise else value
 
     def _try_a_step(self) -> None:
+        """Takes one step, so that tracing it at construction refuses a `metric` the task lacks."""
         key, optimizer = jr.key(0), FromOptax(optax.identity())
         task = self.sample(key)
         self.step(optimizer, task, self.init(optimizer, task, None, key), key)

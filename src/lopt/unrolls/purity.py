@@ -20,7 +20,7 @@ HOST_DATA_ADVICE = (
 
 
 def check_pure(name: str, function: Callable[[], object]) -> None:
-    """Traces `function` twice, and raises if that gives two different programs.
+    """Traces `function` twice, and raises if that gives two different jaxprs.
 
     A compiled loop traces its body once. Whatever the body takes from an iterator, from NumPy's
     generator or from a counter becomes a constant, so that every step would see the same batch.
@@ -36,7 +36,7 @@ def check_pure(name: str, function: Callable[[], object]) -> None:
         # A function that JAX has not seen, or it would answer from its cache.
         return _describe(jax.make_jaxpr(arrays)())
 
-    if not all(_same(*pair) for pair in zip_longest(trace(), trace())):
+    if not all(_same_item(*pair) for pair in zip_longest(trace(), trace())):
         raise ValueError(
             f"{name} is not pure: called twice with the same key, it computed different things. "
             "It may use `next(iterator)`, NumPy's or Python's random numbers, or a counter. These "
@@ -69,7 +69,8 @@ def _describe(node: Any) -> Iterator[Any]:
         yield node
 
 
-def _same(first: Any, second: Any) -> bool:
+def _same_item(first: Any, second: Any) -> bool:
+    """Whether two items of `_describe` agree bit for bit, so that NaN equals NaN."""
     if first is second:
         return True
     if any(x is None or isinstance(x, Tracer) for x in (first, second)):
