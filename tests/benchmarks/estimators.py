@@ -28,8 +28,8 @@ LIMIT_SECONDS = 45
 
 def quickstart(seed):
     """The optimizer as that seed draws it, the unroll, and the outer optimizer."""
-    job = build_plan(read_recipe("quickstart", seed=seed))
-    return job.meta, job.trainer.estimators[0].unroll, job.trainer.learner.outer_optimizer
+    plan = build_plan(read_recipe("quickstart", seed=seed))
+    return plan.meta, plan.trainer.estimators[0].unroll, plan.trainer.learner.outer_optimizer
 
 
 def estimator_of(kind, unroll):

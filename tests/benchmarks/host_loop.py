@@ -1,4 +1,4 @@
-"""What a run's logging, progress and checkpoints cost, over bare steps of the same program.
+"""What a run's logging, progress and checkpoints cost, over bare steps of the same compiled.
 
 python -m tests.benchmarks.host_loop [RECIPE]
 
@@ -39,37 +39,37 @@ def main():
     parser.add_argument("--rounds", type=int, default=15)
     options = parser.parse_args()
     lopt.use_cpu_cores()
-    job = build_plan(read_recipe(options.recipe))
-    program = CompiledTrainer(job)
+    plan = build_plan(read_recipe(options.recipe))
+    compiled = CompiledTrainer(plan)
 
     def bare():
         for step in range(options.steps):
-            program._arrays, metrics = program._step(program._trainer_arrays, program._arrays)
+            compiled._arrays, metrics = compiled._step(compiled._trainer_arrays, compiled._arrays)
             if step % 24 == 23:  # A longer queue would deadlock.
                 jax.block_until_ready(metrics)
-        return program._arrays
+        return compiled._arrays
 
-    def advance(count, advance=program.advance):
+    def advance(count, advance=compiled.advance):
         start = time.perf_counter()
         rows = advance(count)
         spent["stepping"] += time.perf_counter() - start
         return rows
 
-    program.advance, spent = advance, Counter()
+    compiled.advance, spent = advance, Counter()
 
     def run():
         start = time.perf_counter()
-        turn = dataclasses.replace(job, steps=program.step + options.steps)
-        train(turn, program, recorder, stop, display.show)
+        turn = dataclasses.replace(plan, steps=compiled.step + options.steps)
+        train(turn, compiled, recorder, stop, display.show)
         spent["all"] += time.perf_counter() - start
 
     with contextlib.ExitStack() as stack:
         path = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         folder = stack.enter_context(RunFolder(path, resume=False))
-        ResumePoint(job, folder, None).apply(program, print)
+        ResumePoint(plan, folder, None).apply(compiled, print)
         stack.enter_context(contextlib.redirect_stdout(Terminal()))
         stop = stack.enter_context(StopRequest())
-        recorder, display = RunRecorder(job, folder, True, print), ProgressDisplay(10**6)
+        recorder, display = RunRecorder(plan, folder, True, print), ProgressDisplay(10**6)
         stack.enter_context(recorder.recording(0))
         stack.enter_context(display.showing(0))
         seconds = interleave({"bare": bare, "run": run}, options.rounds, warm_up=1)

@@ -40,15 +40,15 @@ def report(label, task, model, steps, seconds):
     return train if math.isfinite(train) else math.inf
 
 
-def fit_kfac(job, seed):
+def fit_kfac(plan, seed):
     """Runs the recipe, and returns the seconds that it took without compiling."""
-    fitter, state = job.trainer, job.trainer.init(job.meta, jr.key(seed))
+    fitter, state = plan.trainer, plan.trainer.init(plan.meta, jr.key(seed))
     jax.block_until_ready(fitter.step(state))
     start = time.perf_counter()
-    for _ in range(job.steps):
+    for _ in range(plan.steps):
         state = jax.block_until_ready(fitter.step(state)[0])
     seconds = time.perf_counter() - start
-    report("K-FAC", fitter.task, fitter.model(state), job.steps, seconds)
+    report("K-FAC", fitter.task, fitter.model(state), plan.steps, seconds)
     return seconds
 
 
@@ -101,10 +101,10 @@ def autoencoder(options):
         """The ways in which a run that is longer than the search's tends to do better."""
         return [(2 * size, rate), (size, rate / 2)]
 
-    job = build_plan(read_recipe("kfac-autoencoder", options.set))
-    task = job.trainer.task
+    plan = build_plan(read_recipe("kfac-autoencoder", options.set))
+    task = plan.trainer.task
     print("Seed 1:")
-    seconds = fit_kfac(job, seed=1)
+    seconds = fit_kfac(plan, seed=1)
     print("The search, on seed 0:")
     short_run = functools.partial(fit_adam, task, 0, options.search_share * seconds)
     found = descend(short_run, (FIRST_BATCH_SIZE, FIRST_RATE), each_way)
@@ -116,13 +116,13 @@ def autoencoder(options):
 
 def meta(options):
     lopt.use_cpu_cores()
-    job = build_plan(read_recipe("kfac-meta", options.set))
-    unroll = job.trainer.estimators[0].unroll
+    plan = build_plan(read_recipe("kfac-meta", options.set))
+    unroll = plan.trainer.estimators[0].unroll
     run = {"task": unroll.tasks, "num_steps": unroll.schedule.max_length}
 
     def constant(pair):
         return lopt.KFAC(
-            jax.device_put(pair[0]), job.meta.momentum, jax.device_put(pair[1]), burn_in=0
+            jax.device_put(pair[0]), plan.meta.momentum, jax.device_put(pair[1]), burn_in=0
         )
 
     rates, dampings = np.logspace(-2.5, 0.5, 13), np.logspace(-4, 0, 13)
@@ -131,11 +131,11 @@ def meta(options):
     rate, damping = tuned.best
     if rate in rates[[0, -1]] or damping in dampings[[0, -1]]:
         raise SystemExit(f"The best pair, {rate:.3g} and {damping:.3g}, is at the grid's edge.")
-    state = job.trainer.init(job.meta, jr.key(job.seed))
-    for _ in range(job.steps):
-        state, _ = job.trainer.step(state)
+    state = plan.trainer.init(plan.meta, jr.key(plan.seed))
+    for _ in range(plan.steps):
+        state, _ = plan.trainer.step(state)
     sides = {
-        "first schedules": job.meta,
+        "first schedules": plan.meta,
         f"best of {len(grid)} pairs, rate {rate:.3g} and damping {damping:.3g}": tuned.optimizer,
         "learned schedules": state.meta,
     }

@@ -44,9 +44,9 @@ def run_exchange(folder, recipe):
     lopt.use_cpu_cores(2)
     for num_tasks in [4, 40]:
         setting = f"trainer.estimators.*.num_tasks={num_tasks}"
-        job = build_plan(read_recipe(recipe or "fashion-mnist", [setting]))
-        count = sum(x.size for x in jax.tree.leaves(job.meta) if isinstance(x, jax.Array))
-        sizes = exchanged_bytes(CompiledTrainer(job))
+        plan = build_plan(read_recipe(recipe or "fashion-mnist", [setting]))
+        count = sum(x.size for x in jax.tree.leaves(plan.meta) if isinstance(x, jax.Array))
+        sizes = exchanged_bytes(CompiledTrainer(plan))
         print(f"num_tasks {num_tasks}: all-reduces of {sizes} bytes, for {count} meta-parameters")
 
 

@@ -69,18 +69,18 @@ def main():
     grads = draw(SHAPES, 1, 0.01)
     adam = our_side(lopt.FromOptax(optax.adam(1e-3)), SHAPES, grads)
     for name in options.recipes:
-        job = build_plan(read_recipe(name))
-        task = job.trainer.estimators[0].unroll.tasks
-        side = our_side(job.meta, SHAPES, grads)
+        plan = build_plan(read_recipe(name))
+        task = plan.trainer.estimators[0].unroll.tasks
+        side = our_side(plan.meta, SHAPES, grads)
         seconds = interleave({"ours": side, "adam": adam})
-        start, state = time.perf_counter(), job.trainer.init(job.meta, jr.key(job.seed))
-        for _ in range(job.steps):
-            state, _ = job.trainer.step(state)
+        start, state = time.perf_counter(), plan.trainer.init(plan.meta, jr.key(plan.seed))
+        for _ in range(plan.steps):
+            state, _ = plan.trainer.step(state)
         print(
-            f"{type(job.meta).__name__:22}{count(job.meta):6} meta-parameters, "
+            f"{type(plan.meta).__name__:22}{count(plan.meta):6} meta-parameters, "
             f"{count(side.carry[1]) / count(grads):5.2f} floats a parameter, "
             f"{seconds['ours'] / seconds['adam']:5.1f} x Adam's update; {name} takes "
-            f"{time.perf_counter() - start:.0f} s, from {loss_of(job.meta, task):.3f} to "
+            f"{time.perf_counter() - start:.0f} s, from {loss_of(plan.meta, task):.3f} to "
             f"{loss_of(state.meta, task):.3f}",
             flush=True,
         )

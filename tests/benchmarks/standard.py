@@ -69,12 +69,12 @@ def ours(num_tasks, own_task=False):
         task = '{type = "tests.benchmarks.standard:OwnTask", data = {ref = "data"}}'
         overrides.append('define.data={type = "datasets.load", name = "fashion-mnist", size = 8}')
         overrides.append(f"trainer.estimators.images.unroll.tasks={task}")
-    job = build_plan(read_recipe("fashion-mnist", overrides))
-    state = job.trainer.init(job.meta, jr.key(1))
+    plan = build_plan(read_recipe("fashion-mnist", overrides))
+    state = plan.trainer.init(plan.meta, jr.key(1))
 
     def step():
         nonlocal state
-        state, metrics = job.trainer.step(state)
+        state, metrics = plan.trainer.step(state)
         return metrics["loss"]
 
     return step

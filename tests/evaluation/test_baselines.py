@@ -116,6 +116,11 @@ def test_a_penalty_is_found_through_every_wrapper():
     assert found(lopt.tasks.SampledInitScale(Wrapped(Ridge()))) == 1e5
     # The penalty on θ = 3 θ' is (9 η / 2)‖θ'‖².
     assert_allclose(found(lopt.tasks.Rescaled(Wrapped(Ridge()), 3.0)), 9e5, rtol=1e-5)
+    # The model has eight arrays and an activation, whose factor is drawn but not used.
+    data = lopt.datasets.from_arrays(np.zeros((20, 4), np.float32))
+    task = lopt.tasks.Rescaled(lopt.tasks.Autoencoder(data, l2=0.5), per_tensor=True).sample(jr.key(0))
+    assert len(task.scale) == 9
+    assert_allclose(task.l2, 0.5 * np.prod(np.asarray(task.scale, float)[:8]) ** 0.25, rtol=1e-4)
 
 
 def test_kfac_is_told_of_the_penalty_of_a_task_in_a_family():

@@ -51,7 +51,7 @@ def draw(shapes, seed, *leading, scale=1.0, dtype=np.float32):
     return [array(scale * generator.normal(size=(*leading, *shape)), dtype) for shape in shapes]
 
 
-def jostle(module, scale=0.05, seed=0):
+def perturb_weights(module, scale=0.05, seed=0):
     """Moves every meta-parameter, so that none hides behind a zero."""
     weights, rest = eqx.partition(module, eqx.is_inexact_array)
     generator = np.random.default_rng(seed)

@@ -19,7 +19,7 @@ from tests.optimizers.support import (
     default,
     draw,
     every_optimizer,
-    jostle,
+    perturb_weights,
     signature,
 )
 
@@ -81,7 +81,7 @@ def test_no_exported_optimizer_is_left_out():
 @every_optimizer
 def test_updates_keep_shape_and_dtype_and_the_state_is_float32(cls):
     params = in_each_dtype(0)
-    updates, state = compiled_two_steps(jostle(default(cls)), params, in_each_dtype(1))
+    updates, state = compiled_two_steps(perturb_weights(default(cls)), params, in_each_dtype(1))
     assert signature(updates) == signature(params)
     assert float_dtypes(state) <= {"float32"}
 
@@ -89,7 +89,7 @@ def test_updates_keep_shape_and_dtype_and_the_state_is_float32(cls):
 @every_optimizer
 @pytest.mark.parametrize("scale", [1, 2**-14, 2**10])  # The last two have no float16 square.
 def test_half_precision_only_rounds_the_update(cls, scale):
-    arguments = jostle(default(cls)), in_each_dtype(0), in_each_dtype(1, scale)
+    arguments = perturb_weights(default(cls)), in_each_dtype(0), in_each_dtype(1, scale)
     single, *halves = compiled_two_steps(*arguments)[0]
     assert all_finite(single)
     for half, dtype in zip(halves, DTYPES[1:], strict=True):
@@ -99,7 +99,9 @@ def test_half_precision_only_rounds_the_update(cls, scale):
 @every_optimizer
 def test_zero_gradients_give_finite_updates_for_every_shape(cls):
     for params in in_each_dtype(0), in_each_dtype(0, 0):
-        assert all_finite(compiled_two_steps(jostle(default(cls)), params, in_each_dtype(1, 0)))
+        assert all_finite(
+            compiled_two_steps(perturb_weights(default(cls)), params, in_each_dtype(1, 0))
+        )
 
 
 @every_optimizer
@@ -127,14 +129,14 @@ def test_an_optimizer_takes_a_whole_equinox_model(cls):
 @pytest.mark.parametrize("scale", [0, 1], ids=["zero parameters", "other parameters"])
 @pytest.mark.slow
 def test_zero_gradients_give_finite_meta_gradients(cls, scale):
-    for optimizer in default(cls), jostle(default(cls)):
+    for optimizer in default(cls), perturb_weights(default(cls)):
         assert all_finite(meta_gradient(optimizer, draw(SMALL, 0, scale=scale), array(0)))
 
 
 @pytest.mark.slow
 @every_optimizer
 def test_every_meta_parameter_leaf_affects_the_update(cls):
-    _, gradient = meta_gradient(jostle(default(cls)), draw(SMALL, 0), array(1))
+    _, gradient = meta_gradient(perturb_weights(default(cls)), draw(SMALL, 0), array(1))
     assert all_finite(gradient)
     leaves = jax.tree.leaves_with_path(gradient)
     assert leaves
@@ -143,7 +145,9 @@ def test_every_meta_parameter_leaf_affects_the_update(cls):
 
 @every_optimizer
 def test_vmap_over_weights_and_problems_matches_separate_runs(cls):
-    lanes = [(jostle(default(cls), seed=i), draw(SMALL, i), array(1 + i)) for i in range(2)]
+    lanes = [
+        (perturb_weights(default(cls), seed=i), draw(SMALL, i), array(1 + i)) for i in range(2)
+    ]
     batch = jax.tree.map(lambda a, b: array([a, b]) if eqx.is_array(a) else a, *lanes)
     together = jax.device_get(eqx.filter_jit(eqx.filter_vmap(descend))(*batch))
     for i, lane in enumerate(lanes):
@@ -152,7 +156,7 @@ def test_vmap_over_weights_and_problems_matches_separate_runs(cls):
 
 @every_optimizer
 def test_an_optimizer_survives_serialising(cls, tmp_path):
-    trained, problem = jostle(default(cls)), (draw(SMALL, 0), array(1))
+    trained, problem = perturb_weights(default(cls)), (draw(SMALL, 0), array(1))
     eqx.tree_serialise_leaves(tmp_path / "weights.eqx", trained)
     loaded = eqx.tree_deserialise_leaves(tmp_path / "weights.eqx", default(cls))
     before = meta_gradient(trained, *problem)[0]
@@ -185,7 +189,7 @@ def test_an_optimizer_improves_under_meta_training(cls):
 @pytest.mark.slow
 @every_optimizer
 def test_eager_steps_match_compiled_ones_and_the_state_can_be_donated(cls):
-    optimizer, params, grads = jostle(default(cls)), draw(SMALL, 0), draw(SMALL, 1)
+    optimizer, params, grads = perturb_weights(default(cls)), draw(SMALL, 0), draw(SMALL, 1)
     state = optimizer.init(params, num_steps=2)
     expected = jax.tree.map(np.array, optimizer.update(grads, state, params, loss=2.0))
     step = jax.jit(lambda state: optimizer.update(grads, state, params, loss=2.0), donate_argnums=0)
@@ -197,4 +201,4 @@ def test_eager_steps_match_compiled_ones_and_the_state_can_be_donated(cls):
 @every_optimizer
 def test_zero_gradients_give_finite_meta_gradients_for_every_shape_under_x64(cls, x64):
     params = draw(SHAPES, 0, dtype=np.float64)
-    assert all_finite(meta_gradient(jostle(default(cls)), params, array(0, np.float64)))
+    assert all_finite(meta_gradient(perturb_weights(default(cls)), params, array(0, np.float64)))

@@ -22,7 +22,7 @@ from tests.optimizers.support import (
     default,
     draw,
     every_optimizer,
-    jostle,
+    perturb_weights,
     replay,
 )
 
@@ -39,7 +39,9 @@ def predict(params, batch, key):
 def make(cls):
     if cls is lopt.KFAC:
         return lopt.KFAC(0.1, 0.5, 0.1, burn_in=0, mode="fisher_exact")
-    return lopt.FromOptax(optax.adam(0.1)) if cls is lopt.FromOptax else jostle(default(cls))
+    return (
+        lopt.FromOptax(optax.adam(0.1)) if cls is lopt.FromOptax else perturb_weights(default(cls))
+    )
 
 
 def wrap(optimizer, num_steps=5):

@@ -13,7 +13,7 @@ import pytest
 import lopt
 from lopt.parallel import backend
 from tests.optimizers.plain import PlainMLPOptimizer
-from tests.optimizers.support import array, assert_close, draw, jostle, replay
+from tests.optimizers.support import array, assert_close, draw, perturb_weights, replay
 
 REFERENCES = {
     lopt.MLPOptimizer: "mlp_optimizer.json",
@@ -43,7 +43,7 @@ def test_updates_match_those_of_google_learned_optimization(cls):
 
 
 def compare_with_plain(cls, shapes, *, gradients, scale=1.0):
-    optimizer = jostle(cls(width=6, step_scale=0.1, exp_scale=0.3, key=jr.key(0)))
+    optimizer = perturb_weights(cls(width=6, step_scale=0.1, exp_scale=0.3, key=jr.key(0)))
     params, grads = draw(shapes, 0), draw(shapes, 1, 3, scale=scale)
     directions = draw(shapes, 2, 3)
 

@@ -22,7 +22,7 @@ from lopt.optimizers.muon_controller import (
     whiten,
 )
 from tests.optimizers import plain_muon
-from tests.optimizers.support import array, assert_close, draw, jostle, replay
+from tests.optimizers.support import array, assert_close, draw, perturb_weights, replay
 
 # A vector; two dense factors; and a long side, whose factor is diagonal.
 SHAPES, STEPS = [(6,), (5, 7), (20, 4)], 24
@@ -53,7 +53,7 @@ def test_zero_weights_are_the_starting_rule(scale):
 
 
 @pytest.mark.parametrize("num_steps", [10, STEPS, 700, 100_000])
-@pytest.mark.parametrize("make", [lopt.pretrained, lambda: jostle(lopt.pretrained(), 0.2)])
+@pytest.mark.parametrize("make", [lopt.pretrained, lambda: perturb_weights(lopt.pretrained(), 0.2)])
 def test_other_weights_give_the_learned_rule(make, num_steps):
     weights = np.float64(make().weights)
     expected = run_in_numpy(

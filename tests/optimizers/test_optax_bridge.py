@@ -18,7 +18,7 @@ from tests.optimizers.support import (
     default,
     draw,
     every_optimizer,
-    jostle,
+    perturb_weights,
     replay,
     signature,
 )
@@ -67,7 +67,7 @@ def test_to_optax_fits_in_chain_multi_transform_and_multi_steps(cls, standard_pr
 
 @each_when_slow
 def test_to_optax_gives_the_same_updates_inside_optaxs_wrappers(cls, standard_promotion):
-    optimizer = jostle(default(cls))
+    optimizer = perturb_weights(default(cls))
     ours, sgd = run(nested(lopt.to_optax(optimizer, num_steps=3)))
     clipped = [np.clip(np.reshape(np.asarray(g), (3, 2, 2, 3)).mean(1), -0.5, 0.5) for g in GRADS]
     [expected] = replay(optimizer, PARAMS[:1], [array(clipped[0])], array(LOSSES)[1::2], 3)
@@ -107,7 +107,7 @@ def test_to_optax_trains_a_flax_linen_model(standard_promotion):
 
 @each_when_slow
 def test_flax_nnx_applies_our_updates(cls, standard_promotion):
-    optimizer = jostle(default(cls))
+    optimizer = perturb_weights(default(cls))
     start = draw([(3, 3)], 1)
     model = nnx.Linear(3, 3, use_bias=False, kernel_init=lambda *_: start[0], rngs=nnx.Rngs(0))
     trainer = nnx.Optimizer(model, lopt.to_optax(optimizer, num_steps=3), wrt=nnx.Param)

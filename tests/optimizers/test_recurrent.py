@@ -8,7 +8,7 @@ import pytest
 from scipy.special import expit as sigmoid
 
 import lopt
-from tests.optimizers.support import array, assert_close, default, draw, jostle, replay
+from tests.optimizers.support import array, assert_close, default, draw, perturb_weights, replay
 
 # The first and last tensors share a stack, so rows and tensors are in different orders.
 SHAPES = [(2, 3), (4,), (2, 3)]
@@ -24,7 +24,7 @@ def differs(first, second):
 
 
 def test_rate_controller_is_sgd_at_the_rate_of_its_lstm():
-    optimizer = jostle(default(lopt.RateController), 0.1)
+    optimizer = perturb_weights(default(lopt.RateController), 0.1)
     lstm = jax.device_get(optimizer.lstm)
     (hidden, cell), rates = lstm.initial, []
     assert len(hidden) == 128
@@ -38,7 +38,7 @@ def test_rate_controller_is_sgd_at_the_rate_of_its_lstm():
 
 
 def test_rate_controller_reports_the_rate_it_used():
-    optimizer = jostle(default(lopt.RateController))
+    optimizer = perturb_weights(default(lopt.RateController))
 
     @jax.jit
     def step(one):
@@ -49,7 +49,7 @@ def test_rate_controller_reports_the_rate_it_used():
 
 
 def test_coordinate_rnn_is_one_gru_for_each_parameter():
-    optimizer = jostle(default(lopt.CoordinateRNN), 0.3)
+    optimizer = perturb_weights(default(lopt.CoordinateRNN), 0.3)
     gru, readout = jax.device_get((optimizer.cell, optimizer.readout))
 
     def updates(grads):
@@ -85,13 +85,13 @@ def test_adam_controllers_outputs_are_offsets_from_its_base():
 
 @pytest.mark.parametrize("cls", [lopt.AdamController, lopt.HierarchicalOptimizer])
 def test_the_order_of_the_tensors_does_not_matter(cls):
-    optimizer = jostle(default(cls), 0.3)
+    optimizer = perturb_weights(default(cls), 0.3)
     assert_close(run(optimizer, PARAMS[::-1], GRADS[::-1])[::-1], run(optimizer), 1e-4)
 
 
 @pytest.mark.parametrize("cls", [lopt.AdamController, lopt.HierarchicalOptimizer])
 def test_only_the_hierarchical_optimizer_lets_one_tensor_see_another(cls):
-    optimizer = jostle(default(cls), 0.3)
+    optimizer = perturb_weights(default(cls), 0.3)
     before = run(optimizer)
     after = run(optimizer, [PARAMS[0], array(100 * np.asarray(PARAMS[1])), PARAMS[2]])
     pooled = cls is lopt.HierarchicalOptimizer
@@ -102,7 +102,7 @@ def test_only_the_hierarchical_optimizer_lets_one_tensor_see_another(cls):
     "cls", [lopt.RateController, lopt.AdamController, lopt.HierarchicalOptimizer]
 )
 def test_a_loss_is_remembered_unless_it_is_not_finite(cls):
-    optimizer = jostle(default(cls), 0.1)
+    optimizer = perturb_weights(default(cls), 0.1)
     before = run(optimizer)[0]
     after = run(optimizer, losses=array([9, 4, 20, 2, 0.5]))[0]
     assert [differs(*pair) for pair in zip(before, after, strict=True)] == [0, 0, 1, 1, 1]
@@ -110,5 +110,5 @@ def test_a_loss_is_remembered_unless_it_is_not_finite(cls):
 
 
 def test_the_hierarchical_optimizer_plans_for_the_length_of_the_run():
-    optimizer = jostle(default(lopt.HierarchicalOptimizer), 0.3)
+    optimizer = perturb_weights(default(lopt.HierarchicalOptimizer), 0.3)
     assert differs(run(optimizer)[0], run(optimizer, num_steps=500)[0])

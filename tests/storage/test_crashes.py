@@ -11,7 +11,7 @@ import pytest
 
 import lopt
 from lopt._internal.atomic import write_atomically
-from lopt.storage.pairs import read_pair, tidy_up
+from lopt.storage.pairs import finish_interrupted_writes, read_pair
 
 
 def save(folder, number):
@@ -44,7 +44,7 @@ def test_two_kills_in_a_row_leave_a_module_that_loads(tmp_path):
         before = load(folder)
         for again in snapshots(folder, 3):
             number = load(again)
-            tidy_up(again)
+            finish_interrupted_writes(again)
             assert load(again) == number in (before, 3)
             assert {file.name for file in again.iterdir()} == {"a.eqx", "a.json"}
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-PARTIAL = ".*.partial"
+PARTIAL_FILE_PATTERN = ".*.partial"
 """The pattern of the temporary files that a killed writer leaves behind."""
 
 
@@ -24,7 +24,7 @@ def staged(path: Path, data: bytes) -> Iterator[Path]:
     """Puts `data` on the disk beside `path`, in a file that is removed unless it gets moved."""
     temporary = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
     try:
-        with naming(path), temporary.open("xb") as file:
+        with naming_path_in_errors(path), temporary.open("xb") as file:
             file.write(data)
             file.flush()
             os.fsync(file.fileno())
@@ -36,7 +36,7 @@ def staged(path: Path, data: bytes) -> Iterator[Path]:
 
 def move(source: Path, target: Path) -> None:
     """Renames a file within its folder, and waits until the disk knows."""
-    with naming(target):
+    with naming_path_in_errors(target):
         source.replace(target)
     # Windows and some network file systems cannot sync a folder.
     with suppress(OSError):
@@ -48,7 +48,7 @@ def move(source: Path, target: Path) -> None:
 
 
 @contextmanager
-def naming(path: Path) -> Iterator[None]:
+def naming_path_in_errors(path: Path) -> Iterator[None]:
     """Makes errors name `path`: a failed write names no file, or a temporary one."""
     try:
         yield

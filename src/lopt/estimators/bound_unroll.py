@@ -18,7 +18,7 @@ from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, PyTree
 from lopt._internal.trees import as_real
 from lopt.unrolls.carry import CarryLayout, array_ids
 from lopt.unrolls.purity import check_pure
-from lopt.unrolls.unroll import LONGEST, AbstractUnroll, Scalars
+from lopt.unrolls.unroll import ENDLESS_LENGTH, AbstractUnroll, Scalars
 
 TrainableMask = tuple[bool, ...]
 
@@ -166,7 +166,7 @@ class BoundUnroll:
     def draw_length(self, key: PRNGKeyArray) -> Int[Array, ""]:
         """The length of an episode; if it is endless, one that is never reached."""
         length = self.unroll.schedule.sample(self.outer_step, key)
-        return jnp.asarray(LONGEST if length is None else length, jnp.int32)
+        return jnp.asarray(ENDLESS_LENGTH if length is None else length, jnp.int32)
 
     def start(
         self, particle_weights: PyTree, length: Int[Array, ""], key: PRNGKeyArray

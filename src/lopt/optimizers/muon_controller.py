@@ -3,7 +3,7 @@
 Each tensor is read as a stack of matrices or vectors, and each of those is updated in three stages.
 
 1. `_controller_inputs` gathers twelve facts about it and about the run.
-2. A linear map, whose weights are all that is learned, turns those into six `Knobs`.
+2. A linear map, whose weights are all that is learned, turns those into six `ControllerKnobs`.
 3. `_uphill_direction` applies a hand-written rule under those knobs. For a matrix it whitens the
    gradient, takes it into the momentum, and orthogonalises that. For a vector it follows Adam.
 
@@ -25,7 +25,7 @@ from lopt import features
 from lopt.optimizers.axes import as_matrices
 from lopt.optimizers.optimizer import (
     AbstractOptimizer,
-    Scalar,
+    ScalarSetting,
     array_settings,
     read_setting,
     require_num_steps,
@@ -58,7 +58,7 @@ _INPUT_RANGES = {
 }
 
 
-class Knobs(NamedTuple):
+class ControllerKnobs(NamedTuple):
     """Corrections to the starting rule, which is what zeros give.
 
     - `rate`: The log of a factor on the step.
@@ -128,8 +128,8 @@ class MuonController(AbstractOptimizer):
     weight_decay: float | None = eqx.field(static=True)
     array_settings: dict[str, Float[Array, ""]]
 
-    def __init__(self, *, step_scale: Scalar = 1.0, weight_decay: Scalar = 0.0):
-        self.weights = jnp.zeros((len(Knobs._fields), len(_INPUT_RANGES)), jnp.float32)
+    def __init__(self, *, step_scale: ScalarSetting = 1.0, weight_decay: ScalarSetting = 0.0):
+        self.weights = jnp.zeros((len(ControllerKnobs._fields), len(_INPUT_RANGES)), jnp.float32)
         self.step_scale = static_setting("step_scale", step_scale)
         self.weight_decay = static_setting("weight_decay", weight_decay, or_zero=True)
         self.array_settings = array_settings(step_scale=step_scale, weight_decay=weight_decay)
@@ -171,10 +171,10 @@ class MuonController(AbstractOptimizer):
             updates, tensors = features.update_tensors(update_tensor, grads, state.tensors, params)
         return updates, MuonControllerState(state.step + 1, state.num_steps, tensors)
 
-    def _choose_knobs(self, inputs: Float[Array, "12"]) -> Knobs:
+    def _choose_knobs(self, inputs: Float[Array, "12"]) -> ControllerKnobs:
         """Applies the weights to the inputs, clipped to the ranges that meta-training covers."""
         low, high = jnp.asarray(list(_INPUT_RANGES.values()), jnp.float32).T
-        knobs = Knobs(*jnp.sum(self.weights * jnp.clip(inputs, low, high)[None], 1))
+        knobs = ControllerKnobs(*jnp.sum(self.weights * jnp.clip(inputs, low, high)[None], 1))
         # Longer runs want lower rates still. On validation, half the learned slope was safest.
         horizon = list(_INPUT_RANGES).index("horizon")
         beyond = jnp.maximum(inputs[horizon] - high[horizon], 0)
@@ -219,7 +219,9 @@ def _init_rule(param: Matrix) -> RuleState:
     return RuleState(zeros, second, jnp.zeros((), param.dtype), jnp.array([0, 1, 0.7], param.dtype))
 
 
-def _uphill_direction(grad: Matrix, state: RuleState, knobs: Knobs) -> tuple[Matrix, RuleState]:
+def _uphill_direction(
+    grad: Matrix, state: RuleState, knobs: ControllerKnobs
+) -> tuple[Matrix, RuleState]:
     """Which way is uphill for one matrix or vector, with an RMS of 1, and its next state.
 
     The state is kept in units of the largest RMS that the gradient has had, so that its squares

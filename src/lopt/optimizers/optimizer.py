@@ -24,7 +24,7 @@ from jaxtyping import Array, Float, Int, PyTree, Shaped
 from lopt._internal.checks import check_count, check_positive
 from lopt._internal.pickling import AbstractPicklable
 
-Scalar = float | int | Float[Array, ""]
+ScalarSetting = float | int | Float[Array, ""]
 """A fixed setting: a number, or an array from a schedule."""
 
 InitialValue = float | Float[Array, ""]
@@ -114,7 +114,7 @@ class AbstractOptimizer(AbstractPicklable):
         return {}
 
 
-def require(optimizer: AbstractOptimizer, extra: Mapping[str, Any], name: str) -> Any:
+def require_extra(optimizer: AbstractOptimizer, extra: Mapping[str, Any], name: str) -> Any:
     """Returns `extra[name]`, or raises an error that says how to supply it."""
     if extra.get(name) is None:
         raise ValueError(f"{type(optimizer).__name__} needs `{name}`. {_HINTS.get(name, '')}")
@@ -123,7 +123,7 @@ def require(optimizer: AbstractOptimizer, extra: Mapping[str, Any], name: str) -
 
 def require_num_steps(optimizer: AbstractOptimizer, extra: Mapping[str, Any]) -> Int[Array, ""]:
     """The length of the run. It is checked only if it is a number: meta-training traces it."""
-    num_steps = require(optimizer, extra, "num_steps")
+    num_steps = require_extra(optimizer, extra, "num_steps")
     if not isinstance(num_steps, Array):
         check_count("num_steps", num_steps)
     return jnp.array(num_steps, jnp.int32)
@@ -143,18 +143,18 @@ def as_logit(name: str, value: float | Array) -> Float[Array, ""]:
     return logarithm - jnp.log(jnp.asarray(1 - value, jnp.float32))
 
 
-def static_setting(name: str, value: Scalar, *, or_zero: bool = False) -> float | None:
+def static_setting(name: str, value: ScalarSetting, *, or_zero: bool = False) -> float | None:
     """A positive setting's value for its static field: `None` if it was given as an array."""
     _check_setting(name, value, or_zero=or_zero)
     return None if isinstance(value, Array) else float(value)
 
 
-def array_settings(**settings: Scalar) -> dict[str, Float[Array, ""]]:
+def array_settings(**settings: ScalarSetting) -> dict[str, Float[Array, ""]]:
     """Those of the settings that were given as arrays."""
     return {name: x.astype(jnp.float32) for name, x in settings.items() if isinstance(x, Array)}
 
 
-def read_setting(optimizer: Any, name: str) -> Scalar:
+def read_setting(optimizer: Any, name: str) -> ScalarSetting:
     """The value of an optimizer's setting, however it was given."""
     return optimizer.array_settings.get(name, getattr(optimizer, name))
 

@@ -90,6 +90,11 @@ def check_runs_on_several_hosts(recipe: Recipe) -> None:
 
 def prepare_plan(recipe: Recipe, devices: int | None = None) -> RunPlan:
     """Lists the user's code that a recipe names, and then builds its plan, which runs that code."""
+    if devices is not None and hosts.is_multihost():
+        raise ValueError(
+            "On several hosts a run uses every device, so leave `devices` out. To choose each "
+            "process's, give `local_device_ids` to `jax.distributed.initialize`."
+        )
     if hosts.is_leader():
         announce_code([(recipe, plan_keys(recipe))])
     return build_plan(recipe, devices)

@@ -31,7 +31,7 @@ from lopt.tasks.task import AbstractTaskFamily
 from lopt.training.fitter import Fitter
 from lopt.training.trainer import Trainer
 from lopt.unrolls.inner_training import InnerTraining
-from lopt.unrolls.unroll import LONGEST, AbstractTruncationSchedule
+from lopt.unrolls.unroll import ENDLESS_LENGTH, AbstractTruncationSchedule
 
 META_KEYS: list[RecipeKey] = [("seed",), ("meta",)]
 
@@ -86,8 +86,8 @@ def _required(recipe: Recipe, name: str, meaning: str) -> Any:
 def _build_steps(builder: RecipeBuilder) -> int:
     recipe = builder.recipe
     steps = builder.build(_required(recipe, "steps", "the length of the run"), ("steps",), int)
-    if not 1 <= steps < LONGEST:
-        raise recipe.error(("steps",), f"It must be from 1 to {LONGEST - 1}, got {steps}.")
+    if not 1 <= steps < ENDLESS_LENGTH:
+        raise recipe.error(("steps",), f"It must be from 1 to {ENDLESS_LENGTH - 1}, got {steps}.")
     return steps
 
 

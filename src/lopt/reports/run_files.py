@@ -19,7 +19,7 @@ from pathlib import Path
 
 import numpy as np
 
-from lopt._internal.atomic import naming
+from lopt._internal.atomic import naming_path_in_errors
 from lopt._internal.checks import DamagedFile, UserError
 from lopt.reports.results import Comparison
 
@@ -97,7 +97,7 @@ class MetricsLog:
         """Writes whole lines, or nothing: if the disk fills up, the torn line is removed."""
         data = "".join(map(_encode_row, rows)).encode()
         try:
-            with naming(self.path):
+            with naming_path_in_errors(self.path):
                 written = 0
                 while written < len(data):
                     written += self._file.write(data[written:])
@@ -109,7 +109,7 @@ class MetricsLog:
 
     def sync(self) -> None:
         """Waits until every row is on the disk."""
-        with naming(self.path):
+        with naming_path_in_errors(self.path):
             os.fsync(self._file.fileno())
 
     def close(self) -> None:

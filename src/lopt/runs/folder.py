@@ -15,14 +15,14 @@ from typing import Any
 
 import filelock
 
-from lopt._internal.atomic import PARTIAL, write_atomically
+from lopt._internal.atomic import PARTIAL_FILE_PATTERN, write_atomically
 from lopt._internal.checks import UserError
 from lopt.reports import run_files
 from lopt.reports.run_files import EVALUATION, LOCK, METRICS, MODEL, OPTIMIZER, PLOT, RECIPE, RECORD
 from lopt.runs.checkpoints import Checkpoints, new_run_advice
 from lopt.runs.plan import CHANGEABLE_SECTIONS, RunIdentity, RunPlan
 from lopt.storage.manifest import encode_record, read_record
-from lopt.storage.pairs import manifest_path, read_pair, tidy_up
+from lopt.storage.pairs import finish_interrupted_writes, manifest_path, read_pair
 
 FORMAT, VERSION = "lopt.run", 1
 
@@ -64,8 +64,8 @@ class RunFolder:
         except BaseException:
             self._lock.release()
             raise
-        tidy_up(self.path)
-        tidy_up(self.checkpoints.folder)
+        finish_interrupted_writes(self.path)
+        finish_interrupted_writes(self.checkpoints.folder)
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -117,7 +117,10 @@ class RunFolder:
                     "on, or choose another folder."
                 )
             self.record = read_record(self.path / RECORD, FORMAT, VERSION, _RECORD_TYPES)
-        elif any(file.name != LOCK and not file.match(PARTIAL) for file in self.path.iterdir()):
+        elif any(
+            file.name != LOCK and not file.match(PARTIAL_FILE_PATTERN)
+            for file in self.path.iterdir()
+        ):
             raise UserError(
                 f"{self.path} already exists, and has no {RECORD} to show that it holds a run. "
                 "Choose a new or empty folder."

@@ -33,7 +33,7 @@ from lopt.runs.progress import ProgressDisplay
 from lopt.runs.resuming import ResumePoint
 from lopt.training.fitter import Fitter
 from lopt.training.trainer import Trainer
-from lopt.unrolls.unroll import LONGEST
+from lopt.unrolls.unroll import ENDLESS_LENGTH
 
 
 @final
@@ -130,7 +130,7 @@ def run(
         raise ValueError(f"`validation` must be a `lopt.Validation`, got {validation!r}.")
     if not all(isinstance(callback, AbstractCallback) for callback in callbacks):
         raise ValueError(f"`callbacks` must be `lopt.AbstractCallback`s, got {callbacks!r}.")
-    check_count("steps", steps, maximum=LONGEST - 1)
+    check_count("steps", steps, maximum=ENDLESS_LENGTH - 1)
     check_count("seed", seed, minimum=0, maximum=2**31 - 1)
     check_count("checkpoint_every", checkpoint_every)
     steps, seed = int(steps), int(seed)  # TOML cannot hold one of NumPy's integers.

@@ -9,7 +9,7 @@ import json
 from contextlib import suppress
 from pathlib import Path
 
-from lopt._internal.atomic import PARTIAL, move, staged, write_atomically
+from lopt._internal.atomic import PARTIAL_FILE_PATTERN, move, staged, write_atomically
 from lopt._internal.checks import UserError
 from lopt.storage.manifest import FORMAT, Manifest
 
@@ -37,9 +37,9 @@ def write_pair(path: Path, data: bytes, manifest: Manifest) -> None:
     move(_waiting_path(path), manifest_path(path))
 
 
-def tidy_up(folder: Path) -> None:
+def finish_interrupted_writes(folder: Path) -> None:
     """Finishes or undoes the writes of a killed process. Nobody else may be writing `folder`."""
-    for partial in folder.glob(PARTIAL):
+    for partial in folder.glob(PARTIAL_FILE_PATTERN):
         partial.unlink(missing_ok=True)
     for waiting in folder.glob(".*.json.next"):
         _finish_or_undo_write(folder / f"{waiting.name[1:].removesuffix('.json.next')}.eqx")

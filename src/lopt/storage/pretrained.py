@@ -4,13 +4,13 @@ import equinox as eqx
 
 from lopt._internal.checks import check_choice
 from lopt.optimizers.muon_controller import MuonController
-from lopt.optimizers.optimizer import Scalar
+from lopt.optimizers.optimizer import ScalarSetting
 from lopt.storage.modules import load
 from lopt.storage.shipped import shipped_optimizers
 
 
 def pretrained(
-    name: str = "default", *, step_scale: Scalar = 1.0, weight_decay: Scalar = 0.0
+    name: str = "default", *, step_scale: ScalarSetting = 1.0, weight_decay: ScalarSetting = 0.0
 ) -> MuonController:
     """A meta-trained optimizer that needs no tuning. Its weights are part of the package.
 

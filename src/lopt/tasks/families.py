@@ -225,8 +225,10 @@ class RescaledTask(AbstractWrapper):
     @property
     def l2(self) -> Float[Array, ""] | None:
         """The wrapped task's `l2` in these units. Several factors count as their geometric mean."""
-        l2 = find_l2(self.task)
-        return None if l2 is None else l2 * jnp.exp(2 * jnp.mean(jnp.log(self.scale)))
+        if (l2 := find_l2(self.task)) is None:
+            return None
+        used = self.scale[: _count_parameters(self.task)] if self.scale.ndim else self.scale
+        return l2 * jnp.exp(2 * jnp.mean(jnp.log(used)))
 
 
 def as_range(name: str, value: NumberOrRange) -> tuple[float, float]:
@@ -253,6 +255,17 @@ def _scale_parameters(model: PyTree, scale: Float[Array, "*tensors"]) -> PyTree:
     """Multiplies the parameters by one factor, or each by its own. Initial state is left alone."""
     factors = iter(scale) if scale.ndim else itertools.repeat(scale)
     return map_parameters(lambda leaf: leaf * next(factors).astype(leaf.dtype), model)
+
+
+def _count_parameters(task: AbstractTask) -> int:
+    """How many of a model's arrays `_scale_parameters` multiplies."""
+    counted = []
+
+    def count() -> None:
+        map_parameters(counted.append, expose_arrays(task.init(jr.key(0))))
+
+    jax.eval_shape(count)
+    return len(counted)
 
 
 def _model_shapes(tasks: AbstractTaskFamily) -> PyTree:

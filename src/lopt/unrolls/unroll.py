@@ -17,7 +17,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree, Shaped
 from lopt._internal.checks import check_count
 
 # The length that stands for an endless episode. Steps are counted in an int32.
-LONGEST = 2**31 - 1
+ENDLESS_LENGTH = 2**31 - 1
 
 Scalars = dict[str, Shaped[Array, ""]]
 
@@ -227,5 +227,5 @@ class EndlessSchedule(AbstractTruncationSchedule):
 
 def _check_length(name: str, value: int, minimum: int = 1) -> None:
     check_count(name, value, minimum)
-    if value >= LONGEST:
-        raise ValueError(f"`{name}` must be below {LONGEST}, got {value}.")
+    if value >= ENDLESS_LENGTH:
+        raise ValueError(f"`{name}` must be below {ENDLESS_LENGTH}, got {value}.")

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 import lopt
-from lopt.optimizers.muon_controller import Knobs
+from lopt.optimizers.muon_controller import ControllerKnobs
 from tests.benchmarks.transfer import limits, unseen, validation
 from tests.benchmarks.transfer.runs import Runs, mean
 
@@ -79,7 +79,7 @@ def measure_validation(name, files, results):
 
 def _only(*knobs):
     """The pretrained optimizer, with its other knobs as the starting rule has them."""
-    kept = np.isin(Knobs._fields, knobs)[:, None]
+    kept = np.isin(ControllerKnobs._fields, knobs)[:, None]
     return jax.tree.map(lambda weights: weights * kept, lopt.pretrained())
 
 

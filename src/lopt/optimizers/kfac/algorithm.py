@@ -40,7 +40,7 @@ from lopt.optimizers.kfac.settings import (
     is_adaptive,
     value_at,
 )
-from lopt.optimizers.optimizer import AbstractOptimizer, require
+from lopt.optimizers.optimizer import AbstractOptimizer, require_extra
 
 # Folded into the key, to set K-FAC's samples apart from any that `predict` draws with it.
 _SAMPLING_SALT = 0x6B666163
@@ -364,8 +364,8 @@ class KFAC(AbstractOptimizer):
     def _trace(
         self, params: PyTree, extra: Mapping[str, Any], shards: BatchShards | None = None
     ) -> TracedModel:
-        predict = require(self, extra, "predict")
-        batch = extra["batch"] if "batch" in extra else require(self, extra, "batch")
+        predict = require_extra(self, extra, "predict")
+        batch = extra["batch"] if "batch" in extra else require_extra(self, extra, "batch")
         key = jr.key(0) if extra.get("key") is None else extra["key"]
         if extra.get("batch_size") is not None:
             check_count("batch_size", extra["batch_size"])

@@ -30,10 +30,10 @@ from lopt.optimizers.learned.sgd_and_adam import (
 from lopt.optimizers.optimizer import (
     AbstractOptimizer,
     InitialValue,
-    Scalar,
+    ScalarSetting,
     array_settings,
     read_setting,
-    require,
+    require_extra,
     static_setting,
 )
 
@@ -75,7 +75,7 @@ class RateController(AbstractOptimizer):
     rate: float | None = eqx.field(static=True)
     array_settings: dict[str, Float[Array, ""]]
 
-    def __init__(self, width: int = 128, rate: Scalar = 0.01, *, key: PRNGKeyArray):
+    def __init__(self, width: int = 128, rate: ScalarSetting = 0.01, *, key: PRNGKeyArray):
         self.lstm = features.LSTM(1, 1, width, readout_scale=0.1, key=key)
         self.width, self.rate = width, static_setting("rate", rate)
         self.array_settings = array_settings(rate=rate)
@@ -87,7 +87,7 @@ class RateController(AbstractOptimizer):
     def update(
         self, grads: PyTree, state: RateControllerState, params: PyTree, **extra: Any
     ) -> tuple[PyTree, RateControllerState]:
-        loss = scalar_loss(require(self, extra, "loss"))
+        loss = scalar_loss(require_extra(self, extra, "loss"))
         squashed_loss = jnp.arcsinh(jnp.where(jnp.isfinite(loss), loss, 0))
         output, memory = self.lstm.update(state.memory, squashed_loss[None])
         rate = read_setting(self, "rate") * jnp.exp(output[0])
@@ -145,7 +145,9 @@ class AdamController(AbstractOptimizer):
     def update(
         self, grads: PyTree, state: AdamControllerState, params: PyTree, **extra: Any
     ) -> tuple[PyTree, AdamControllerState]:
-        loss_inputs, history = _LOSS_FEATURES.update(state.losses, require(self, extra, "loss"))
+        loss_inputs, history = _LOSS_FEATURES.update(
+            state.losses, require_extra(self, extra, "loss")
+        )
         stacks, param_stacks = features.stack(grads, params), features.stack(params, params)
         rows = features.map_stacks(_describe_tensor, stacks, state.moments, param_stacks)
         time_inputs = features.time_features(state.step)

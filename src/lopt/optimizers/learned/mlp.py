@@ -21,7 +21,7 @@ from lopt import features
 from lopt._internal.checks import check_count, check_depth
 from lopt.optimizers.optimizer import (
     AbstractOptimizer,
-    Scalar,
+    ScalarSetting,
     array_settings,
     read_setting,
     static_setting,
@@ -74,8 +74,8 @@ class MLPOptimizer(AbstractOptimizer):
         self,
         width: int = 32,
         depth: int = 2,
-        step_scale: Scalar = 1e-3,
-        exp_scale: Scalar = 1e-3,
+        step_scale: ScalarSetting = 1e-3,
+        exp_scale: ScalarSetting = 1e-3,
         *,
         key: PRNGKeyArray,
     ):
@@ -143,8 +143,8 @@ class AdafactorMLPOptimizer(AbstractOptimizer):
         self,
         width: int = 4,
         depth: int = 2,
-        step_scale: Scalar = 1e-3,
-        exp_scale: Scalar = 1e-3,
+        step_scale: ScalarSetting = 1e-3,
+        exp_scale: ScalarSetting = 1e-3,
         *,
         key: PRNGKeyArray,
     ):
@@ -227,7 +227,9 @@ def make_head(optimizer: AbstractOptimizer) -> Callable[[Array], Array]:
     return lambda outputs: -step_scale * outputs[0] * jnp.exp(exp_scale * outputs[1])
 
 
-def scale_fields(step_scale: Scalar, exp_scale: Scalar) -> tuple[Any, Any, dict[str, Array]]:
+def scale_fields(
+    step_scale: ScalarSetting, exp_scale: ScalarSetting
+) -> tuple[Any, Any, dict[str, Array]]:
     """Checks the scales, and returns the fields `step_scale`, `exp_scale` and `array_settings`."""
     return (
         static_setting("step_scale", step_scale),

@@ -22,10 +22,10 @@ from lopt.optimizers.learned.controllers import append_to_rows, init_memories, j
 from lopt.optimizers.learned.mlp import make_head, make_mlp, scale_fields
 from lopt.optimizers.optimizer import (
     AbstractOptimizer,
-    Scalar,
+    ScalarSetting,
     array_settings,
     read_setting,
-    require,
+    require_extra,
     require_num_steps,
     static_setting,
 )
@@ -64,7 +64,7 @@ class CoordinateRNN(AbstractOptimizer):
     step_scale: float | None = eqx.field(static=True)
     array_settings: dict[str, Float[Array, ""]]
 
-    def __init__(self, width: int = 16, step_scale: Scalar = 1e-3, *, key: PRNGKeyArray):
+    def __init__(self, width: int = 16, step_scale: ScalarSetting = 1e-3, *, key: PRNGKeyArray):
         check_count("width", width)
         self.cell = eqx.nn.GRUCell(2, width, dtype=jnp.float32, key=key)
         self.readout = jnp.zeros(width, jnp.float32)
@@ -139,8 +139,8 @@ class HierarchicalOptimizer(AbstractOptimizer):
         self,
         width: int = 16,
         depth: int = 2,
-        step_scale: Scalar = 1e-3,
-        exp_scale: Scalar = 1e-3,
+        step_scale: ScalarSetting = 1e-3,
+        exp_scale: ScalarSetting = 1e-3,
         *,
         lstm_width: int = 32,
         key: PRNGKeyArray,
@@ -165,7 +165,9 @@ class HierarchicalOptimizer(AbstractOptimizer):
     def update(
         self, grads: PyTree, state: HierarchicalState, params: PyTree, **extra: Any
     ) -> tuple[PyTree, HierarchicalState]:
-        loss_inputs, history = _LOSS_FEATURES.update(state.losses, require(self, extra, "loss"))
+        loss_inputs, history = _LOSS_FEATURES.update(
+            state.losses, require_extra(self, extra, "loss")
+        )
         grad_stacks, param_stacks = features.stack(grads, params), features.stack(params, params)
         averages = features.map_stacks(_update_averages, grad_stacks, state.averages)
         tensors = grad_stacks, averages, param_stacks
