@@ -1,3 +1,4 @@
+import gc
 import os
 
 import jax
@@ -8,8 +9,15 @@ from typer.testing import CliRunner
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_numpy_dtype_promotion", "strict")
-# The tests spend their time compiling small programs, not running them.
+# The tests spend their time tracing and compiling small programs, not running them. The processes
+# that they start inherit these flags.
 jax.config.update("jax_disable_most_optimizations", True)
+os.environ["XLA_FLAGS"] = (
+    "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1 "
+    f"--xla_backend_optimization_level=1 {os.environ.get('XLA_FLAGS', '')}"
+)
+# Tracing makes millions of objects that live on in JAX's caches, and each collection visits them.
+gc.set_threshold(200_000, 20, 100)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
