@@ -21,6 +21,9 @@ from tests.estimators.support import (
 
 NUM_TASKS = 512
 TRUNCATED = [lopt.TruncatedES, lopt.TruncatedBackprop]
+every_window = pytest.mark.parametrize(
+    "window", [3, *(pytest.param(window, marks=pytest.mark.slow) for window in (1, 7, 16))]
+)
 both_starts = pytest.mark.parametrize(
     "start", [pytest.param(0.0, marks=pytest.mark.slow), 1.0], ids=["fixed start", "learned start"]
 )
@@ -53,7 +56,7 @@ def test_the_oracle_is_the_gradient_of_a_plain_loop(start):
 
 
 @both_starts
-@pytest.mark.parametrize("window", [1, 3, 7, 16])
+@every_window
 @over([lopt.PES, lopt.NRES])
 def test_persistent_estimators_are_unbiased(kind, window, start):
     estimator = make(kind, linear(start=start), window=window, num_tasks=NUM_TASKS)
@@ -69,7 +72,7 @@ def test_full_estimators_are_unbiased(kind, start):
 
 
 @both_starts
-@pytest.mark.parametrize("window", [1, 3, 7, 16])
+@every_window
 @over(TRUNCATED)
 def test_truncated_estimators_have_exactly_the_bias_of_their_window(kind, window, start):
     unroll = linear(start=start)
@@ -99,6 +102,7 @@ def variance(estimator, pick, num_calls, num_runs=300):
     return np.var([pick([flat(estimate.grad) for estimate in calls]) for calls in runs], 0).sum()
 
 
+@pytest.mark.slow
 def test_nres_has_one_variance_per_episode_at_any_window():
     def per_episode(window):
         estimator = make(lopt.NRES, linear(), window=window, num_tasks=32, stagger=False)
@@ -110,6 +114,7 @@ def test_nres_has_one_variance_per_episode_at_any_window():
     assert per_episode(7) == pytest.approx(expected, rel=0.2)
 
 
+@pytest.mark.slow
 def test_the_variance_of_pes_grows_with_the_noise_that_it_has_summed():
     def last_call(kind):
         estimator = make(kind, linear(a=0.0), window=1, num_tasks=32, stagger=False)

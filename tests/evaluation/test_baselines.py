@@ -118,7 +118,9 @@ def test_a_penalty_is_found_through_every_wrapper():
     assert_allclose(found(lopt.tasks.Rescaled(Wrapped(Ridge()), 3.0)), 9e5, rtol=1e-5)
     # The model has eight arrays and an activation, whose factor is drawn but not used.
     data = lopt.datasets.from_arrays(np.zeros((20, 4), np.float32))
-    task = lopt.tasks.Rescaled(lopt.tasks.Autoencoder(data, l2=0.5), per_tensor=True).sample(jr.key(0))
+    task = lopt.tasks.Rescaled(lopt.tasks.Autoencoder(data, l2=0.5), per_tensor=True).sample(
+        jr.key(0)
+    )
     assert len(task.scale) == 9
     assert_allclose(task.l2, 0.5 * np.prod(np.asarray(task.scale, float)[:8]) ** 0.25, rtol=1e-4)
 

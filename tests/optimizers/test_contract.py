@@ -144,6 +144,7 @@ def test_every_meta_parameter_leaf_affects_the_update(cls):
 
 
 @every_optimizer
+@pytest.mark.slow
 def test_vmap_over_weights_and_problems_matches_separate_runs(cls):
     lanes = [
         (perturb_weights(default(cls), seed=i), draw(SMALL, i), array(1 + i)) for i in range(2)
@@ -151,7 +152,8 @@ def test_vmap_over_weights_and_problems_matches_separate_runs(cls):
     batch = jax.tree.map(lambda a, b: array([a, b]) if eqx.is_array(a) else a, *lanes)
     together = jax.device_get(eqx.filter_jit(eqx.filter_vmap(descend))(*batch))
     for i, lane in enumerate(lanes):
-        assert_close(jax.tree.map(lambda x, i=i: x[i], together), meta_gradient(*lane)[0], 1e-4)
+        # An update can be so small that one rounding of a parameter is 1.5e-4 of it.
+        assert_close(jax.tree.map(lambda x, i=i: x[i], together), meta_gradient(*lane)[0], 3e-4)
 
 
 @every_optimizer

@@ -14,13 +14,9 @@ from tests.runs.processes import Run, last_step
 
 @pytest.mark.parametrize(
     ("kind", "converges"),
-    [
-        ("PES", True),
-        pytest.param("NRES", True, marks=pytest.mark.slow),
-        ("TruncatedES", False),
-        pytest.param("TruncatedBackprop", False, marks=pytest.mark.slow),
-    ],
+    [("PES", True), ("NRES", True), ("TruncatedES", False), ("TruncatedBackprop", False)],
 )
+@pytest.mark.slow
 def test_on_influence_balancing_only_unbiased_estimators_converge(kind, converges):
     plan = build_plan(read_recipe("influence-balancing", [f"trainer.estimators.chain.type={kind}"]))
     state = plan.trainer.init(plan.meta, jr.key(0))

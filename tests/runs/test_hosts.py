@@ -44,6 +44,7 @@ def together(tmp_path_factory):
         return folder, [run.wait() for run in runs]
 
 
+@pytest.mark.slow
 def test_two_processes_give_the_result_of_one(together, unbroken):
     folder, (first, second) = together
     assert_close(folder, unbroken)

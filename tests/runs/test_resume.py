@@ -173,7 +173,7 @@ def test_a_run_resumes_after_the_disk_fills_in_the_middle_of_a_line(halfway, unb
     ("flags", "reason"),
     [
         (["--seed", 1], "seed was 0, and is now 1"),
-        (["--steps", 35], "is at step 40, past the recipe's 35"),
+        (["--steps", 35], "is at step 40, past the 35 asked for"),
     ],
 )
 def test_a_changed_recipe_is_refused(finished, unbroken, flags, reason):

@@ -8,7 +8,12 @@ from typing import Any
 import jax
 from jax import lax
 from jax.custom_batching import sequential_vmap
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, jaxpr_as_fun
+from jax.extend.core import (
+    ClosedJaxpr,  # pyright: ignore[reportPrivateImportUsage]
+    Jaxpr,
+    JaxprEqn,
+    jaxpr_as_fun,
+)
 
 from lopt._internal.checks import check_count
 

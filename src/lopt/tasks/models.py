@@ -99,7 +99,7 @@ def write_changes(model: PyTree, changes: list[Array] | None) -> PyTree:
     return jax.tree.map(lambda leaf: next(arrays) if eqx.is_array(leaf) else leaf, model)
 
 
-def map_parameters(function: Callable[[Array], Array], model: PyTree) -> PyTree:
+def map_parameters(function: Callable[[Array], Any], model: PyTree) -> PyTree:
     """Maps a model's parameters, once each. The result shares its other variables with `model`."""
     mapped: dict[int, Any] = {}
 

@@ -125,8 +125,7 @@ def on_shards(optimizer, params, batches, state):
     "how",
     [
         "shard_map",
-        "vmap",
-        *(pytest.param(x, marks=pytest.mark.slow) for x in ("unchecked shard_map", "pmap")),
+        *(pytest.param(x, marks=pytest.mark.slow) for x in ("vmap", "unchecked shard_map", "pmap")),
     ],
 )
 def test_two_shards_of_a_named_axis_equal_one(how):

@@ -331,7 +331,7 @@ class KFAC(AbstractOptimizer):
                 rho = step_size.reduction_ratio(actual, predicted)
                 # Even with no upper limit, a long run of bad batches must not make it infinite.
                 ceiling = min(self.max_damping, float(jnp.finfo(model.dtype).max) ** 0.5)
-                return step_size.adapted_damping(damping, rho, self.min_damping, ceiling), rho
+                return step_size.adapted_damping(old.damping, rho, self.min_damping, ceiling), rho
 
             is_due = started & ((t + 1) % step_size.DAMPING_PERIOD == 0)
             damping, rho = replace_if(is_due & padding.has_weight(model), adapt, (damping, rho))

@@ -22,7 +22,7 @@ from lopt.curvature.blocks import PRECISION
 from lopt.curvature.estimation import output_curvature_root
 from lopt.curvature.traced_model import Likelihoods, TracedModel
 
-ScalarSetting = Float[Array, ""]
+Scalar = Float[Array, ""]
 Vector = list[Array]  # one array for each trained leaf
 
 DAMPING_PERIOD = 5  # the steps between two adjustments of an adaptive damping
@@ -36,9 +36,9 @@ class ChosenStep(NamedTuple):
     """
 
     delta: Vector
-    rate: ScalarSetting
-    momentum: ScalarSetting
-    curvature: ScalarSetting | None
+    rate: Scalar
+    momentum: Scalar
+    curvature: Scalar | None
 
 
 def choose_step(
@@ -47,9 +47,9 @@ def choose_step(
     gradient: Vector,
     direction: Vector,
     velocity: Vector,
-    rate: ScalarSetting | None,
-    momentum: ScalarSetting | None,
-    damping: ScalarSetting,
+    rate: Scalar | None,
+    momentum: Scalar | None,
+    damping: Scalar,
 ) -> ChosenStep:
     """Combines the `direction` d with the last update, `velocity`, into the next update.
 
@@ -71,9 +71,7 @@ def choose_step(
     return ChosenStep(delta, rate, momentum, curvature)
 
 
-def constrain_norm(
-    direction: Vector, gradient: Vector, rate: ScalarSetting, limit: float | int
-) -> Vector:
+def constrain_norm(direction: Vector, gradient: Vector, rate: Scalar, limit: float | int) -> Vector:
     """Shortens d, if need be, so that rate² ⟨d, gradient⟩ is at most `limit`.
 
     That product is the squared norm of rate · d, in the metric of the damped blocks.
@@ -87,7 +85,7 @@ def watch_loss(
     l2: float | int,
     loss_fn: Callable[[PyTree], Float[Array, ""]] | None,
     loss: ArrayLike | None,
-) -> Callable[[Vector], ScalarSetting]:
+) -> Callable[[Vector], Scalar]:
     """Returns a function that takes an update δ, and gives the change in this batch's loss.
 
     The loss is `loss_fn` if that is given, and then `loss` may give its present value. Otherwise it
@@ -97,11 +95,11 @@ def watch_loss(
     gradient's. The function that it returns may be called inside one.
     """
 
-    def objective(likelihoods: Likelihoods, leaves: Vector) -> ScalarSetting:
+    def objective(likelihoods: Likelihoods, leaves: Vector) -> Scalar:
         wide = [leaf.astype(model.dtype) for leaf in leaves]
         return model.loss(likelihoods) + (l2 / 2 * _dot(wide, wide) if l2 else 0)
 
-    def change(delta: Vector) -> ScalarSetting:
+    def change(delta: Vector) -> Scalar:
         moved = [p + x.astype(p.dtype) for p, x in zip(model.leaves, delta, strict=True)]
         if loss_fn is None:
             return objective(model.likelihoods(moved), moved) - objective(current, model.leaves)
@@ -115,7 +113,7 @@ def watch_loss(
 
 def predicted_change(
     model: TracedModel, mode: str, gradient: Vector, step: ChosenStep, l2: float | int
-) -> ScalarSetting:
+) -> Scalar:
     """The change in this batch's loss according to the quadratic model, with L2 but no damping."""
     curvature = step.curvature
     if curvature is None:
@@ -123,7 +121,7 @@ def predicted_change(
     return _dot(gradient, step.delta) + (curvature + l2 * _dot(step.delta, step.delta)) / 2
 
 
-def reduction_ratio(actual: ScalarSetting, predicted: ScalarSetting) -> ScalarSetting:
+def reduction_ratio(actual: Scalar, predicted: Scalar) -> Scalar:
     """The ratio rho of the actual to the predicted change in the loss.
 
     If it is not a finite number it is taken as 0, which raises the damping.
@@ -132,9 +130,7 @@ def reduction_ratio(actual: ScalarSetting, predicted: ScalarSetting) -> ScalarSe
     return jnp.where(jnp.isfinite(ratio), ratio, 0)
 
 
-def adapted_damping(
-    damping: ScalarSetting, rho: ScalarSetting, low: float | int, high: float | int
-) -> ScalarSetting:
+def adapted_damping(damping: Scalar, rho: Scalar, low: float | int, high: float | int) -> Scalar:
     """The Levenberg-Marquardt rule: less damping where the quadratic model has been right.
 
     The damping falls if rho is over 3/4, rises if it is under 1/4, and stays from `low` to `high`.
@@ -146,8 +142,8 @@ def adapted_damping(
 def minimise_quadratic(
     matrix: Float[Array, "2 2"],
     slope: Float[Array, "2"],
-    first: ScalarSetting | None,
-    second: ScalarSetting | None,
+    first: Scalar | None,
+    second: Scalar | None,
 ) -> Float[Array, "2"]:
     """Minimises slopeᵀx + ½ xᵀ matrix x over the components of x that are given as `None`.
 
@@ -192,12 +188,10 @@ def _inner_products(vectors: Sequence[Vector]) -> Float[Array, "n n"]:
     return jnp.array([[lower[max(i, j), min(i, j)] for j in indices] for i in indices])
 
 
-def _dot(a: Vector, b: Vector) -> ScalarSetting:
+def _dot(a: Vector, b: Vector) -> Scalar:
     return jnp.stack([jnp.vdot(x, y, precision=PRECISION) for x, y in zip(a, b, strict=True)]).sum()
 
 
-def _divide_or_zero(
-    numerator: ScalarSetting, denominator: ScalarSetting, defined: Bool[Array, ""]
-) -> ScalarSetting:
+def _divide_or_zero(numerator: Scalar, denominator: Scalar, defined: Bool[Array, ""]) -> Scalar:
     """Zero where not `defined`, with a finite derivative there too."""
     return jnp.where(defined, numerator / jnp.where(defined, denominator, 1), 0)
