@@ -269,6 +269,7 @@ def test_an_adaptive_run_with_padded_examples_equals_the_plain_one(how):
         found = jax.tree.map(lambda x: np.asarray(x)[1], found)
     else:
         sharded = jax.device_put(padded, NamedSharding(mesh, split))
+        w = jax.device_put(w, NamedSharding(mesh, whole))
         with jax.set_mesh(mesh):
             found = train(kfac(**settings), w, regression, sharded)[:2]
     assert_close(found, expected, 1e-9)
