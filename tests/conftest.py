@@ -12,10 +12,11 @@ jax.config.update("jax_numpy_dtype_promotion", "strict")
 # The tests spend their time tracing and compiling small programs, not running them. The processes
 # that they start inherit these flags.
 jax.config.update("jax_disable_most_optimizations", True)
-os.environ["XLA_FLAGS"] = (
-    "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1 "
-    f"--xla_backend_optimization_level=1 {os.environ.get('XLA_FLAGS', '')}"
-)
+CHEAP_FLAGS = ["--xla_cpu_parallel_codegen_split_count=1", "--xla_backend_optimization_level=1"]
+# XLA aborts on a flag that it does not know, and that of JAX 0.12 lacks this one.
+if jax.__version_info__ < (0, 11):
+    CHEAP_FLAGS.append("--xla_cpu_use_fusion_emitters=false")
+os.environ["XLA_FLAGS"] = " ".join([*CHEAP_FLAGS, os.environ.get("XLA_FLAGS", "")])
 # Tracing makes millions of objects that live on in JAX's caches, and each collection visits them.
 gc.set_threshold(200_000, 20, 100)
 
@@ -32,6 +33,12 @@ def pytest_make_parametrize_id(val):
 def private_cache(tmp_path_factory):
     """Keeps downloads and compiled programs out of the user's own cache."""
     os.environ["LOPT_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture
+def full_optimisation(monkeypatch):
+    """For a test whose processes spend their time running, and so are compiled as users' are."""
+    monkeypatch.delenv("XLA_FLAGS")
 
 
 @pytest.fixture

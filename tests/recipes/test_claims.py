@@ -40,7 +40,7 @@ def best_influence(length=500):
 
 
 @pytest.mark.slow
-def test_the_quickstart_beats_tuned_adam_by_15_percent(tmp_path):
+def test_the_quickstart_beats_tuned_adam_by_15_percent(tmp_path, full_optimisation):
     Run("quickstart", "--out", tmp_path, "--devices", 2, report=True).wait(seconds=900)
     (task,) = json.loads((tmp_path / "evaluation.json").read_text())["tasks"]
     learned, adam = task["results"]
