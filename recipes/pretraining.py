@@ -1,13 +1,11 @@
-"""The data, the objective and the weighting of tasks that `pretrain.toml` uses."""
+"""The data and the objective that `pretrain.toml` uses."""
 
-import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from scipy import ndimage
 
 import lopt
+from lopt.estimators.mixture import balance
 
 
 def distorted_digits(size: int = 8, count: int = 60_000, seed: int = 0):
@@ -62,11 +60,7 @@ def final_log_loss():
 
 
 class Balanced(lopt.AbstractEstimator):
-    """Divides another estimator's gradients by their usual size, so that each task counts alike.
-
-    A better optimizer halves the loss of a regression but takes 2% off a language model's. Left
-    as they are, the regressions would decide everything.
-    """
+    """What `Mixture(balance=True)` does, for one member. Stored run folders name this class."""
 
     estimator: lopt.AbstractEstimator
 
@@ -74,10 +68,6 @@ class Balanced(lopt.AbstractEstimator):
         return self.estimator.init(meta, key, trainable), jnp.zeros(2, jnp.float32)
 
     def estimate(self, meta, state, outer_step, key):
-        inner, average = state
-        estimate, inner = self.estimator.estimate(meta, inner, outer_step, key)
-        size = optax.tree.norm(estimate.grad)
-        total, weight = average = 0.9 * average + jnp.stack([size, jnp.ones_like(size)])
-        divisor = jnp.maximum(total / weight, size / 3) + 1e-12
-        grad = jax.tree.map(lambda g: g / divisor, estimate.grad)
-        return eqx.tree_at(lambda e: e.grad, estimate, grad), (inner, average)
+        estimate, inner = self.estimator.estimate(meta, state[0], outer_step, key)
+        estimate, sizes = balance(estimate, state[1])
+        return estimate, (inner, sizes)

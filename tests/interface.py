@@ -37,6 +37,7 @@ RESULTS = [
     "evaluation.tuning.Tuned",
     "optimizers.kfac.algorithm.KFACStats",
     "reports.results.Comparison",
+    "reports.sweep_results.SweepResults",
     "runs.launch.RunResult",
     "training.learner.LearnerState",
     "training.trainer.TrainerState",
@@ -44,9 +45,10 @@ RESULTS = [
 ]
 # Their methods and properties that are public. The reference shows no others.
 MEMBERS = {
-    "BoundUnroll": ["noise", "pair", "single"],
+    "BoundUnroll": ["noise", "pair", "sigma", "single"],
     "Comparison": ["rows", "save"],
     "RunResult": ["metrics"],
+    "SweepResults": ["rows"],
     "WindowSteps": ["differences"],
 }
 

@@ -9,9 +9,9 @@ import lopt
 from lopt.recipes.reading import read_recipe
 
 
-def provenance():
-    """What the bundled recipe would make, by which a test knows that it is still the one."""
-    table = read_recipe("pretrain").table
+def provenance(recipe="pretrain"):
+    """What a pretraining recipe would make, by which a test knows which one made the weights."""
+    table = read_recipe(recipe).table
     text = json.dumps(table | {"description": ""}, sort_keys=True)
     digest = hashlib.sha256(text.encode()).hexdigest()
     return {

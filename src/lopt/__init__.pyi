@@ -14,6 +14,7 @@ from .estimators.episodes import FullES as FullES
 from .estimators.estimate import Estimate as Estimate
 from .estimators.estimator import AbstractEstimator as AbstractEstimator
 from .estimators.estimator import AbstractProblemEstimator as AbstractProblemEstimator
+from .estimators.mixture import Mixture as Mixture
 from .estimators.pes import NRES as NRES
 from .estimators.pes import PES as PES
 from .estimators.truncated import TruncatedBackprop as TruncatedBackprop
@@ -40,7 +41,9 @@ from .optimizers.optimizer import AbstractOptimizer as AbstractOptimizer
 from .parallel.backend import use_cpu_cores as use_cpu_cores
 from .recipes.running import check_recipe as check_recipe
 from .recipes.running import run_recipe as run_recipe
+from .recipes.sweeping import sweep_recipe as sweep_recipe
 from .reports.page import report as report
+from .reports.run_rows import read_runs as read_runs
 from .runs.callbacks import AbstractCallback as AbstractCallback
 from .runs.callbacks import TensorBoard as TensorBoard
 from .runs.launch import run as run

@@ -59,7 +59,7 @@ def attempt(tmp_path_factory):
         try:
             plan = build_plan(recipe := read_recipe(file, overrides))
         except UserError as error:
-            assert str(error).startswith((str(file), "--set ")) and is_deliberate(error), error
+            assert str(error).startswith((str(file), "Cannot set ")) and is_deliberate(error), error
             return None
         assert (plan.steps, plan.seed) == (recipe.table["steps"], recipe.table.get("seed", 0))
         # The outer optimizer is optax's, which checks nothing until it is used.

@@ -100,7 +100,7 @@ def test_overrides_reach_into_tables_and_lists(write):
         ("steps", "KEY=VALUE"),
         ("steps.more=1", "steps is 3, which has no keys"),
         ("meta.rate=[1,", "not valid TOML"),
-        ("meta.rat=1", "meta.rat (from the command line)"),
+        ("meta.rat=1", "meta.rat (as overridden)"),
     ],
 )
 def test_a_wrong_override_is_named(write, command, override, words):

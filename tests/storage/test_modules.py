@@ -17,8 +17,9 @@ import pytest
 
 import lopt
 from lopt._internal.checks import UserError
+from lopt._internal.records import encode_record
 from lopt.storage.built_ins import BUILT_INS
-from lopt.storage.manifest import VERSION, encode_record
+from lopt.storage.manifest import VERSION
 
 
 def filled(make):

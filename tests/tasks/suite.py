@@ -47,6 +47,7 @@ SUITE = {
     "Autoencoder": lambda: tasks.Autoencoder(data("digits"), (8,), 32, code_size=4),
     "CharTransformer": lambda: tasks.CharTransformer(data("text"), width=8, length=6, batch_size=8),
     "CharGRU": lambda: tasks.CharGRU(data("text"), width=8, length=6, batch_size=8),
+    "GPT": lambda: tasks.GPT(data("text"), width=8, depth=1, length=6, batch_size=8),
     "SampledInitScale": lambda: tasks.SampledInitScale(tasks.Quadratics(4)),
     "SampledActivation": lambda: tasks.SampledActivation(mlp()),
     "Rescaled": lambda: tasks.Rescaled(conv_net(True), (0.5, 2), per_tensor=True),

@@ -16,7 +16,7 @@ from rich.text import Text
 
 from lopt._internal.checks import UserError
 from lopt.cli.process import RunProcess, plain_errors, start_jax
-from lopt.recipes.reading import bundled_recipes, read_recipe
+from lopt.recipes.reading import bundled_recipes, read_grid, read_recipe
 from lopt.reports.run_files import BEST, EVALUATION, MODEL, OPTIMIZER, PLOT, REPORT, check_is_free
 
 app = typer.Typer(
@@ -25,7 +25,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-recipes = typer.Typer(help="List, show, check and run recipes.", no_args_is_help=True)
+recipes = typer.Typer(help="List, show, check, run and sweep recipes.", no_args_is_help=True)
 app.add_typer(recipes, name="recipe")
 
 _HOSTS = "Several hosts"
@@ -149,6 +149,51 @@ def run(
     raise typer.Exit(process.supervise(work))
 
 
+@recipes.command()
+def sweep(
+    recipe: _RecipeArgument,
+    grid: Annotated[
+        list[str] | None,
+        typer.Option(metavar="KEY=V1,V2", help="Values to try, as in meta.width=8,16. Repeat it."),
+    ] = None,
+    seeds: Annotated[int, typer.Option(min=1, help="How many seeds to run each point with.")] = 1,
+    out: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="The sweep's folder. By default, a new one under runs/."),
+    ] = None,
+    steps: Annotated[int | None, typer.Option(help="The step at which each run ends.")] = None,
+    devices: _DevicesOption = None,
+    overrides: _SetOption = None,
+    resume: Annotated[
+        bool,
+        typer.Option(
+            "--resume", help="Make the runs that are left. Several processes can at once."
+        ),
+    ] = False,
+) -> None:
+    """Run a recipe with every combination of some values, and compare the results."""
+    with plain_errors():
+        parsed = read_recipe(recipe, overrides or (), steps=steps)
+        values = read_grid(parsed, grid or [])
+        from lopt.recipes import sweeping
+        from lopt.runs.folder import default_folder
+        from lopt.runs.hosts import ClusterSettings
+
+    def work() -> None:
+        folder = out or default_folder(Path(f"{parsed.name}-sweep.toml"), resume=resume)
+        process.folder = folder
+        results = sweeping.sweep(
+            parsed, values, folder, seeds=seeds, resume=resume, devices=devices
+        )
+        results.print()
+        typer.echo(f"Saved in {typer.format_filename(folder)}: {REPORT}, and a folder for each run")
+        if all("message" in row for row in results.rows()):
+            raise UserError("Every run failed or diverged.")
+
+    process = RunProcess(devices, ClusterSettings())
+    raise typer.Exit(process.supervise(work))
+
+
 @app.command()
 def evaluate(
     sources: Annotated[
@@ -223,7 +268,8 @@ def evaluate(
 @app.command()
 def report(
     runs: Annotated[
-        list[Path], typer.Argument(metavar="RUN", help="Folders of runs or of evaluations.")
+        list[Path],
+        typer.Argument(metavar="RUN", help="Folders of runs or evaluations, or of a sweep."),
     ],
     out: Annotated[
         Path | None,

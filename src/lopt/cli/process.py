@@ -50,7 +50,7 @@ def start_jax(devices: int | None = None) -> None:
 
 
 class RunProcess:
-    """One process of `lopt recipe run`, which says how to carry on however the run ends.
+    """One process of `lopt recipe run` or `sweep`, which says how to carry on however the run ends.
 
     **Attributes:**
 
@@ -121,9 +121,12 @@ class RunProcess:
 
     def _how_to_resume(self) -> str:
         """Advice to append to a message, with a leading space; or nothing, if no run has begun."""
+        from lopt.reports.sweep_files import SWEEP
         from lopt.runs.checkpoints import Checkpoints
 
-        if self._process_index or self.folder is None or not (self.folder / RECORD).exists():
+        if self._process_index or self.folder is None:
+            return ""
+        if not any((self.folder / name).exists() for name in (RECORD, SWEEP)):
             return ""
         if not (recipe := self.folder.resolve() / RECIPE).exists():
             return " To carry on, repeat the command with --resume."

@@ -134,7 +134,7 @@ def _as_floats(name: str, array: np.ndarray, standardise: bool) -> np.ndarray:
     if array.dtype.kind not in "biuf" and array.dtype != jnp.bfloat16:
         raise ValueError(f"`{name}` must hold real numbers, got {array.dtype}.")
     dtype = np.dtype(jax.dtypes.canonicalize_dtype(float))
-    check_memory(array.size * dtype.itemsize, "Use fewer examples.")
+    check_memory(array.size * dtype.itemsize, "Use fewer examples, or `from_source`.")
     with np.errstate(over="ignore", invalid="ignore"):
         floats = array.astype(dtype, copy=False)
     if not (finite := np.isfinite(floats)).all():
@@ -198,8 +198,8 @@ def _check_not_tokens(x: np.ndarray, y: np.ndarray, labels: np.ndarray) -> None:
     if (follows or has_gaps) and np.isin(ids, labels).mean() > 0.5 and np.isin(y, ids).mean() > 0.5:
         message = (
             "`y` seems to hold token ids, which would be renumbered as classes and no longer match "
-            "those in `x`. To keep the ids and their order, use `Dataset(x, y, sizes, classes)` "
-            'with a class for each id from 0. If they are class labels, pass `kind="classes"`.'
+            "those in `x`. To keep the ids and their order, use `from_tokens`, or `from_source` "
+            'for pairs of inputs and targets. If they are class labels, pass `kind="classes"`.'
         )
         if follows and has_gaps:
             raise ValueError(message)

@@ -1,16 +1,22 @@
-"""Examples kept on the device, and batches drawn from them inside a compiled step.
+"""Examples, and batches drawn from them inside a compiled step.
 
-The splits are stretches of the same two arrays, so a batch costs one draw and one gather from each.
+On the device, the splits are stretches of the same two arrays, so a batch costs one draw and one
+gather from each. Examples that stay on the host are read as `host_rows.py` describes.
 """
 
-from typing import final
+from collections.abc import Sequence
+from typing import Any, final
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import jax.random as jr
-from jaxtyping import Array, Integer, PRNGKeyArray, Shaped
+import numpy as np
+from jaxtyping import Array, Integer, PRNGKeyArray, PyTree, Shaped
 
 from lopt._internal.checks import check_choice, check_count
+from lopt.datasets.file_contents import check_memory
+from lopt.datasets.host_rows import BatchRequest, HostColumn
 
 _SPLITS = ("train", "valid", "test")
 
@@ -19,7 +25,9 @@ _SPLITS = ("train", "valid", "test")
 class Dataset(eqx.Module):
     """Inputs and targets, with the three splits stored one after another.
 
-    Make one with `load`, `from_arrays`, `from_file` or `from_text`.
+    Make one with `load`, `from_arrays`, `from_file` or `from_text`, which put it on the device; or
+    with `from_source` or `from_tokens`, which leave it on the host. There, `x` and `y` have only a
+    `shape` and a `dtype`, and `x` may be a dictionary of such inputs.
 
     ```python
     data = lopt.datasets.load("digits")
@@ -34,21 +42,27 @@ class Dataset(eqx.Module):
     - `classes`: The name of each class. For text, these are the characters.
     """
 
-    x: Shaped[Array, "..."]
-    y: Shaped[Array, "..."]
+    x: Shaped[Array, "..."] | HostColumn | dict[Any, HostColumn]
+    y: Shaped[Array, "..."] | HostColumn
     sizes: tuple[int, int, int] = eqx.field(static=True)
-    classes: tuple[str, ...] = eqx.field(static=True, default=())
+    classes: Sequence[str] = eqx.field(static=True, default=())
 
     def __check_init__(self) -> None:
-        if min(self.sizes) < 0 or not self.x.shape[:1] == self.y.shape[:1] == (sum(self.sizes),):
+        shapes = [column.shape for column in _columns((self.x, self.y))]
+        if min(self.sizes) < 0 or any(shape[:1] != (sum(self.sizes),) for shape in shapes):
             raise ValueError(
                 f"`sizes` must add up to the rows of `x` and of `y`, got {self.sizes} for shapes "
-                f"{self.x.shape} and {self.y.shape}."
+                f"{' and '.join(map(str, shapes))}."
             )
 
     @property
     def input_shape(self) -> tuple[int, ...]:
         """The shape of one input."""
+        if isinstance(self.x, dict):
+            raise ValueError(
+                f"`data` has several inputs, {list(self.x)}, where one is needed. Choose it with "
+                "`from_source(..., inputs=)`."
+            )
         return self.x.shape[1:]
 
     @property
@@ -58,7 +72,7 @@ class Dataset(eqx.Module):
 
     def sample(
         self, key: PRNGKeyArray, batch_size: int, split: str = "train", *, length: int | None = None
-    ) -> tuple[Shaped[Array, "batch ..."], Shaped[Array, "batch ..."]]:
+    ) -> tuple[PyTree, Shaped[Array, "batch ..."]]:
         """Draws inputs and their targets from one split, uniformly and with replacement.
 
         **Arguments:**
@@ -82,12 +96,21 @@ class Dataset(eqx.Module):
             raise ValueError(
                 f"The {split!r} split has {stop - start} rows, and a draw needs {span}."
             )
+        if isinstance(self.y, HostColumn):
+            rows_shape = (batch_size,) if length is None else (batch_size, length)
+            like = jax.tree.map(
+                lambda column: jax.ShapeDtypeStruct(rows_shape + column.shape[1:], column.dtype),
+                (self.x, self.y),
+                is_leaf=_is_on_host,
+            )
+            request = BatchRequest(_SPLITS.index(split), stop - start, batch_size, length)
+            return self.y.reader.fetch(jr.bits(key, (2,), jnp.uint32), request, like)
         rows = start + _draw_indices(key, batch_size, stop - start - span + 1)
         if length is not None:
             rows = rows[:, None] + jnp.arange(length, dtype=rows.dtype)[None, :]
         return _take_rows(self.x, rows), _take_rows(self.y, rows)
 
-    def split(self, name: str) -> tuple[Shaped[Array, "rows ..."], Shaped[Array, "rows ..."]]:
+    def split(self, name: str) -> tuple[PyTree, Shaped[Array, "rows ..."]]:
         """Copies out the whole of one split.
 
         **Arguments:**
@@ -99,12 +122,30 @@ class Dataset(eqx.Module):
         Its inputs and its targets.
         """
         start, stop = self._bounds(name)
-        return self.x[start:stop], self.y[start:stop]
+        if not isinstance(self.y, HostColumn):
+            return self.x[start:stop], self.y[start:stop]
+        columns = _columns((self.x, self.y))
+        row_bytes = sum(x.size // len(x) * x.dtype.itemsize for x in columns)
+        # Each row's place takes memory too, while it is being read.
+        check_memory((stop - start) * (row_bytes + 24), "Draw batches with `sample` instead.")
+        # An empty split takes its shapes from a row of the training split.
+        index, count = (_SPLITS.index(name), stop - start) if stop > start else (0, 1)
+        rows = self.y.reader.read(index, np.arange(count))
+        return jax.device_put(jax.tree.map(lambda column: column[: stop - start], rows))
 
     def _bounds(self, split: str) -> tuple[int, int]:
         check_choice("split", split, _SPLITS)
         index = _SPLITS.index(split)
         return sum(self.sizes[:index]), sum(self.sizes[: index + 1])
+
+
+def _is_on_host(column: Any) -> bool:
+    return isinstance(column, HostColumn)
+
+
+def _columns(tree: PyTree) -> list[Any]:
+    """The arrays of a pytree, and the columns that stand for arrays."""
+    return jax.tree.leaves(tree, is_leaf=_is_on_host)
 
 
 def _draw_indices(key: PRNGKeyArray, count: int, limit: int) -> Integer[Array, " count"]:
@@ -114,5 +155,5 @@ def _draw_indices(key: PRNGKeyArray, count: int, limit: int) -> Integer[Array, "
     return jr.randint(key, (count,), 0, limit, jnp.uint32)
 
 
-def _take_rows(array: Shaped[Array, "..."], rows: Integer[Array, "..."]) -> Shaped[Array, "..."]:
+def _take_rows(array: Any, rows: Integer[Array, "..."]) -> Shaped[Array, "..."]:
     return array.at[rows].get(mode="promise_in_bounds")

@@ -30,7 +30,7 @@ def naming_file(path: Path) -> Iterator[None]:
 
 def read_bytes(path: Path, max_bytes: int = MAX_BYTES) -> bytes:
     """A file's contents, unpacked if it is gzipped."""
-    _check_is_file(path)
+    check_is_file(path)
     check_size(path.stat().st_size, max_bytes)
     content = path.read_bytes()
     if not content.startswith(b"\x1f\x8b"):
@@ -54,8 +54,9 @@ def check_size(size: int, max_bytes: int) -> None:
     """Refuses a file, or what it unpacks to, of more than `max_bytes`."""
     if size > max_bytes:
         raise ValueError(
-            f"It holds at least {size:,} bytes, and the limit is {max_bytes:,}. A data set is kept "
-            "in memory: use a part of it, or raise `max_bytes`."
+            f"It holds at least {size:,} bytes, and the limit is {max_bytes:,}. It would be kept in "
+            "memory: use a part of it, raise `max_bytes`, or read it as it is needed with "
+            "`from_source` or `from_tokens`."
         )
 
 
@@ -84,7 +85,8 @@ def decode(content: bytes, encoding: str | None, *others: str) -> str:
     return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
-def _check_is_file(path: Path) -> None:
+def check_is_file(path: Path) -> None:
+    """Refuses a folder, a pipe, or a path that leads nowhere."""
     if path.is_dir():
         raise IsADirectoryError(f"{path} is a folder, not a file.")
     if not path.exists():

@@ -6,7 +6,7 @@ vector, perturbs it, and runs the unroll under it.
 
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -16,6 +16,7 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, PyTree
 
 from lopt._internal.trees import as_real
+from lopt.estimators.sigma import Sigma, has_schedule, sigma_at
 from lopt.unrolls.carry import CarryLayout, array_ids
 from lopt.unrolls.purity import check_pure
 from lopt.unrolls.unroll import ENDLESS_LENGTH, AbstractUnroll, Scalars
@@ -112,18 +113,43 @@ class BoundUnroll:
     ):
         self.unroll, self.outer_step = unroll, outer_step
         weights, self._frozen = partition_meta(meta, mask)
+        self._meta, self._trained = meta, weights
         self.weights, self._unravel = ravel_weights(weights)
         # With `check`, an impure unroll is refused, at the cost of tracing it once more.
         name = f"{type(unroll).__name__}, or a task or an optimizer that it runs,"
         trace = partial(check_pure, name) if check else eqx.filter_eval_shape
         self._problem_layout, self._state_layout, self.scalar_names = self._probe(weights, trace)
 
-    def noise(self, sigma: float, key: PRNGKeyArray) -> Float[Array, " size"]:
+    def sigma(self, sigma: Sigma, outer_step: Int[ArrayLike, ""] | None = None) -> Any:
+        """Works out σ from any of the forms that `PES` takes it in.
+
+        **Arguments:**
+
+        - `sigma`: A number, a schedule, or those by the names of the parts of `meta`.
+        - `outer_step`: The step at which to read a schedule. By default, the present one.
+
+        **Returns:**
+
+        A scalar, or a vector like `weights`.
+        """
+        step = self.outer_step if outer_step is None else jnp.asarray(outer_step, jnp.int32)
+        found = sigma_at(sigma, self._meta, self._trained, step)
+        if isinstance(found, int | float):
+            return found
+        if not eqx.is_array(found) or found.ndim:
+            found = ravel_weights(found)[0]
+        return jnp.asarray(found, self.weights.dtype)
+
+    def has_schedule(self, sigma: Sigma) -> bool:
+        """Whether `sigma` changes with the outer step."""
+        return has_schedule(sigma, self._meta)
+
+    def noise(self, sigma: Any, key: PRNGKeyArray) -> Float[Array, " size"]:
         """Draws a perturbation of the weights.
 
         **Arguments:**
 
-        - `sigma`: σ, the standard deviation.
+        - `sigma`: σ, the standard deviation: a number, or what the method `sigma` gave.
         - `key`: The randomness of the draw.
 
         **Returns:**

@@ -29,6 +29,8 @@ from lopt.estimators.estimator import (
     check_remat,
     rematerialise,
 )
+from lopt.estimators.sigma import Sigma
+from lopt.parallel.host_reads import ReadAhead
 from lopt.parallel.problems import any_in_block
 from lopt.unrolls.unroll import AbstractUnroll
 
@@ -112,32 +114,42 @@ class AbstractEpisodeEstimator(AbstractProblemEstimator):
         length = bound.draw_length(length_key)
         particles = bound.start(particle_weights, length, start_key)
         end = length if stop_at is None else stop_at
+        steps = jnp.arange(bound.unroll.schedule.max_length or 0, dtype=jnp.int32)
+        reader = ReadAhead(
+            lambda state, step: bound.step(*state, jr.fold_in(key, step)),
+            (particle_weights, particles),
+            steps,
+            bound.unroll,
+        )
 
-        def take_step(step: Array, carry: PyTree) -> PyTree:
+        def take_step(step: Array, batches: list[Array], carry: PyTree) -> PyTree:
             particles, summary, totals = carry
             # Vectorised with a longer episode, a finished one steps on. Whatever comes of that,
             # NaN included, must reach neither its result nor its gradient.
             inputs = particle_weights, particles
-            weights, particles = select(step < end, inputs, lax.stop_gradient(inputs))
-            particles, losses, scalars = bound.step(weights, particles, jr.fold_in(key, step))
+            inputs = select(step < end, inputs, lax.stop_gradient(inputs))
+            particles, losses, scalars = reader.step(inputs, step, batches)
             totals = jax.tree.map(jnp.add, totals, scalars)
             stepped = particles, summary.add(step, losses, divergence_loss), totals
             return select(step < end, stepped, carry)
 
-        def body(step_and_carry: PyTree, _: None) -> PyTree:
-            step, carry = step_and_carry
-            carry = lax.cond(any_in_block(step < end), take_step, lambda _, old: old, step, carry)
+        def is_needed(step: Array) -> Array:
+            return any_in_block(step < end)
+
+        # The step is counted in the carry, so that `steps` takes no memory where nothing uses it.
+        def body(step_and_carry: PyTree, step_and_batches: PyTree) -> PyTree:
+            (step, carry), (_, batches) = step_and_carry, step_and_batches
+            carry = lax.cond(is_needed(step), take_step, lambda *old: old[-1], step, batches, carry)
             return (step + 1, carry), carry[1].final
 
         zero = jnp.zeros((), jnp.int32)
         zeros = jnp.zeros(len(jax.tree.leaves(particle_weights)[0]), bound.weights.dtype)
         summary = _CurveSummary(zeros, zeros, zeros, zeros, zeros.astype(bool), zero)
         carry = particles, summary, dict.fromkeys(bound.scalar_names, zeros)
-        (_, (_, summary, totals)), curves = lax.scan(
-            rematerialise(body, remat), (zero, carry), length=bound.unroll.schedule.max_length
+        (_, (_, summary, totals)), curves = reader.scan(
+            rematerialise(body, remat), (zero, carry), is_needed
         )
 
-        steps = jnp.arange(len(curves), dtype=jnp.int32)
         num_steps = end.astype(zeros.dtype)
         return ProblemOutcome(
             loss=self._meta_loss(summary, curves, end),
@@ -196,7 +208,7 @@ class FullES(AbstractEpisodeEstimator):
     unroll: AbstractUnroll
     _: KW_ONLY
     num_tasks: int = eqx.field(static=True)
-    sigma: float = eqx.field(static=True, default=0.01)
+    sigma: Sigma = 0.01
     meta_loss: MetaLoss = eqx.field(static=True, default="mean")
     relative: bool = eqx.field(static=True, default=False)
     divergence_loss: float | None = eqx.field(static=True, default=None)
@@ -209,10 +221,11 @@ class FullES(AbstractEpisodeEstimator):
         self, bound: BoundUnroll, state: None, key: PRNGKeyArray
     ) -> tuple[Float[Array, " size"], ProblemOutcome, None]:
         noise_key, key = jr.split(key)
-        noise = bound.noise(self.sigma, noise_key)
+        sigma = bound.sigma(self.sigma)
+        noise = bound.noise(sigma, noise_key)
         outcome = self.run_episode(bound, bound.pair(noise), key)
         plus, minus = outcome.loss
-        return noise * (plus - minus) / (2 * self.sigma**2), outcome, None
+        return noise * (plus - minus) / (2 * sigma**2), outcome, None
 
 
 @final

@@ -6,7 +6,7 @@ problems over the devices, leaves out those that diverge, and averages the rest.
 
 import abc
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import jax.random as jr
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, PyTree, UInt32
 
-from lopt._internal.checks import check_count, check_positive
+from lopt._internal.checks import check_count
 from lopt._internal.trees import all_finite, as_threefry
 from lopt.estimators.bound_unroll import (
     BoundUnroll,
@@ -25,6 +25,8 @@ from lopt.estimators.bound_unroll import (
     trainable_mask,
 )
 from lopt.estimators.estimate import Estimate, Trace
+from lopt.estimators.sigma import check_sigma
+from lopt.parallel.host_reads import raising_read_errors
 from lopt.parallel.problems import map_problems
 from lopt.unrolls.purity import HOST_DATA_ADVICE
 from lopt.unrolls.unroll import AbstractUnroll
@@ -45,9 +47,9 @@ def check_remat(remat: object) -> None:
         raise ValueError(f"`remat` must be a flag or a wrapper like jax.checkpoint, got {remat!r}.")
 
 
-def check_noise(sigma: float, divergence_loss: float | None) -> None:
+def check_noise(sigma: Any, divergence_loss: float | None) -> None:
     """Refuses a `sigma` that is not positive, and a `divergence_loss` that is not finite."""
-    check_positive("sigma", sigma)
+    check_sigma(sigma)
     if divergence_loss is not None and not math.isfinite(divergence_loss):
         raise ValueError(f"`divergence_loss` must be finite or None, got {divergence_loss!r}.")
 
@@ -93,6 +95,20 @@ class AbstractEstimator(eqx.Module):
 
         An `Estimate`, and the next state.
         """
+
+
+Estimators = AbstractEstimator | Sequence[AbstractEstimator] | Mapping[str, AbstractEstimator]
+
+
+def name_estimators(estimators: Any) -> dict[str, AbstractEstimator]:
+    """Keeps the names of a mapping, and names any other estimators by their index."""
+    if not isinstance(estimators, Mapping):
+        listed = estimators if isinstance(estimators, Sequence) else [estimators]
+        estimators = {str(index): estimator for index, estimator in enumerate(listed)}
+    if not estimators or not all(isinstance(e, AbstractEstimator) for e in estimators.values()):
+        kinds = [type(estimator).__name__ for estimator in estimators.values()]
+        raise ValueError(f"`estimators` must be one or more estimators, got {kinds}.")
+    return dict(estimators)
 
 
 class ProblemOutcome(NamedTuple):
@@ -214,6 +230,7 @@ def _init(
     return ProblemsState(problems, jr.bits(key, (), jnp.uint32), mask)
 
 
+@raising_read_errors
 @eqx.filter_jit
 def _estimate(
     estimator: AbstractProblemEstimator,

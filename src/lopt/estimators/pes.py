@@ -5,26 +5,32 @@ under θ + ε and one under θ - ε. The particles keep their own states from wi
 difference Dₜ between their losses at step t holds the effect of all the noise since the episode
 began. Crediting Dₜ to all of that noise is what removes the bias of truncation.
 
+If σ follows a schedule, each ε is divided by the σ² that it was drawn with. To keep its state in
+the units of ε, an estimator does that by a *credit* ε σ₀² / σ², where σ₀ is the first σ.
+
 `windows.py` runs the particles, and `estimator.py` averages over the problems.
 """
 
 from dataclasses import KW_ONLY
-from typing import final
+from typing import Any, final
 
 import equinox as eqx
 import jax.numpy as jnp
 import jax.random as jr
 from jax import lax
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from lopt._internal.trees import as_key
 from lopt.estimators.bound_unroll import BoundUnroll
 from lopt.estimators.estimator import ProblemOutcome, check_noise
+from lopt.estimators.sigma import Sigma
 from lopt.estimators.windows import AbstractWindowEstimator, Episode
 from lopt.unrolls.unroll import AbstractUnroll
 
-# The episode under way, and the sum of the noise that it has seen in earlier windows.
+# The episode under way, and the summed credits of the noise that it has seen in earlier windows.
 _PESState = tuple[Episode, Float[Array, " size"]]
+# The episode under way; and, if σ follows a schedule, the outer step at which it began.
+_NRESState = Episode | tuple[Episode, Int[Array, ""]]
 
 
 @final
@@ -50,7 +56,10 @@ class PES(AbstractWindowEstimator):
     - `unroll`: What to estimate the gradient of, such as an `InnerTraining`.
     - `num_tasks`: The number of problems. Each is an antithetic pair.
     - `window`: How many steps a call advances each problem.
-    - `sigma`: σ, the standard deviation of the noise.
+    - `sigma`: σ, the standard deviation of the noise. It may be a schedule, which is a function of
+        the outer step such as optax's. It may differ by leaf: `{"mlp.layers.2": 0.1, "*": 0.01}`
+        gives numbers or schedules to the parts of `meta` by their dotted names, and `"*"` to the
+        rest. A pytree of numbers that is shaped like `meta` serves too.
     - `stagger`: Cut each problem's first episode at a random step, so that the problems do not all
         sit at one stage of their episodes.
     - `divergence_loss`: What a particle scores from a non-finite loss to the end of the window.
@@ -62,7 +71,7 @@ class PES(AbstractWindowEstimator):
     _: KW_ONLY
     num_tasks: int = eqx.field(static=True)
     window: int = eqx.field(static=True)
-    sigma: float = eqx.field(static=True, default=0.01)
+    sigma: Sigma = 0.01
     stagger: bool = eqx.field(static=True, default=True)
     divergence_loss: float | None = eqx.field(static=True, default=None)
     trace: bool = eqx.field(static=True, default=False)
@@ -78,15 +87,17 @@ class PES(AbstractWindowEstimator):
     ) -> tuple[Float[Array, " size"], ProblemOutcome, _PESState]:
         episode, earlier_noise = state
         noise_key, key = jr.split(key)
-        noise = bound.noise(self.sigma, noise_key)
+        sigma, first_sigma = bound.sigma(self.sigma), bound.sigma(self.sigma, 0)
+        noise = bound.noise(sigma, noise_key)
         steps, episode = self.advance(bound, bound.pair(noise), episode, key)
+        noise *= (first_sigma / sigma) ** 2
         # ξₜ is this window's noise, plus the earlier noise at the steps of the episode that was
         # already under way. An episode that began in this window has seen none of that.
         continued = steps.restarts == 0
         grad = noise * jnp.mean(steps.differences)
         grad += earlier_noise * jnp.mean(jnp.where(continued, steps.differences, 0))
         noise_so_far = noise + jnp.where(continued[-1], earlier_noise, 0)
-        return grad / (2 * self.sigma**2), steps.outcome, (episode, noise_so_far)
+        return grad / (2 * first_sigma**2), steps.outcome, (episode, noise_so_far)
 
 
 @final
@@ -117,7 +128,7 @@ class NRES(AbstractWindowEstimator):
     _: KW_ONLY
     num_tasks: int = eqx.field(static=True)
     window: int = eqx.field(static=True)
-    sigma: float = eqx.field(static=True, default=0.01)
+    sigma: Sigma = 0.01
     stagger: bool = eqx.field(static=True, default=True)
     divergence_loss: float | None = eqx.field(static=True, default=None)
     trace: bool = eqx.field(static=True, default=False)
@@ -125,25 +136,40 @@ class NRES(AbstractWindowEstimator):
     def __check_init__(self) -> None:
         check_noise(self.sigma, self.divergence_loss)
 
-    def init_problem(self, bound: BoundUnroll) -> Episode:
-        return self.blank_episode(bound, 2)
+    def init_problem(self, bound: BoundUnroll) -> _NRESState:
+        episode = self.blank_episode(bound, 2)
+        return (episode, jnp.zeros((), jnp.int32)) if bound.has_schedule(self.sigma) else episode
 
     def estimate_problem(
-        self, bound: BoundUnroll, state: Episode, key: PRNGKeyArray
-    ) -> tuple[Float[Array, " size"], ProblemOutcome, Episode]:
+        self, bound: BoundUnroll, state: _NRESState, key: PRNGKeyArray
+    ) -> tuple[Float[Array, " size"], ProblemOutcome, _NRESState]:
+        under_way, began = (state, None) if isinstance(state, Episode) else state
+        sigma_now, first_sigma = bound.sigma(self.sigma), bound.sigma(self.sigma, 0)
+        sigma_then = None if began is None else bound.sigma(self.sigma, began)
+
+        def sigma(seed: Array) -> Any:
+            """An episode keeps the σ that it began with, or its noise would not be one draw."""
+            if sigma_then is None:
+                return sigma_now
+            return jnp.where(jnp.all(seed == under_way.seed), sigma_then, sigma_now)
+
         def noise(seed: Array) -> Array:
-            return bound.noise(self.sigma, as_key(seed))
+            return bound.noise(sigma(seed), as_key(seed))
 
         steps, episode = self.advance(
-            bound, lambda seed: bound.pair(noise(seed)), state, key, per_episode=True
+            bound, lambda seed: bound.pair(noise(seed)), under_way, key, per_episode=True
         )
 
         # The noise is drawn again from each episode's seed, so that it need not be kept.
         def add_episode(index: Array, grad: Array) -> Array:
             within = steps.restarts == index
             difference = jnp.mean(jnp.where(within, steps.differences, 0))
-            return grad + difference * noise(steps.seeds[jnp.argmax(within)])
+            seed = steps.seeds[jnp.argmax(within)]
+            return grad + difference * (noise(seed) * (first_sigma / sigma(seed)) ** 2)
 
         first, last = steps.restarts[0], steps.restarts[-1]
         grad = lax.fori_loop(first, last + 1, add_episode, jnp.zeros_like(bound.weights))
-        return grad / (2 * self.sigma**2), steps.outcome, episode
+        after = (
+            episode if began is None else (episode, jnp.where(last > 0, bound.outer_step, began))
+        )
+        return grad / (2 * first_sigma**2), steps.outcome, after

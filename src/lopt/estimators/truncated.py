@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from lopt.estimators.bound_unroll import BoundUnroll
 from lopt.estimators.estimator import ProblemOutcome, Remat, check_noise, check_remat
+from lopt.estimators.sigma import Sigma
 from lopt.estimators.windows import AbstractWindowEstimator, Episode
 from lopt.unrolls.unroll import AbstractUnroll
 
@@ -36,7 +37,7 @@ class TruncatedES(AbstractWindowEstimator):
     _: KW_ONLY
     num_tasks: int = eqx.field(static=True)
     window: int = eqx.field(static=True)
-    sigma: float = eqx.field(static=True, default=0.01)
+    sigma: Sigma = 0.01
     stagger: bool = eqx.field(static=True, default=True)
     divergence_loss: float | None = eqx.field(static=True, default=None)
     trace: bool = eqx.field(static=True, default=False)
@@ -51,9 +52,10 @@ class TruncatedES(AbstractWindowEstimator):
         self, bound: BoundUnroll, state: Episode, key: PRNGKeyArray
     ) -> tuple[Float[Array, " size"], ProblemOutcome, Episode]:
         noise_key, key = jr.split(key)
-        noise = bound.noise(self.sigma, noise_key)
+        sigma = bound.sigma(self.sigma)
+        noise = bound.noise(sigma, noise_key)
         steps, episode = self.advance(bound, bound.pair(noise), _with_particles(state, [0, 0]), key)
-        grad = noise * jnp.mean(steps.differences) / (2 * self.sigma**2)
+        grad = noise * jnp.mean(steps.differences) / (2 * sigma**2)
         return grad, steps.outcome, _with_particles(episode, [0])
 
 

@@ -19,6 +19,7 @@ from lopt._internal.trees import select, side_key
 from lopt.estimators.bound_unroll import BoundUnroll, Particles
 from lopt.estimators.estimate import Trace
 from lopt.estimators.estimator import AbstractProblemEstimator, ProblemOutcome, Remat, rematerialise
+from lopt.parallel.host_reads import ReadAhead
 from lopt.parallel.problems import any_in_block
 
 
@@ -134,20 +135,24 @@ class AbstractWindowEstimator(AbstractProblemEstimator):
             fresh = Episode(particles, jnp.zeros_like(end), end, seed), episode_weights
             return select(episode.step == episode.end, fresh, carry)
 
-        def step(carry: PyTree, key: PRNGKeyArray) -> PyTree:
+        def step(carry: PyTree, key_and_batches: PyTree) -> PyTree:
+            key, batches = key_and_batches
             is_over = carry[0].step == carry[0].end
             episode, episode_weights = lax.cond(
                 any_in_block(is_over), restart, lambda carry, _: carry, carry, key
             )
             weights = episode_weights if per_episode else particle_weights
-            particles, losses, scalars = bound.step(weights, episode.particles, key)
+            particles, losses, scalars = reader.step((weights, episode.particles), key, batches)
             stepped = episode._replace(particles=particles, step=episode.step + 1)
             trace = losses, episode.step, stepped.step == episode.end
             return (stepped, episode_weights), (trace, is_over, episode.seed, scalars)
 
         carry = episode, particle_weights(episode.seed) if per_episode else None
-        (episode, _), (trace, began, seeds, scalars) = lax.scan(
-            rematerialise(step, remat), carry, jr.split(key, self.window)
+        first = carry[1] if per_episode else particle_weights, episode.particles
+        keys = jr.split(key, self.window)
+        reader = ReadAhead(lambda state, key: bound.step(*state, key), first, keys, bound.unroll)
+        (episode, _), (trace, began, seeds, scalars) = reader.scan(
+            rematerialise(step, remat), carry
         )
         window = _score_window(Trace(*trace), began, seeds, scalars, divergence_loss)
         end = jnp.where(window.outcome.diverged, episode.step, episode.end)

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from time import perf_counter
-from typing import Any, Literal, final
+from typing import Any, Literal, cast, final
 
 import equinox as eqx
 import jax.random as jr
@@ -144,7 +144,10 @@ def showing_stages() -> Iterator[_ShowStage]:
 
 @final
 class Evaluation:
-    """The checked settings of a comparison, as `compare` or `[evaluation]` gives them."""
+    """The checked settings of a comparison, as `compare` or `[evaluation]` gives them.
+
+    It keeps its baselines' runs, so that the runs of a sweep that share it tune them only once.
+    """
 
     def __init__(
         self,
@@ -177,6 +180,7 @@ class Evaluation:
         self.rates = rates and tuple(sorted({float(rate) for rate in rates}))
         self.tasks, self.num_steps, self.num_seeds = name_tasks(tasks), num_steps, num_seeds
         self.measure, self.refine, self.reference, self.seed = measure, refine, reference, seed
+        self._baseline_runs: dict[tuple[str, str], OptimizerRuns] = {}
 
     def compare(
         self,
@@ -218,21 +222,22 @@ class Evaluation:
             if baseline.needs_predict and not _has_predict(runner.tasks):
                 warnings.append(f"{baseline.label} is left out: this task has no `predict`.")
                 continue
-            progress(f"{task}: tuning {baseline.label}")
-            sweep = SettingSweep(runner, eqx.Partial(baseline.make, self.num_steps))
-            with _naming_optimizer_and_task(baseline.label, task):
-                tuning = self._tune(baseline, sweep)
-            warnings += _tuning_warnings(baseline.label, tuning)
-            run = partial(sweep.run, tuning.rate)
-            all_runs.append(self._run_and_time(baseline.label, tuning, run, runner))
+            if (task, baseline.label) not in self._baseline_runs:
+                progress(f"{task}: tuning {baseline.label}")
+                with _naming_optimizer_and_task(baseline.label, task):
+                    self._baseline_runs[task, baseline.label] = self._tune_and_run(baseline, runner)
+            all_runs.append(runs := self._baseline_runs[task, baseline.label])
+            warnings += _tuning_warnings(baseline.label, cast(TuningResult, runs.tuning))
         reference = None if self.reference is None else BASELINES[self.reference].label
         return summarise_task(task, all_runs, warnings, reference)
 
-    def _tune(self, baseline: Baseline, sweep: SettingSweep) -> TuningResult:
+    def _tune_and_run(self, baseline: Baseline, runner: MultiSeedRunner) -> OptimizerRuns:
+        sweep = SettingSweep(runner, eqx.Partial(baseline.make, self.num_steps))
         grid = self.rates or baseline.rates
         tuned = sweep.tune(grid, self._key(_TUNING_SALT), self.measure, self.refine)
         scores = [score if math.isfinite(score) else math.nan for score in tuned.scores]
-        return TuningResult(baseline.description, tuned.best, list(tuned.grid), scores)
+        tuning = TuningResult(baseline.description, tuned.best, list(tuned.grid), scores)
+        return self._run_and_time(baseline.label, tuning, partial(sweep.run, tuning.rate), runner)
 
     def _run_and_time(
         self, name: str, tuning: TuningResult | None, run: _RunFunction, runner: MultiSeedRunner

@@ -22,6 +22,7 @@ from lopt._internal.checks import check_choice, check_count
 from lopt._internal.trees import as_threefry
 from lopt.optimizers.optax_bridge import AnyOptimizer, as_optimizer
 from lopt.optimizers.optimizer import AbstractOptimizer
+from lopt.parallel.host_reads import ReadAhead, raising_read_errors
 from lopt.parallel.problems import make_mesh, map_problems, replicate, use_mesh
 from lopt.tasks.task import AbstractTask, AbstractTaskFamily
 from lopt.unrolls import descent
@@ -109,6 +110,7 @@ class MultiSeedRunner(eqx.Module):
 
         return jax.vmap(normalise_seed)(loss, self._seed_keys(key))
 
+    @raising_read_errors
     @eqx.filter_jit
     def _run(self, make: Callable, argument: PyTree, key: PRNGKeyArray, score: Array) -> Curves:
         def prepare(shared: PyTree) -> PyTree:
@@ -138,8 +140,9 @@ class MultiSeedRunner(eqx.Module):
             recorded = self.record and self.record(params, grads, before.optimizer_state)
             return layout.pack(after), (loss, eqx.filter(recorded, eqx.is_array_like))
 
-        keys = jr.split(step_key, self.num_steps)
-        arrays, (losses, records) = lax.scan(step, layout.pack(state), keys)
+        arrays = layout.pack(state)
+        reader = ReadAhead(step, arrays, jr.split(step_key, self.num_steps), task)
+        arrays, (losses, records) = reader.scan(lambda arrays, x: reader.step(arrays, *x), arrays)
         state = layout.unpack(arrays)
         for split in self.splits:
             check_pure(type(task).__name__, partial(task.batch, score_key, split))

@@ -13,6 +13,7 @@ import copy
 import functools
 import importlib
 import inspect
+import operator
 import re
 import sys
 import sysconfig
@@ -35,8 +36,10 @@ import psutil
 
 import lopt
 from lopt._internal.checks import UserError, suggest
+from lopt.datasets.dataset import Dataset
 from lopt.recipes.conversion import ArgumentConverter, WrongTypeError
 from lopt.recipes.reading import USER_CODE_NAME, Recipe, RecipeKey, replace_at
+from lopt.tasks.task import AbstractTaskFamily
 
 
 class _ErrorWithKey(UserError):
@@ -44,10 +47,15 @@ class _ErrorWithKey(UserError):
 
 
 class RecipeBuilder:
-    """Builds the parts of one recipe. Its `table` is the recipe with every path made absolute."""
+    """Builds the parts of one recipe. Its `table` is the recipe with every path made absolute.
 
-    def __init__(self, recipe: Recipe):
-        self.recipe = recipe
+    Builders of the points of one sweep share a dictionary `built`, and through it their data sets
+    and tasks, so that a file is read once and not once for each run.
+    """
+
+    def __init__(self, recipe: Recipe, built: dict[Any, Any] | None = None):
+        self.recipe, self._built = recipe, {} if built is None else built
+        self._depends_on_seed = False
         self._converter = ArgumentConverter(self._path, self._callable)
         self._defined: dict[str, Any] = {}
         self._pending: list[str] = []
@@ -126,8 +134,21 @@ class RecipeBuilder:
             return self._follow_reference(value, key)
         if "type" not in value:
             return {name: self._evaluate(item, (*key, name)) for name, item in value.items()}
-        constructor = self._callable((*key, "type"), self.build(value["type"], (*key, "type"), str))
-        return self.construct(constructor, {k: v for k, v in value.items() if k != "type"}, key)
+        return self._call_or_reuse(value, key)
+
+    def _call_or_reuse(self, table: dict[str, Any], key: RecipeKey) -> Any:
+        """The object of a table with a `type`: from `built`, if the same table has made it."""
+        text = repr(table)
+        identity = key, text, repr(self._definitions) if "'ref'" in text else ""
+        if identity in self._built:
+            result, with_absolute_paths = self._built[identity]
+            replace_at(self.table, key, copy.deepcopy(with_absolute_paths))
+            return result
+        constructor = self._callable((*key, "type"), self.build(table["type"], (*key, "type"), str))
+        result = self.construct(constructor, {k: v for k, v in table.items() if k != "type"}, key)
+        if isinstance(result, Dataset | AbstractTaskFamily) and not self._depends_on_seed:
+            self._built[identity] = result, functools.reduce(operator.getitem, key, self.table)
+        return result
 
     def _follow_reference(self, table: dict[str, Any], key: RecipeKey) -> Any:
         """The definition that a `{ ref = NAME }` table stands for, built on first use."""
@@ -172,6 +193,7 @@ class RecipeBuilder:
 
         `[meta]` gets `jr.key(seed)` itself, so that its weights are easy to make in Python.
         """
+        self._depends_on_seed |= key != ("meta",)
         offset = 0 if key == ("meta",) else zlib.crc32(repr(key).encode())
         return jr.key((self.seed + offset) % 2**31)
 

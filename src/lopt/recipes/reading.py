@@ -12,6 +12,7 @@ import re
 import sys
 import tomllib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -37,7 +38,7 @@ USER_CODE_NAME = re.compile(r"(?P<source>.*\.py|\w[\w.-]*):(?P<attribute>[\w.]+)
 
 @dataclass(frozen=True)
 class Recipe:
-    """A recipe's data, with the keys that the command line set listed in `overridden`."""
+    """A recipe's data, with the keys that were set from outside it listed in `overridden`."""
 
     name: str
     file: Path
@@ -47,7 +48,7 @@ class Recipe:
 
     def error(self, key: RecipeKey, message: str) -> UserError:
         """An error that names the file and the key."""
-        source = " (from the command line)" if self._is_overridden(key) else ""
+        source = " (as overridden)" if self._is_overridden(key) else ""
         place = f"{_show_key(key)}{source}: " if key else ""
         return UserError(f"{self.file}: {place}{message}")
 
@@ -55,6 +56,16 @@ class Recipe:
         """A path is relative to where it was written: the recipe, or the working directory."""
         folder = Path.cwd() if self._is_overridden(key) else self.file.parent
         return (folder / Path(path).expanduser()).resolve()
+
+    def with_overrides(self, overrides: Iterable[str]) -> "Recipe":
+        """A copy with each `KEY=VALUE` applied."""
+        table = copy.deepcopy(self.table)
+        keys = [key for override in overrides for key in _apply_override(table, override)]
+        recipe = Recipe(self.name, self.file, self.text, table, (*self.overridden, *keys))
+        for name in table:
+            if name not in SECTIONS:
+                raise recipe.error((name,), f"A recipe has no such key. {suggest(name, SECTIONS)}")
+        return recipe
 
     def _is_overridden(self, key: RecipeKey) -> bool:
         return any(key[: len(prefix)] == prefix for prefix in self.overridden)
@@ -75,12 +86,49 @@ def read_recipe(
     if isinstance(overrides, Mapping):
         overrides = [f"{key}={_as_toml(key, value)}" for key, value in overrides.items()]
     overrides = [*overrides, *(f"{name}={x}" for name, x in given.items() if x is not None)]
-    overridden = tuple(key for override in overrides for key in _apply_override(table, override))
-    recipe = Recipe(file.stem, file, text, table, overridden)
-    for name in table:
-        if name not in SECTIONS:
-            raise recipe.error((name,), f"A recipe has no such key. {suggest(name, SECTIONS)}")
-    return recipe
+    return Recipe(file.stem, file, text, table).with_overrides(overrides)
+
+
+def read_grid(recipe: Recipe, grid: Sequence[str] | Mapping[str, Any]) -> dict[str, list[str]]:
+    """A sweep's values by key, as TOML text. They come as `KEY=V1,V2`, or as lists by key."""
+    found: dict[str, list[str]] = {}
+    for name, values in grid.items() if isinstance(grid, Mapping) else map(_split_values, grid):
+        key = ".".join(parts := _key_parts(name))
+        values = values.tolist() if hasattr(values, "tolist") else values
+        if not isinstance(values, list | tuple | range) or not values:
+            raise UserError(f"The grid must have a list of values for {key}, got {values!r}.")
+        if key == "seed":
+            raise UserError("The seed is not a key of the grid. Give --seeds (`seeds=`) a count.")
+        if key in found or any(x in values[:index] for index, x in enumerate(values[:1000])):
+            raise UserError(f"The grid has {key}, or one of its values, twice.")
+        found[key] = [_as_toml(key, value) for value in values]
+        recipe.with_overrides([f"{key}={found[key][0]}"])
+        # Any other unknown key is refused when it is built, but this would only define a new name.
+        definitions = [*recipe.table.get("define", ()), "*"]
+        if parts[0] == "define" and parts[1:] and parts[1] not in definitions:
+            hint = suggest(parts[1], definitions[:-1])
+            raise recipe.error(("define",), f"It has no {parts[1]!r} to sweep. {hint}")
+    return found
+
+
+def _split_values(text: str) -> tuple[str, list[Any]]:
+    """The key and the values of `KEY=V1,V2`. A comma within brackets or quotes does not split."""
+    name, equals, rest = text.partition("=")
+    values, pending = [], []
+    for piece in rest.split(","):
+        pending.append(piece)
+        with suppress(ValueError, RecursionError):
+            values.append(_parse_value(",".join(pending).strip()))
+            pending = []
+    values = values[:-1] if values[-1:] == [""] else values
+    if not equals or pending or not values or "" in values:
+        raise UserError(f"--grid {text}: Write it as KEY=V1,V2, such as meta.width=8,16.")
+    return name, values
+
+
+def _key_parts(name: str) -> list[str]:
+    """The parts of a dotted key, in which `a[0]` stands for `a.0`."""
+    return [part.strip() for part in re.sub(r"\[([^][]*)\]", r".\1", name).split(".")]
 
 
 def bundled_recipes() -> dict[str, Path]:
@@ -150,15 +198,15 @@ def _apply_override(table: dict[str, Any], override: str) -> list[RecipeKey]:
     A `*` in the key stands for every entry of a list or table. The value is TOML, or else text.
     """
     name, equals, text = override.partition("=")
-    parts = [part.strip() for part in re.sub(r"\[([^][]*)\]", r".\1", name).split(".")]
+    parts = _key_parts(name)
     try:
         if not equals or not all(parts):
             raise ValueError("Write it as KEY=VALUE, such as meta.width=8.")
         return list(_set_matching(table, (), parts, _parse_value(text.strip())))
     except ValueError as error:
-        raise UserError(f"--set {override}: {error}") from error
+        raise UserError(f"Cannot set {override}: {error}") from error
     except RecursionError as error:
-        raise UserError(f"--set {override[:40]}...: It is nested too deeply.") from error
+        raise UserError(f"Cannot set {override[:40]}...: It is nested too deeply.") from error
 
 
 def _as_toml(key: str, value: Any) -> str:
@@ -171,7 +219,7 @@ def _as_toml(key: str, value: Any) -> str:
         return "[" + ", ".join(_as_toml(key, item) for item in value) + "]"
     if not isinstance(value, int | float | str | Path):
         raise UserError(
-            f"`overrides` gives {key} a {type(value).__name__}, which a recipe cannot hold. "
+            f"{key} is given a {type(value).__name__}, which a recipe cannot hold. "
             'Describe an object by a dictionary with a "type", or pass it to `lopt.run`.'
         )
     plain = str(value) if isinstance(value, Path) else value

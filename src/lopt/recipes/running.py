@@ -112,7 +112,7 @@ def launch_recipe(
 ) -> RunResult:
     """`launch`, for the plan of `recipe`: a fault found in tracing names the recipe's key."""
     init = None if init is None else resolve_weights(Path(init))
-    compiling = _blaming_the_trainer(recipe)
+    compiling = blaming_the_trainer(recipe)
     return launch(plan, folder, resume, progress, init, compiling=compiling, on_trained=on_trained)
 
 
@@ -124,11 +124,11 @@ def trace_one_step(recipe: Recipe) -> RunPlan:
         state = plan.trainer.init(plan.meta, jr.key(0))
         return plan.trainer.step(state)  # pyright: ignore[reportArgumentType]
 
-    with _blaming_the_trainer(recipe):
+    with blaming_the_trainer(recipe):
         eqx.filter_eval_shape(first_step)
     return plan
 
 
-def _blaming_the_trainer(recipe: Recipe) -> Any:
+def blaming_the_trainer(recipe: Recipe) -> Any:
     """Turns any error within it into one that names the recipe's `[fit]` or `[trainer]`."""
     return RecipeBuilder(recipe).blame(("fit" if "fit" in recipe.table else "trainer",))

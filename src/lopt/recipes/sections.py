@@ -18,6 +18,7 @@ import jax
 from jaxtyping import PyTree
 
 from lopt._internal.checks import suggest
+from lopt.estimators.mixture import Mixture
 from lopt.evaluation.comparison import Evaluation
 from lopt.evaluation.validation import Validation
 from lopt.optimizers.optimizer import AbstractOptimizer
@@ -40,9 +41,14 @@ META_KEYS: list[RecipeKey] = [("seed",), ("meta",)]
 _Build = Callable[[Any, RecipeKey, Any], Any]
 
 
-def build_plan(recipe: Recipe, devices: int | None = None) -> RunPlan:
-    """Builds and checks everything that a recipe describes, for the first `devices` devices."""
-    builder, table = RecipeBuilder(recipe), recipe.table
+def build_plan(
+    recipe: Recipe, devices: int | None = None, built: dict[Any, Any] | None = None
+) -> RunPlan:
+    """Builds and checks everything that a recipe describes, for the first `devices` devices.
+
+    `built` is as for `RecipeBuilder`.
+    """
+    builder, table = RecipeBuilder(recipe, built), recipe.table
     builder.build(table.get("description", ""), ("description",), str)
     steps = _build_steps(builder)
     meta, trainer = _build_meta_and_trainer(builder, steps, devices)
@@ -160,6 +166,10 @@ class _InnerTrainingOutline(SimpleNamespace):
     """Stands for an `InnerTraining`: its `tasks` and `schedule`, or `None` for one not needed."""
 
 
+class _MixtureOutline(SimpleNamespace):
+    """Stands for a `Mixture`: its `estimators`."""
+
+
 def build_evaluation(recipe: Recipe) -> Evaluation:
     """A recipe's `[evaluation]`. What it leaves out comes from `[trainer]` or `[fit]`."""
     builder = RecipeBuilder(recipe)
@@ -179,18 +189,30 @@ def evaluation_keys(recipe: Recipe) -> list[RecipeKey]:
 
 def _tasks_of_estimators(estimators: Any) -> dict[str, Any]:
     """The tasks and the longest run of a trainer's `estimators`, as arguments of `Evaluation`."""
-    if not isinstance(estimators, Mapping):
-        listed = estimators if isinstance(estimators, list | tuple) else [estimators]
-        estimators = {str(index): estimator for index, estimator in enumerate(listed)}
-    unrolls: dict[str, Any] = {key: getattr(estimators[key], "unroll", None) for key in estimators}
-    kinds = InnerTraining, _InnerTrainingOutline
-    unrolls = {name: unroll for name, unroll in unrolls.items() if isinstance(unroll, kinds)}
-    if not unrolls:
+    if not (unrolls := _inner_trainings(estimators)):
         return {}
     tasks = {name: unroll.tasks for name, unroll in unrolls.items()}
     longest = max(getattr(unroll.schedule, "max_length", 0) or 1000 for unroll in unrolls.values())
     is_unnamed = all(map(str.isdigit, tasks))
     return {"tasks": list(tasks.values()) if is_unnamed else tasks, "num_steps": longest}
+
+
+def _inner_trainings(estimators: Any) -> dict[str, Any]:
+    """Each estimator's `InnerTraining` by name. Those of a mixture's members go by their names."""
+    if not isinstance(estimators, Mapping):
+        listed = estimators if isinstance(estimators, list | tuple) else [estimators]
+        estimators = {str(index): estimator for index, estimator in enumerate(listed)}
+    found = {}
+    for name, estimator in estimators.items():
+        if isinstance(estimator, Mixture):
+            members = dict(zip(estimator.names, estimator.estimators, strict=True))
+            estimator = _MixtureOutline(estimators=members)
+        if isinstance(estimator, _MixtureOutline):
+            prefix = f"{name}/" if len(estimators) > 1 else ""
+            found |= {prefix + k: x for k, x in _inner_trainings(estimator.estimators).items()}
+        elif isinstance(getattr(estimator, "unroll", None), InnerTraining | _InnerTrainingOutline):
+            found[name] = estimator.unroll
+    return found
 
 
 def _read_evaluation_defaults(recipe: Recipe, build: _Build) -> dict[str, Any]:
@@ -239,6 +261,8 @@ def _outline(recipe: Recipe, value: Any, key: RecipeKey, lacking: set[str], buil
                 tasks=part("tasks", "tasks", AbstractTaskFamily),
                 schedule=part("schedule", "num_steps", AbstractTruncationSchedule),
             )
+        case {"type": "Mixture" | "lopt.Mixture", "estimators": _}:
+            return _MixtureOutline(estimators=inner("estimators"))
         case {"type": str(name), "unroll": _} if ":" not in name:
             return SimpleNamespace(unroll=inner("unroll"))
         case dict() if not {"type", "ref"} & set(value):

@@ -1,4 +1,4 @@
-"""The HTML report: one page about one or several runs.
+"""The HTML report: one page about one or several runs, or about a sweep.
 
 Its plots are embedded and it holds no script, so the one file can be sent on and opened anywhere.
 Jinja and matplotlib are imported only when a page is drawn, since they are slow to import.
@@ -11,6 +11,8 @@ from pathlib import Path
 from lopt._internal.atomic import write_atomically
 from lopt._internal.checks import UserError
 from lopt.reports.run_files import EVALUATION, RECORD, REPORT, RunRecord, read_records
+from lopt.reports.sweep_files import SWEEP
+from lopt.reports.sweep_results import SweepResults
 
 
 def report(folders: str | Path | Sequence[str | Path], out: str | Path | None = None) -> Path:
@@ -22,7 +24,8 @@ def report(folders: str | Path | Sequence[str | Path], out: str | Path | None = 
 
     **Arguments:**
 
-    - `folders`: The folder of a run or of a saved comparison, or several. A run may still be going.
+    - `folders`: The folder of a run or of a saved comparison, or several; or that of one sweep.
+        A run may still be going.
     - `out`: The page to write. By default it is `report.html`: in the folder if there is one, and
         otherwise in the working directory. It replaces no file but an earlier report.
 
@@ -51,8 +54,11 @@ def check_may_replace(path: Path) -> None:
 
 
 def write_report(folders: Sequence[Path], path: Path) -> None:
-    """Writes the page about some folders, over whatever is at `path`."""
-    write_page(read_records(folders), path)
+    """Writes the page about some runs' folders or one sweep's, over whatever is at `path`."""
+    if len(folders) == 1 and (folders[0] / SWEEP).exists():
+        _write_html(render("sweep.html", sweep=SweepResults(folders[0])), path)
+    else:
+        write_page(read_records(folders), path)
 
 
 def write_page(records: Sequence[RunRecord], path: Path) -> None:
@@ -66,7 +72,10 @@ def write_page(records: Sequence[RunRecord], path: Path) -> None:
     for metric, title in _chart_titles(trained, is_fit).items():
         series = {record.name: record.series(metric) for record in records}
         charts.append((title, plots.metric_svg(title, x_label, series)))
-    page = render("report.html", records=records, is_fit=is_fit, charts=charts)
+    _write_html(render("report.html", records=records, is_fit=is_fit, charts=charts), path)
+
+
+def _write_html(page: str, path: Path) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     write_atomically(path, page.encode(errors="replace"))
 
@@ -107,6 +116,8 @@ def _chart_titles(records: Sequence[RunRecord], is_fit: bool) -> dict[str, str]:
     estimators = [name.removesuffix("/best_loss") for name in logged if name.endswith("/best_loss")]
     if len(estimators) > 1:
         titles |= {f"{name}/loss": f"Meta-loss of estimator {name}" for name in estimators}
+    members = sorted(name.removesuffix("/was_run") for name in logged if name.endswith("/was_run"))
+    titles |= {f"{name}/loss": f"Meta-loss of {name}" for name in members}
     if is_fit:
         titles |= {name: name for name in logged if name.startswith(("task/", "optimizer/"))}
     if any(row.get("diverged") for record in records for row in record.rows):

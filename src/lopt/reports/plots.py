@@ -119,6 +119,33 @@ def metric_svg(title: str, x_label: str, series: Mapping[str, _MetricSeries | No
     return _render(draw, (5.15, 3.1))
 
 
+def sweep_svg(
+    title: str, key: str, values: Sequence[Any], lines: Mapping[str, Sequence[tuple[float, float]]]
+) -> bytes:
+    """A score's mean and standard error at each of a key's `values`, which are numbers or text."""
+
+    def draw(figure: Figure) -> None:
+        axes, are_text = figure.add_subplot(), isinstance(values[0], str)
+        x = np.arange(len(values)) if are_text else np.array(values, float)
+        order, drawn, shown = np.argsort(x), [], []
+        for index, points in enumerate(lines.values()):
+            mean, error = np.array(points)[order].T
+            style = _line_style(index) | ({"ls": ""} if are_text else {})
+            drawn.append(axes.errorbar(x[order], mean, error, marker="o", ms=4, capsize=3, **style))
+            shown += [mean, mean - error, mean + error]
+        if x.min() > 0 and x.max() > 5 * x.min():
+            axes.set_xscale("log")
+        ticks = order[:: math.ceil(len(x) / 8)]
+        axes.set_xticks(x[ticks], [_shorten(values[i]) if are_text else f"{x[i]:g}" for i in ticks])
+        axes.xaxis.set_minor_locator(ticker.NullLocator())
+        axes.set(xlabel=_shorten(key), title=_shorten(title), xmargin=0.25 if are_text else 0.05)
+        _fit_y_axis(axes, np.concatenate(shown))
+        if any(lines):
+            axes.legend(drawn, list(map(_shorten, lines)))
+
+    return _render(draw, (5.15, 3.3))
+
+
 def _draw_curves(axes: Axes, comparison: Comparison, task: TaskResults, title: str) -> None:
     """Draws each optimizer's mean and range over the seeds that did not diverge.
 

@@ -149,9 +149,9 @@ class Comparison:
         return page.report(path)
 
     def __repr__(self) -> str:
-        from lopt.reports.table import comparison_text
+        from lopt.reports.table import as_text, print_comparison
 
-        return comparison_text(self)
+        return as_text(lambda console: print_comparison(self, console))
 
     def _repr_html_(self) -> str:
         from lopt.reports.page import render

@@ -8,7 +8,7 @@ same text in HTML, so the two cannot disagree.
 import io
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -42,30 +42,35 @@ _EMPTY_CELL = TableCell("-")
 def print_comparison(comparison: Comparison, console: Console | None = None) -> None:
     """Prints each task's table and what it shows, then how the figures were made."""
     console = console or Console()
-
-    def say(text: str, style: str = "") -> None:
-        # A `Text` is never read as markup. What the terminal cannot encode would raise.
-        console.print(Text(_encodable(text, console), style), width=min(console.width, 100))
-
     for task in comparison.tasks:
         console.line()
-        say(printable(task.name), "bold")
+        say(console, printable(task.name), "bold")
         if task.results:
-            console.print(_fit_to_width(table_columns(task), console), crop=False)
+            print_table(table_columns(task), console)
         for sentence in describe_findings(comparison, task):
-            say(sentence)
+            say(console, sentence)
         for warning in task.warnings:
-            say(f"Warning: {printable(warning)}", "yellow")
+            say(console, f"Warning: {printable(warning)}", "yellow")
     console.line()
     for sentence in count_wins(comparison):
-        say(sentence, "bold")
-    say(describe_method(comparison), "dim")
+        say(console, sentence, "bold")
+    say(console, describe_method(comparison), "dim")
 
 
-def comparison_text(comparison: Comparison) -> str:
-    """What `print_comparison` prints, without colours."""
+def print_table(columns: Sequence[TableColumn], console: Console) -> None:
+    """Prints a table in the fullest layout that fits the console."""
+    console.print(_fit_to_width(columns, console), crop=False)
+
+
+def say(console: Console, text: str, style: str = "") -> None:
+    """Prints a paragraph. It is never read as markup, and what cannot be encoded is replaced."""
+    console.print(Text(_encodable(text, console), style), width=min(console.width, 100))
+
+
+def as_text(print_to: Callable[[Console], None]) -> str:
+    """What a function prints to a console, without colours."""
     file = io.StringIO()
-    print_comparison(comparison, Console(file=file, width=120, force_jupyter=False))
+    print_to(Console(file=file, width=120, force_jupyter=False))
     return "\n".join(line.rstrip() for line in file.getvalue().splitlines()).strip("\n")
 
 
@@ -75,12 +80,12 @@ def table_columns(task: TaskResults) -> list[TableColumn]:
     table = [TableColumn("Optimizer", [TableCell(printable(result.name)) for result in results])]
     if any(result.tuning for result in results):
         table.append(TableColumn("Tuned rate", list(map(_rate_cell, results))))
-    table.append(TableColumn("Mean loss", _loss_cells([result.mean_loss for result in results])))
-    table.append(TableColumn("Final loss", _loss_cells([result.final_loss for result in results])))
+    table.append(TableColumn("Mean loss", loss_cells([result.mean_loss for result in results])))
+    table.append(TableColumn("Final loss", loss_cells([result.final_loss for result in results])))
     metrics = {name for result in results for name in result.test}
     if "loss" in metrics:
         losses = [result.test.get("loss", []) for result in results]
-        table.append(TableColumn("Test loss", _loss_cells(losses)))
+        table.append(TableColumn("Test loss", loss_cells(losses)))
     for name in sorted(metrics - {"loss"}):
         cells = [_mean_cell(result.test.get(name, [])) for result in results]
         table.append(TableColumn(f"Test {printable(name)}", cells, optional=True))
@@ -160,7 +165,7 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else "\N{REPLACEMENT CHARACTER}" for c in text)
 
 
-def _loss_cells(rows: Sequence[Sequence[float]]) -> list[TableCell]:
+def loss_cells(rows: Sequence[Sequence[float]]) -> list[TableCell]:
     """A cell for each optimizer's losses over its seeds, with the lowest mean marked as best."""
     # Only an optimizer that diverged on no seed can be the best.
     means = [np.mean(row) if len(row) and np.isfinite(row).all() else math.inf for row in rows]
@@ -253,7 +258,7 @@ def _fit_to_width(columns: Sequence[TableColumn], console: Console) -> Table:
 def _lay_out(columns: Sequence[TableColumn], compact: bool, console: Console) -> Table:
     """A `compact` table has one word on each line of a heading, and errors below their figures."""
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
-    table.add_column(columns[0].heading, overflow="fold")
+    table.add_column(Text(_encodable(columns[0].heading, console)), overflow="fold")
     for column in columns[1:]:
         heading = _encodable(column.heading, console)
         words = heading.replace("accuracy", "acc.").split() if compact else heading.rsplit(" ", 1)

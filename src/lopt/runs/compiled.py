@@ -5,10 +5,11 @@
 settings to lower. A run that simply tried would be killed by the operating system, with no message.
 """
 
+import copy
 import math
 import re
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -22,10 +23,13 @@ from jaxtyping import Array, PyTree
 
 from lopt._internal.checks import UserError
 from lopt._internal.trees import as_key
+from lopt.estimators.mixture import without_members
 from lopt.parallel.backend import loop_over_matrices
+from lopt.parallel.host_reads import raising_read_errors
 from lopt.parallel.problems import place, replicate, replicated
 from lopt.reports.run_files import MetricsRow
 from lopt.runs.plan import RunPlan
+from lopt.runs.swept_numbers import SweptTrainer
 
 # Several CPU devices deadlock if more than 32 programs with an exchange in them are queued.
 _LONGEST_QUEUE = 24
@@ -48,9 +52,10 @@ class CompiledTrainer:
 
     The compiled functions take flat lists of arrays, so a step costs the host next to nothing.
 
+    The floats at the indices `swept` become arguments of the program, as `SweptTrainer` explains.
+
     **Attributes:**
 
-    - `template`: The state, with shapes in place of arrays.
     - `step`: The number of steps that the state has had.
     """
 
@@ -58,24 +63,35 @@ class CompiledTrainer:
     _make_state: Callable[[list[Any]], PyTree]
     _metric_names: list[str]
 
-    def __init__(self, plan: RunPlan):
-        self._plan, self._mesh, self.step = plan, plan.trainer.mesh, 0
-        self._arrays: list[Array] = []
-        self._trainer_arrays, self._make_trainer = _flatten(plan.trainer)
-        self._budget = MemoryBudget(self._mesh, plan.table)
-        _check_counts(plan)
+    def __init__(self, plan: RunPlan, swept: Collection[int] = ()):
+        self._swept = swept
+        self._take_up(plan)
         with self._budget.guard():
-            self._compile_step(self._compile_init())
+            self._shapes = self._compile_init()
+            self._compile_step(self._shapes)
+
+    def for_plan(self, plan: RunPlan) -> "CompiledTrainer":
+        """The same programs, with no state yet, for a plan that they can run as well."""
+        other = copy.copy(self)
+        other._take_up(plan)
+        return other
+
+    @property
+    def template(self) -> PyTree:
+        """The state, with shapes in place of arrays."""
+        return self._with_floats(self._make_state(self._shapes))
 
     @property
     def state(self) -> PyTree:
         """The trainer's state. The next step deletes its arrays."""
-        return self._make_state(self._arrays)
+        return self._with_floats(self._make_state(self._arrays))
 
+    @raising_read_errors
     def start(self, meta: PyTree) -> None:
         """Makes the state that `trainer.init(meta, jr.key(seed))` does."""
         with self._budget.guard():
             self._arrays, self.step = self._init(*self._init_arguments(meta)), 0
+            jax.block_until_ready(self._arrays)
 
     def restore(self, state: PyTree, step: int) -> None:
         """Takes up a state of `step` steps, which every process must hold whole."""
@@ -94,6 +110,19 @@ class CompiledTrainer:
         """The compiled step, as XLA prints it."""
         return self._step.as_text() or ""
 
+    def _take_up(self, plan: RunPlan) -> None:
+        self._plan, self._mesh, self.step = plan, plan.trainer.mesh, 0
+        self._arrays: list[Array] = []
+        trainer, self._meta, self._with_floats = plan.trainer, plan.meta, lambda tree: tree
+        if self._swept:
+            trainer = SweptTrainer(plan, self._swept)
+            self._meta, self._with_floats = trainer.meta, trainer.with_floats
+            trainer = eqx.tree_at(lambda trainer: trainer.meta, trainer, None)
+        self._trainer_arrays, self._make_trainer = _flatten(trainer)
+        self._budget = MemoryBudget(self._mesh, plan.table)
+        _check_counts(plan)
+
+    @raising_read_errors
     def _advance_in_one_queue(self, count: int) -> list[MetricsRow]:
         """Queues `count` steps, at most `_LONGEST_QUEUE`, and waits only for the last."""
         packed = []
@@ -106,7 +135,8 @@ class CompiledTrainer:
         for floats, integers in packed:
             self.step += 1
             values = [self.step, *np.asarray(floats).tolist(), *np.asarray(integers).tolist()]
-            rows.append(dict(zip(self._metric_names, values, strict=True)))
+            row = dict(zip(self._metric_names, values, strict=True))
+            rows.append(without_members(row, only_idle=True))
         return rows
 
     def _init_arguments(self, meta: PyTree) -> tuple[Any, ...]:
@@ -115,7 +145,7 @@ class CompiledTrainer:
 
     def _compile_init(self) -> list[jax.ShapeDtypeStruct]:
         """Compiles `init`, and returns the shapes and shardings of the state's arrays."""
-        make_meta = _flatten(self._plan.meta)[1]
+        make_meta = _flatten(self._meta)[1]
 
         def init(trainer: list[Array], meta: list[Array], seed: Array) -> list[Array]:
             state = self._make_trainer(trainer).init(make_meta(meta), as_key(seed))
@@ -127,9 +157,7 @@ class CompiledTrainer:
         self._init = traced.lower().compile()
         self._check_memory(self._init, "Starting the run")
         outputs = zip(traced.out_info, self._init.output_shardings, strict=True)
-        shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=where) for x, where in outputs]
-        self.template = self._make_state(shapes)
-        return shapes
+        return [jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=where) for x, where in outputs]
 
     def _compile_step(self, shapes: list[jax.ShapeDtypeStruct]) -> None:
         """Compiles `step` to keep the state's shardings, so that it can reuse their memory."""

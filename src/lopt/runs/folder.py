@@ -17,11 +17,11 @@ import filelock
 
 from lopt._internal.atomic import PARTIAL_FILE_PATTERN, write_atomically
 from lopt._internal.checks import UserError
+from lopt._internal.records import encode_record, read_record
 from lopt.reports import run_files
 from lopt.reports.run_files import EVALUATION, LOCK, METRICS, MODEL, OPTIMIZER, PLOT, RECIPE, RECORD
 from lopt.runs.checkpoints import Checkpoints, new_run_advice
 from lopt.runs.plan import CHANGEABLE_SECTIONS, RunIdentity, RunPlan
-from lopt.storage.manifest import encode_record, read_record
 from lopt.storage.pairs import finish_interrupted_writes, manifest_path, read_pair
 
 FORMAT, VERSION = "lopt.run", 1

@@ -17,6 +17,7 @@ import numpy as np
 from jaxtyping import PyTree
 
 from lopt._internal.checks import RunWarning, check_count
+from lopt.estimators.mixture import innermost
 from lopt.evaluation.validation import Validation
 from lopt.optimizers.optax_bridge import FromOptax
 from lopt.reports.page import write_report
@@ -29,7 +30,7 @@ from lopt.runs.compiled import CompiledTrainer, MemoryBudget
 from lopt.runs.folder import RunFolder, keep_copies
 from lopt.runs.loop import RunRecorder, Stopped, StopRequest, on_device, train
 from lopt.runs.plan import RunPlan, describe_settings
-from lopt.runs.progress import ProgressDisplay
+from lopt.runs.progress import PartDisplay, ProgressDisplay
 from lopt.runs.resuming import ResumePoint
 from lopt.training.fitter import Fitter
 from lopt.training.trainer import Trainer
@@ -154,10 +155,11 @@ def launch(
     plan: RunPlan,
     path: str | Path | None,
     resume: bool,
-    progress: bool,
+    progress: bool | PartDisplay,
     init: Path | None = None,
     *,
     compiling: AbstractContextManager[object] | None = None,
+    compile: Callable[[RunPlan], CompiledTrainer] = CompiledTrainer,
     on_trained: Callable[[], None] = lambda: None,
 ) -> RunResult:
     """Carries out a plan. On several hosts, every process must call this together.
@@ -165,15 +167,19 @@ def launch(
     **Arguments:**
 
     - `plan`: What to run.
-    - `path`, `resume`, `progress`: As `folder`, `resume` and `progress` are for `run`.
+    - `path`, `resume`, `progress`: As `folder`, `resume` and `progress` are for `run`. In a
+        sweep, `progress` is the run's part of the sweep's display.
     - `init`: Saved weights, or a run's folder, to start from in place of `plan.meta`.
     - `compiling`: Entered while the trainer is traced, so that a recipe can name the key at fault.
+    - `compile`: Compiles the plan's trainer, or reuses a program.
     - `on_trained`: Called once the processes have nothing more to exchange.
     """
     if resume and path is None:
         raise ValueError("`resume` needs the `folder` of the run.")
     is_leader = hosts.is_leader()
-    display = ProgressDisplay(plan.steps, is_shown=progress and is_leader)
+    display = progress
+    if not isinstance(display, PartDisplay):
+        display = ProgressDisplay(plan.steps, is_shown=display and is_leader)
     with ExitStack() as stack:
         stop, folder = stack.enter_context(StopRequest()), None
         if is_leader and path is not None:
@@ -188,7 +194,7 @@ def launch(
         if is_leader:
             _warn_of_uneven_shares(plan)
         with compiling or nullcontext():
-            compiled = CompiledTrainer(plan)
+            compiled = compile(plan)
         notes = resume_point.apply(compiled, _warn)
         if compiled.step:
             display.say(f"Resuming from step {compiled.step}.")
@@ -224,7 +230,9 @@ def _result_so_far(
     )
 
 
-def _compare_and_report(plan: RunPlan, result: RunResult, display: ProgressDisplay) -> RunResult:
+def _compare_and_report(
+    plan: RunPlan, result: RunResult, display: ProgressDisplay | PartDisplay
+) -> RunResult:
     """Compares the result with the plan's baselines, and writes a recipe's report."""
     if plan.evaluation is not None:
         display.say("Comparing with tuned baselines, on fresh seeds.")
@@ -251,8 +259,10 @@ def _describe_devices(mesh: jax.sharding.Mesh) -> str:
 
 def _warn_of_uneven_shares(plan: RunPlan) -> None:
     """Warns of each estimator whose problems cannot be shared equally among the hosts' devices."""
-    devices = plan.trainer.mesh.size
-    for estimator in getattr(plan.trainer, "estimators", ()) if hosts.is_multihost() else ():
+    trainer, devices = plan.trainer, plan.trainer.mesh.size
+    if not (hosts.is_multihost() and isinstance(trainer, Trainer)):
+        return
+    for estimator in innermost(trainer.names, trainer.estimators).values():
         if (count := getattr(estimator, "num_tasks", 0)) % devices:
             _warn(
                 f"{devices} devices do not divide `num_tasks`, {count}, so the hosts exchange "

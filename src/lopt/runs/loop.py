@@ -46,6 +46,10 @@ class Stopped(KeyboardInterrupt):
         self.signal, self.result = signal.Signals(number), result
 
 
+class Diverged(UserError):
+    """Every problem diverged for so long that the run gave up."""
+
+
 class StopRequest:
     """Handles SIGINT and SIGTERM while it is entered, and then puts the old handlers back.
 
@@ -257,7 +261,7 @@ def _count_wasted_steps(rows: list[MetricsRow], wasted: int, steps: int) -> int:
         wasted = wasted + 1 if row["weight"] == 0 else 0
     if wasted >= min(_PATIENCE, steps):
         last = int(rows[-1]["step"])
-        raise UserError(
+        raise Diverged(
             f"Everything diverged on every step from {last - wasted + 1} to {last}, so nothing is "
             "being learned. Try a smaller rate, step scale or `sigma`, or shorter episodes."
         )

@@ -27,6 +27,7 @@ from jaxtyping import PyTree
 from lopt._internal.trees import is_key
 from lopt.evaluation.comparison import Evaluation
 from lopt.evaluation.validation import Validation
+from lopt.parallel.host_reads import is_reader
 from lopt.runs.callbacks import AbstractCallback
 from lopt.runs.checkpoints import CheckpointPolicy
 from lopt.training.fitter import Fitter
@@ -91,10 +92,10 @@ class RunIdentity:
         parts = {"trainer": plan.trainer, "validation": plan.validation and plan.validation.tasks}
         checksums: dict[int, str] = {}
         data = {}
-        for path, leaf in jax.tree.leaves_with_path(parts):
-            if eqx.is_array(leaf):
+        for path, leaf in jax.tree.leaves_with_path(parts, is_reader):
+            if eqx.is_array(leaf) or is_reader(leaf):
                 if id(leaf) not in checksums:
-                    checksums[id(leaf)] = _checksum(leaf)
+                    checksums[id(leaf)] = array_checksum(leaf)
                 data[jax.tree_util.keystr(path, simple=True, separator=".")] = checksums[id(leaf)]
         return RunIdentity(tomli_w.dumps(plan.table), data)
 
@@ -143,7 +144,9 @@ def _describe(node: Any, enclosing: tuple[int, ...] = (), in_closure: bool = Fal
     if type(node) in (bool, int, float, str):
         return node
     if eqx.is_array(node):
-        return _checksum(node) if in_closure else f"{node.dtype}{list(node.shape)}"
+        return array_checksum(node) if in_closure else f"{node.dtype}{list(node.shape)}"
+    if is_reader(node):
+        return array_checksum(node) if in_closure else "on the host"
     if isinstance(node, optax.GradientTransformation):
         return _describe(node.update, enclosing)
     if isinstance(node, types.FunctionType):
@@ -167,8 +170,10 @@ def _describe(node: Any, enclosing: tuple[int, ...] = (), in_closure: bool = Fal
     return "None" if node is None else str(getattr(node, "__name__", type(node).__name__))
 
 
-def _checksum(leaf: Any) -> str:
-    """The SHA-256 of an array's dtype, shape and bytes."""
+def array_checksum(leaf: Any) -> str:
+    """The SHA-256 of an array's dtype, shape and bytes; or the fingerprint of data on the host."""
+    if is_reader(leaf):
+        return leaf.fingerprint()
     array = np.ascontiguousarray(jr.key_data(leaf) if is_key(leaf) else leaf)
     digest = hashlib.sha256(f"{array.dtype.name}{list(array.shape)}".encode())
     digest.update(array.reshape(-1).view(np.uint8).data)
@@ -212,7 +217,7 @@ def _describe_changes(key: str, before: Any, after: Any) -> Iterator[str]:
             inner = f"{key}.{name}".lstrip(".")
             yield from _describe_changes(inner, before.get(name, _ABSENT), after.get(name, _ABSENT))
         # An estimator's place decides its random numbers, and which of the states is its own.
-        if key == "trainer.estimators" and set(before) == set(after) and [*before] != [*after]:
+        if key.endswith(".estimators") and set(before) == set(after) and [*before] != [*after]:
             yield f"{key} were in the order {[*before]}, and are now in the order {[*after]}"
     elif _comparable(before) != _comparable(after):
         yield f"{key} was {_show_value(before)}, and is now {_show_value(after)}"

@@ -26,6 +26,7 @@ class ProgressDisplay:
     def __init__(self, steps: int, *, is_shown: bool = True):
         self._steps, self._is_shown = steps, is_shown
         self._printed_at, self._validation_text = -math.inf, ""
+        self._label, self._first_step, self._part_steps = "", 0, steps
         self._losses: deque[float] = deque(maxlen=50)
         self._times: deque[tuple[float, int]] = deque(maxlen=100)
         self._draw: _DrawProgress = self._print_line
@@ -51,12 +52,24 @@ class ProgressDisplay:
 
     def show(self, rows: list[MetricsRow]) -> None:
         """Redraws the display for the steps just made. Call it within `showing`."""
-        step = int(rows[-1]["step"])
+        step = self._first_step + int(rows[-1]["step"])
         self._losses.extend(row["loss"] for row in rows)
         self._times.append((time.monotonic(), step))
         if "validation/loss" in rows[-1]:
             self._validation_text = f"  validation {rows[-1]['validation/loss']:#.4g}"
         self._draw(step, self._status())
+
+    def part(self, label: str, first_step: int, steps: int) -> "PartDisplay":
+        """The display for one of several runs, whose `steps` begin at `first_step` of the whole."""
+
+        def begin(step: int) -> None:
+            self._label, self._first_step, self._part_steps = f"{label}  ", first_step, steps
+            self._validation_text = ""
+            self._losses.clear()
+            self._times.clear()
+            self._times.append((time.monotonic(), first_step + step))
+
+        return PartDisplay(begin, self.show)
 
     def _print_line(self, step: int, status: str) -> None:
         now = self._times[-1][0]
@@ -72,7 +85,24 @@ class ProgressDisplay:
         loss = statistics.fmean([x for x in self._losses if math.isfinite(x)] or [math.nan])
         minutes, seconds = divmod(round(pace * (self._steps - step)), 60)
         left = f"{minutes // 60}:{minutes % 60:02}:{seconds:02} left"
-        return f"step {step}/{self._steps}  loss {loss:#.4g}{self._validation_text}  {rate}  {left}"
+        place = f"{self._label}step {step - self._first_step}/{self._part_steps}"
+        return f"{place}  loss {loss:#.4g}{self._validation_text}  {rate}  {left}"
+
+
+class PartDisplay:
+    """Stands in for a run's own display, and moves that of the sweep which the run is part of."""
+
+    def __init__(self, begin: Callable[[int], None], show: Callable[[list[MetricsRow]], None]):
+        self._begin, self.show = begin, show
+
+    def say(self, message: str) -> None:
+        """Says nothing, since the sweep's runs would all say the same."""
+
+    @contextmanager
+    def showing(self, step: int) -> Iterator[None]:
+        """Turns the sweep's display to this run, which goes on from `step`."""
+        self._begin(step)
+        yield
 
 
 @contextmanager

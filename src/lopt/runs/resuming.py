@@ -6,6 +6,7 @@ length, since an optimizer may pace itself by it.
 """
 
 import dataclasses
+import functools
 import json
 import tomllib
 from collections.abc import Callable
@@ -19,13 +20,13 @@ import numpy as np
 from jaxtyping import PyTree
 
 from lopt._internal.checks import UserError
+from lopt._internal.records import checksum
 from lopt.reports.run_files import INITIAL, OPTIMIZER
 from lopt.runs import hosts
 from lopt.runs.compiled import CompiledTrainer
 from lopt.runs.folder import RunFolder, keep_replaced_results
 from lopt.runs.plan import RunIdentity, RunPlan
 from lopt.storage.leaves import decode_leaves, encode_leaves
-from lopt.storage.manifest import checksum
 from lopt.storage.modules import load, save
 from lopt.training.fitter import Fitter, FitterState
 
@@ -45,7 +46,7 @@ class ResumePoint:
     """
 
     def __init__(self, plan: RunPlan, folder: RunFolder | None, init: Path | None):
-        self._plan, self._folder, self._identity = plan, folder, RunIdentity.of(plan)
+        self._plan, self._folder = plan, folder
         if hosts.is_multihost():
             self._check_same_as_leader()
         self._given_meta = self._init_checksum = None
@@ -60,6 +61,11 @@ class ResumePoint:
                     f"The run in {folder.path} did not start from {init}. Leave out --init to "
                     "resume it."
                 )
+
+    @functools.cached_property
+    def _identity(self) -> RunIdentity:
+        """Found only if it is needed, since it reads all the data on the devices."""
+        return RunIdentity.of(self._plan)
 
     def apply(self, compiled: CompiledTrainer, warn: Callable[[str], None]) -> dict[str, int]:
         """Sets the state of `compiled`, and marks the folder as this run's.

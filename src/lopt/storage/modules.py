@@ -13,6 +13,7 @@ from warnings import warn
 from jaxtyping import PyTree
 
 from lopt._internal.checks import UserError
+from lopt._internal.records import checksum
 from lopt.storage.built_ins import find_arguments, rebuild
 from lopt.storage.leaves import (
     decode_leaves,
@@ -22,7 +23,7 @@ from lopt.storage.leaves import (
     list_settings,
     setting_difference,
 )
-from lopt.storage.manifest import Manifest, checksum
+from lopt.storage.manifest import Manifest
 from lopt.storage.migration import migrate
 from lopt.storage.pairs import leaves_path, manifest_path, read_pair, write_pair
 

@@ -5,16 +5,19 @@ of optimizers. A family draws a new task for each episode of meta-training.
 """
 
 from lopt.tasks.families import Rescaled, SampledActivation, SampledInitScale
-from lopt.tasks.language import CharGRU, CharTransformer
+from lopt.tasks.flax_adapter import FlaxTask
+from lopt.tasks.language import GPT, CharGRU, CharTransformer
 from lopt.tasks.regression import Autoencoder, RegressionMLP
 from lopt.tasks.supervised import ConvNet, ImageMLP, LogisticRegression, SoftmaxRegression
 from lopt.tasks.synthetic import Quadratics, Rosenbrock
 
 __all__ = [
+    "GPT",
     "Autoencoder",
     "CharGRU",
     "CharTransformer",
     "ConvNet",
+    "FlaxTask",
     "ImageMLP",
     "LogisticRegression",
     "Quadratics",

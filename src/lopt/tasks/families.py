@@ -22,7 +22,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree, Shaped
 from lopt._internal.checks import check_positive
 from lopt.tasks.models import expose_arrays, map_parameters, with_activation
 from lopt.tasks.networks import ActivationName, activation_named, check_activation
-from lopt.tasks.task import AbstractTask, AbstractTaskFamily, find_l2
+from lopt.tasks.task import AbstractTask, AbstractTaskFamily, call_predict, find_l2
 
 NumberOrRange = float | int | Sequence[float | int]
 """A fixed number, or the ends `(low, high)` between which it is drawn."""
@@ -172,8 +172,8 @@ class AbstractWrapper(AbstractTask):
         model = self.unwrap(model)
         return self.task.forward(model, state, batch, key, step=step, inference=inference)
 
-    def predict(self, model: PyTree, batch: PyTree, key: PRNGKeyArray) -> Any:
-        return self.task.predict(self.unwrap(model), batch, key)
+    def predict(self, model: PyTree, batch: PyTree, key: PRNGKeyArray, state: PyTree = None) -> Any:
+        return call_predict(self.task, self.unwrap(model), batch, key, state)
 
     def has_predict(self) -> bool:
         return self.task.has_predict()

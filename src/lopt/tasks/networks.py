@@ -196,6 +196,55 @@ class Transformer(AbstractPicklable):
 
 
 @final
+class TiedTransformer(AbstractPicklable):
+    """A decoder as in GPT-2: its logits are products with the rows of its own embedding."""
+
+    embedding: eqx.nn.Embedding
+    positions: eqx.nn.Embedding
+    blocks: tuple[TransformerBlock, ...]
+    norm: eqx.nn.LayerNorm
+    activation: Callable
+
+    def __init__(
+        self, vocabulary: int, length: int, *, width: int, depth: int, heads: int, key: PRNGKeyArray
+    ):
+        embedding_key, positions_key, *keys = jr.split(key, 2 + depth)
+        self.embedding = eqx.nn.Embedding(
+            weight=0.02 * jr.normal(embedding_key, (vocabulary, width))
+        )
+        self.positions = eqx.nn.Embedding(weight=0.02 * jr.normal(positions_key, (length, width)))
+        self.blocks = tuple(_draw_gpt_block(width, heads, depth, key) for key in keys)
+        self.norm = eqx.nn.LayerNorm(width)
+        self.activation = jax.nn.gelu
+
+    def __call__(self, tokens: Int[Array, " length"]) -> Float[Array, "length vocabulary"]:
+        x = jax.vmap(self.embedding)(tokens) + jax.vmap(self.positions)(jnp.arange(len(tokens)))
+        for block in self.blocks:
+            x = block(x, self.activation)
+        return jax.vmap(self.norm)(x) @ self.embedding.weight.T
+
+
+def _draw_gpt_block(width: int, heads: int, depth: int, key: PRNGKeyArray) -> TransformerBlock:
+    """A block with GPT-2's first weights, and biases of zero."""
+
+    def weights_and_biases(block: TransformerBlock) -> list[Array | None]:
+        attention = block.attention
+        reading = attention.query_proj, attention.key_proj, attention.value_proj, block.up
+        layers = *reading, attention.output_proj, block.down
+        return [*(layer.weight for layer in layers), block.up.bias, block.down.bias]
+
+    block = TransformerBlock(width, heads, key=key)
+    deviations = [0.02] * 4 + [0.02 / math.sqrt(2 * depth)] * 2 + [0.0] * 2
+    drawn = [
+        deviation * jr.normal(key, jnp.shape(old))  # pyright: ignore[reportArgumentType]
+        for old, deviation, key in zip(
+            weights_and_biases(block), deviations, jr.split(key, len(deviations)), strict=True
+        )
+    ]
+    return eqx.tree_at(weights_and_biases, block, drawn)
+
+
+@final
 class GRU(eqx.Module):
     """Stacked GRUs between an embedding and an output layer, each starting from a zero state."""
 

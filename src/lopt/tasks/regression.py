@@ -20,6 +20,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray, Shaped
 from lopt._internal.checks import check_choice, check_count, check_positive
 from lopt.curvature.likelihoods import Bernoulli, Normal
 from lopt.datasets.dataset import Dataset
+from lopt.datasets.host_rows import HostColumn
 from lopt.tasks.networks import MLP, ActivationName, check_activation
 from lopt.tasks.supervised import AbstractDataTask, Batch, as_widths, check_data, clip_loss, is_text
 
@@ -124,9 +125,12 @@ class Autoencoder(AbstractDataTask):
         check_choice("likelihood", likelihood, ("bernoulli", "normal"))
         check_positive("l2", l2, or_zero=True)
         check_activation("activation", activation)
-        # Outside [0, 1] the cross-entropy has no minimum. Traced data cannot be looked at.
+        # Outside [0, 1] the cross-entropy has no minimum. Traced data cannot be looked at, and of
+        # data on the host only a sample is.
         if likelihood == "bernoulli" and not (is_text(data) or isinstance(data.x, jax.core.Tracer)):
-            x = np.asarray(data.x)
+            with jax.ensure_compile_time_eval():
+                is_on_host = isinstance(data.x, HostColumn)
+                x = np.asarray(data.sample(jax.random.key(0), 256)[0] if is_on_host else data.x)
             if x.min() < 0 or x.max() > 1:
                 raise ValueError(
                     f"A Bernoulli autoencoder needs inputs in [0, 1], but those of `data` run from "
@@ -168,7 +172,7 @@ class Autoencoder(AbstractDataTask):
             loss = prediction.loss()
         else:
             loss = error = _squared_error(prediction.mean, batch[0])
-        if self.l2:
+        if eqx.is_array(self.l2) or self.l2:  # A sweep traces it.
             loss += self.l2 / 2 * sum(jnp.sum(leaf**2) for leaf in jax.tree.leaves(model.layers))
         return loss, state, {"squared_error": error}
 

@@ -40,7 +40,7 @@ class AbstractDataTask(AbstractTask):
         check_count("batch_size", self.batch_size)
         if is_text(self.data) and not self.reads_text:
             raise ValueError(
-                f"{type(self).__name__} cannot learn from text. Use CharTransformer or CharGRU."
+                f"{type(self).__name__} cannot learn from text. Use a language model, like GPT."
             )
 
     def batch(self, key: PRNGKeyArray, split: str) -> Batch:
@@ -309,13 +309,14 @@ def check_data(data: object) -> None:
     if not isinstance(data, Dataset):
         raise ValueError(
             f"`data` must be a Dataset, got {type(data).__name__}. Make one with "
-            "`lopt.datasets.load`, `from_arrays`, `from_file` or `from_text`."
+            "`lopt.datasets.load`, `from_arrays`, `from_file`, `from_source`, `from_text` or "
+            "`from_tokens`."
         )
 
 
 def is_text(data: Dataset) -> bool:
     """Whether each input is one token."""
-    return not data.input_shape and jnp.issubdtype(data.x.dtype, jnp.integer)
+    return not data.input_shape and jnp.issubdtype(data.x.dtype, jnp.integer)  # pyright: ignore[reportAttributeAccessIssue]
 
 
 def as_widths(name: str, widths: Sequence[int]) -> tuple[int, ...]:

@@ -6,6 +6,7 @@ so code that trains takes either and begins by calling `sample`.
 """
 
 import abc
+import inspect
 from typing import Any
 
 import equinox as eqx
@@ -178,6 +179,8 @@ class AbstractTask(AbstractTaskFamily):
     def predict(self, model: PyTree, batch: PyTree, key: PRNGKeyArray) -> Any:
         """Says what distribution the model gives the batch's targets. Only K-FAC needs this.
 
+        If it has a fourth parameter named `state`, it is given the `state` that `forward` was.
+
         **Arguments:**
 
         - `model`, `batch`, `key`: As for `loss`.
@@ -199,6 +202,14 @@ class AbstractTask(AbstractTaskFamily):
         By default, whether the task's class defines `predict`.
         """
         return type(self).predict is not AbstractTask.predict
+
+
+def call_predict(
+    task: AbstractTask, model: PyTree, batch: PyTree, key: PRNGKeyArray, state: PyTree
+) -> Any:
+    """A task's `predict`, which is given `state` if it has a parameter of that name."""
+    wants_state = "state" in inspect.signature(task.predict).parameters
+    return task.predict(model, batch, key, **({"state": state} if wants_state else {}))
 
 
 def find_l2(task: AbstractTask) -> Any:

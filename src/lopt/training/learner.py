@@ -124,7 +124,7 @@ class Learner(AbstractPicklable):
         estimate = Estimate.combine(estimates)
         weights, frozen = partition_meta(state.meta, trainable_mask(state.meta, self.trainable))
         grad = _trained_part(estimate.grad, weights)
-        if self.l2:
+        if eqx.is_array(self.l2) or self.l2:  # A sweep traces it.
             norm = global_norm(weights)
             pull = jnp.where(norm > 0, self.l2 / norm, 0)
             grad = jax.tree.map(lambda g, w: g + pull.astype(w.dtype) * w, grad, weights)

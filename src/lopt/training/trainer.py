@@ -5,7 +5,7 @@ The `Trainer` decides where arrays lie on the devices and which key each estimat
 from one goes on exactly as it would have.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import final
 
 import equinox as eqx
@@ -19,9 +19,10 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree, Shaped, UInt32
 
 from lopt._internal.pickling import AbstractPicklable
 from lopt._internal.trees import as_key, as_threefry
-from lopt.estimators.bound_unroll import global_norm
 from lopt.estimators.estimate import Estimate
-from lopt.estimators.estimator import AbstractEstimator, ProblemsState
+from lopt.estimators.estimator import AbstractEstimator, Estimators, ProblemsState, name_estimators
+from lopt.estimators.mixture import summarise, without_members
+from lopt.parallel.host_reads import raising_read_errors
 from lopt.parallel.problems import (
     make_mesh,
     place,
@@ -83,21 +84,14 @@ class Trainer(AbstractPicklable):
 
     def __init__(
         self,
-        estimators: AbstractEstimator
-        | Sequence[AbstractEstimator]
-        | Mapping[str, AbstractEstimator],
+        estimators: Estimators,
         outer_optimizer: optax.GradientTransformation,
         mesh: Mesh | None = None,
         *,
         trainable: PyTree = None,
         l2: float = 0.0,
     ):
-        if not isinstance(estimators, Mapping):
-            listed = estimators if isinstance(estimators, Sequence) else [estimators]
-            estimators = {str(index): estimator for index, estimator in enumerate(listed)}
-        if not estimators or not all(isinstance(e, AbstractEstimator) for e in estimators.values()):
-            kinds = [type(estimator).__name__ for estimator in estimators.values()]
-            raise ValueError(f"`estimators` must be one or more estimators, got {kinds}.")
+        estimators = name_estimators(estimators)
         self.learner = Learner(outer_optimizer, trainable=trainable, l2=l2)
         self.mesh = make_mesh(jax.devices() if mesh is None else list(mesh.devices.flat))
         self.names = tuple(estimators)
@@ -118,6 +112,7 @@ class Trainer(AbstractPicklable):
         """
         return self._init(*replicate((meta, jr.key_data(as_threefry(key))), self.mesh))
 
+    @raising_read_errors
     @eqx.filter_jit
     def step(self, state: TrainerState) -> tuple[TrainerState, dict[str, Shaped[Array, ""]]]:
         """Takes one outer step, leaving `state` usable.
@@ -134,6 +129,7 @@ class Trainer(AbstractPicklable):
         """
         return self._step(state)[:2]
 
+    @raising_read_errors
     @eqx.filter_jit
     def step_with_gradient(
         self, state: TrainerState
@@ -169,9 +165,9 @@ class Trainer(AbstractPicklable):
 
         losses = jnp.stack([estimate.loss.astype(jnp.float32) for estimate in estimates])
         best = jnp.fmin(state.best_losses, losses)
-        metrics = _metrics(Estimate.combine(estimates))
+        metrics = without_members(summarise(Estimate.combine(estimates)))
         for index, name in enumerate(self.names):
-            its_metrics = _metrics(estimates[index]) | {"best_loss": best[index]}
+            its_metrics = summarise(estimates[index]) | {"best_loss": best[index]}
             metrics |= {f"{name}/{metric}": value for metric, value in its_metrics.items()}
         state = self._assemble(learned, estimator_states, best, state.key)
         return state, *lax.with_sharding_constraint((metrics, gradient), replicated(self.mesh))
@@ -222,8 +218,3 @@ class Trainer(AbstractPicklable):
             return put(node, replicated(self.mesh)) if eqx.is_array(node) else node
 
         return jax.tree.map(lay_out, state, is_leaf=lambda node: isinstance(node, ProblemsState))
-
-
-def _metrics(estimate: Estimate) -> dict[str, Array]:
-    norm = global_norm(estimate.grad)
-    return estimate.metrics | {"loss": estimate.loss, "grad_norm": norm, "weight": estimate.weight}

@@ -13,6 +13,7 @@ from jaxtyping import PRNGKeyArray, PyTree
 from lopt._internal.checks import check_count
 from lopt.estimators.bound_unroll import ravel_weights
 from lopt.estimators.estimator import AbstractEstimator
+from lopt.estimators.mixture import Mixture
 from lopt.estimators.windows import AbstractWindowEstimator
 from lopt.training.trainer import Trainer
 
@@ -106,7 +107,10 @@ def gradient_variance(
 
 
 def _calls_per_episode(estimator: AbstractEstimator) -> int:
-    """How many windows cover the longest episode. It is 0 for any other kind of estimator."""
+    """How many calls cover the longest episode. It is 0 for an estimator without windows."""
+    if isinstance(estimator, Mixture):
+        members = zip(estimator.estimators, estimator.chances, strict=True)
+        return max(math.ceil(_calls_per_episode(x) / chance) for x, chance in members if chance)
     if not isinstance(estimator, AbstractWindowEstimator):
         return 0
     return math.ceil((estimator.unroll.schedule.max_length or 0) / estimator.window)

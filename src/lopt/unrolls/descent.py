@@ -15,7 +15,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 from lopt._internal.trees import as_real, side_key
 from lopt.optimizers.optimizer import AbstractOptimizer
 from lopt.tasks import models
-from lopt.tasks.task import AbstractTask, AbstractTaskFamily, find_l2
+from lopt.tasks.task import AbstractTask, AbstractTaskFamily, call_predict, find_l2
 from lopt.unrolls.carry import CarryLayout, array_ids
 from lopt.unrolls.purity import check_pure
 from lopt.unrolls.unroll import Scalars
@@ -67,7 +67,7 @@ def start(
             "module, only those in an `nnx.Param` count."
         )
     batch = task.batch(batch_key, "train")
-    extra = _curvature_inputs(task, rest, ties)
+    extra = _curvature_inputs(task, rest, ties, model_state)
     optimizer_state = optimizer.init(
         params, num_steps=num_steps, key=optimizer_key, batch=batch, **extra
     )
@@ -105,7 +105,7 @@ def step(
         loss_fn=lambda params: forward(params)[0],
         key=optimizer_key,
         batch=batch,
-        **_curvature_inputs(task, rest, ties),
+        **_curvature_inputs(task, rest, ties, state.model_state),
     )
     params, rest = models.partition(models.write_changes(state.model, changes), ties.places)
     model = models.combine(eqx.apply_updates(params, updates), rest, ties.places)
@@ -159,16 +159,24 @@ def _as_real(loss: Array, aux: Scalars) -> tuple[Array, Scalars]:
     return as_real("The task's loss", loss), metrics
 
 
-def _curvature_inputs(task: AbstractTask, rest: PyTree, ties: _Ties) -> dict[str, Any]:
+def _curvature_inputs(
+    task: AbstractTask, rest: PyTree, ties: _Ties, state: PyTree
+) -> dict[str, Any]:
     """What a task with `predict` tells an optimizer that models its curvature."""
     if not task.has_predict():
         return {}
     # A pytree and not a closure, so that an optimizer may keep it in its state.
-    extra: dict[str, Any] = {"predict": eqx.Partial(_call_predict, task, rest, ties)}
+    extra: dict[str, Any] = {"predict": eqx.Partial(_call_predict, task, rest, ties, state)}
     return extra if (l2 := find_l2(task)) is None else extra | {"l2": l2}
 
 
 def _call_predict(
-    task: AbstractTask, rest: PyTree, ties: _Ties, params: PyTree, batch: PyTree, key: PRNGKeyArray
+    task: AbstractTask,
+    rest: PyTree,
+    ties: _Ties,
+    state: PyTree,
+    params: PyTree,
+    batch: PyTree,
+    key: PRNGKeyArray,
 ) -> Any:
-    return task.predict(models.combine(params, rest, ties.places), batch, key)
+    return call_predict(task, models.combine(params, rest, ties.places), batch, key, state)

@@ -14,8 +14,8 @@ from jax.extend.core import Literal
 from lopt._internal.trees import is_key
 
 HOST_DATA_ADVICE = (
-    "Draw from the `key` instead: keep data in a field and sample it, as `Dataset.sample` does, or "
-    "read the rows that the key chooses with `jax.pure_callback(..., vmap_method='sequential')`."
+    "Draw from the `key` instead: keep a `Dataset` in a field, and call its `sample`. "
+    "`lopt.datasets.from_source` makes one of anything that has a length and an index."
 )
 
 

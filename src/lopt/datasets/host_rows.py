@@ -1,0 +1,212 @@
+"""Rows that stay on the host: which of them a key chooses, and how an array of them is read.
+
+The compiled step hands over a 64-bit seed, and the rows are worked out from it here. So there is no
+iterator whose place a checkpoint would have to keep, and there may be more rows than an int32 can
+count. `sources.py` and `tokens.py` say what a row is.
+"""
+
+import abc
+import hashlib
+import math
+import mmap
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple, final
+
+import equinox as eqx
+import numpy as np
+from jaxtyping import PyTree
+
+from lopt._internal.checks import UserError
+from lopt.datasets.file_contents import check_is_file
+from lopt.parallel.host_reads import AbstractHostReader
+
+SMALL_BYTES = 2**28
+"""An array of up to this size is read whole: for its checksum, and to count its classes."""
+
+# A larger array's checksum is of this many stretches, evenly spaced, each of about this size.
+_NUM_STRETCHES, _STRETCH_BYTES = 1024, 2**14
+# Touching one row of a mapped file can bring 64 KiB of it into the process's memory.
+_ROWS_BETWEEN_RELEASES = 2048
+
+
+class BatchRequest(NamedTuple):
+    """`batch_size` of the `num_rows` in a split, or as many runs of `length` consecutive ones."""
+
+    split: int
+    num_rows: int
+    batch_size: int
+    length: int | None
+
+
+class AbstractRowReader(AbstractHostReader):
+    """The rows of the three splits of a data set."""
+
+    @abc.abstractmethod
+    def read(self, split: int, rows: np.ndarray) -> tuple[PyTree, np.ndarray]:
+        """The inputs and the targets of some `rows` of a split, which lead their shapes."""
+
+    def read_batches(self, seeds: np.ndarray, draw: BatchRequest) -> tuple[PyTree, np.ndarray]:
+        num_starts = draw.num_rows - (draw.length or 1) + 1
+        rows = (_random_words(seeds, draw.batch_size) % np.uint64(num_starts)).astype(np.int64)
+        if draw.length is not None:
+            rows = rows[..., None] + np.arange(draw.length)
+        return self.read(draw.split, rows)
+
+
+def _random_words(seeds: np.ndarray, count: int) -> np.ndarray:
+    """The first `count` outputs of SplitMix64 (Steele, Lea and Flood 2014) from each seed."""
+    wide = seeds.astype(np.uint64)
+    start = wide[..., :1] << np.uint64(32) | wide[..., 1:]
+    words = start + np.arange(1, count + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+    for shift, factor in (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB):
+        words = (words ^ words >> np.uint64(shift)) * np.uint64(factor)
+    return words ^ words >> np.uint64(31)
+
+
+@final
+class HostColumn(eqx.Module):
+    """Stands in a `Dataset` for an array that is on the host: it has the shape, but no values."""
+
+    reader: AbstractRowReader
+    shape: tuple[int, ...] = eqx.field(static=True)
+    dtype: Any = eqx.field(static=True)
+
+    @property
+    def size(self) -> int:
+        """The number of entries."""
+        return math.prod(self.shape)
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, index: Any) -> Any:
+        raise TypeError(
+            "This data is on the host. Read it with the data set's `sample` or `split`."
+        )
+
+
+@final
+@dataclass(frozen=True)
+class NumberedClasses(Sequence[str]):
+    """The names "0", "1" and so on, without a string for each word of a large vocabulary."""
+
+    num_classes: int
+
+    def __len__(self) -> int:
+        return self.num_classes
+
+    def __getitem__(self, index: Any) -> Any:
+        numbers = range(self.num_classes)[index]
+        return tuple(map(str, numbers)) if isinstance(numbers, range) else str(numbers)
+
+
+class HostArray:
+    """A NumPy array, of which only the rows that are asked for are read if it maps a file.
+
+    The pages that have been read of a mapped file count as the process's memory until they are
+    released, so those of a large file are released as they are used. The system still caches them.
+
+    **Attributes:**
+
+    - `name`: What messages call it: the file, or else the `name` that it was given.
+    """
+
+    def __init__(self, array: np.ndarray, name: str):
+        if np.ma.is_masked(array):
+            raise ValueError(f"{name} has masked entries. Fill them in, or leave their rows out.")
+        self.array, self._whole = np.asarray(array), _whole_mapping(array)
+        self._file = None if self._whole is None else Path(str(self._whole.filename))
+        self._stamp = self._file_stamp()
+        self.name = name if self._file is None else str(self._file)
+        self._releases = (
+            self._whole is not None
+            and self._whole.nbytes > SMALL_BYTES
+            and hasattr(mmap, "MADV_DONTNEED")
+        )
+        self._advise("MADV_RANDOM")
+
+    def __len__(self) -> int:
+        return len(self.array)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickles a mapped array as its place in the file, and not as its contents."""
+        if self._whole is None:
+            return HostArray, (self.array, self.name)
+        array = self.array
+        offset = self._whole.offset + array.ctypes.data - self._whole.ctypes.data
+        return _map_again, (self._file, array.shape, array.dtype, offset, array.strides)
+
+    def take(self, rows: np.ndarray) -> np.ndarray:
+        """A copy of some rows, whose shape leads that of the result."""
+        # Reading past the end of a file that has been cut short would kill the process.
+        if self._file_stamp() not in (self._stamp, None):
+            raise UserError(f"{self.name} has changed since it was opened. Load it again.")
+        if not self._releases:
+            return self.array[rows]
+        parts = []
+        for part in np.array_split(rows, math.ceil(len(rows) / _ROWS_BETWEEN_RELEASES)):
+            parts.append(self.array[part])
+            self._advise("MADV_DONTNEED")
+        return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+    def sampled_rows(self) -> np.ndarray:
+        """All the rows of a small array. Of a large one, stretches from its start to its end."""
+        if self.array.nbytes <= SMALL_BYTES:
+            return self.array
+        row_bytes = self.array.nbytes // len(self)
+        count = max(1, min(_NUM_STRETCHES, SMALL_BYTES // 4 // row_bytes))
+        length = max(1, _STRETCH_BYTES // row_bytes)
+        starts = np.linspace(0, len(self) - length, count).astype(np.int64)
+        taken = self.take(starts[:, None] + np.arange(length))
+        return taken.reshape(-1, *self.array.shape[1:])
+
+    def fingerprint(self) -> str:
+        """A checksum of the dtype, the shape and the `sampled_rows`."""
+        digest = hashlib.sha256(f"{self.array.dtype}{list(self.array.shape)}".encode())
+        digest.update(np.ascontiguousarray(self.sampled_rows()).reshape(-1).view(np.uint8).data)
+        return digest.hexdigest()
+
+    def _file_stamp(self) -> tuple[int, int] | None:
+        """The file's size and time of change, or `None` if it has gone: its mapping stays whole.
+
+        The time is left out for a mapping that can be written, since flushing that may change it.
+        """
+        try:
+            status = self._file and self._file.stat()
+        except FileNotFoundError:
+            return None
+        return status and (status.st_size, 0 if self.array.flags.writeable else status.st_mtime_ns)
+
+    def _advise(self, advice: str) -> None:
+        if self._releases:
+            self._whole.base.madvise(getattr(mmap, advice))  # pyright: ignore
+
+
+def map_npy(path: Path) -> np.ndarray:
+    """Maps an npy file into memory, without reading it."""
+    check_is_file(path)
+    try:
+        return np.lib.format.open_memmap(path, "r")
+    except Exception as error:  # A header is Python source, and fails in every way that can.
+        raise ValueError(
+            f"{path} cannot be mapped as an npy array ({error}). It may be cut short or packed, or "
+            "hold Python objects. Write it with `np.save`."
+        ) from None
+
+
+def _whole_mapping(array: Any) -> np.memmap | None:
+    """The `np.memmap` of a named file that `array` is a view of, or `None`.
+
+    A copy-on-write mapping does not count: releasing its pages would undo the user's changes.
+    """
+    while isinstance(array.base, np.ndarray):
+        array = array.base
+    is_mapped = isinstance(array, np.memmap) and isinstance(array.base, mmap.mmap)
+    return array if is_mapped and array.filename and array.mode != "c" else None
+
+
+def _map_again(file: Path, shape: Any, dtype: Any, offset: int, strides: Any) -> HostArray:
+    whole = np.memmap(file, np.uint8, "r")
+    return HostArray(np.ndarray(shape, dtype, whole, offset, strides), str(file))

@@ -1,0 +1,173 @@
+"""What a sweep found: each point's scores over its seeds, as a table and as a page with plots."""
+
+import itertools
+import math
+import statistics
+import tomllib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+
+from lopt.reports import table
+from lopt.reports.run_rows import BEST_VALIDATION, RECENT_LOSS, sweep_rows
+from lopt.reports.sweep_files import SweepRecord, parse_value, show_value
+from lopt.reports.table import TableCell, TableColumn, format_number, printable
+
+# A plot with more lines than this shows only the best of them at each value.
+_MOST_LINES = 6
+# Only this many scores get plots, and a terminal may drop the columns of the rest.
+_MAIN_SCORES = 3
+_MOST_FAULTS_LISTED = 20
+
+_Point = tuple[str, ...]
+
+
+class SweepResults:
+    """What `sweep_recipe` returns: a sweep's folder, as it was when it was read.
+
+    It prints as the table of `lopt recipe sweep`, and in a notebook it shows the plots as well.
+
+    **Attributes:**
+
+    - `folder`: The sweep's folder.
+    """
+
+    def __init__(self, folder: Path):
+        self.folder, self.record = folder, SweepRecord.read(folder)
+        self._rows = sweep_rows(folder, self.record)
+        self._recipe = tomllib.loads(self.record.recipe)
+        self._finished: dict[_Point, list[dict[str, Any]]] = {}
+        for run, row in zip(self.record.runs(), self._rows, strict=True):
+            self._finished.setdefault(run.point, []).extend([row] * (row["status"] == "finished"))
+        self._scores, self._constant_baselines = self._choose_scores()
+
+    def rows(self) -> list[dict[str, Any]]:
+        """The runs, for `pandas.DataFrame`.
+
+        **Returns:**
+
+        A dictionary for each point and seed, as `read_runs` gives them.
+        """
+        return [dict(row) for row in self._rows]
+
+    def columns(self) -> list[TableColumn]:
+        """The table, with a row for each point."""
+        points, seeds = list(self._finished), len(self.record.seeds)
+        columns = [
+            TableColumn(printable(label), [TableCell(printable(show_value(x[i]))) for x in points])
+            for i, label in enumerate(self.record.labels())
+        ]
+        counts = [TableCell(f"{len(rows)} of {seeds}") for rows in self._finished.values()]
+        columns.append(TableColumn("Runs finished", counts))
+        for index, (name, heading) in enumerate(self._scores.items()):
+            # A run that failed or diverged keeps its point from being marked as the best.
+            values = [self._values(point, name) for point in points]
+            padded = [[*found, *[math.nan] * (seeds - len(found))] for found in values]
+            columns.append(TableColumn(heading, table.loss_cells(padded), index >= _MAIN_SCORES))
+        return columns
+
+    def notes(self) -> list[str]:
+        """What the table's figures are."""
+        kind = "loss" if "fit" in self._recipe else "meta-loss"
+        notes = [
+            "Figures are means over the seeds that finished, with standard errors. The "
+            f"{kind} is averaged over the last tenth of a run."
+        ]
+        if any(name.startswith("evaluation/") for name in self._scores):
+            notes.append("A task's loss is that of training it afresh with the run's result.")
+        return notes + self._constant_baselines
+
+    def faults(self) -> list[str]:
+        """A sentence for each run that failed or diverged, and one for those not yet finished."""
+        faults = []
+        for row in self._rows:
+            missing = [x for name, x in self._scores.items() if math.isnan(row.get(name, 0))]
+            if "message" in row:
+                faults.append(printable(f"{row['run']} {row['status']}: {row['message']}"))
+            elif missing and row["status"] == "finished":
+                faults.append(f"{row['run']} diverged, and is left out of: {', '.join(missing)}.")
+        if (more := len(faults) - _MOST_FAULTS_LISTED) > 0:
+            faults[_MOST_FAULTS_LISTED:] = [f"And {more} more, which `lopt.read_runs` lists."]
+        if count := sum(row["status"] == "unfinished" for row in self._rows):
+            faults.append(f"Still under way, or not yet begun: {count} of {len(self._rows)} runs.")
+        return faults
+
+    def charts(self) -> list[tuple[str, bytes]]:
+        """A description and a plot for each swept key and main score."""
+        from lopt.reports.plots import sweep_svg
+
+        charts, grid = [], list(self.record.grid.values())
+        scores = list(self._scores.items())[:_MAIN_SCORES]
+        for (axis, label), (name, heading) in itertools.product(
+            enumerate(self.record.labels()), scores
+        ):
+            values = list(map(parse_value, grid[axis]))
+            are_numbers = all(type(x) in (int, float) and math.isfinite(x) for x in values)
+            x = values if are_numbers else list(map(show_value, grid[axis]))
+            svg = sweep_svg(heading, label, x, self._lines(axis, name))
+            charts.append((f"{heading} against {label}", svg))
+        return charts
+
+    def print(self, console: Console | None = None) -> None:
+        """Prints the table, the runs that went wrong, and what the figures are."""
+        console = console or Console()
+        console.line()
+        table.print_table(self.columns(), console)
+        console.line()
+        for fault in self.faults():
+            table.say(console, fault, "yellow")
+        table.say(console, " ".join(self.notes()), "dim")
+
+    def __repr__(self) -> str:
+        return table.as_text(self.print)
+
+    def _repr_html_(self) -> str:
+        from lopt.reports.page import render
+
+        return render("sweep_results.html", sweep=self)
+
+    def _choose_scores(self) -> tuple[dict[str, str], list[str]]:
+        """The heading of each score to show; and sentences for the baselines that never differ."""
+        rows = [row for rows in self._finished.values() for row in rows]
+        logged = dict.fromkeys(name for row in rows for name in row)
+        scores = {RECENT_LOSS: "Loss" if "fit" in self._recipe else "Meta-loss"}
+        scores[BEST_VALIDATION] = "Best validation"
+        measure = next((row.get("evaluation.measure", "mean") for row in rows), "mean")
+        sentences = []
+        for name in logged:
+            if name.startswith("evaluation/") and name.endswith(f"/{measure}_loss"):
+                subject = printable(name.removeprefix("evaluation/").rpartition("/")[0])
+                task, _, baseline = name.rpartition("/")[0].rpartition("/")
+                values = {row.get(name) for row in rows}
+                if f"{task}/{measure}_loss" in logged and len(values) == 1 and None not in values:
+                    where, loss = subject.rpartition("/")[0], format_number(rows[0][name])
+                    sentences.append(f"Tuned {baseline} has a {measure} loss of {loss} on {where}.")
+                else:
+                    scores[name] = f"{subject}: {measure} loss"
+        return {name: heading for name, heading in scores.items() if name in logged}, sentences
+
+    def _values(self, point: _Point, name: str) -> list[float]:
+        return [row[name] for row in self._finished[point] if name in row]
+
+    def _lines(self, axis: int, name: str) -> dict[str, list[tuple[float, float]]]:
+        """The mean and error of a score along one key, for each setting of the other keys."""
+        labels, lines = self.record.labels(), {}
+        for point in self._finished:
+            pairs = (f"{labels[i]} {show_value(x)}" for i, x in enumerate(point) if i != axis)
+            lines.setdefault(", ".join(pairs), []).append(
+                _mean_and_error(self._values(point, name))
+            )
+        if len(lines) <= _MOST_LINES:
+            return lines
+        by_value = zip(*lines.values(), strict=True)
+        best = [min(found, key=lambda pair: (math.isnan(pair[0]), pair[0])) for found in by_value]
+        return {"the best over the other keys": best}
+
+
+def _mean_and_error(values: Sequence[float]) -> tuple[float, float]:
+    """The mean of the finite values and its standard error, each NaN if there are too few."""
+    finite = [value for value in values if math.isfinite(value)]
+    error = statistics.stdev(finite) / math.sqrt(len(finite)) if len(finite) > 1 else math.nan
+    return statistics.fmean(finite or [math.nan]), error
