@@ -74,7 +74,8 @@ def test_a_huge_file_is_neither_read_nor_pickled_and_its_far_end_is_reached(tmp_
         stream.write(IDS.astype("uint16").tobytes())
     data = from_tokens(file, dtype="uint16", valid=0, test=900 / (20 * 10**9))
     assert (sum(data.sizes), data.num_classes) == (20 * 10**9 - 1, 2**16)
-    assert len(pickled := pickle.dumps(data)) < 2000
+    pickled = pickle.dumps(data)
+    assert len(pickled) < 2000
     x, y = pickle.loads(pickled).sample(jr.key(0), 8, "test", length=4)
     assert np.isin(x, IDS).all() and np.all(y == x + 3)
     before = data.y.reader.fingerprint()

@@ -84,5 +84,5 @@ def test_values_of_an_array_share_one_trace():
 
     small, large = (lopt.FullES(linear(), num_tasks=2, sigma=jnp.float32(x)) for x in (0.1, 0.3))
     state = small.init(linear_meta(), jr.key(0))
-    assert spread(large, state) == pytest.approx(3 * spread(small, state), rel=1e-3)
+    assert spread(large, state) == pytest.approx(3 * float(spread(small, state)), rel=1e-3)
     assert len(traces) == 1

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import flax.linen as nn
 import jax
@@ -13,9 +14,11 @@ import optax
 import pytest
 
 import lopt
+from lopt.recipes.reading import read_recipe
 from lopt.storage.shipped import shipped_optimizers
 from tests.ship import provenance
 
+RELEASED_RECIPE = Path(__file__).parents[1] / "fixtures" / "v1" / "pretrain.toml"
 OFFLINE = """
 import sys
 NETWORK = "socket.connect", "socket.getaddrinfo"
@@ -34,7 +37,15 @@ def test_the_shipped_file_is_small_and_says_what_made_it():
     file = shipped_optimizers()["default"]
     assert sum(x.stat().st_size for x in file.parent.iterdir()) < 1e6
     notes = json.loads(file.with_suffix(".json").read_text())["notes"]
-    assert notes.pop("compute") and notes == provenance()
+    assert notes.pop("compute") and notes == provenance(RELEASED_RECIPE)
+
+
+def test_the_bundled_recipe_has_the_tasks_and_settings_that_made_the_shipped_file():
+    released, bundled = (read_recipe(recipe).table for recipe in (RELEASED_RECIPE, "pretrain"))
+    members = {name: x["estimator"] for name, x in released["trainer"]["estimators"].items()}
+    mixture = {"type": "Mixture", "per_step": len(members), "balance": True, "estimators": members}
+    released["trainer"]["estimators"] = {"tasks": mixture}
+    assert bundled == released
 
 
 def test_an_unknown_name_is_refused_with_a_suggestion():

@@ -89,6 +89,7 @@ def test_evaluate_reads_in_stretches_what_a_plain_loop_reads(monkeypatch):
     np.testing.assert_allclose(curves.loss[0], losses, rtol=1e-4)
 
 
+@pytest.mark.usefixtures("standard_promotion")
 def test_a_source_that_raises_stops_every_device_and_leaves_a_run_that_resumes_exactly(tmp_path):
     class Break(lopt.AbstractCallback):
         def log(self, step, metrics):

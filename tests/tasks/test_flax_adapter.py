@@ -111,7 +111,7 @@ def test_a_linen_model_trains_and_is_scored_as_in_flax_step_for_step(model, loss
     np.testing.assert_allclose(curves.loss[0], losses, rtol=1e-4)
     logits = apply({"params": carry[0], "batch_stats": carry[1]}, test[0], False)
     assert curves.final["test"]["loss"][0] == pytest.approx(
-        cross_entropy(logits, test[1]), rel=1e-4
+        float(cross_entropy(logits, test[1])), rel=1e-4
     )
 
 
@@ -133,7 +133,7 @@ def test_an_nnx_model_trains_and_is_scored_as_in_flax_step_for_step():
     losses = [step(model, optimizer, batch) for batch, _ in steps]
     np.testing.assert_allclose(curves.loss[0], losses, rtol=1e-4)
     model.eval()
-    assert curves.final["test"]["loss"][0] == pytest.approx(loss(model, test), rel=1e-4)
+    assert curves.final["test"]["loss"][0] == pytest.approx(float(loss(model, test)), rel=1e-4)
 
 
 def test_episodes_start_from_an_nnx_module_s_weights_with_dropout_of_their_own():

@@ -54,8 +54,8 @@ def check_size(size: int, max_bytes: int) -> None:
     """Refuses a file, or what it unpacks to, of more than `max_bytes`."""
     if size > max_bytes:
         raise ValueError(
-            f"It holds at least {size:,} bytes, and the limit is {max_bytes:,}. It would be kept in "
-            "memory: use a part of it, raise `max_bytes`, or read it as it is needed with "
+            f"It holds at least {size:,} bytes, and the limit is {max_bytes:,}. It would be kept "
+            "in memory: use a part of it, raise `max_bytes`, or read it as it is needed with "
             "`from_source` or `from_tokens`."
         )
 

@@ -67,7 +67,7 @@ def from_tokens(
     A `Dataset` with a class for each id. Its rows stay on the host.
     """
     has_own_valid = isinstance(valid, str | Path) or np.ndim(valid) > 0
-    share = 0 if has_own_valid else valid
+    share: Any = 0 if has_own_valid else valid
     check_shares(share, test)
     if vocabulary_size is not None:
         check_count("vocabulary_size", vocabulary_size, maximum=2**31 - 1)

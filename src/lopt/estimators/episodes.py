@@ -116,7 +116,7 @@ class AbstractEpisodeEstimator(AbstractProblemEstimator):
         end = length if stop_at is None else stop_at
         steps = jnp.arange(bound.unroll.schedule.max_length or 0, dtype=jnp.int32)
         reader = ReadAhead(
-            lambda state, step: bound.step(*state, jr.fold_in(key, step)),
+            lambda state, step: bound.step(state[0], state[1], jr.fold_in(key, step)),
             (particle_weights, particles),
             steps,
             bound.unroll,

@@ -150,7 +150,9 @@ class AbstractWindowEstimator(AbstractProblemEstimator):
         carry = episode, particle_weights(episode.seed) if per_episode else None
         first = carry[1] if per_episode else particle_weights, episode.particles
         keys = jr.split(key, self.window)
-        reader = ReadAhead(lambda state, key: bound.step(*state, key), first, keys, bound.unroll)
+        reader = ReadAhead(
+            lambda state, key: bound.step(state[0], state[1], key), first, keys, bound.unroll
+        )
         (episode, _), (trace, began, seeds, scalars) = reader.scan(
             rematerialise(step, remat), carry
         )

@@ -13,7 +13,6 @@ import copy
 import functools
 import importlib
 import inspect
-import operator
 import re
 import sys
 import sysconfig
@@ -147,7 +146,10 @@ class RecipeBuilder:
         constructor = self._callable((*key, "type"), self.build(table["type"], (*key, "type"), str))
         result = self.construct(constructor, {k: v for k, v in table.items() if k != "type"}, key)
         if isinstance(result, Dataset | AbstractTaskFamily) and not self._depends_on_seed:
-            self._built[identity] = result, functools.reduce(operator.getitem, key, self.table)
+            self._built[identity] = (
+                result,
+                functools.reduce(lambda node, part: node[part], key, self.table),
+            )
         return result
 
     def _follow_reference(self, table: dict[str, Any], key: RecipeKey) -> Any:

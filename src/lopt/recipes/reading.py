@@ -92,7 +92,8 @@ def read_recipe(
 def read_grid(recipe: Recipe, grid: Sequence[str] | Mapping[str, Any]) -> dict[str, list[str]]:
     """A sweep's values by key, as TOML text. They come as `KEY=V1,V2`, or as lists by key."""
     found: dict[str, list[str]] = {}
-    for name, values in grid.items() if isinstance(grid, Mapping) else map(_split_values, grid):
+    pairs: Any = grid.items() if isinstance(grid, Mapping) else map(_split_values, grid)
+    for name, values in pairs:
         key = ".".join(parts := _key_parts(name))
         values = values.tolist() if hasattr(values, "tolist") else values
         if not isinstance(values, list | tuple | range) or not values:

@@ -130,7 +130,7 @@ def sweep_svg(
         order, drawn, shown = np.argsort(x), [], []
         for index, points in enumerate(lines.values()):
             mean, error = np.array(points)[order].T
-            style = _line_style(index) | ({"ls": ""} if are_text else {})
+            style: dict[str, Any] = _line_style(index) | ({"ls": ""} if are_text else {})
             drawn.append(axes.errorbar(x[order], mean, error, marker="o", ms=4, capsize=3, **style))
             shown += [mean, mean - error, mean + error]
         if x.min() > 0 and x.max() > 5 * x.min():

@@ -161,6 +161,7 @@ def launch(
     compiling: AbstractContextManager[object] | None = None,
     compile: Callable[[RunPlan], CompiledTrainer] = CompiledTrainer,
     on_trained: Callable[[], None] = lambda: None,
+    draw: bool = True,
 ) -> RunResult:
     """Carries out a plan. On several hosts, every process must call this together.
 
@@ -173,6 +174,7 @@ def launch(
     - `compiling`: Entered while the trainer is traced, so that a recipe can name the key at fault.
     - `compile`: Compiles the plan's trainer, or reuses a program.
     - `on_trained`: Called once the processes have nothing more to exchange.
+    - `draw`: Whether to draw the run's plots and report. `lopt report` can draw them later.
     """
     if resume and path is None:
         raise ValueError("`resume` needs the `folder` of the run.")
@@ -208,7 +210,7 @@ def launch(
         if signal := signal or stop.signal_number:
             raise Stopped(signal, result)
         try:
-            return _compare_and_report(plan, result, display) if is_leader else result
+            return _compare_and_report(plan, result, display, draw) if is_leader else result
         except Stopped as stopped:
             stopped.result = result  # With no folder, this is the only copy of what was learned.
             raise
@@ -231,7 +233,7 @@ def _result_so_far(
 
 
 def _compare_and_report(
-    plan: RunPlan, result: RunResult, display: ProgressDisplay | PartDisplay
+    plan: RunPlan, result: RunResult, display: ProgressDisplay | PartDisplay, draw: bool
 ) -> RunResult:
     """Compares the result with the plan's baselines, and writes a recipe's report."""
     if plan.evaluation is not None:
@@ -242,8 +244,11 @@ def _compare_and_report(
         result = dataclasses.replace(result, comparison=comparison)
         if result.folder is not None:
             keep_copies(result.folder, [EVALUATION, PLOT], plan.steps)
-            comparison.write_figures(result.folder)
-    if result.folder is not None and plan.is_recipe:
+            if draw:
+                comparison.write_figures(result.folder)
+            else:
+                comparison.write_json(result.folder / EVALUATION)
+    if result.folder is not None and plan.is_recipe and draw:
         write_report([result.folder], result.folder / REPORT)
     return result
 

@@ -175,7 +175,9 @@ def _attempt(
         plan, compiling = prepare(run)
         resume = (folder / RECORD).exists()
         plan = programs.share_evaluation(plan)
-        launch(plan, folder, resume, display, compiling=compiling, compile=programs.compile)
+        launch(
+            plan, folder, resume, display, compiling=compiling, compile=programs.compile, draw=False
+        )
     except Diverged as error:
         return "diverged", str(error)
     except Exception as error:

@@ -187,7 +187,7 @@ def _map_leaves(function: Callable[[Any], Any], node: Any, enclosing: tuple[int,
 def _take_apart(node: Any) -> _Parts | None:
     """The parts of a container, a dataclass, a closure or a partial; `None` for anything else."""
     kind = type(node)
-    if kind in (list, tuple) or (isinstance(node, tuple) and hasattr(node, "_make")):
+    if kind in (list, tuple) or (issubclass(kind, tuple) and hasattr(kind, "_make")):
         return _Parts(kind, list(node), getattr(kind, "_make", kind))
     if kind is dict:
         return _Parts((*node,), [*node.values()], lambda new: dict(zip(node, new, strict=True)))

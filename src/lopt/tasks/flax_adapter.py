@@ -27,9 +27,13 @@ from lopt.tasks.models import for_inference
 from lopt.tasks.task import AbstractTask
 
 # The names by which Flax models are told their mode, and the value of each during training.
-_MODE_FLAGS = dict.fromkeys(("train", "training", "is_training"), True) | dict.fromkeys(
-    ("deterministic", "use_running_average"), False
-)
+_MODE_FLAGS = {
+    "train": True,
+    "training": True,
+    "is_training": True,
+    "deterministic": False,
+    "use_running_average": False,
+}
 
 
 @final
