@@ -6,6 +6,7 @@ import jax.random as jr
 import numpy as np
 import pytest
 
+import lopt
 from lopt.recipes.reading import bundled_recipes, read_recipe
 from lopt.recipes.sections import build_plan
 from tests.datasets.fashion import fashion_mnist_folder
@@ -37,6 +38,50 @@ def best_influence(length=500):
         rows.append((1 - free[0], slope[0]))
     errors, slopes = np.array(rows).T
     return errors @ slopes / (slopes @ slopes)
+
+
+def learn(name, **overrides):
+    return lopt.run_recipe(name, overrides=overrides, devices=1, progress=False)
+
+
+@pytest.mark.slow
+def test_influence_balancing_without_end_settles_at_minus_a_sixth():
+    assert float(learn("influence-balancing-endless").meta.theta) == pytest.approx(-1 / 6, abs=2e-3)
+
+
+def toy_objective(theta):
+    """The PES paper's sum of losses, in float64 and with the gradient worked out by hand."""
+    x, y, total, (first, last) = 1.0, 1.0, 0.0, np.exp(np.asarray(theta, float))
+    for step in range(100):
+        rate, ridge = first + (last - first) * step / 100, np.exp(-5 * x**2)
+        along_x = x / np.sqrt(x**2 + 5) - 10 * x * np.sin(y) ** 2 * ridge
+        x, y = x - rate * along_x, y - rate * (np.sin(2 * y) * ridge + np.sign(y - 100) / 4)
+        total += np.sqrt(x**2 + 5) - np.sqrt(5) + np.sin(y) ** 2 * np.exp(-5 * x**2)
+        total += abs(y - 100) / 4
+    return total
+
+
+@pytest.mark.slow
+def test_on_the_pes_toy_pes_nears_the_minimum_and_truncated_estimators_go_astray():
+    result = learn("pes-toy")
+    assert toy_objective([-4, -4]) == pytest.approx(2487.8, abs=0.1)
+    assert result.metrics["loss"][:10].mean() == pytest.approx(2487.8, rel=0.01)
+    assert toy_objective(result.meta.theta) == pytest.approx(555.8, rel=0.1)
+    assert float(result.meta.theta[0]) == pytest.approx(2.78, abs=0.3)
+    members = read_recipe("pes-toy").table["trainer"]["estimators"]["toy"]
+    without_noise = {name: x for name, x in members.items() if name != "sigma"}
+    for table in members | {"type": "TruncatedES"}, without_noise | {"type": "TruncatedBackprop"}:
+        assert (
+            toy_objective(learn("pes-toy", **{"trainer.estimators.toy": table}).meta.theta) > 2000
+        )
+
+
+@pytest.mark.slow
+def test_nres_recovers_the_constants_of_the_lorenz_system():
+    metrics = learn("lorenz").metrics
+    assert metrics["a"][0] > 20 and metrics["r"][0] > 38
+    assert metrics["a"][-1000:].mean() == pytest.approx(10, rel=0.05)
+    assert metrics["r"][-1000:].mean() == pytest.approx(28, rel=0.02)
 
 
 @pytest.mark.slow

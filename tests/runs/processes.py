@@ -43,11 +43,12 @@ class Run:
     """`lopt recipe run ARGUMENTS`, started at once, on one device unless they say otherwise.
 
     `prepare` is called first in the new process. Without `report`, the run draws no report.
+    `command` replaces `run`.
     """
 
-    def __init__(self, *arguments, cwd=None, prepare=None, report=False):
+    def __init__(self, *arguments, cwd=None, prepare=None, report=False, command="run"):
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
-        arguments = ["recipe", "run", "--devices", "1", *map(str, arguments)]
+        arguments = ["recipe", command, "--devices", "1", *map(str, arguments)]
         settings = (arguments, cwd or Path.cwd(), environment(), self._log.name, prepare, report)
         self.process = _CONTEXT.Process(target=_main, args=settings, daemon=True)
         self.process.start()
