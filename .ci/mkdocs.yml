@@ -33,6 +33,7 @@ markdown_extensions:
   - pymdownx.superfences
 nav:
   - Concepts: index.md
+  - Examples: examples.md
   - The pretrained optimizer: pretrained.md
   - Optimizers: optimizers.md
   - Tasks: tasks.md
@@ -40,6 +41,7 @@ nav:
   - Estimators: estimators.md
   - K-FAC: kfac.md
   - Recipes and the CLI: recipes.md
+  - Sweeps: sweeps.md
   - Comparing: comparing.md
   - Runs: long-runs.md
   - Devices and hosts: devices.md
