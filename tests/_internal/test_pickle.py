@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import jax.random as jr
 import numpy as np
 import optax
+from flax import linen
 
 import lopt
 from lopt import features, tasks
@@ -17,6 +18,10 @@ from lopt.storage.leaves import list_settings
 from tests import interface
 from tests.estimators.support import ALL, flat, linear, linear_meta, make
 from tests.fixtures.stored import small_optimizers
+
+
+def mean_output(model, batch):
+    return model(batch[0]).mean()
 
 
 def one_of_each():
@@ -31,7 +36,7 @@ def one_of_each():
     )
     all_tasks = [
         *(cls(images) for cls in classifiers),
-        *(cls(text) for cls in (tasks.CharGRU, tasks.CharTransformer)),
+        *(cls(text) for cls in (tasks.CharGRU, tasks.CharTransformer, tasks.GPT)),
         *(cls(mlp) for cls in (tasks.Rescaled, tasks.SampledActivation, tasks.SampledInitScale)),
         *(mlp, tasks.RegressionMLP(values), tasks.Quadratics(), tasks.Rosenbrock()),
     ]
@@ -55,7 +60,8 @@ def one_of_each():
         *(features.Momenta([0.5]), features.FactoredMoments([0.5]), features.LossFeatures()),
         *(features.LSTM(1, 1, 1, key=jr.key(0)), lopt.Estimate(x, 1.0, 1.0)),
         *(lopt.FromOptax(optax.adam(0.1)), lopt.Learner(optax.adam(0.1))),
-        lopt.Trainer(estimators, optax.adam(0.1)),
+        *(lopt.Trainer(estimators, optax.adam(0.1)), lopt.Mixture(estimators)),
+        tasks.FlaxTask(linen.Dense(1), mean_output, values),
     ]
 
 

@@ -243,7 +243,7 @@ def test_run_recipe_takes_python_values_and_needs_no_folder(tmp_path, monkeypatc
     assert (result.step, result.meta.rate, result.folder) == (2, 0.25, None)
     assert result.comparison.rows()[0]["optimizer"] == "Descent"
     assert {x.name for x in tmp_path.iterdir()} == {'a "b".txt', "start.eqx", "start.json"}
-    with pytest.raises(ValueError, match="gives meta a Descent, which a recipe cannot hold"):
+    with pytest.raises(ValueError, match="meta is given a Descent, which a recipe cannot hold"):
         lopt.check_recipe(TOY / "toy.toml", overrides={"meta": Descent(0.1)})
 
 

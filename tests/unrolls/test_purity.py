@@ -86,7 +86,7 @@ def test_an_impure_family_is_refused():
 
 
 def test_io_callback_is_refused_with_what_to_use():
-    with pytest.raises(ValueError, match=r"cannot use `io_callback`.*pure_callback"):
+    with pytest.raises(ValueError, match=r"cannot use `io_callback`.*from_source"):
         meta_train(Task(lambda key: io_callback(lambda _: np.float32(1), SCALAR, jr.bits(key))))
 
 

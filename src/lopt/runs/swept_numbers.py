@@ -145,7 +145,9 @@ class SweptTrainer(eqx.Module):
         traced = _fill((self.trainer, argument), self.arrays)
         jax.clear_caches()
         try:
-            with warnings.catch_warnings(action="ignore"):  # Equinox warns of static arrays.
+            # Equinox warns of static arrays. And one cache, that of donated arguments, cannot be
+            # emptied; `jit` skips it while NaNs are being looked for, which tracing does not do.
+            with warnings.catch_warnings(action="ignore"), jax.debug_nans(True):
                 if _operations(method, traced) != expected:
                     raise ValueError("an array in its place changes what is computed")
                 result = method(*traced)

@@ -27,6 +27,7 @@ TASKS = {
     "CharTransformer": lambda: tasks.CharTransformer(depth=2),
     "ConvNet": lambda: tasks.ConvNet(images()),
     "ConvNet with BatchNorm": lambda: tasks.ConvNet(images(), batch_norm=True),
+    "GPT": lambda: tasks.GPT(lopt.datasets.load("python-docs"), width=16, length=16),
     "ImageMLP": lambda: tasks.ImageMLP(images()),
     "LogisticRegression": lambda: tasks.LogisticRegression(images()),
     "RegressionMLP": lambda: tasks.RegressionMLP(lopt.datasets.from_arrays(X, X[:, 0, 0])),
@@ -37,11 +38,12 @@ TASKS = {
 }
 
 
-def test_only_the_tasks_without_a_network_are_left_out():
-    assert set(tasks.__all__) - set(TASKS) == {"Quadratics", "Rosenbrock"}
+def test_only_the_tasks_without_a_network_of_their_own_are_left_out():
+    assert set(tasks.__all__) - set(TASKS) == {"FlaxTask", "Quadratics", "Rosenbrock"}
 
 
-@pytest.mark.parametrize("name", TASKS)
+# A tied embedding has the generic block.
+@pytest.mark.parametrize("name", [name for name in TASKS if name != "GPT"])
 def test_every_matrix_and_kernel_of_a_built_in_task_is_kronecker_factored(name):
     layers, shapes = [], []
 
