@@ -1,7 +1,7 @@
 """Finding two constants of the Lorenz system from one coordinate of its trajectory.
 
 The system is chaotic, so the exact gradient of the loss is useless, and only a smoothed one leads
-anywhere. The problem and its sizes are from Li, Harrison, Sohl-Dickstein, Smith and Metz 2023,
+anywhere. The problem is from Li, Harrison, Sohl-Dickstein, Smith and Metz 2023,
 "Variance-reduced gradient estimation via noise-reuse in online evolution strategies".
 """
 

@@ -46,7 +46,7 @@ def learn(name, **overrides):
 
 @pytest.mark.slow
 def test_influence_balancing_without_end_settles_at_minus_a_sixth():
-    assert float(learn("influence-balancing-endless").meta.theta) == pytest.approx(-1 / 6, abs=2e-3)
+    assert float(learn("influence-balancing-endless").meta.theta) == pytest.approx(-1 / 6, abs=1e-4)
 
 
 def toy_objective(theta):
@@ -66,7 +66,7 @@ def test_on_the_pes_toy_pes_nears_the_minimum_and_truncated_estimators_go_astray
     result = learn("pes-toy")
     assert toy_objective([-4, -4]) == pytest.approx(2487.8, abs=0.1)
     assert result.metrics["loss"][:10].mean() == pytest.approx(2487.8, rel=0.01)
-    assert toy_objective(result.meta.theta) == pytest.approx(555.8, rel=0.1)
+    assert toy_objective(result.meta.theta) == pytest.approx(555.8, rel=0.05)
     assert float(result.meta.theta[0]) == pytest.approx(2.78, abs=0.3)
     members = read_recipe("pes-toy").table["trainer"]["estimators"]["toy"]
     without_noise = {name: x for name, x in members.items() if name != "sigma"}
@@ -80,8 +80,34 @@ def test_on_the_pes_toy_pes_nears_the_minimum_and_truncated_estimators_go_astray
 def test_nres_recovers_the_constants_of_the_lorenz_system():
     metrics = learn("lorenz").metrics
     assert metrics["a"][0] > 20 and metrics["r"][0] > 38
-    assert metrics["a"][-1000:].mean() == pytest.approx(10, rel=0.05)
-    assert metrics["r"][-1000:].mean() == pytest.approx(28, rel=0.02)
+    assert (metrics["a"][-1], metrics["r"][-1]) == pytest.approx((10, 28), rel=0.003)
+
+
+def smoothed_lorenz_minimum(length, sigma, spacing=0.004):
+    """The best constants on a grid, once the exact loss is blurred in their logarithms."""
+    offsets = spacing * np.arange(-75, 76)
+    a, r = np.meshgrid(10 * np.exp(offsets), 28 * np.exp(offsets), indexing="ij")
+    x, y, z, loss = (np.full_like(a, start) for start in (1.2, 1.3, 1.6, 0))
+    for _ in range(length):
+        slopes = a * (y - x), x * (r - z) - y, x * y - 8 / 3 * z
+        x, y, z = (old + 0.005 * slope for old, slope in zip((x, y, z), slopes, strict=True))
+        loss += (z - z[75, 75]) ** 2
+    blur = np.exp(-(np.subtract.outer(offsets, offsets) ** 2) / (2 * sigma**2))
+    blur /= blur.sum(axis=1, keepdims=True)
+    best = np.argmin(blur @ loss @ blur.T)
+    return a.flat[best], r.flat[best]
+
+
+@pytest.mark.slow
+def test_with_the_paper_s_settings_nres_finds_the_minimum_of_the_smoothed_lorenz_loss():
+    settings = {
+        "trainer.estimators.lorenz.unroll.schedule.length": 2000,
+        "trainer.estimators.lorenz.sigma": 0.04,
+        "trainer.outer_optimizer.learning_rate": 1e-5,
+    }
+    metrics = learn("lorenz", steps=2000, **settings).metrics
+    found = metrics["a"][-500:].mean(), metrics["r"][-500:].mean()
+    assert found == pytest.approx(smoothed_lorenz_minimum(2000, 0.04), rel=0.015)
 
 
 @pytest.mark.slow

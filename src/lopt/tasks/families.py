@@ -242,13 +242,15 @@ def as_range(name: str, value: NumberOrRange) -> tuple[float, float]:
 
 
 def log_uniform(
-    key: PRNGKeyArray, ends: tuple[float, float], shape: tuple[int, ...] = ()
+    key: PRNGKeyArray, ends: tuple[Any, Any], shape: tuple[int, ...] = ()
 ) -> Float[Array, "..."]:
     """Draws numbers whose logarithms are uniform between those of `ends`."""
     low, high = ends
-    if low == high:
+    is_swept = eqx.is_array(low) or eqx.is_array(high)  # A sweep traces the floats that it varies.
+    if not is_swept and low == high:
         return jnp.full(shape, low, float)
-    return jnp.exp(jr.uniform(key, shape, minval=math.log(low), maxval=math.log(high)))
+    log = jnp.log if is_swept else math.log
+    return jnp.exp(jr.uniform(key, shape, minval=log(low), maxval=log(high)))
 
 
 def _scale_parameters(model: PyTree, scale: Float[Array, "*tensors"]) -> PyTree:
