@@ -51,7 +51,7 @@ GRID = {
 
 
 def run_cold(folder, *arguments):
-    """A command's seconds until it compiles, until its first step and in all; and its peak bytes."""
+    """The seconds until compiling, until the first step and in all; and the peak bytes."""
     with tempfile.TemporaryDirectory(dir=folder) as cache:
         variables = {k: v for k, v in os.environ.items() if k != "JAX_COMPILATION_CACHE_DIR"}
         variables |= {"LOPT_CACHE_DIR": cache, "PYTHONUNBUFFERED": "1"}

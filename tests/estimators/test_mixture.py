@@ -101,7 +101,7 @@ def test_with_windowed_members_and_unequal_weights_the_mean_is_the_exact_gradien
     weights = {"whole": 2, "slow": 5, "fast": 3}
     mixture = lopt.Mixture(windowed_members(64), per_step, weights)
     exact = np.stack([exact_gradient(0.9), exact_gradient(0.1, 1.0), exact_gradient(-0.5, 3.0)])
-    mean, error = measure(mixture, skip=25, num_calls=60)
+    mean, error = measure(mixture, skip=25, num_calls=240 // per_step**2)
     assert_agrees(mean, error, np.array([0.5, 0.3, 0.2]) @ exact)
     assert np.any(np.abs(mean - exact.mean(axis=0)) > 4 * error)
 
@@ -133,7 +133,8 @@ def test_one_device_and_four_agree_and_a_run_logs_only_the_members_that_ran(tmp_
     logged = [{name for name in row if name.endswith("/loss")} for row in rows]
     always = {"all/loss", "all/inner/loss", "all/other/loss"}
     assert all(len(names - always) == 1 and names > always for names in logged)
-    assert len(set.union(*logged)) == 6 and all(np.isfinite([*row.values()]).all() for row in rows)
+    assert len(set.union(*logged)) == 6
+    assert not {name for row in rows for name, x in row.items() if not np.isfinite(x)}
     assert "Meta-loss of all/inner/fast" in lopt.report(folder).read_text()
 
 

@@ -62,13 +62,14 @@ def toy_objective(theta):
 
 
 @pytest.mark.slow
-def test_on_the_pes_toy_pes_nears_the_minimum_and_truncated_estimators_go_astray():
+def test_on_the_pes_toy_pes_nears_the_minimum_and_truncated_estimators_go_astray(monkeypatch):
     result = learn("pes-toy")
     assert toy_objective([-4, -4]) == pytest.approx(2487.8, abs=0.1)
     assert result.metrics["loss"][:10].mean() == pytest.approx(2487.8, rel=0.01)
     assert toy_objective(result.meta.theta) == pytest.approx(555.8, rel=0.05)
     assert float(result.meta.theta[0]) == pytest.approx(2.78, abs=0.3)
     members = read_recipe("pes-toy").table["trainer"]["estimators"]["toy"]
+    monkeypatch.chdir(bundled_recipes()["pes-toy"].parent)  # An override's paths start here.
     without_noise = {name: x for name, x in members.items() if name != "sigma"}
     for table in members | {"type": "TruncatedES"}, without_noise | {"type": "TruncatedBackprop"}:
         assert (
@@ -83,9 +84,9 @@ def test_nres_recovers_the_constants_of_the_lorenz_system():
     assert (metrics["a"][-1], metrics["r"][-1]) == pytest.approx((10, 28), rel=0.003)
 
 
-def smoothed_lorenz_minimum(length, sigma, spacing=0.004):
-    """The best constants on a grid, once the exact loss is blurred in their logarithms."""
-    offsets = spacing * np.arange(-75, 76)
+def smoothed_lorenz_loss(length, sigma):
+    """A grid of the two constants, and the exact loss there, blurred in their logarithms."""
+    offsets = 0.004 * np.arange(-75, 76)
     a, r = np.meshgrid(10 * np.exp(offsets), 28 * np.exp(offsets), indexing="ij")
     x, y, z, loss = (np.full_like(a, start) for start in (1.2, 1.3, 1.6, 0))
     for _ in range(length):
@@ -94,8 +95,7 @@ def smoothed_lorenz_minimum(length, sigma, spacing=0.004):
         loss += (z - z[75, 75]) ** 2
     blur = np.exp(-(np.subtract.outer(offsets, offsets) ** 2) / (2 * sigma**2))
     blur /= blur.sum(axis=1, keepdims=True)
-    best = np.argmin(blur @ loss @ blur.T)
-    return a.flat[best], r.flat[best]
+    return a, r, blur @ loss @ blur.T
 
 
 @pytest.mark.slow
@@ -106,8 +106,9 @@ def test_with_the_paper_s_settings_nres_finds_the_minimum_of_the_smoothed_lorenz
         "trainer.outer_optimizer.learning_rate": 1e-5,
     }
     metrics = learn("lorenz", steps=2000, **settings).metrics
-    found = metrics["a"][-500:].mean(), metrics["r"][-500:].mean()
-    assert found == pytest.approx(smoothed_lorenz_minimum(2000, 0.04), rel=0.015)
+    a, r, loss = smoothed_lorenz_loss(2000, 0.04)
+    gaps = np.hypot(a - metrics["a"][-500:].mean(), r - metrics["r"][-500:].mean())
+    assert loss.flat[gaps.argmin()] < 1.04 * loss.min() < 0.95 * loss[75, 75]
 
 
 @pytest.mark.slow

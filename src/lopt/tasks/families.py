@@ -246,11 +246,10 @@ def log_uniform(
 ) -> Float[Array, "..."]:
     """Draws numbers whose logarithms are uniform between those of `ends`."""
     low, high = ends
-    is_swept = eqx.is_array(low) or eqx.is_array(high)  # A sweep traces the floats that it varies.
-    if not is_swept and low == high:
-        return jnp.full(shape, low, float)
-    log = jnp.log if is_swept else math.log
-    return jnp.exp(jr.uniform(key, shape, minval=log(low), maxval=log(high)))
+    # A sweep traces the floats that it varies.
+    log = jnp.log if eqx.is_array(low) or eqx.is_array(high) else math.log
+    drawn = jnp.exp(jr.uniform(key, shape, minval=log(low), maxval=log(high)))
+    return jnp.where(low == high, low, drawn)
 
 
 def _scale_parameters(model: PyTree, scale: Float[Array, "*tensors"]) -> PyTree:

@@ -227,7 +227,7 @@ class TiedTransformer(AbstractPicklable):
 def _draw_gpt_block(width: int, heads: int, depth: int, key: PRNGKeyArray) -> TransformerBlock:
     """A block with GPT-2's first weights, and biases of zero."""
 
-    def weights_and_biases(block: TransformerBlock) -> list[Array | None]:
+    def weights_and_biases(block: TransformerBlock) -> list[Any]:
         attention = block.attention
         reading = attention.query_proj, attention.key_proj, attention.value_proj, block.up
         layers = *reading, attention.output_proj, block.down
