@@ -134,7 +134,9 @@ def test_one_device_and_four_agree_and_a_run_logs_only_the_members_that_ran(tmp_
     always = {"all/loss", "all/inner/loss", "all/other/loss"}
     assert all(len(names - always) == 1 and names > always for names in logged)
     assert len(set.union(*logged)) == 6
-    assert not {name for row in rows for name, x in row.items() if not np.isfinite(x)}
+    # Backpropagation has no pairs.
+    unknown = {name for row in rows for name, x in row.items() if not np.isfinite(x)}
+    assert unknown == {"all/inner/loss_difference"}
     assert "Meta-loss of all/inner/fast" in lopt.report(folder).read_text()
 
 

@@ -54,7 +54,8 @@ class Estimate(eqx.Module):
     def combine(estimates: Sequence["Estimate"]) -> "Estimate":
         """Averages estimates by weight, and adds up their counts. Traces are dropped.
 
-        An estimate that is not finite is left out.
+        An estimate that is not finite is left out. So is a metric that is NaN, which is how a
+        `Mixture` reports one that none of the members that ran has.
 
         **Arguments:**
 
@@ -78,7 +79,9 @@ class Estimate(eqx.Module):
             reporting = [i for i, estimate in enumerate(estimates) if name in estimate.metrics]
             values = [jnp.asarray(estimates[i].metrics[name]) for i in reporting]
             if jnp.issubdtype(values[0].dtype, jnp.inexact):
-                return _weighted_mean(values, [weights[i] for i in reporting], empty=jnp.nan)
+                pairs = zip(reporting, values, strict=True)
+                counted = [jnp.where(jnp.isnan(x).all(), 0, weights[i]) for i, x in pairs]
+                return _weighted_mean(values, counted, empty=jnp.nan)
             return jnp.sum(jnp.stack(values), axis=0)
 
         names = sorted({name for estimate in estimates for name in estimate.metrics})

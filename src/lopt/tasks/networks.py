@@ -10,7 +10,7 @@ import itertools
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Literal, final, get_args
+from typing import Any, Literal, final, get_args
 
 import equinox as eqx
 import jax
