@@ -128,6 +128,7 @@ def mixture(folder):
     for name, estimator in cases.items():
         jax.clear_caches()
         steps[name], compiling[name] = compile_steps(estimator, meta)
+        print(f"Compiled {name}.", flush=True)
     seconds = interleave(steps)
     for name, taken in seconds.items():
         print(

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import lopt
-from lopt.datasets import from_source
+from lopt.datasets import from_source, host_rows
 
 X = np.arange(300.0).reshape(100, 3)
 Y = np.repeat([0, 1, 3, 4], 25)
@@ -186,3 +186,17 @@ def test_the_fingerprint_follows_the_rows_and_their_order(wrap):
     datasets.append(from_source(wrap(X), shuffle=False))
     first, copy, *others = (data.y.reader.fingerprint() for data in datasets)
     assert first == copy and len({first, *others}) == 4
+
+
+@pytest.mark.parametrize("order", "CF")
+@pytest.mark.parametrize(
+    "view", [np.s_[:], np.s_[3:, :-1], np.s_[:, -1], np.s_[::-2, ::-3], np.s_[5:, None, 1:]]
+)
+def test_any_view_of_a_large_file_is_read_as_numpy_indexes_it(tmp_path, monkeypatch, order, view):
+    monkeypatch.setattr(host_rows, "SMALL_BYTES", 64)
+    table = np.arange(40 * 7, dtype=">f4").reshape(40, 7)
+    np.save(file := tmp_path / "table.npy", np.asarray(table, order=order))
+    rows, starts = host_rows.HostArray(np.load(file, "r")[view], ""), np.array([[0, 9], [17, 2]])
+    np.testing.assert_array_equal(rows.take(starts), table[view][starts], strict=True)
+    runs = table[view][starts[..., None] + np.arange(3)]
+    np.testing.assert_array_equal(rows.take_runs(starts, 3), runs, strict=True)

@@ -130,8 +130,8 @@ class Dataset(eqx.Module):
         check_memory((stop - start) * (row_bytes + 24), "Draw batches with `sample` instead.")
         # An empty split takes its shapes from a row of the training split.
         index, count = (_SPLITS.index(name), stop - start) if stop > start else (0, 1)
-        rows = self.y.reader.read(index, np.arange(count))
-        return jax.device_put(jax.tree.map(lambda column: column[: stop - start], rows))
+        rows = self.y.reader.read(index, np.zeros(1, np.int64), count)
+        return jax.device_put(jax.tree.map(lambda column: column[0, : stop - start], rows))
 
     def _bounds(self, split: str) -> tuple[int, int]:
         check_choice("split", split, _SPLITS)

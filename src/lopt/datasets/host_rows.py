@@ -9,6 +9,9 @@ import abc
 import hashlib
 import math
 import mmap
+import os
+import threading
+import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +20,7 @@ from typing import Any, NamedTuple, final
 import equinox as eqx
 import numpy as np
 from jaxtyping import PyTree
+from numpy.lib.array_utils import byte_bounds
 
 from lopt._internal.checks import UserError
 from lopt.datasets.file_contents import check_is_file
@@ -27,8 +31,8 @@ SMALL_BYTES = 2**28
 
 # A larger array's checksum is of this many stretches, evenly spaced, each of about this size.
 _NUM_STRETCHES, _STRETCH_BYTES = 1024, 2**14
-# Touching one row of a mapped file can bring 64 KiB of it into the process's memory.
-_ROWS_BETWEEN_RELEASES = 2048
+# Each read lets go of Python's lock, and two devices' threads would only pass that to and fro.
+_ONE_FILE_READ_AT_A_TIME = threading.Lock()
 
 
 class BatchRequest(NamedTuple):
@@ -44,15 +48,18 @@ class AbstractRowReader(AbstractHostReader):
     """The rows of the three splits of a data set."""
 
     @abc.abstractmethod
-    def read(self, split: int, rows: np.ndarray) -> tuple[PyTree, np.ndarray]:
-        """The inputs and the targets of some `rows` of a split, which lead their shapes."""
+    def read(
+        self, split: int, rows: np.ndarray, length: int | None = None
+    ) -> tuple[PyTree, np.ndarray]:
+        """The inputs and the targets of some `rows` of a split, which lead their shapes.
+
+        With a `length`, each of `rows` begins a run of that many, on an axis of its own.
+        """
 
     def read_batches(self, seeds: np.ndarray, draw: BatchRequest) -> tuple[PyTree, np.ndarray]:
         num_starts = draw.num_rows - (draw.length or 1) + 1
         rows = (_random_words(seeds, draw.batch_size) % np.uint64(num_starts)).astype(np.int64)
-        if draw.length is not None:
-            rows = rows[..., None] + np.arange(draw.length)
-        return self.read(draw.split, rows)
+        return self.read(draw.split, rows, draw.length)
 
 
 def _random_words(seeds: np.ndarray, count: int) -> np.ndarray:
@@ -105,8 +112,8 @@ class NumberedClasses(Sequence[str]):
 class HostArray:
     """A NumPy array, of which only the rows that are asked for are read if it maps a file.
 
-    The pages that have been read of a mapped file count as the process's memory until they are
-    released, so those of a large file are released as they are used. The system still caches them.
+    Each page of a mapping that is touched counts as the process's memory from then on, and so do
+    its neighbours. So the rows of a large file are read from the file itself, and not the mapping.
 
     **Attributes:**
 
@@ -120,12 +127,10 @@ class HostArray:
         self._file = None if self._whole is None else Path(str(self._whole.filename))
         self._stamp = self._file_stamp()
         self.name = name if self._file is None else str(self._file)
-        self._releases = (
-            self._whole is not None
-            and self._whole.nbytes > SMALL_BYTES
-            and hasattr(mmap, "MADV_DONTNEED")
-        )
-        self._advise("MADV_RANDOM")
+        self._descriptor = None
+        if self._file and self._stamp and self._stamp[0] > SMALL_BYTES and hasattr(os, "preadv"):
+            self._descriptor = os.open(self._file, os.O_RDONLY)
+            weakref.finalize(self, os.close, self._descriptor)
 
     def __len__(self) -> int:
         return len(self.array)
@@ -134,22 +139,33 @@ class HostArray:
         """Pickles a mapped array as its place in the file, and not as its contents."""
         if self._whole is None:
             return HostArray, (self.array, self.name)
-        array = self.array
-        offset = self._whole.offset + array.ctypes.data - self._whole.ctypes.data
-        return _map_again, (self._file, array.shape, array.dtype, offset, array.strides)
+        layout = self.array.shape, self.array.dtype, self._place(self.array.ctypes.data)
+        return _map_again, (self._file, *layout, self.array.strides)
 
     def take(self, rows: np.ndarray) -> np.ndarray:
         """A copy of some rows, whose shape leads that of the result."""
+        return self.take_runs(rows, 1).squeeze(rows.ndim)
+
+    def take_runs(self, starts: np.ndarray, length: int) -> np.ndarray:
+        """A copy of `length` consecutive rows from each of `starts`."""
         # Reading past the end of a file that has been cut short would kill the process.
         if self._file_stamp() not in (self._stamp, None):
             raise UserError(f"{self.name} has changed since it was opened. Load it again.")
-        if not self._releases:
-            return self.array[rows]
-        parts = []
-        for part in np.array_split(rows, math.ceil(len(rows) / _ROWS_BETWEEN_RELEASES)):
-            parts.append(self.array[part])
-            self._advise("MADV_DONTNEED")
-        return parts[0] if len(parts) == 1 else np.concatenate(parts)
+        first = self.array[:length]
+        low, high = byte_bounds(first)
+        # A row of an array that is stored by columns is strewn over the whole file. And one call
+        # to the system reads at most 2 GB.
+        if self._descriptor is None or high - low > min(2**16 + 4 * first.nbytes, 2**30):
+            return self.array[starts[..., None] + np.arange(length)]
+        places = self._place(low) + starts.reshape(-1) * self.array.strides[0]
+        runs = np.empty((len(places), high - low), np.uint8)
+        with _ONE_FILE_READ_AT_A_TIME:
+            for run, place in zip(runs, places.tolist(), strict=True):
+                if os.preadv(self._descriptor, [run], place) != high - low:
+                    raise UserError(f"{self.name} was cut short while it was being read.")
+        layout = first.dtype, runs, first.ctypes.data - low, (high - low, *first.strides)
+        taken = np.ndarray((len(places), *first.shape), *layout)
+        return taken.reshape(*starts.shape, *first.shape)
 
     def sampled_rows(self) -> np.ndarray:
         """All the rows of a small array. Of a large one, stretches from its start to its end."""
@@ -159,8 +175,7 @@ class HostArray:
         count = max(1, min(_NUM_STRETCHES, SMALL_BYTES // 4 // row_bytes))
         length = max(1, _STRETCH_BYTES // row_bytes)
         starts = np.linspace(0, len(self) - length, count).astype(np.int64)
-        taken = self.take(starts[:, None] + np.arange(length))
-        return taken.reshape(-1, *self.array.shape[1:])
+        return self.take_runs(starts, length).reshape(-1, *self.array.shape[1:])
 
     def fingerprint(self) -> str:
         """A checksum of the dtype, the shape and the `sampled_rows`."""
@@ -179,9 +194,10 @@ class HostArray:
             return None
         return status and (status.st_size, 0 if self.array.flags.writeable else status.st_mtime_ns)
 
-    def _advise(self, advice: str) -> None:
-        if self._releases:
-            self._whole.base.madvise(getattr(mmap, advice))  # pyright: ignore
+    def _place(self, address: int) -> int:
+        """Where in the file an address of the mapping lies."""
+        assert self._whole is not None
+        return self._whole.offset + address - self._whole.ctypes.data
 
 
 def map_npy(path: Path) -> np.ndarray:
@@ -199,7 +215,7 @@ def map_npy(path: Path) -> np.ndarray:
 def _whole_mapping(array: Any) -> np.memmap | None:
     """The `np.memmap` of a named file that `array` is a view of, or `None`.
 
-    A copy-on-write mapping does not count: releasing its pages would undo the user's changes.
+    A copy-on-write mapping does not count: its file lacks the user's changes.
     """
     while isinstance(array.base, np.ndarray):
         array = array.base

@@ -225,7 +225,10 @@ class _SourceReader(AbstractRowReader):
                 "not be resumed. Make random changes in the task's `batch`, from its `key`."
             )
 
-    def read(self, split: int, rows: np.ndarray) -> tuple[PyTree, np.ndarray]:
+    def read(
+        self, split: int, rows: np.ndarray, length: int | None = None
+    ) -> tuple[PyTree, np.ndarray]:
+        rows = rows if length is None else rows[..., None] + np.arange(length)
         places, count = sum(self._sizes[:split]) + rows.reshape(-1), len(self._parts[0])
         # Python's integers cannot overflow.
         places = places if count * self._stride < 2**63 else places.astype(object)

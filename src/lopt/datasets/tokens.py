@@ -92,13 +92,14 @@ class _TokenReader(AbstractRowReader):
     def __init__(self, splits: list[tuple[HostArray, int]], vocabulary_size: int):
         self._splits, self._vocabulary_size = splits, vocabulary_size
 
-    def read(self, split: int, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def read(
+        self, split: int, rows: np.ndarray, length: int | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
         stream, start = self._splits[split]
-        places = start + rows.reshape(-1, rows.shape[-1])
-        pairs = stream.take(np.stack([places, places + 1], axis=1))
-        _check_ids(stream, pairs, self._vocabulary_size)
-        x, y = (pairs[:, index].astype(np.int32).reshape(rows.shape) for index in (0, 1))
-        return x, y
+        runs = stream.take_runs(start + rows, (length or 1) + 1)
+        _check_ids(stream, runs, self._vocabulary_size)
+        runs = runs.astype(np.int32)
+        return (runs[..., :-1], runs[..., 1:]) if length else (runs[..., 0], runs[..., 1])
 
     def fingerprint(self) -> str:
         streams = dict.fromkeys(stream for stream, _ in self._splits)
