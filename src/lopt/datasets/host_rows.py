@@ -6,11 +6,11 @@ count. `sources.py` and `tokens.py` say what a row is.
 """
 
 import abc
+import functools
 import hashlib
 import math
 import mmap
 import os
-import threading
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -31,8 +31,6 @@ SMALL_BYTES = 2**28
 
 # A larger array's checksum is of this many stretches, evenly spaced, each of about this size.
 _NUM_STRETCHES, _STRETCH_BYTES = 1024, 2**14
-# Each read lets go of Python's lock, and two devices' threads would only pass that to and fro.
-_ONE_FILE_READ_AT_A_TIME = threading.Lock()
 
 
 class BatchRequest(NamedTuple):
@@ -128,7 +126,7 @@ class HostArray:
         self._stamp = self._file_stamp()
         self.name = name if self._file is None else str(self._file)
         self._descriptor = None
-        if self._file and self._stamp and self._stamp[0] > SMALL_BYTES and hasattr(os, "preadv"):
+        if self._file and self._stamp and self._stamp[0] > SMALL_BYTES and hasattr(os, "pread"):
             self._descriptor = os.open(self._file, os.O_RDONLY)
             weakref.finalize(self, os.close, self._descriptor)
 
@@ -158,11 +156,10 @@ class HostArray:
         if self._descriptor is None or high - low > min(2**16 + 4 * first.nbytes, 2**30):
             return self.array[starts[..., None] + np.arange(length)]
         places = self._place(low) + starts.reshape(-1) * self.array.strides[0]
-        runs = np.empty((len(places), high - low), np.uint8)
-        with _ONE_FILE_READ_AT_A_TIME:
-            for run, place in zip(runs, places.tolist(), strict=True):
-                if os.preadv(self._descriptor, [run], place) != high - low:
-                    raise UserError(f"{self.name} was cut short while it was being read.")
+        read_run = functools.partial(os.pread, self._descriptor, high - low)
+        runs = b"".join(map(read_run, places.tolist()))
+        if len(runs) != len(places) * (high - low):
+            raise UserError(f"{self.name} was cut short while it was being read.")
         layout = first.dtype, runs, first.ctypes.data - low, (high - low, *first.strides)
         taken = np.ndarray((len(places), *first.shape), *layout)
         return taken.reshape(*starts.shape, *first.shape)
