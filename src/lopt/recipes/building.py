@@ -37,7 +37,7 @@ import lopt
 from lopt._internal.checks import UserError, suggest
 from lopt.datasets.dataset import Dataset
 from lopt.recipes.conversion import ArgumentConverter, WrongTypeError
-from lopt.recipes.reading import USER_CODE_NAME, Recipe, RecipeKey, replace_at
+from lopt.recipes.reading import USER_CODE_NAME, Recipe, RecipeKey, replace_at, value_at
 from lopt.tasks.task import AbstractTaskFamily
 
 
@@ -146,10 +146,7 @@ class RecipeBuilder:
         constructor = self._callable((*key, "type"), self.build(table["type"], (*key, "type"), str))
         result = self.construct(constructor, {k: v for k, v in table.items() if k != "type"}, key)
         if isinstance(result, Dataset | AbstractTaskFamily) and not self._depends_on_seed:
-            self._built[identity] = (
-                result,
-                functools.reduce(lambda node, part: node[part], key, self.table),
-            )
+            self._built[identity] = result, value_at(self.table, key)
         return result
 
     def _follow_reference(self, table: dict[str, Any], key: RecipeKey) -> Any:

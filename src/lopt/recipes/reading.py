@@ -186,11 +186,16 @@ def _show_key(key: RecipeKey) -> str:
     return ".".join(map(str, key))
 
 
+def value_at(table: Any, key: RecipeKey) -> Any:
+    """The value at a key that exists."""
+    for part in key:
+        table = table[part]
+    return table
+
+
 def replace_at(table: Any, key: RecipeKey, value: Any) -> None:
     """Replaces the value at a key that exists."""
-    for part in key[:-1]:
-        table = table[part]
-    table[key[-1]] = value
+    value_at(table, key[:-1])[key[-1]] = value
 
 
 def _apply_override(table: dict[str, Any], override: str) -> list[RecipeKey]:
