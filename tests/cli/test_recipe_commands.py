@@ -86,7 +86,8 @@ def modules_after(code):
 
 
 @pytest.mark.parametrize("arguments", [["--help"], ["recipe", "list"], ["recipe", "run", "--help"]])
-def test_help_and_list_do_not_import_jax(arguments):
+def test_help_and_list_do_not_import_jax(arguments, monkeypatch):
+    monkeypatch.delenv("LOPT_TYPECHECK", raising=False)  # Its hook imports JAX.
     assert "jax" not in modules_after(f"from lopt.cli import app; app({arguments})")
 
 

@@ -158,7 +158,8 @@ def test_runs_of_one_name_are_told_apart():
     assert short_names(paths) == ["a/run", "b/run", "other"]
 
 
-def test_the_report_imports_nothing_heavy_until_it_draws():
+def test_the_report_imports_nothing_heavy_until_it_draws(monkeypatch):
+    monkeypatch.delenv("LOPT_TYPECHECK", raising=False)  # Its hook imports JAX.
     code = (
         "import sys, lopt.reports.page, lopt.reports.table, lopt.recipes.saved_runs\n"
         "print({'jax', 'matplotlib', 'jinja2'} & set(sys.modules))"

@@ -4,7 +4,6 @@ import errno
 import math
 import os
 import signal
-from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -19,7 +18,7 @@ from lopt.reports.run_files import MetricsLog, read_metrics
 from lopt.runs.checkpoints import CheckpointPolicy, Checkpoints
 from lopt.runs.folder import RunFolder, default_folder, keep_copies, keep_replaced_results
 from lopt.runs.loop import Stopped, StopRequest
-from lopt.runs.plan import RunIdentity
+from lopt.runs.plan import RunIdentity, RunPlan
 from lopt.runs.progress import ProgressDisplay
 
 STATE = {"x": np.arange(3.0)}
@@ -147,8 +146,10 @@ def test_the_default_folder_is_the_next_number_or_on_resuming_the_last(tmp_path,
 
 
 def test_a_run_of_a_newer_lopt_is_refused_and_unlocked(tmp_path):
+    plan = mock.Mock(RunPlan, is_recipe=True)
+    plan.name = "name"
     with RunFolder(tmp_path, resume=False) as folder:
-        folder.begin(SimpleNamespace(name="name", is_recipe=True), RunIdentity("", {}), None)
+        folder.begin(plan, RunIdentity("", {}), None)
     (tmp_path / "run.json").write_bytes(encode_record("lopt.run", 2, {}))
     for _ in range(2):
         with pytest.raises(UserError, match="format version 2"), RunFolder(tmp_path, resume=True):
