@@ -8,6 +8,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import lopt
+from lopt.evaluation.comparison import showing_stages
 from lopt.reports.results import Comparison
 from tests.evaluation.toys import Bowl, Descent
 
@@ -49,3 +50,11 @@ def test_a_comparison_saves_a_page_or_a_folder_and_replaces_nothing_else(compari
     for taken in "folder", "mine.html":
         with pytest.raises(ValueError, match="exists"):
             comparison.save(tmp_path / taken)
+
+
+def test_stages_are_plain_lines_where_colour_is_forced_without_a_terminal(monkeypatch, capsys):
+    monkeypatch.setenv("FORCE_COLOR", "1")  # A notebook's kernel sets this.
+    monkeypatch.setenv("TERM", "xterm-color")
+    with showing_stages() as show:
+        show("bowl: tuning SGD")
+    assert capsys.readouterr().err == "bowl: tuning SGD\n"

@@ -135,7 +135,8 @@ def _has_predict(tasks: AbstractTaskFamily) -> bool:
 def showing_stages() -> Iterator[_ShowStage]:
     """Shows what a comparison is running: on one line of a terminal, or else a line for each."""
     console = Console(stderr=True, force_jupyter=False)
-    if console.is_terminal:
+    # A notebook forces colour, which Rich takes for a terminal, but it cannot move the cursor.
+    if sys.stderr.isatty() and console.is_interactive:
         with console.status("") as status:
             yield lambda text: status.update(Text(printable(text)))
     else:
