@@ -2,6 +2,7 @@
 
 import pickle
 
+import equinox as eqx
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -188,6 +189,36 @@ def test_predict_is_given_the_state_that_forward_was():
     family = lopt.tasks.Rescaled(Counting(), 1.0)
     curves = lopt.evaluate(AddsPrediction(), family, num_steps=4, num_seeds=1, key=jr.key(0))
     assert curves.loss[0].tolist() == [0, 10, 21, 33]
+
+
+def test_an_equinox_state_may_be_used_up_by_every_call_that_is_given_it():
+    class Counting(lopt.AbstractTask):
+        def init(self, key):
+            return jnp.zeros(()), eqx.nn.StateIndex(jnp.float32(10))
+
+        def loss(self, model, batch, key):
+            return model[0]
+
+        def init_state(self, model):
+            return eqx.nn.State(model)
+
+        def forward(self, model, state, batch, key, *, step, inference):
+            count = state.get(model[1])
+            return model[0], state.set(model[1], count + 1), {}
+
+        def predict(self, model, batch, key, state):
+            return state.set(model[1], -state.get(model[1])).get(model[1])
+
+    class AsksTwice(lopt.AbstractOptimizer):
+        def init(self, params, **extra):
+            return None
+
+        def update(self, grads, state, params, *, predict, loss_fn, key, **extra):
+            update = predict(params, None, key) + predict(params, None, key) - loss_fn(params)
+            return jax.tree.map(lambda _: update, params), state
+
+    curves = lopt.evaluate(AsksTwice(), Counting(), num_steps=4, num_seeds=1, key=jr.key(0))
+    assert curves.loss[0].tolist() == [0, -20, -22, -24]
 
 
 class Noisy(nn.Module):

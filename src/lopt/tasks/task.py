@@ -204,12 +204,17 @@ class AbstractTask(AbstractTaskFamily):
         return type(self).predict is not AbstractTask.predict
 
 
+def copy_state(state: PyTree) -> PyTree:
+    """A task's state to hand to one call: setting a value in an `eqx.nn.State` uses it up."""
+    return jax.tree.map(lambda leaf: leaf, state)
+
+
 def call_predict(
     task: AbstractTask, model: PyTree, batch: PyTree, key: PRNGKeyArray, state: PyTree
 ) -> Any:
     """A task's `predict`, which is given `state` if it has a parameter of that name."""
     wants_state = "state" in inspect.signature(task.predict).parameters
-    return task.predict(model, batch, key, **({"state": state} if wants_state else {}))
+    return task.predict(model, batch, key, **({"state": copy_state(state)} if wants_state else {}))
 
 
 def find_l2(task: AbstractTask) -> Any:

@@ -15,7 +15,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 from lopt._internal.trees import as_real, side_key
 from lopt.optimizers.optimizer import AbstractOptimizer
 from lopt.tasks import models
-from lopt.tasks.task import AbstractTask, AbstractTaskFamily, call_predict, find_l2
+from lopt.tasks.task import AbstractTask, AbstractTaskFamily, call_predict, copy_state, find_l2
 from lopt.unrolls.carry import CarryLayout, array_ids
 from lopt.unrolls.purity import check_pure
 from lopt.unrolls.unroll import Scalars
@@ -85,7 +85,7 @@ def step(
     def forward(params: PyTree) -> tuple[Array, tuple[PyTree, PyTree, Scalars]]:
         model = models.combine(params, rest, ties.places)
         loss, model_state, aux = task.forward(
-            model, state.model_state, batch, loss_key, step=state.step, inference=False
+            model, copy_state(state.model_state), batch, loss_key, step=state.step, inference=False
         )
         if jnp.shape(loss) != ():
             raise ValueError(
@@ -118,8 +118,9 @@ def score(
     """The loss and metrics of the model in inference mode, on a fresh batch of `split`."""
     batch_key, loss_key = jr.split(key)
     batch = task.batch(batch_key, split)
+    model, model_state = state.copy_model(), copy_state(state.model_state)
     loss, _, aux = task.forward(
-        state.copy_model(), state.model_state, batch, loss_key, step=state.step, inference=True
+        model, model_state, batch, loss_key, step=state.step, inference=True
     )
     return _as_real(loss, aux)
 
