@@ -42,6 +42,14 @@ def side_key(key: PRNGKeyArray, purpose: Literal["restart", "step"]) -> PRNGKeyA
     return jr.fold_in(key, _SIDE_KEY_COUNTERS[purpose])
 
 
+def copy_containers(tree: PyTree) -> PyTree:
+    """The same leaves in new containers, to hand to a call that may change the containers.
+
+    Setting a value in an `eqx.nn.State` uses it up, and a Flax NNX module changes as it runs.
+    """
+    return jax.tree.map(lambda leaf: leaf, tree)
+
+
 def select(flag: Bool[Array, ""], chosen: PyTree, otherwise: PyTree) -> PyTree:
     """`jnp.where` over two pytrees."""
     return jax.tree.map(lambda a, b: jnp.where(flag, a, b), chosen, otherwise)

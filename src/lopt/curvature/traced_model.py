@@ -18,6 +18,7 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float, Inexact, PRNGKeyArray, PyTree
 
+from lopt._internal.trees import copy_containers
 from lopt.curvature.jaxprs.graph import GraphValue, TracedGraph, trace
 from lopt.curvature.jaxprs.products import NoBlockError
 from lopt.curvature.jaxprs.replay import LeakyEvaluator, NodeEvaluator, bind, replay, tap_zero
@@ -189,7 +190,7 @@ class TracedModel:
 
         def run(leaves: list[Array]) -> tuple[list[PyTree], Likelihoods, list[PyTree]]:
             # An `eqx.nn.State` can be used only once, so each trace gets its own copy of any.
-            predict, data = jax.tree.map(lambda leaf: leaf, (self._predict, make_batch()))
+            predict, data = copy_containers((self._predict, make_batch()))
             params = self.parameters.with_leaves(leaves)
             likelihoods = _as_likelihoods(predict(params, data, self.key))
             weights = [likelihood.weights_of_outputs() for likelihood in likelihoods]
@@ -251,7 +252,7 @@ class _TrainedParameters:
         if self._all_params is None:
             return jax.tree.map(_hide_if_masked, params, is_leaf=_is_gap)
         # A Flax NNX module changes as it runs, so the caller's own must not be handed on.
-        whole = jax.tree.map(lambda leaf: leaf, self._all_params)
+        whole = copy_containers(self._all_params)
         return jax.tree.map(lambda x, y: y if _is_gap(x) else x, params, whole, is_leaf=_is_gap)
 
     @contextlib.contextmanager

@@ -13,6 +13,7 @@ import equinox as eqx
 import jax
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree, Shaped
 
+from lopt._internal.trees import copy_containers
 from lopt.tasks.models import for_inference
 
 
@@ -204,17 +205,13 @@ class AbstractTask(AbstractTaskFamily):
         return type(self).predict is not AbstractTask.predict
 
 
-def copy_state(state: PyTree) -> PyTree:
-    """A task's state to hand to one call: setting a value in an `eqx.nn.State` uses it up."""
-    return jax.tree.map(lambda leaf: leaf, state)
-
-
 def call_predict(
     task: AbstractTask, model: PyTree, batch: PyTree, key: PRNGKeyArray, state: PyTree
 ) -> Any:
     """A task's `predict`, which is given `state` if it has a parameter of that name."""
     wants_state = "state" in inspect.signature(task.predict).parameters
-    return task.predict(model, batch, key, **({"state": copy_state(state)} if wants_state else {}))
+    keywords = {"state": copy_containers(state)} if wants_state else {}
+    return task.predict(model, batch, key, **keywords)
 
 
 def find_l2(task: AbstractTask) -> Any:

@@ -12,10 +12,10 @@ import jax.numpy as jnp
 import jax.random as jr
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
-from lopt._internal.trees import as_real, side_key
+from lopt._internal.trees import as_real, copy_containers, side_key
 from lopt.optimizers.optimizer import AbstractOptimizer
 from lopt.tasks import models
-from lopt.tasks.task import AbstractTask, AbstractTaskFamily, call_predict, copy_state, find_l2
+from lopt.tasks.task import AbstractTask, AbstractTaskFamily, call_predict, find_l2
 from lopt.unrolls.carry import CarryLayout, array_ids
 from lopt.unrolls.purity import check_pure
 from lopt.unrolls.unroll import Scalars
@@ -84,8 +84,9 @@ def step(
 
     def forward(params: PyTree) -> tuple[Array, tuple[PyTree, PyTree, Scalars]]:
         model = models.combine(params, rest, ties.places)
+        given_state = copy_containers(state.model_state)
         loss, model_state, aux = task.forward(
-            model, copy_state(state.model_state), batch, loss_key, step=state.step, inference=False
+            model, given_state, batch, loss_key, step=state.step, inference=False
         )
         if jnp.shape(loss) != ():
             raise ValueError(
@@ -118,7 +119,7 @@ def score(
     """The loss and metrics of the model in inference mode, on a fresh batch of `split`."""
     batch_key, loss_key = jr.split(key)
     batch = task.batch(batch_key, split)
-    model, model_state = state.copy_model(), copy_state(state.model_state)
+    model, model_state = state.copy_model(), copy_containers(state.model_state)
     loss, _, aux = task.forward(
         model, model_state, batch, loss_key, step=state.step, inference=True
     )
