@@ -1,287 +1,279 @@
-"""The test set. No choice about the pretrained optimizer is made on it.
+"""The test set. It is run only for the final table, and no choice is made on it.
 
-None of these architectures, and none of this data, is in meta-training or validation. Each entry
-makes a task and its length.
+None of these models is in meta-training or validation. Nor is their data, except that validation
+has other models of Fashion-MNIST. Each entry makes a task and its length.
 """
 
-import collections
-import functools
-import re
-import sysconfig
-from pathlib import Path
+from collections.abc import Callable
 
 import equinox as eqx
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import jax.random as jr
 import numpy as np
-import optax
-from sklearn.datasets import load_sample_image
+from matplotlib import cbook, image
+from scipy.integrate import odeint
 
 import lopt
 from lopt.datasets import Dataset
-from lopt.datasets.files import from_string
+from lopt.datasets.arrays import split_sizes
+from tests.benchmarks.transfer import dictionary
+from tests.benchmarks.transfer.architectures import cross_entropy
 
 
-def _dense(key, inputs, outputs, deviation=None):
-    """A layer as Flax lays it out and draws it."""
-    kernel = jr.normal(key, (inputs, outputs)) * (deviation or inputs**-0.5)
-    return {"kernel": kernel, "bias": jnp.zeros(outputs)}
+def squared_error(outputs, targets):
+    return jnp.mean((outputs - targets) ** 2)
 
 
-def _apply(layer, x):
-    return x @ layer["kernel"] + layer["bias"]
+class Supervised(lopt.AbstractTask):
+    """A Linen module that maps inputs to targets. With a `length`, its examples are passages."""
 
+    module: nn.Module = eqx.field(static=True)
+    data: Dataset
+    batch_size: int
+    length: int | None = None
+    error: Callable = cross_entropy
 
-def _stack(key, *sizes):
-    keys = jr.split(key, len(sizes) - 1)
-    return [_dense(*layer) for layer in zip(keys, sizes, sizes[1:], strict=False)]
-
-
-def _forward(layers, x, activation):
-    for layer in layers[:-1]:
-        x = activation(_apply(layer, x))
-    return _apply(layers[-1], x)
-
-
-def _rms_norm(scale, x):
-    return scale * x * jax.lax.rsqrt(jnp.mean(x**2, -1, keepdims=True) + 1e-6)
-
-
-def _cross_entropy(logits, labels):
-    return jnp.mean(optax.softmax_cross_entropy(logits, jax.nn.one_hot(labels, logits.shape[-1])))
-
-
-def _attend(queries, keys, values, causal):
-    scores = jnp.einsum("bqhd,bkhd->bhqk", queries, keys) * queries.shape[-1] ** -0.5
-    if causal:
-        scores = jnp.where(jnp.tri(scores.shape[-1], dtype=bool), scores, -1e9)
-    mixed = jnp.einsum("bhqk,bkhd->bqhd", jax.nn.softmax(scores), values)
-    return mixed.reshape(*mixed.shape[:2], -1)
-
-
-class AbstractSampled(lopt.AbstractTask):
-    data: eqx.AbstractVar[Dataset]
-    batch_size: eqx.AbstractVar[int]
+    def init(self, key):
+        return self.module.init(key, self.batch(key, "train")[0])
 
     def batch(self, key, split):
-        return self.data.sample(key, self.batch_size, split)
-
-
-class ResidualMLP(AbstractSampled):
-    """Four normalised residual blocks, 64 wide with 2,048 hidden units: 1.1M parameters."""
-
-    data: Dataset
-    batch_size: int = 64
-
-    def init(self, key):
-        first, last, *keys = jr.split(key, 6)
-        blocks = [(jnp.ones(64), _stack(key, 64, 2048, 64)) for key in keys]
-        return _dense(first, 784, 64), blocks, jnp.ones(64), _dense(last, 64, 10)
+        return self.data.sample(key, self.batch_size, split, length=self.length)
 
     def loss(self, model, batch, key):
-        first, blocks, norm, last = model
-        x = _apply(first, batch[0].reshape(-1, 784))
-        for scale, layers in blocks:
-            x = x + _forward(layers, _rms_norm(scale, x), jax.nn.relu)
-        return _cross_entropy(_apply(last, _rms_norm(norm, x)), batch[1])
+        return self.error(self.module.apply(model, batch[0]), batch[1])
 
 
-class VisionTransformer(AbstractSampled):
-    """Two blocks on 16 patches, with a head that starts at zero."""
+class BagOfWords(nn.Module):
+    """The mean of a text's word vectors. A batch touches about 2% of the table's rows."""
 
-    data: Dataset
-    batch_size: int = 32
+    @nn.compact
+    def __call__(self, words):
+        present = (words > 0)[..., None]
+        vectors = nn.Embed(20_000, 16)(words) * present
+        return nn.Dense(5)(vectors.sum(1) / jnp.maximum(present.sum(1), 1))
+
+
+class LSTM(nn.Module):
+    vocabulary: int
+
+    @nn.compact
+    def __call__(self, tokens):
+        x = nn.RNN(nn.OptimizedLSTMCell(64))(nn.Embed(self.vocabulary, 32)(tokens))
+        return nn.Dense(self.vocabulary)(x)
+
+
+class Expert(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        return nn.Dense(x.shape[-1])(nn.silu(nn.Dense(64)(x)))
+
+
+class MixtureOfExperts(nn.Module):
+    """Predicts a character from the eight before it, with the best two of eight experts."""
+
+    vocabulary: int
+
+    @nn.compact
+    def __call__(self, tokens):
+        x = nn.Conv(48, (8,), padding="CAUSAL")(nn.Embed(self.vocabulary, 16)(tokens))
+        normed = nn.RMSNorm()(x)
+        scores = nn.Dense(8, use_bias=False)(normed)
+        second = jax.lax.top_k(scores, 2)[0][..., 1:]
+        gates = nn.softmax(jnp.where(scores >= second, scores, -1e9))
+        axes = {"variable_axes": {"params": 0}, "split_rngs": {"params": True}}
+        experts = nn.vmap(Expert, in_axes=None, axis_size=8, **axes)(name="experts")
+        x = x + jnp.einsum("ble,ebld->bld", gates, experts(normed))
+        return nn.Dense(self.vocabulary)(nn.RMSNorm()(x))
+
+
+class Block(nn.Module):
+    @nn.compact
+    def __call__(self, x, _):
+        attention = nn.MultiHeadDotProductAttention(4, use_bias=False)
+        x = x + attention(nn.LayerNorm()(x), mask=nn.make_causal_mask(x[..., 0]))
+        hidden = nn.gelu(nn.Dense(4 * x.shape[-1])(nn.LayerNorm()(x)))
+        return x + nn.Dense(x.shape[-1])(hidden), None
+
+
+class ScannedTransformer(nn.Module):
+    """Seven blocks, 192 wide, stacked by `scan`: 3.2M parameters."""
+
+    vocabulary: int
+
+    @nn.compact
+    def __call__(self, tokens):
+        x = nn.Embed(self.vocabulary, 192)(tokens)
+        x = x + nn.Embed(tokens.shape[1], 192)(jnp.arange(tokens.shape[1]))
+        blocks = nn.scan(Block, variable_axes={"params": 0}, split_rngs={"params": True}, length=7)
+        return nn.Dense(self.vocabulary)(nn.LayerNorm()(blocks()(x, None)[0]))
+
+
+class ResNet(nn.Module):
+    """Two residual blocks with group normalisation, each after a strided convolution."""
+
+    @nn.compact
+    def __call__(self, images):
+        x = jnp.moveaxis(images, 1, -1)
+        for channels in 16, 32:
+            x = y = nn.Conv(channels, (3, 3), 2)(x)
+            for _ in range(2):
+                y = nn.Conv(channels, (3, 3), use_bias=False)(nn.relu(nn.GroupNorm(4)(y)))
+            x = x + y
+        return nn.Dense(10)(nn.relu(nn.GroupNorm(4)(x)).mean((1, 2)))
+
+
+class Forecaster(nn.Module):
+    """Gated, dilated 1-D convolutions that forecast a series from its past."""
+
+    @nn.compact
+    def __call__(self, series):
+        x = nn.Dense(24)(series)
+        for dilation in 1, 2, 4:
+            gated = nn.glu(nn.Conv(48, (3,), kernel_dilation=dilation, padding="CAUSAL")(x))
+            x = x + nn.Dense(24)(gated)
+        return nn.Dense(1)(x)
+
+
+class FourierField(nn.Module):
+    """Maps a position to its colour, through fixed random sines (Tancik et al. 2020)."""
+
+    @nn.compact
+    def __call__(self, positions):
+        angles = positions @ np.random.RandomState(0).normal(0, 12, (2, 32)).astype(np.float32)
+        x = jnp.concatenate([jnp.sin(angles), jnp.cos(angles)], -1)
+        for _ in range(3):
+            x = nn.relu(nn.Dense(64)(x))
+        return nn.sigmoid(nn.Dense(3)(x))
+
+
+class RidgeSoftmax(lopt.AbstractTask):
+    """Softmax regression with a small L2 penalty, on all its examples at once, from zero."""
+
+    train: tuple[jax.Array, jax.Array]
+    held_out: tuple[jax.Array, jax.Array]
 
     def init(self, key):
-        def block(key):
-            keys = jr.split(key, 3)
-            mix = _dense(keys[0], 32, 96), _dense(keys[1], 32, 32)
-            return jnp.ones(32), mix, jnp.ones(32), _stack(keys[2], 32, 64, 32)
-
-        patches, positions, *keys = jr.split(key, 4)
-        head = {"kernel": jnp.zeros((32, 10)), "bias": jnp.zeros(10)}
-        embedding = _dense(patches, 49, 32), 0.02 * jr.normal(positions, (16, 32))
-        return embedding, [block(key) for key in keys], jnp.ones(32), head
-
-    def loss(self, model, batch, key):
-        (patches, positions), blocks, norm, head = model
-        x = batch[0].reshape(-1, 4, 7, 4, 7).swapaxes(2, 3).reshape(-1, 16, 49)
-        x = _apply(patches, x) + positions
-        for first, (project, out), second, layers in blocks:
-            heads = _apply(project, _rms_norm(first, x)).reshape(-1, 16, 3, 2, 16)
-            x = x + _apply(out, _attend(*jnp.unstack(heads, axis=2), causal=False))
-            x = x + _forward(layers, _rms_norm(second, x), jax.nn.gelu)
-        return _cross_entropy(_apply(head, _rms_norm(norm, x).mean(1)), batch[1])
-
-
-class VariationalAutoencoder(AbstractSampled):
-    """The negative evidence lower bound, with 16 latent numbers."""
-
-    data: Dataset
-    batch_size: int = 64
-
-    def init(self, key):
-        encoder, decoder = jr.split(key)
-        return _stack(encoder, 196, 64, 32), _stack(decoder, 16, 64, 196)
-
-    def loss(self, model, batch, key):
-        x = batch[0].reshape(-1, 196)
-        mean, log_variance = jnp.split(_forward(model[0], x, jax.nn.relu), 2, -1)
-        code = mean + jnp.exp(log_variance / 2) * jr.normal(key, mean.shape)
-        error = optax.sigmoid_binary_cross_entropy(_forward(model[1], code, jax.nn.relu), x)
-        divergence = (mean**2 + jnp.exp(log_variance) - 1 - log_variance) / 2
-        return (error.sum() + divergence.sum()) / len(x)
-
-
-class Siren(AbstractSampled):
-    """A network of sines that maps a position to its colour (Sitzmann et al. 2020)."""
-
-    data: Dataset
-    batch_size: int = 256
-
-    def init(self, key):
-        def layer(key, inputs, outputs):
-            limit = 1 / inputs if inputs == 2 else (6 / inputs) ** 0.5 / 30
-            kernel = jr.uniform(key, (inputs, outputs), minval=-limit, maxval=limit)
-            return {"kernel": kernel, "bias": jnp.zeros(outputs)}
-
-        sizes = 2, 48, 48, 48, 3
-        return [layer(*x) for x in zip(jr.split(key, 4), sizes, sizes[1:], strict=False)]
-
-    def loss(self, model, batch, key):
-        return jnp.mean((_forward(model, batch[0], lambda x: jnp.sin(30 * x)) - batch[1]) ** 2)
-
-
-class Denoiser(AbstractSampled):
-    """Convolutions with a skip connection that subtract noise. The last starts at zero."""
-
-    data: Dataset
-    batch_size: int = 8
-
-    def init(self, key):
-        sizes = zip((3, 16, 16, 16), (16, 16, 16, 3), jr.split(key, 4), strict=True)
-        layers = [eqx.nn.Conv2d(a, b, 3, padding=1, key=key) for a, b, key in sizes]
-        return [*layers[:-1], jax.tree.map(jnp.zeros_like, layers[-1])]
-
-    def loss(self, model, batch, key):
-        def find_noise(image):
-            x = jax.nn.relu(model[0](image))
-            return model[3](x + model[2](jax.nn.relu(model[1](x))))
-
-        noise = 0.2 * jr.normal(key, batch[0].shape)
-        return jnp.mean((jax.vmap(find_noise)(batch[0] + noise) - noise) ** 2)
-
-
-class Burgers(lopt.AbstractTask):
-    """A physics-informed network for u_t + u u_x = 0.02 u_xx, from u = -sin πx, on fresh points."""
-
-    def init(self, key):
-        return _stack(key, 2, 24, 24, 24, 1)
+        return {"kernel": jnp.zeros((self.train[0].shape[1], 8)), "bias": jnp.zeros(8)}
 
     def batch(self, key, split):
-        return jr.uniform(key, (2, 128), minval=jnp.array([[0.0], [-1.0]]))
+        return self.train if split == "train" else self.held_out
 
     def loss(self, model, batch, key):
-        def u(t, x):
-            free = _forward(model, jnp.stack([t, x], -1), jnp.tanh)[:, 0]
-            return t * (1 - x**2) * free - jnp.sin(jnp.pi * x)
-
-        def slope(function, at):
-            return jax.jvp(function, (at,), (jnp.ones_like(at),))
-
-        t, x = batch
-        (value, u_x), (_, u_xx) = slope(lambda x: slope(lambda x: u(t, x), x), x)
-        return jnp.mean((slope(lambda t: u(t, x), t)[1] + value * u_x - 0.02 * u_xx) ** 2)
+        penalty = 1e-4 / 2 * jnp.sum(model["kernel"] ** 2)
+        return cross_entropy(batch[0] @ model["kernel"] + model["bias"], batch[1]) + penalty
 
 
-class WordVectors(AbstractSampled):
-    """Two tables of embeddings, which pick each word's successor out of the batch's."""
+class Helmholtz(lopt.AbstractTask):
+    """A physics-informed network for Δu + u = f on a square, with a penalty at the edges.
 
-    data: Dataset
-    batch_size: int = 128
+    The solution is sin(πx) sin(2πy).
+    """
 
     def init(self, key):
-        return list(0.1 * jr.normal(key, (2, self.data.num_classes, 24)))
-
-    def loss(self, model, batch, key):
-        scores = model[0][batch[0]] @ model[1][batch[1]].T
-        return _cross_entropy(scores, jnp.arange(len(scores)))
-
-
-class RotaryDecoder(lopt.AbstractTask):
-    """A language model with RMSNorm, rotary positions, SwiGLU and a tied embedding."""
-
-    data: Dataset
-
-    def init(self, key):
-        def draw(key, *shapes):
-            keys = jr.split(key, len(shapes))
-            return [0.02 * jr.normal(key, shape) for key, shape in zip(keys, shapes, strict=True)]
-
-        table, *keys = jr.split(key, 3)
-        shapes = [(48, 48)] * 4 + [(48, 128), (48, 128), (128, 48)]
-        blocks = [(jnp.ones(48), jnp.ones(48), *draw(key, *shapes)) for key in keys]
-        return *draw(table, (self.data.num_classes, 48)), blocks, jnp.ones(48)
+        return eqx.nn.MLP(2, "scalar", 32, 3, jnp.tanh, key=key)
 
     def batch(self, key, split):
-        return self.data.sample(key, 8, split, length=32)
+        inside, along = jnp.split(jr.uniform(key, (144, 2), minval=-1), [128])
+        on_edge = jnp.stack([jnp.sign(along[:, 0]), along[:, 1]], 1)
+        return inside, jnp.concatenate([on_edge, on_edge[:, ::-1]])
 
     def loss(self, model, batch, key):
-        angles = jnp.arange(32)[:, None, None] * 1000 ** -jnp.linspace(0, 1, 12)
-        cos, sin = jnp.cos(angles), jnp.sin(angles)
+        def residual(point):
+            def curvature(axis):
+                return jax.jvp(lambda p: jax.jvp(model, (p,), (axis,))[1], (point,), (axis,))[1]
 
-        def rotate(x):
-            a, b = jnp.split(x, 2, -1)
-            return jnp.concatenate([a * cos - b * sin, a * sin + b * cos], -1)
+            solution = jnp.sin(jnp.pi * point[0]) * jnp.sin(2 * jnp.pi * point[1])
+            source = (1 - 5 * jnp.pi**2) * solution
+            return jax.vmap(curvature)(jnp.eye(2)).sum() + model(point) - source
 
-        table, blocks, norm = model
-        x = table[batch[0]]
-        for first, second, *projections, out, gate, up, down in blocks:
-            q, k, v = ((_rms_norm(first, x) @ w).reshape(-1, 32, 2, 24) for w in projections)
-            x = x + _attend(rotate(q), rotate(k), v, causal=True) @ out
-            normed = _rms_norm(second, x)
-            x = x + (jax.nn.silu(normed @ gate) * (normed @ up)) @ down
-        return _cross_entropy(_rms_norm(norm, x) @ table.T, batch[1])
+        inside, edges = jax.vmap(residual)(batch[0]), jax.vmap(model)(batch[1])
+        return jnp.mean(inside**2) + 100 * jnp.mean(edges**2)
 
 
-def _source_code():
-    """The ASCII of the modules at the top of Python's standard library."""
-    files = sorted(Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py"))
-    return "".join(file.read_bytes().decode("ascii", "ignore") for file in files)
+class FlowMatching(lopt.AbstractTask):
+    """Learns the velocity that carries noise to images along straight lines."""
+
+    data: Dataset
+
+    def init(self, key):
+        return eqx.nn.MLP(64 + 8, 64, 128, 3, jax.nn.silu, key=key)
+
+    def batch(self, key, split):
+        return 4 * self.data.sample(key, 128, split)[0].reshape(128, 64) - 1
+
+    def loss(self, model, batch, key):
+        noise_key, time_key = jr.split(key)
+        noise, time = jr.normal(noise_key, batch.shape), jr.uniform(time_key, (len(batch), 1))
+        clock = jnp.cos(jnp.pi * time * jnp.arange(1, 9))
+        inputs = jnp.concatenate([time * batch + (1 - time) * noise, clock], 1)
+        return squared_error(jax.vmap(model)(inputs), batch - noise)
 
 
-def _words(vocabulary=2000):
-    words = re.findall(r"\w+", _source_code())
-    common = [word for word, _ in collections.Counter(words).most_common(vocabulary)]
-    index = {word: number for number, word in enumerate(common)}
-    tokens = jnp.asarray([index[word] for word in words if word in index])
-    held = len(tokens) // 10
-    sizes = len(tokens) - 1 - 2 * held, held, held
-    return Dataset(tokens[:-1], tokens[1:], sizes, tuple(common))
+def _on_characters(make_module, batch_size, length):
+    text = dictionary.characters()
+    return Supervised(make_module(text.num_classes), text, batch_size, length)
 
 
-def _pixels():
-    photo = load_sample_image("china.jpg")[:426] / 127.5 - 1
+def _subjects():
+    """Which of 300 common words each of 3,000 definitions has, and its subject."""
+    texts, subjects = dictionary.definitions_by_subject()
+    bags = dictionary.bags_of_words(texts[:6000], vocabulary=301, length=40)
+    present = (bags[..., None] == np.arange(1, 301)).any(1).astype(np.float32)
+    halves = (present[:3000], subjects[:3000]), (present[3000:], subjects[3000:6000])
+    return RidgeSoftmax(*jax.device_put(halves))
+
+
+def _portrait():
+    with cbook.get_sample_data("grace_hopper.jpg") as file:
+        photo = image.imread(file) / 255
     positions = np.indices(photo.shape[:2]).reshape(2, -1).T / (np.array(photo.shape[:2]) / 2) - 1
     return lopt.datasets.from_arrays(positions, photo.reshape(-1, 3))
 
 
-def _patches(side=10):
-    photo = load_sample_image("flower.jpg") / 255
-    windows = np.lib.stride_tricks.sliding_window_view(photo, (side, side), (0, 1))[::5, ::5]
-    return lopt.datasets.from_arrays(windows.reshape(-1, 3, side, side))
+def _lorenz_series():
+    """One coordinate of Lorenz's system, read with noise, and its true value five readings on."""
+
+    def velocity(p, _):
+        return 10 * (p[1] - p[0]), p[0] * (28 - p[2]) - p[1], p[0] * p[1] - 8 / 3 * p[2]
+
+    series = odeint(velocity, (1, 1, 20), 0.04 * np.arange(100_005))[:, :1].astype(np.float32) / 8
+    readings = series[:-5] + np.random.RandomState(0).normal(0, 0.01, (100_000, 1))
+    return Dataset(jnp.asarray(readings), jnp.asarray(series[5:]), split_sizes(100_000, 0.1, 0.1))
 
 
-_clothes = functools.partial(lopt.datasets.load, "fashion-mnist")
+def _error_with_full_past(outputs, targets):
+    return squared_error(outputs[:, 14:], targets[:, 14:])
+
+
+def _clothes(size):
+    return lopt.datasets.load("fashion-mnist", size)
+
 
 TASKS = {
-    "Residual MLP": lambda: (ResidualMLP(_clothes()), 1000),
-    "Vision transformer": lambda: (VisionTransformer(_clothes()), 1500),
-    "VAE": lambda: (VariationalAutoencoder(_clothes(14)), 3000),
-    "Rotary decoder": lambda: (RotaryDecoder(from_string(_source_code())), 1500),
-    "Word vectors": lambda: (WordVectors(_words()), 3000),
-    "Denoiser": lambda: (Denoiser(_patches()), 2000),
-    "SIREN": lambda: (Siren(_pixels()), 5000),
-    "Burgers PINN": lambda: (Burgers(), 10_000),
+    "Large transformer": lambda: (_on_characters(ScannedTransformer, 8, 48), 300),
+    "Tied GPT": lambda: (
+        lopt.tasks.GPT(dictionary.words(2048), width=64, depth=2, length=32, batch_size=8),
+        1000,
+    ),
+    "LSTM": lambda: (_on_characters(LSTM, 16, 24), 1500),
+    "Mixture of experts": lambda: (_on_characters(MixtureOfExperts, 8, 32), 1500),
+    "Bag of words": lambda: (
+        Supervised(BagOfWords(), dictionary.definitions_by_part_of_speech(20_000, 16), 64),
+        1500,
+    ),
+    "ResNet": lambda: (Supervised(ResNet(), _clothes(14), 32), 1000),
+    "Deep autoencoder": lambda: (lopt.tasks.Autoencoder(_clothes(20), (128, 64, 16), 256), 1500),
+    "Flow matching": lambda: (FlowMatching(_clothes(8)), 3000),
+    "Forecaster": lambda: (
+        Supervised(Forecaster(), _lorenz_series(), 8, 46, _error_with_full_past),
+        2000,
+    ),
+    "Image field": lambda: (
+        Supervised(FourierField(), _portrait(), 512, None, squared_error),
+        3000,
+    ),
+    "Helmholtz PINN": lambda: (Helmholtz(), 4000),
+    "Convex softmax": lambda: (_subjects(), 300),
 }

@@ -8,7 +8,10 @@ from matplotlib import cbook
 
 import lopt
 from lopt import tasks
+from lopt.datasets import load
 from recipes.pretraining import distorted_digits, teacher
+from recipes.pretraining_tasks import FullBatchSoftmax, RareFeatures, RoutedExperts
+from tests.benchmarks.transfer import architectures
 
 
 def _elevation():
@@ -32,4 +35,11 @@ TASKS = {
     "GRU": lambda: (tasks.CharGRU(width=48, length=16, batch_size=16), 1500),
     "Wider MLP": lambda: (tasks.ImageMLP(_digits(), (256, 256), 128), 400),
     "Wider transformer": lambda: (tasks.CharTransformer(width=128, heads=4, batch_size=8), 400),
-}
+    "Full batch": lambda: (FullBatchSoftmax(_digits(), 2000), 500),
+    "Rare features": lambda: (RareFeatures(8000, 12, 128, ids=8), 1000),
+    "Experts": lambda: (RoutedExperts(_digits(), 6, 40, 128), 1500),
+    "Tied transformer": lambda: (
+        tasks.GPT(load("python-docs"), width=48, length=32, batch_size=8),
+        800,
+    ),
+} | architectures.TASKS
