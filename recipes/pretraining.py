@@ -1,4 +1,4 @@
-"""The data and the objective that `pretrain.toml` uses."""
+"""The data and the objective that `pretrain.toml` and `pretrain-v2.toml` use."""
 
 import jax.numpy as jnp
 import numpy as np
@@ -41,20 +41,20 @@ def _correlate(random, dim):
     return deviations[:, None] / np.sqrt(np.mean(deviations**2)) * axes
 
 
-def varied(task: lopt.AbstractTask):
+def varied(task: lopt.AbstractTask, units=(0.4, 4.0)):
     """Starts a task at a range of scales, and gives each of its tensors a unit of its own."""
     started = lopt.tasks.SampledInitScale(task, (0.5, 2.0))
-    return lopt.tasks.Rescaled(started, (0.4, 4.0), per_tensor=True)
+    return lopt.tasks.Rescaled(started, units, per_tensor=True)
 
 
-def final_log_loss():
-    """The meta-loss: the log of the mean loss over an episode's last tenth."""
+def final_log_loss(parts: int = 10, floor: float = 1e-4):
+    """The meta-loss: the log of the mean loss over the last of an episode's `parts`."""
 
     def meta_loss(curve, length):
         steps = jnp.arange(len(curve))
-        final = jnp.mean(curve, where=(steps >= length - length // 10) & (steps < length))
+        final = jnp.mean(curve, where=(steps >= length - length // parts) & (steps < length))
         # Once a task is learned by heart there is nothing more to gain from it.
-        return jnp.log(final + 1e-4 * curve[0])
+        return jnp.log(final + floor * curve[0])
 
     return meta_loss
 

@@ -37,7 +37,8 @@ class FullBatchSoftmax(lopt.AbstractTask):
 class RareFeatures(lopt.AbstractTask):
     """Sparse embeddings: a class depends on a few ids, whose frequencies follow Zipf's law.
 
-    With `pairs`, the two halves of the ids interact, as users and items do.
+    With `pairs`, the two halves of the ids interact, as users and items do, and the table is a bare
+    array, which no name marks as an embedding.
     """
 
     rows: int
@@ -49,7 +50,8 @@ class RareFeatures(lopt.AbstractTask):
     def init(self, key):
         table_key, head_key = jr.split(key)
         table = 0.2 * jr.normal(table_key, (self.rows, self.width))
-        return eqx.nn.Embedding(weight=table), eqx.nn.Linear(self.width, 6, key=head_key)
+        table = table if self.pairs else eqx.nn.Embedding(weight=table)
+        return table, eqx.nn.Linear(self.width, 6, key=head_key)
 
     def batch(self, key, split):
         ids_key, label_key = jr.split(key)
@@ -59,8 +61,8 @@ class RareFeatures(lopt.AbstractTask):
         return ids, jr.categorical(label_key, 4 * self._pool(truth[ids]))
 
     def loss(self, model, batch, key):
-        table, head = model
-        return _cross_entropy(jax.vmap(head)(self._pool(table.weight[batch[0]])), batch[1])
+        (table,), head = jax.tree.leaves(model[0]), model[1]
+        return _cross_entropy(jax.vmap(head)(self._pool(table[batch[0]])), batch[1])
 
     def _pool(self, vectors):
         first, second = (half.mean(1) for half in jnp.split(vectors, 2, 1))

@@ -38,6 +38,8 @@ from .optimizers.muon_controller import MuonController as MuonController
 from .optimizers.optax_bridge import FromOptax as FromOptax
 from .optimizers.optax_bridge import to_optax as to_optax
 from .optimizers.optimizer import AbstractOptimizer as AbstractOptimizer
+from .optimizers.soap.controller import SoapController as SoapController
+from .optimizers.soap.transformation import soap as soap
 from .parallel.backend import use_cpu_cores as use_cpu_cores
 from .recipes.running import check_recipe as check_recipe
 from .recipes.running import run_recipe as run_recipe

@@ -6,7 +6,6 @@ does not fit the way in which the leaf is used, it falls back to `Generic` and k
 which `tabulate_layers` shows. A `Layer` is hashable and holds no array or jaxpr.
 """
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -14,6 +13,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from lopt._internal.checks import check_choice, suggest
+from lopt._internal.paths import align_columns, match_paths
 from lopt.curvature.blocks import AbstractBlock, Diagonal, Generic, Kronecker
 from lopt.curvature.jaxprs.products import NoBlockError, ProductSite
 from lopt.curvature.jaxprs.uses import StridedView
@@ -135,29 +135,17 @@ def tabulate_layers(layers: Sequence[Layer]) -> str:
             )
         lines.append((layer.paths[0] or "(the array)", name, str(layer.shape), reason))
         lines += [(path, name, "", f"the bias of {layer.paths[0]}") for path in layer.paths[1:]]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+    return align_columns(lines)
 
 
 def _match_paths(paths: list[str], keys: list[str]) -> list[str | None]:
-    """For each path, the matching key with the most characters besides `*`, or `None`.
+    """For each path, the key that names it most closely, if any does. Kinds of layer name none."""
 
-    A key that is no kind of layer and matches no path is an error, since it is probably misspelt.
-    """
-    patterns = [key for key in keys if key not in (*_KINDS, "*")]
-    matches: list[str | None] = [None] * len(paths)
-    for pattern in sorted(patterns, key=lambda pattern: len(pattern.replace("*", ""))):
-        regex = ".*".join(map(re.escape, pattern.removeprefix(".").split("*")))
-        # A path also stands for everything beneath it.
-        found = [i for i, path in enumerate(paths) if re.fullmatch(rf"{regex}([.\[].*)?", path)]
-        if not found:
-            raise ValueError(
-                f"`blocks` names {pattern!r}, which is neither a leaf nor a kind of layer. "
-                + suggest(pattern, [*paths, *_KINDS])
-            )
-        for leaf in found:
-            matches[leaf] = pattern
-    return matches
+    def describe_miss(pattern: str) -> str:
+        nearest = suggest(pattern, [*paths, *_KINDS])
+        return f"`blocks` names {pattern!r}, which is neither a leaf nor a kind of layer. {nearest}"
+
+    return match_paths(paths, [key for key in keys if key not in (*_KINDS, "*")], describe_miss)
 
 
 def _check_block_fits(model: TracedModel, leaf: int, block: AbstractBlock) -> None:

@@ -11,7 +11,7 @@ convention, which are the conjugates of those of `jax.grad`.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import equinox as eqx
@@ -30,6 +30,7 @@ _SETTINGS_ARE_NOT_TRAINED = (
     "A Python float in an Equinox module is a setting, and gets no state. To train it, make it an "
     "array before `init`."
 )
+OTHER_PARAMETERS = f"The state was made for other parameters. {_SETTINGS_ARE_NOT_TRAINED}"
 
 
 def init_tensors(rule: Callable[[Tensor], PyTree], params: PyTree) -> list[PyTree]:
@@ -90,8 +91,8 @@ def update_tensors(
         update, state = rule(jnp.squeeze(grads, 0), state, jnp.squeeze(tensors, 0))
         return update[None], state
 
-    if len(states) != len(_stack_indices(_flatten_tensors(params)[0])):
-        raise ValueError(f"The state was made for other parameters. {_SETTINGS_ARE_NOT_TRAINED}")
+    if len(states) != len(_stack_indices(params)):
+        raise ValueError(OTHER_PARAMETERS)
     stacks = zip(stack(grads, params), states, stack(params, params), strict=True)
     results = [update_stack(*arguments) for arguments in stacks]
     updates = unstack([update for update, _ in results], grads, params)
@@ -128,18 +129,8 @@ def stack(tree: PyTree, params: PyTree) -> list[Float[Array, "_ ..."]]:
     A list of float32 arrays, whose first axis runs over tensors. Parameters that are empty or not
     floating-point are left out.
     """
-    tensors, structure = _flatten_tensors(params)
-    leaves = structure.flatten_up_to(as_arrays(tree))
-
-    def as_float(index: int) -> Array:
-        if leaves[index] is None:
-            return jnp.zeros(_real_shape(tensors[index]), jnp.float32)
-        leaf = jnp.asarray(leaves[index])
-        if jnp.iscomplexobj(tensors[index]):
-            leaf = jnp.concatenate([jnp.atleast_1d(leaf.real), jnp.atleast_1d(leaf.imag)], -1)
-        return leaf.astype(jnp.float32)
-
-    return [jnp.stack([as_float(index) for index in group]) for group in _stack_indices(tensors)]
+    tensors = as_real_tensors(tree, params)
+    return [jnp.stack([tensors[i] for i in group]) for group in _stack_indices(params)]
 
 
 def unstack(stacks: Sequence[Float[Array, "_ ..."]], grads: PyTree, params: PyTree) -> PyTree:
@@ -155,13 +146,47 @@ def unstack(stacks: Sequence[Float[Array, "_ ..."]], grads: PyTree, params: PyTr
 
     The updates, in the structure of `grads` and the dtypes of `params`.
     """
+    updates = {}
+    for group, stacked in zip(_stack_indices(params), stacks, strict=True):
+        updates.update(zip(group, jnp.unstack(stacked), strict=True))
+    return as_updates(updates, grads, params)
+
+
+def real_shapes(params: PyTree) -> tuple[list[int], PyTree]:
+    """The indices of the tensors to train, and `params` with only their shapes as a rule sees them.
+
+    An index counts every leaf, and every `None`. Empty tensors are left out.
+    """
+    tensors, structure = _flatten_tensors(params)
+    shapes = [
+        None if x is None or x.size == 0 else jax.ShapeDtypeStruct(_real_shape(x), jnp.float32)
+        for x in tensors
+    ]
+    return [i for i, x in enumerate(shapes) if x is not None], structure.unflatten(shapes)
+
+
+def as_real_tensors(tree: PyTree, params: PyTree) -> dict[int, Array]:
+    """The leaves of `tree` for each tensor to train, by index, in float32. `None` becomes zeros."""
+    tensors, structure = _flatten_tensors(params)
+    leaves = structure.flatten_up_to(as_arrays(tree))
+
+    def as_float(leaf: Any, tensor: Any) -> Array:
+        leaf = jnp.zeros_like(tensor) if leaf is None else jnp.asarray(leaf)
+        if jnp.iscomplexobj(tensor):
+            leaf = jnp.concatenate([jnp.atleast_1d(leaf.real), jnp.atleast_1d(leaf.imag)], -1)
+        return leaf.astype(jnp.float32)
+
+    return {i: as_float(leaves[i], x) for i, x in enumerate(tensors) if x is not None and x.size}
+
+
+def as_updates(found: Mapping[int, Array], grads: PyTree, params: PyTree) -> PyTree:
+    """Undoes `as_real_tensors`, giving the structure of `grads` and the dtypes of `params`."""
     tensors, structure = _flatten_tensors(params)
     updates = [None if tensor is None or tensor.size else tensor for tensor in tensors]
-    for group, stacked in zip(_stack_indices(tensors), stacks, strict=True):
-        for index, update in zip(group, jnp.unstack(stacked), strict=True):
-            if jnp.iscomplexobj(tensors[index]):
-                update = jax.lax.complex(*jnp.split(update, 2, -1)).reshape(tensors[index].shape)
-            updates[index] = update.astype(jnp.result_type(tensors[index].dtype))
+    for index, update in found.items():
+        if jnp.iscomplexobj(tensors[index]):
+            update = jax.lax.complex(*jnp.split(update, 2, -1)).reshape(tensors[index].shape)
+        updates[index] = update.astype(jnp.result_type(tensors[index].dtype))
     grad_leaves = structure.flatten_up_to(grads)
     for index, leaf in enumerate(structure.flatten_up_to(params)):
         if isinstance(leaf, float) and tensors[index] is None and eqx.is_array(grad_leaves[index]):
@@ -183,11 +208,11 @@ def _real_shape(tensor: Any) -> tuple[int, ...]:
     return *tensor.shape[:-1], 2 * math.prod(tensor.shape[-1:])
 
 
-def _stack_indices(tensors: list[Any]) -> list[list[int]]:
+def _stack_indices(params: PyTree) -> list[list[int]]:
     """For each stack, the indices of its tensors. A stack that is full is followed by a new one."""
     groups: list[list[int]] = []
     unfilled: dict[tuple[int, ...], list[int]] = {}
-    for index, tensor in enumerate(tensors):
+    for index, tensor in enumerate(_flatten_tensors(params)[0]):
         if tensor is None or tensor.size == 0:
             continue
         shape = _real_shape(tensor)

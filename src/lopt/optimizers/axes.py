@@ -1,66 +1,148 @@
 """Reads a tensor of any rank as a stack of matrices, for optimizers that work on matrices.
 
-A shape does not say which axes are a layer's inputs. Equinox puts a convolution's window last and
-Flax puts it first; `(4, 32, 32)` may be four layers, a 1-D convolution or an attention projection;
-and `(4, 32)` may be a matrix or four stacked biases. The leaf's name and its *holder*, the layer or
-dictionary that it is in, do say, and `read_matrices` goes by those. `as_matrices` guesses from the
-shape alone, for an unknown holder and for a rule that sees only the tensor.
+A reading is a letter for each axis: `s` stacks independent tensors, `r` is part of the rows, and
+`c` is part of the columns. With no `c`, the tensor is a vector or a stack of them.
+
+A shape does not say which axis is which. Equinox puts a convolution's window last and Flax puts it
+first; `(4, 32, 32)` may be four layers, a 1-D convolution or an attention projection; and `(4, 32)`
+may be a matrix or four stacked biases. So `read_leaves` goes by, in this order:
+
+1. the user's `axes`;
+2. the leaf's *holder*, the layer or dictionary that it is in, and its name there;
+3. the leaves around it, since everything in a scanned block is stacked alike;
+4. its shape.
 """
 
 import math
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 from jaxtyping import PyTree
 
+from lopt._internal.paths import match_paths
+
+Shape = tuple[int, ...]
 StackShape = tuple[int, int, int]
 """The `(count, rows, columns)` to reshape a tensor to. A vector has one row or one column."""
 
 
-def read_matrices(params: PyTree) -> list[StackShape]:
-    """How to reshape each leaf of `params`, in order. Outside a known layer, its shape decides."""
-    return _read_tree(params, "", None, "")
+class Reading(NamedTuple):
+    """How one leaf is read.
 
+    **Attributes:**
 
-def as_matrices(shape: tuple[int, ...]) -> StackShape:
-    """Guesses, from its shape alone, the `(count, rows, columns)` to reshape a tensor to.
-
-    - A convolution's kernel is flattened to its outputs by all else. Its window may come last, as
-      in Equinox, or before the channels, as in Flax.
-    - A first axis that is no longer than the second or the last stacks layers.
-    - Any other first axis is set against all the rest, as attention's inputs are against its heads.
+    - `shape`: The leaf's shape.
+    - `letters`: One of `s`, `r` and `c` for each axis.
+    - `reason`: What the letters were taken from, in words.
+    - `is_table`: Whether it is an embedding, whose rows are looked up.
+    - `is_guess`: Whether the same evidence would fit other letters.
     """
-    if len(shape) <= 2:
-        return 1, math.prod(shape[:-1]), math.prod(shape[-1:])
-    for rank in (3, 2):
-        if len(shape) >= rank + 2:
-            count, kernel = math.prod(shape[: -rank - 2]), shape[-rank - 2 :]
-            if _is_window(kernel[2:], kernel[:2]):
-                return count, kernel[0], math.prod(kernel[1:])
-            if _is_window(kernel[:-2], kernel[-2:]):
-                return count, math.prod(kernel[:-1]), kernel[-1]
-    if shape[0] <= min(shape[1], shape[-1]):
-        count, rows, columns = as_matrices(shape[1:])
-        return shape[0] * count, rows, columns
-    return 1, shape[0], math.prod(shape[1:])
+
+    shape: Shape
+    letters: str
+    reason: str
+    is_table: bool = False
+    is_guess: bool = False
+
+    def sizes(self, letter: str) -> Shape:
+        """The lengths of the axes that have this letter."""
+        return tuple(n for n, its in zip(self.shape, self.letters, strict=True) if its == letter)
+
+    @property
+    def stack_shape(self) -> StackShape:
+        """How many matrices there are, and their rows and columns."""
+        count, rows, columns = (math.prod(self.sizes(letter)) for letter in "src")
+        return count, rows, columns
+
+    @property
+    def may_mix_layers(self) -> bool:
+        """Whether a guess made one matrix of more than two axes, of which one may stack layers."""
+        return self.is_guess and sum(n > 1 for n in self.sizes("r") + self.sizes("c")) > 2
 
 
-def _is_window(sides: tuple[int, ...], channels: tuple[int, ...]) -> bool:
-    """Whether `sides` look like a convolution's window: equal, and no longer than the channels."""
-    return len(set(sides)) == 1 and sides[0] <= max(channels)
+class _Place(NamedTuple):
+    """A node of the parameters, its name in its holder, and that holder's own place."""
+
+    node: Any
+    name: str
+    holder: "_Place | None"
 
 
-def _read_tree(node: PyTree, name: str, holder: PyTree, holder_name: str) -> list[StackShape]:
-    """The shapes for the leaves under `node`, which is the child called `name` of `holder`."""
-    children = _children(node)
-    if children is None:
-        return [_read_leaf(node.shape, name, holder, holder_name)]
-    if list(children) == ["value"]:  # The box that Flax keeps a parameter in.
-        return _read_tree(children["value"], name, holder, holder_name)
+def check_axes(axes: Any) -> tuple[tuple[str, str], ...]:
+    """The user's `axes` as pairs, which a static field can hold, if their letters make sense."""
+    try:
+        pairs = tuple(dict(axes or {}).items())
+    except (TypeError, ValueError):
+        example = '{"*experts*": "src"}'
+        raise ValueError(f"`axes` must be a dictionary such as {example}, got {axes!r}.") from None
+    for pattern, letters in pairs:
+        if not (isinstance(pattern, str) and isinstance(letters, str)) or set(letters) - set("src"):
+            raise ValueError(
+                "`axes` must map patterns of paths to the letters 's' (stack), 'r' (rows) and 'c' "
+                f"(columns), got {pattern!r}: {letters!r}."
+            )
+    return pairs
+
+
+def read_leaves(params: PyTree, axes: Mapping[str, str] | None = None) -> dict[str, Reading]:
+    """The reading of each leaf of `params`, in order and by path. Every leaf must have a shape."""
+    paths = [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(params)]
+    paths = [path.removeprefix(".") for path in paths]
+    readings = dict(zip(paths, _read_tree(_Place(params, "", None)), strict=True))
+    listing = "The leaves are:" + "".join(f"\n  {path} {x.shape}" for path, x in readings.items())
+    axes = axes or {}
+    patterns = match_paths(
+        paths, axes, lambda x: f"`axes` names {x!r}, which is no leaf. {listing}"
+    )
+    for path, pattern in zip(paths, patterns, strict=True):
+        if pattern is None:
+            continue
+        shape, letters = readings[path].shape, axes[pattern]
+        if len(letters) != len(shape):
+            raise ValueError(
+                f"`axes` gives {pattern!r} the {len(letters)} letters {letters!r}, but it matches "
+                f"{path}, which has {len(shape)} axes. {listing}"
+            )
+        readings[path] = Reading(shape, letters, f"axes[{pattern!r}]", readings[path].is_table)
+    return readings
+
+
+def read_matrices(params: PyTree) -> list[StackShape]:
+    """What to reshape each leaf of `params` to, in order. A stack of vectors counts as one."""
     return [
-        shape for key, child in children.items() for shape in _read_tree(child, key, node, name)
+        reading.stack_shape if "c" in reading.letters else (1, 1, math.prod(reading.shape))
+        for reading in read_leaves(params).values()
     ]
+
+
+def as_matrices(shape: Shape) -> StackShape:
+    """The `(count, rows, columns)` to reshape a tensor to, for a rule that sees only the tensor."""
+    return _read_shape(shape).stack_shape if len(shape) > 1 else (1, 1, math.prod(shape))
+
+
+def _read_tree(place: _Place) -> list[Reading]:
+    """The readings of the leaves under a node."""
+    leaves = list(_leaves(place))
+    readings = [_read_leaf(leaf, stacked=0) for leaf in leaves]
+    return [
+        _read_leaf(leaf, stacked) if reading.is_guess and stacked else reading
+        for leaf, reading, stacked in zip(
+            leaves, readings, _stacked_axes(leaves, readings), strict=True
+        )
+    ]
+
+
+def _leaves(place: _Place) -> Iterator[_Place]:
+    children = _children(place.node)
+    if children is None:
+        yield place
+    elif list(children) == ["value"]:  # The box that Flax keeps a parameter in.
+        yield from _leaves(place._replace(node=children["value"]))
+    else:
+        for name, child in children.items():
+            yield from _leaves(_Place(child, name, place))
 
 
 def _children(node: PyTree) -> dict[str, PyTree] | None:
@@ -71,51 +153,154 @@ def _children(node: PyTree) -> dict[str, PyTree] | None:
     return {jax.tree_util.keystr(path, simple=True): child for path, child in children}
 
 
-def _read_leaf(shape: tuple[int, ...], name: str, holder: Any, holder_name: str) -> StackShape:
-    vector = 1, 1, math.prod(shape)
-    if len(shape) < 2 or name in ("bias", "scale", "bias_n"):
-        return vector
-    if isinstance(holder, eqx.nn.LayerNorm | eqx.nn.RMSNorm | eqx.nn.GroupNorm | eqx.nn.BatchNorm):
-        return vector
+def _holders(place: _Place) -> Iterator[_Place]:
+    while place.holder is not None:
+        yield (place := place.holder)
+
+
+def _stacked_axes(leaves: list[_Place], readings: list[Reading]) -> list[int]:
+    """For each leaf, how many of its first axes stack the whole of some block that it is in.
+
+    A block is stacked if one of its leaves is known to be, and all of them begin with those axes.
+    """
+    blocks: dict[int, list[Reading]] = {}
+    for leaf, reading in zip(leaves, readings, strict=True):
+        for holder in _holders(leaf):
+            blocks.setdefault(id(holder), []).append(reading)
+
+    def count_stacked(block: list[Reading]) -> int:
+        known = min((x.letters.count("s") for x in block if not x.is_guess), default=0)
+        return known if len({x.shape[:known] for x in block}) == 1 else 0
+
+    counts = {key: count_stacked(block) for key, block in blocks.items()}
+    return [max((counts[id(x)] for x in _holders(leaf)), default=0) for leaf in leaves]
+
+
+def _read_leaf(leaf: _Place, stacked: int) -> Reading:
+    """A leaf's reading. If `stacked` is not 0, exactly so many of its axes stack its layer."""
+    shape, holder = leaf.node.shape, leaf.holder.node if leaf.holder else None
+    if letters := _equinox_letters(holder, leaf.name):
+        is_table = isinstance(holder, eqx.nn.Embedding)
+        return _ending_in(letters, shape, f"eqx.nn.{type(holder).__name__}", is_table=is_table)
+    if leaf.name == "embedding":
+        return _ending_in("rc", shape, "named embedding", is_table=True)
+    if leaf.holder and leaf.name in ("kernel", "bias") and _shape_in(holder, "kernel"):
+        kernel = _read_flax_kernel(leaf.holder, stacked)
+        if leaf.name == "kernel":
+            return kernel
+        stack = kernel.sizes("s")
+        letters = "r" * (len(shape) - len(stack) * (shape[: len(stack)] == stack))
+        return _ending_in(letters, shape, "a kernel's bias", is_guess=kernel.is_guess)
+    if leaf.name in ("bias", "scale"):
+        long_axes = [axis for axis, size in enumerate(shape) if size > 1]
+        letters = "r" * (len(shape) - max(long_axes, default=0))
+        return _ending_in(letters, shape, f"named {leaf.name}")
+    if stacked:
+        letters = _read_shape(shape[stacked:]).letters
+        return _ending_in(letters, shape, "its shape, in a stacked block", is_guess=True)
+    return _read_shape(shape)
+
+
+def _ending_in(letters: str, shape: Shape, reason: str, **facts: bool) -> Reading:
+    """The reading whose last axes have `letters`. Any axes before those stack layers."""
+    letters = letters.rjust(len(shape), "s") if len(letters) <= len(shape) else "r" * len(shape)
+    return Reading(shape, letters, reason, **facts)
+
+
+def _equinox_letters(holder: Any, name: str) -> str | None:
+    """The letters of one of an Equinox layer's own arrays, before any stacking."""
+    is_bias = name.startswith("bias")
+    if isinstance(holder, eqx.nn.LayerNorm | eqx.nn.RMSNorm):
+        return "r" * len(holder.shape)
+    if isinstance(holder, eqx.nn.GroupNorm | eqx.nn.BatchNorm):
+        return "r"
     if isinstance(holder, eqx.nn.Conv | eqx.nn.ConvTranspose):
-        return _split(shape, 1, 1 + holder.num_spatial_dims)
-    matrix_layers = eqx.nn.Linear | eqx.nn.Embedding | eqx.nn.GRUCell | eqx.nn.LSTMCell
-    if isinstance(holder, matrix_layers) or name == "embedding":
-        return _split(shape, 1, 1)
-    if name == "kernel" and len(shape) > 2:
-        return _read_flax_kernel(shape, holder, holder_name)
-    return as_matrices(shape)
+        return "r" + (
+            "r" * holder.num_spatial_dims if is_bias else "c" * (1 + holder.num_spatial_dims)
+        )
+    if isinstance(holder, eqx.nn.Linear | eqx.nn.Embedding | eqx.nn.GRUCell | eqx.nn.LSTMCell):
+        return "r" if is_bias else "rc"
+    return None
 
 
-def _read_flax_kernel(shape: tuple[int, ...], holder: Any, holder_name: str) -> StackShape:
+def _read_flax_kernel(layer: _Place, stacked: int) -> Reading:
     """Flax's kernels are `(*stack, *inputs, *outputs)`, and their biases `(*stack, *outputs)`.
 
-    A layer's own attributes say how many axes each part has. Failing those, the bias's shape does,
-    and failing that, the name that Flax gives such a layer.
+    An NNX layer's attributes say how many axes each part has. Linen's dictionaries and NNX's states
+    keep only names and shapes, so there the readings that fit those are narrowed down.
     """
-    if isinstance(window := getattr(holder, "kernel_size", None), tuple):
-        return _split(shape, len(window) + 1, 1)
-    if hasattr(holder, "in_features") and hasattr(holder, "out_features"):
-        sides = holder.in_features, holder.out_features
-        return _split(shape, *(len(side) if isinstance(side, tuple) else 1 for side in sides))
-    # Linen's dictionaries, and NNX's states, keep only names. These are its attention's.
-    biases = [x.shape for x in jax.tree.leaves((_children(holder) or {}).get("bias"))]
-    if holder_name in ("query", "key", "value") and biases != [shape[-1:]]:
-        return _split(shape, 1, 2)
-    for stacked in reversed(range(len(shape) - 1)):
-        for outputs in range(1, len(shape) - stacked):
-            if biases == [shape[:stacked] + shape[-outputs:]]:
-                return _split(shape, len(shape) - stacked - outputs, outputs)
-    if holder_name == "out":
-        return _split(shape, 2, 1)
-    if "conv" in holder_name.lower() and len(shape) <= 4:
-        return _split(shape, len(shape) - 1, 1)
-    return _split(shape, 1, 1) if holder_name.startswith("Dense") else as_matrices(shape)
+    shape, bias = (_shape_in(layer.node, name) for name in ("kernel", "bias"))
+    assert shape is not None
+    kind = f"nnx.{type(layer.node).__name__}"
+    if isinstance(window := getattr(layer.node, "kernel_size", None), tuple):
+        return _ending_in("r" * len(window) + "rc", shape, kind)
+    if hasattr(layer.node, "in_features") and hasattr(layer.node, "out_features"):
+        sides = layer.node.in_features, layer.node.out_features
+        inputs, outputs = (len(side) if isinstance(side, tuple) else 1 for side in sides)
+        return _ending_in("r" * inputs + "c" * outputs, shape, kind)
+    if len(shape) <= 2:
+        return _ending_in("rc", shape, "named kernel")
+    if layer.holder and _is_flax_attention(layer.holder.node):
+        letters = "rrc" if layer.name == "out" else "rcc"
+        return _ending_in(letters, shape, "a kernel of Flax's attention")
+
+    fitting = [
+        ("s" * count).ljust(len(shape) - outputs, "r") + "c" * outputs
+        for count in ([stacked] if stacked else reversed(range(len(shape) - 1)))
+        for outputs in range(1, len(shape) - count)
+        if bias in (None, shape[:count] + shape[-outputs:])
+    ]
+    if len(fitting) == 1:
+        return Reading(shape, fitting[0], "a kernel, with its bias" if bias else "a stacked kernel")
+    if not bias and layer.name.startswith("Dense_"):
+        return _ending_in("rc", shape, "a kernel of Flax's Dense")
+    if not bias and "conv" in layer.name.lower() and len(shape) - stacked <= 4:
+        is_guess = len(shape) - stacked == 4 and shape[-4] != shape[-3] and 1 not in shape[-4:-2]
+        letters = "r" * (len(shape) - stacked - 1) + "c"
+        return _ending_in(letters, shape, "a convolution's kernel", is_guess=is_guess)
+    letters = fitting[0] if bias and fitting else _read_shape(shape[stacked:]).letters
+    return _ending_in(letters, shape, "its shape", is_guess=True)
 
 
-def _split(shape: tuple[int, ...], row_axes: int, column_axes: int) -> StackShape:
-    """The last axes are the columns, those before them the rows, and any others stack layers."""
-    first_row = max(0, len(shape) - row_axes - column_axes)
-    first_column = len(shape) - column_axes
-    parts = shape[:first_row], shape[first_row:first_column], shape[first_column:]
-    return math.prod(parts[0]), math.prod(parts[1]), math.prod(parts[2])
+def _is_flax_attention(node: PyTree) -> bool:
+    """Whether `node` has kernels that split their outputs into heads, and one that joins them."""
+    layers = _children(node) or {}
+    value, out = (_shape_in(layers.get(name), "kernel") or () for name in ("value", "out"))
+    return "query" in layers and len(value) > 2 and value[:-3] + value[-2:] == out[:-1]
+
+
+def _shape_in(layer: PyTree, name: str) -> Shape | None:
+    """The shape of a layer's parameter of this name, if it has one."""
+    leaves = jax.tree.leaves((_children(layer) or {}).get(name))
+    return leaves[0].shape if len(leaves) == 1 else None
+
+
+def _read_shape(shape: Shape) -> Reading:
+    return Reading(shape, _guess_letters(shape), "its shape", is_guess=True)
+
+
+def _guess_letters(shape: Shape) -> str:
+    """The likeliest letters for a tensor of which only the shape is known.
+
+    - A convolution's kernel is flattened to its outputs by all else. Its window may come last, as
+      in Equinox, or before the channels, as in Flax.
+    - A first axis that is no longer than the second or the last stacks layers.
+    - Any other first axis is set against all the rest, as attention's inputs are against its heads.
+    """
+    if len(shape) <= 2:
+        return "rc"[: len(shape)]
+    for rank in (3, 2):
+        if len(shape) >= rank + 2:
+            kernel = shape[-rank - 2 :]
+            if _is_window(kernel[2:], kernel[:2]):
+                return ("r" + "c" * (rank + 1)).rjust(len(shape), "s")
+            if _is_window(kernel[:-2], kernel[-2:]):
+                return ("r" * (rank + 1) + "c").rjust(len(shape), "s")
+    if shape[0] <= min(shape[1], shape[-1]):
+        return "s" + _guess_letters(shape[1:])
+    return "r" + "c" * (len(shape) - 1)
+
+
+def _is_window(sides: Shape, channels: Shape) -> bool:
+    """Whether `sides` look like a convolution's window: equal, and no longer than the channels."""
+    return len(set(sides)) == 1 and sides[0] <= max(channels)

@@ -138,9 +138,15 @@ def as_log(name: str, value: float | Array) -> Float[Array, ""]:
 def as_logit(name: str, value: float | Array) -> Float[Array, ""]:
     """Checks that the argument called `name` is between 0 and 1, and returns its logit."""
     logarithm = as_log(name, value)
+    check_decay(name, value)
+    return logarithm - jnp.log(jnp.asarray(1 - value, jnp.float32))
+
+
+def check_decay(name: str, value: ScalarSetting) -> None:
+    """Checks that the argument called `name` is from 0 to below 1, unless it is traced."""
+    _check_setting(name, value, or_zero=True)
     if not isinstance(value, Tracer) and value >= 1:
         raise ValueError(f"`{name}` must be below 1, got {_as_number(value)!r}.")
-    return logarithm - jnp.log(jnp.asarray(1 - value, jnp.float32))
 
 
 def static_setting(name: str, value: ScalarSetting, *, or_zero: bool = False) -> float | None:

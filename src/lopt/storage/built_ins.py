@@ -23,6 +23,7 @@ from lopt.optimizers.learned.mlp import AdafactorMLPOptimizer, MLPOptimizer
 from lopt.optimizers.learned.recurrent import CoordinateRNN, HierarchicalOptimizer
 from lopt.optimizers.learned.sgd_and_adam import LearnableAdam, LearnableMomentum, LearnableSGD
 from lopt.optimizers.muon_controller import MuonController
+from lopt.optimizers.soap.controller import SoapController
 from lopt.storage.leaves import is_array, list_leaves
 
 # A name in a file is only ever looked up here, and never imported.
@@ -40,6 +41,7 @@ BUILT_INS: dict[str, Any] = {
         MLPOptimizer,
         MuonController,
         RateController,
+        SoapController,
     )
 }
 

@@ -7,6 +7,8 @@ from concurrent.futures import ProcessPoolExecutor
 
 def pinned_pool():
     context, cores = multiprocessing.get_context("spawn"), os.sched_getaffinity(0)
+    # OpenBLAS starts before a worker is pinned, and its threads would spin on the one core.
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"
     free = context.Queue()
     for core in cores:
         free.put(core)
