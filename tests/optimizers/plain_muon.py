@@ -64,6 +64,7 @@ def learned_rule(weights, param, grads, num_steps):
             uphill = factors[0].T @ newton_schulz(mixed) @ factors[1]
             for side, x in enumerate([unit, unit.T]):
                 k = np.expm1(np.clip(strengths[0 if dense[side] else 1], 0, 4))
+                k *= np.clip((0.5 - readings[0]) / 0.2, 0, 1)
                 factors[side] = _move(factors[side], x, k, 3 * forget / (1 + k), dense[side])
             squares = np.linalg.svd(unit, compute_uv=False) ** 2
             concentration = np.log(np.mean(squares**2) / np.mean(squares) ** 2) / np.log(short)

@@ -25,6 +25,7 @@ LEARNED = [
     lopt.HierarchicalOptimizer,
     lopt.CoordinateRNN,
     lopt.MuonController,
+    lopt.SoapController,
 ]
 every_optimizer = pytest.mark.parametrize("cls", LEARNED)
 

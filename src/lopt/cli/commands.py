@@ -96,7 +96,7 @@ def run(
     init: Annotated[
         Path | None,
         typer.Option(
-            metavar="FILE", help="Start from saved weights, another run's, or: pretrained."
+            metavar="FILE", help="Start from saved weights, another run's, or pretrained ones: v2."
         ),
     ] = None,
     coordinator: Annotated[
@@ -200,7 +200,8 @@ def evaluate(
         list[Path] | None,
         typer.Argument(
             metavar="RUN_OR_FILE",
-            help="Run folders, saved optimizers, or: pretrained. With none, the baselines alone.",
+            help="Run folders, saved optimizers, or pretrained ones: v1, v2. With none, the "
+            "baselines alone.",
         ),
     ] = None,
     tasks: Annotated[
@@ -214,7 +215,7 @@ def evaluate(
         str | None,
         typer.Option(
             metavar="A,B",
-            help="From sgd, adam, adamw, muon, kfac; or none. By default, the first four.",
+            help="From sgd, adam, adamw, muon, soap, kfac; or none. By default, the first four.",
         ),
     ] = None,
     steps: Annotated[int | None, typer.Option(min=1, help="The length of each run.")] = None,

@@ -18,6 +18,7 @@ from lopt.optimizers.axes import read_matrices
 from lopt.optimizers.kfac.algorithm import KFAC
 from lopt.optimizers.optax_bridge import AnyOptimizer
 from lopt.optimizers.optimizer import AbstractOptimizer
+from lopt.optimizers.soap.transformation import soap
 
 
 @dataclass(frozen=True)
@@ -110,6 +111,10 @@ def _last_two_axes(leaves: PyTree) -> PyTree:
     return jax.tree.map(axes, leaves)
 
 
+def _soap(num_steps: int, rate: Any) -> AnyOptimizer:
+    return soap(warm_cosine(num_steps, rate))
+
+
 @final
 class _PenalisedKFAC(AbstractOptimizer):
     """K-FAC at a damping of 0.01, with the curvature of the task's L2 penalty added to that.
@@ -138,6 +143,7 @@ BASELINES = {
     "adam": Baseline("Adam", "constant rate", _adam, _half_decades(-4, 1)),
     "adamw": Baseline("AdamW", "warm-up and cosine decay", _adamw, _half_decades(-4, 1)),
     "muon": Baseline("Muon", "warm-up and cosine decay", _muon, _half_decades(-4, 1)),
+    "soap": Baseline("SOAP", "warm-up and cosine decay", _soap, _half_decades(-4, 1)),
     "kfac": Baseline(
         "K-FAC", "constant rate and damping", _kfac, _half_decades(-4, 1), needs_predict=True
     ),

@@ -71,7 +71,7 @@ def compare(
     - `optimizers`: A learned optimizer or one of optax's, or several by name. They are not tuned.
     - `tasks`: A task or a family, a list of them, or a dictionary that names them.
     - `num_steps`, `num_seeds`: The length and the number of the runs, in tuning too.
-    - `baselines`: Any of `"sgd"`, `"adam"`, `"adamw"`, `"muon"` and `"kfac"`.
+    - `baselines`: Any of `"sgd"`, `"adam"`, `"adamw"`, `"muon"`, `"soap"` and `"kfac"`.
     - `measure`: What the rates are tuned for: the training loss over the whole run (`"mean"`), or
         over its last tenth (`"final"`).
     - `rates`: One grid for all the baselines, in place of their own.

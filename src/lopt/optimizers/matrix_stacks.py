@@ -10,8 +10,9 @@ import functools
 import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar, cast
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -23,6 +24,7 @@ from lopt.features.tensors import OTHER_PARAMETERS, as_real_tensors, as_updates,
 from lopt.optimizers.axes import Reading, read_leaves
 
 Stack = Float[Array, "count rows columns"]
+Update = TypeVar("Update", bound=Callable[..., Any])
 
 
 class StackPlan(NamedTuple):
@@ -110,20 +112,16 @@ def update_stacks(
     if len(states) != len(plans):
         raise ValueError(OTHER_PARAMETERS)
 
-    def update(states: Any, trees: Any) -> tuple[dict[int, Array], list[PyTree]]:
-        updates, next_states = {}, []
-        for plan, state in zip(plans, states, strict=True):
-            update_stack = jax.vmap(functools.partial(rule, plan.reading))
+    trees = [as_real_tensors(tree, params) for tree in (grads, params, *others)]
+    updates, next_states = {}, []
+    for plan, state in zip(plans, states, strict=True):
+        update_stack = jax.vmap(functools.partial(rule, plan.reading))
+        # An accelerator rounds a product's inputs by default, which would blur small eigenvalues.
+        with jax.default_matmul_precision("highest"):
             stack, state = update_stack(state, *map(plan.join, trees))
-            updates |= plan.split(stack)
-            next_states.append(state)
-        return updates, next_states
-
-    states, trees = list(states), [as_real_tensors(x, params) for x in (grads, params, *others)]
-    # An accelerator rounds a product's inputs by default, which would blur the small eigenvalues.
-    with jax.default_matmul_precision("highest"):
-        updates, states = _on_automatic_axes(update, (states, trees), like=(trees[1], states))
-    return as_updates(updates, grads, params), states
+        updates |= plan.split(stack)
+        next_states.append(state)
+    return as_updates(updates, grads, params), next_states
 
 
 def _warn_of_guesses(readings: Mapping[str, Reading]) -> None:
@@ -172,19 +170,32 @@ def _make_sharded(make: Callable[[], PyTree], shardings: PyTree) -> PyTree:
     return jax.sharding.reshard(make(), shardings)
 
 
-def _on_automatic_axes(function: Callable[..., PyTree], arguments: tuple, like: PyTree) -> PyTree:
-    """Calls `function`, leaving it to the compiler to shard what happens inside.
+def on_automatic_axes(update: Update) -> Update:
+    """Decorates an optimizer's `update`, to leave the sharding inside it to the compiler.
 
-    On explicit axes JAX would ask how every product and reshape is to be sharded. The result is
-    sharded as `like` is.
+    On a mesh's explicit axes, JAX would ask how every product and reshape is to be sharded. The
+    updates come out sharded as the gradients are, and the state as it was.
     """
-    meshes = [jax.typeof(x).sharding.mesh for x in jax.tree.leaves(arguments)]
-    mesh = next((mesh for mesh in meshes if mesh.explicit_axes), None)
-    if mesh is None:
-        return function(*arguments)
-    shardings = jax.tree.map(lambda x: NamedSharding(mesh, jax.typeof(x).sharding.spec), like)
-    with jax.sharding.use_abstract_mesh(mesh):
-        automatic = jax.sharding.auto_axes(
-            function, axes=mesh.explicit_axes, out_sharding=shardings
-        )
-        return automatic(*arguments)
+
+    @functools.wraps(update)
+    def wrapped(self: Any, grads: PyTree, state: PyTree, params: PyTree, **extra: Any) -> PyTree:
+        arrays, rest = eqx.partition((self, grads, state, params, extra), eqx.is_array)
+        meshes = [
+            jax.typeof(x).sharding.mesh for x in jax.tree.leaves(arrays) if isinstance(x, Array)
+        ]
+        meshes = [mesh for mesh in meshes if mesh.explicit_axes]
+        if not meshes:
+            return update(self, grads, state, params, **extra)
+
+        def call(arrays: PyTree) -> PyTree:
+            *arguments, extra = eqx.combine(arrays, rest)
+            return update(*arguments, **extra)
+
+        like = eqx.filter(grads, eqx.is_inexact_array), state
+        out = jax.tree.map(lambda x: NamedSharding(meshes[0], jax.typeof(x).sharding.spec), like)
+        with jax.sharding.use_abstract_mesh(meshes[0]):
+            return jax.sharding.auto_axes(call, axes=meshes[0].explicit_axes, out_sharding=out)(
+                arrays
+            )
+
+    return cast(Update, wrapped)

@@ -1,4 +1,4 @@
-"""Muon's kind of update, with its knobs set by a learned controller: the pretrained architecture.
+"""Muon's kind of update, with its knobs set by a learned controller: the architecture of v1.
 
 Each tensor is read as a stack of matrices or vectors, and each of those is updated in three stages.
 
@@ -22,7 +22,9 @@ from jax import lax
 from jaxtyping import Array, Float, Int, PyTree
 
 from lopt import features
+from lopt.features.tensors import real_shapes
 from lopt.optimizers.axes import as_matrices
+from lopt.optimizers.matrix_stacks import on_automatic_axes
 from lopt.optimizers.optimizer import (
     AbstractOptimizer,
     ScalarSetting,
@@ -100,14 +102,14 @@ class MuonControllerState(eqx.Module):
 class MuonController(AbstractOptimizer):
     """Orthogonalised momentum whose rate, momentum and whitening are learned, tensor by tensor.
 
-    This is the architecture of `lopt.pretrained()`. As constructed, its weights are zero and it
+    This is the architecture of `lopt.pretrained("v1")`. As constructed, its weights are zero and it
     follows a hand-written rule. A matrix moves along its orthogonalised momentum (Jordan et al.
     2024) and any other tensor along Adam's direction, by an RMS of 0.02 √(0.1 (RMS(p) + 0.01)),
     with five steps of warm-up and a linear decay. The weights correct that rule: they map twelve
     facts about a tensor and the run to six knobs.
 
     `init` needs `num_steps`. Past it, the steps stay as small as the last one. Multiplying the loss
-    by a constant changes nothing.
+    by a constant changes nothing, and a tensor whose gradient is zero stays where it is.
 
     ```python
     optimizer = lopt.MuonController()
@@ -140,9 +142,12 @@ class MuonController(AbstractOptimizer):
         def init_tensor(param: Array) -> RuleState:
             return features.map_stacks(_init_rule, [param.reshape(as_matrices(param.shape))])[0]
 
-        tensors = features.init_tensors(init_tensor, params)
+        # Only the shapes matter, and tensors that are sharded differently could not be stacked.
+        shapes = jax.tree.map(lambda x: jnp.zeros(x.shape), real_shapes(params)[1])
+        tensors = features.init_tensors(init_tensor, shapes)
         return MuonControllerState(jnp.zeros((), jnp.int32), num_steps, tensors)
 
+    @on_automatic_axes
     def update(
         self, grads: PyTree, state: MuonControllerState, params: PyTree, **extra: Any
     ) -> tuple[PyTree, MuonControllerState]:
@@ -157,7 +162,9 @@ class MuonController(AbstractOptimizer):
             uphill, past = _uphill_direction(grad, past, knobs)
             if self.weight_decay != 0:
                 uphill += read_setting(self, "weight_decay") * param
-            return -0.02 * jnp.sqrt(0.1 * scale) * schedule * jnp.exp(knobs.rate) * uphill, past
+            rate = 0.02 * jnp.sqrt(0.1 * scale) * schedule * jnp.exp(knobs.rate)
+            # The direction never shrinks by itself, so a tensor with no gradient has to be stopped.
+            return jnp.where(jnp.max(jnp.abs(grad)) == 0, 0, -rate) * uphill, past
 
         def update_tensor(grad: Array, past: RuleState, param: Array) -> tuple[Array, RuleState]:
             shape = as_matrices(param.shape)
@@ -247,7 +254,10 @@ def _uphill_direction(
         left, right = state.second
         uphill = whiten((left.T, right.T), orthogonalise(mixed))
         dense, diagonal = (jnp.expm1(jnp.clip(x, 0, 4)) for x in (knobs.dense, knobs.diagonal))
-        second = update_factors(state.second, unit, 3 * forget, dense, diagonal)
+        # Whitening can turn the step nearly square to the gradient, which then stops changing. So
+        # it fades while each gradient nearly repeats the last, as gradients on batches do not.
+        trust = jnp.clip((0.5 - state.readings[0]) / 0.2, 0, 1)
+        second = update_factors(state.second, unit, 3 * forget, trust * dense, trust * diagonal)
         concentration = _spectral_concentration(unit)
     else:
         second = (1 - forget) * rescale**2 * state.second + forget * jnp.square(grad)

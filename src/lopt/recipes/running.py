@@ -48,7 +48,8 @@ def run_recipe(
         anything that TOML can hold, and a path is relative to the working directory.
     - `steps`, `seed`: In place of the recipe's.
     - `folder`, `resume`, `progress`: As for `run`.
-    - `init`: The weights to start from: a saved optimizer, a run's folder, or `"pretrained"`.
+    - `init`: The weights to start from: a saved optimizer, a run's folder, or the name of a
+        pretrained one, such as `"v2"`.
     - `devices`: How many devices to use. By default, all.
 
     **Returns:**

@@ -28,6 +28,7 @@ _BASELINE_COLOURS = {
     "AdamW": "#b8430a",
     "SGD": "#7d8590",
     "Muon": "#1a9463",
+    "SOAP": "#d57fc0",
     "K-FAC": "#8c6bb1",
 }
 _DASHES = ("-", "--", "-.", ":")

@@ -1,33 +1,52 @@
 """The optimizers that come with lopt, ready to use."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import equinox as eqx
 
 from lopt._internal.checks import check_choice
 from lopt.optimizers.muon_controller import MuonController
 from lopt.optimizers.optimizer import ScalarSetting
+from lopt.optimizers.soap.controller import SoapController
 from lopt.storage.modules import load
 from lopt.storage.shipped import shipped_optimizers
 
 
 def pretrained(
-    name: str = "default", *, step_scale: ScalarSetting = 1.0, weight_decay: ScalarSetting = 0.0
-) -> MuonController:
+    name: str = "default",
+    *,
+    step_scale: ScalarSetting = 1.0,
+    weight_decay: ScalarSetting = 0.0,
+    mask: Any = None,
+    fine_tune: bool = False,
+    axes: Mapping[str, str] | None = None,
+) -> Any:
     """A meta-trained optimizer that needs no tuning. Its weights are part of the package.
 
     ```python
-    optimizer = lopt.to_optax(lopt.pretrained(), num_steps=10_000)
+    optimizer = lopt.to_optax(lopt.pretrained("v2"), num_steps=10_000)
     ```
 
     **Arguments:**
 
-    - `name`: The name of the weights. There is only `"default"`.
-    - `step_scale`, `weight_decay`: As for `MuonController`.
+    - `name`: `"v2"` is the one to use. `"v1"`, also called `"default"`, is the first, whose saved
+        states and recipes go on working.
+    - `step_scale`, `weight_decay`: As for `SoapController`, or for v1 as for `MuonController`.
+    - `mask`, `fine_tune`, `axes`: As for `SoapController`. Only v2 has them.
 
     **Returns:**
 
-    A `MuonController` with the meta-trained weights.
+    A `SoapController` for v2, or a `MuonController` for v1, with the meta-trained weights.
     """
     files = shipped_optimizers()
     check_choice("name", name, files)
-    blank = MuonController(step_scale=step_scale, weight_decay=weight_decay)
-    return eqx.tree_at(lambda optimizer: optimizer.weights, blank, load(files[name]).weights)
+    trained = load(files[name])
+    settings = {"step_scale": step_scale, "weight_decay": weight_decay}
+    if isinstance(trained, SoapController):
+        blank = SoapController(**settings, mask=mask, fine_tune=fine_tune, axes=axes)
+    elif mask is not None or fine_tune or axes is not None:
+        raise ValueError('Only `pretrained("v2")` takes `mask`, `fine_tune` and `axes`.')
+    else:
+        blank = MuonController(**settings)
+    return eqx.tree_at(lambda optimizer: optimizer.weights, blank, trained.weights)

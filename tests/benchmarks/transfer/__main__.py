@@ -1,6 +1,7 @@
 """How the pretrained optimizer does on tasks that it was not trained on.
 
-    python -m tests.benchmarks.transfer test          the table, against tuned Adam and Muon
+    python -m tests.benchmarks.transfer test          the table, against tuned Adam, Muon and SOAP
+    python -m tests.benchmarks.transfer open-ended    runs that are told late of their end
     python -m tests.benchmarks.transfer validation    candidates, against the starting rule
     python -m tests.benchmarks.transfer limits        runs far longer and wider than it has seen
 
@@ -20,7 +21,7 @@ def main():
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("table", choices=tables.TABLES)
-    parser.add_argument("optimizers", nargs="*", type=Path, help="by default, the pretrained one")
+    parser.add_argument("optimizers", nargs="*", type=Path, help="by default, v2")
     parser.add_argument("--results", type=Path, default=Path("runs/transfer.jsonl"))
     parser.add_argument("--figure", type=Path, help="where to draw the test table")
     arguments = parser.parse_args()

@@ -30,6 +30,13 @@ def _muon(num_steps, rate):
     return lopt.FromOptax(BASELINES["muon"].make(num_steps, rate))
 
 
+def _soap(num_steps, rate):
+    return lopt.FromOptax(BASELINES["soap"].make(num_steps, rate))
+
+
+TUNED = {"Adam": _adam, "Muon": _muon, "SOAP": _soap}
+
+
 def _given(num_steps, optimizer):
     return optimizer
 
@@ -79,39 +86,39 @@ class Runs:
         model = eqx.filter_eval_shape(lambda: eqx.nn.delete_init_state(self.task.init(jr.key(0))))
         return sum(x.size for x in jax.tree.leaves(model) if isinstance(x, jax.ShapeDtypeStruct))
 
-    def untuned(self, optimizer, share=1, seeds=SEEDS):
-        """A run from each seed, planned for `share` of the task's steps."""
+    def untuned(self, optimizer, seed, num_steps=None):
+        """A run of `num_steps`, or else of the task's own length."""
         weights = b"".join(np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(optimizer))
-        label, num_steps = hashlib.sha256(weights).hexdigest()[:12], int(share * self.num_steps)
-        return [self._run(label, _given, optimizer, num_steps, seed) for seed in seeds]
+        label = f"{type(optimizer).__name__} {hashlib.sha256(weights).hexdigest()[:12]}"
+        num_steps = self.num_steps if num_steps is None else num_steps
+        return self._run(label, _given, optimizer, num_steps, seed)
 
-    def tuned(self, baseline, seeds=SEEDS):
-        """The best rate, the grid it was chosen from on a seed of its own, and its runs.
+    def at_rate(self, baseline, rate, seed):
+        argument = jnp.asarray(rate, jnp.float32)
+        return self._run(f"{baseline} {rate:g}", TUNED[baseline], argument, self.num_steps, seed)
+
+    def tune(self, baseline):
+        """The best rate, and the grid that it was chosen from on a seed of its own.
 
         Rates double, and the grid grows until it has five and the best lies inside it.
         """
-        make = {"Adam": _adam, "Muon": _muon}[baseline]
-
-        def run(rate, seed):
-            argument = jnp.asarray(rate, jnp.float32)
-            return self._run(f"{baseline} {rate:g}", make, argument, self.num_steps, seed)
 
         def score(rate):
-            loss = run(rate, TUNING_SEED)["train"]
+            loss = self.at_rate(baseline, rate, TUNING_SEED)["train"]
             return loss if math.isfinite(loss) else math.inf
 
         grid = [4e-3, 8e-3, 16e-3]
         while (place := grid.index(min(grid, key=score))) in (0, len(grid) - 1) or len(grid) < 5:
             grid = [grid[0] / 2, *grid] if 2 * place < len(grid) - 1 else [*grid, 2 * grid[-1]]
-        return grid[place], grid, [run(grid[place], seed) for seed in seeds]
+        return grid[place], grid
 
     def _run(self, label, make, argument, num_steps, seed):
         name = f"{self.name}, {label}, {num_steps} steps, seed {seed}"
         if name not in self.known:
             train = functools.partial(_train, self.task, make, self.num_steps, argument)
-            if make not in self.compiled:
-                train(jnp.int32(1), jr.key(seed))
-                self.compiled.add(make)
+            if (program := (make, jax.tree.structure(argument))) not in self.compiled:
+                jax.block_until_ready(train(jnp.int32(1), jr.key(seed)))
+                self.compiled.add(program)
             start = time.perf_counter()
             state = jax.block_until_ready(train(jnp.int32(num_steps), jr.key(seed)))
             seconds = time.perf_counter() - start

@@ -1,21 +1,21 @@
-"""What is measured for each of the three tables, and how it is printed."""
+"""What is measured for each of the tables, and how it is printed."""
 
 import statistics
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 import lopt
-from lopt.optimizers.muon_controller import ControllerKnobs
+from lopt.optimizers.soap.rule import Knobs
 from tests.benchmarks.transfer import limits, unseen, validation
-from tests.benchmarks.transfer.runs import Runs, mean
+from tests.benchmarks.transfer.runs import SEEDS, TUNED, TUNING_SEED, Runs, mean
 
-COLUMNS = "Adam", "Muon", "Starting rule", "Pretrained"
-SHARES = 1 / 2, 1 / 4
+COLUMNS = *TUNED, "v1", "Starting rule", "v2"
 
 
 def _load(files):
-    return {str(file): lopt.load(file) for file in files} or {"Pretrained": lopt.pretrained()}
+    return {str(file): lopt.load(file) for file in files} or {"v2": lopt.pretrained("v2")}
 
 
 def _print(heading, rows):
@@ -24,18 +24,36 @@ def _print(heading, rows):
         print("|", " | ".join(row), "|")
 
 
-def _geometric_mean(ratios):
-    return float(np.exp(np.mean(np.log(list(ratios)))))
+def _summarise(ratios):
+    ratios = np.sort(list(ratios))
+    whole, trimmed = (np.exp(np.mean(np.log(x))) for x in (ratios, ratios[2:]))
+    return (
+        f"geometric mean {whole:.3f} ({trimmed:.3f} without the lowest two), median "
+        f"{np.median(ratios):.3f}, highest {ratios[-1]:.3f}, below 1 on {sum(ratios < 1)} of "
+        f"{len(ratios)}"
+    )
+
+
+def best_baseline(found, split="train"):
+    """The lowest of the tuned baselines' mean losses on one task."""
+    return min(mean(found[baseline], split) for baseline in TUNED)
 
 
 def measure_test(name, files, results):
     runs, (optimizer,) = Runs(name, unseen.TASKS[name], results), _load(files).values()
-    found = {"size": runs.size, "steps": runs.num_steps, "rates": {}}
-    for baseline in "Adam", "Muon":
-        *found["rates"][baseline], found[baseline] = runs.tuned(baseline)
-    found["Starting rule"] = runs.untuned(lopt.MuonController())
-    found["Pretrained"] = runs.untuned(optimizer)
-    return found | {share: runs.untuned(optimizer, share) for share in SHARES}
+    rates = {baseline: runs.tune(baseline) for baseline in TUNED}
+    untuned = {"v1": lopt.pretrained("v1"), "Starting rule": lopt.SoapController(), "v2": optimizer}
+    found = {column: [] for column in COLUMNS}
+    # The optimizers take turns, so that a change in the machine's speed falls on all alike.
+    for seed in SEEDS:
+        for baseline, (rate, _) in rates.items():
+            found[baseline].append(runs.at_rate(baseline, rate, seed))
+        for column, candidate in untuned.items():
+            found[column].append(runs.untuned(candidate, seed))
+    share = 0.85 * mean(found["Adam"], "seconds") / mean(found["v2"], "seconds")
+    race_steps = int(min(share, 1) * runs.num_steps)
+    found["race"] = [runs.untuned(optimizer, seed, race_steps) for seed in SEEDS]
+    return found | {"size": runs.size, "steps": (runs.num_steps, race_steps), "rates": rates}
 
 
 def show_test(found):
@@ -43,71 +61,90 @@ def show_test(found):
         error = statistics.stdev(run[split] for run in runs) / len(runs) ** 0.5
         return f"{mean(runs, split):#.4g} ± {error:.1g}"
 
-    def rate(best, grid):
-        return f"{best:g} ({grid[0]:g} to {grid[-1]:g})"
-
     for split in "train", "test":
-        rows = [[name, *(loss(x[c], split) for c in COLUMNS)] for name, x in found.items()]
-        _print([f"Final {split} loss", *COLUMNS], rows)
+        over_best = {n: mean(x["v2"], split) / best_baseline(x, split) for n, x in found.items()}
+        rows = [
+            [name, *(loss(x[column], split) for column in COLUMNS), f"{over_best[name]:.3f}"]
+            for name, x in found.items()
+        ]
+        _print([f"Final {split} loss", *COLUMNS, "v2 over the best baseline"], rows)
+        print("Over the best baseline:", _summarise(over_best.values()))
         for other in COLUMNS[:-1]:
-            ratios = [mean(x["Pretrained"], split) / mean(x[other], split) for x in found.values()]
-            wins = sum(ratio < 1 for ratio in ratios)
-            print(
-                f"Over {other}: geometric mean {_geometric_mean(ratios):.3f}, median "
-                f"{statistics.median(ratios):.3f}, lower on {wins} of {len(ratios)}"
-            )
-    rows = [[n, *(f"{mean(x[c], 'seconds'):.1f}" for c in COLUMNS)] for n, x in found.items()]
-    _print(["Seconds", *COLUMNS], rows)
-    rows = [[n, *(f"{mean(x[s]) / mean(x['Adam']):.3f}" for s in SHARES)] for n, x in found.items()]
-    _print(["Loss over Adam's, in", *(f"{share:g} of the steps" for share in SHARES)], rows)
-    rows = [
-        [name, f"{x['size']:,}", f"{x['steps']:,}", *(rate(*r) for r in x["rates"].values())]
-        for name, x in found.items()
-    ]
-    _print(["Task", "Parameters", "Steps", "Adam's rate", "Muon's rate"], rows)
+            ratios = (mean(x["v2"], split) / mean(x[other], split) for x in found.values())
+            print(f"Over {other}:", _summarise(ratios))
+
+    def times(x):
+        race = (f"{mean(x['race'], y) / mean(x['Adam'], y):.3f}" for y in ("seconds", "train"))
+        return *(f"{mean(x[c], 'seconds'):.1f}" for c in COLUMNS), f"{x['steps'][1]:,}", *race
+
+    heading = ["Seconds", *COLUMNS, "Steps of a short v2 run", "Its time", "Its loss"]
+    _print(heading, [[name, *times(x)] for name, x in found.items()])
+
+    def settings(x):
+        rates = (f"{best:g} ({grid[0]:g} to {grid[-1]:g})" for best, grid in x["rates"].values())
+        return f"{x['size']:,}", f"{x['steps'][0]:,}", *rates
+
+    heading = ["Task", "Parameters", "Steps", *(f"{baseline}'s rate" for baseline in TUNED)]
+    _print(heading, [[name, *settings(x)] for name, x in found.items()])
 
 
 def measure_validation(name, files, results):
-    runs = Runs(name, validation.TASKS[name], results)
-    start = mean(runs.untuned(lopt.MuonController(), seeds=[0]))
-    candidates = _load(files)
+    runs, candidates = Runs(name, validation.TASKS[name], results), _load(files)
     if not files:
-        candidates["Without whitening"] = _only("rate", "momentum", "memory", "mix")
-        candidates["Only the rate"] = _only("rate")
-    return {label: mean(runs.untuned(x, seeds=[0])) / start for label, x in candidates.items()}
+        kept = np.equal(Knobs._fields, "rate")[:, None]
+        candidates["Only the rate"] = jax.tree.map(lambda weights: weights * kept, candidates["v2"])
+    start = runs.untuned(lopt.SoapController(), TUNING_SEED)["train"]
+    return {label: runs.untuned(x, TUNING_SEED)["train"] / start for label, x in candidates.items()}
 
 
-def _only(*knobs):
-    """The pretrained optimizer, with its other knobs as the starting rule has them."""
-    kept = np.isin(ControllerKnobs._fields, knobs)[:, None]
-    return jax.tree.map(lambda weights: weights * kept, lopt.pretrained())
+class CooledDown(lopt.AbstractOptimizer):
+    """Runs an optimizer open-ended, and tells it of the end when only `share` of the run is left."""
+
+    optimizer: lopt.SoapController
+    share: jax.Array
+
+    def init(self, params, *, num_steps, **extra):
+        return self.optimizer.init(params), jnp.asarray(num_steps, jnp.float32)
+
+    def update(self, grads, state, params, **extra):
+        left = state[1] - state[0].timetable.step
+        left = jnp.where(left <= self.share * state[1], left, jnp.inf)
+        updates, inner = self.optimizer.update(grads, state[0], params, steps_left=left)
+        return updates, (inner, state[1])
 
 
-def show_validation(found):
-    rows = []
-    for label in next(iter(found.values())):
-        ratios = [task[label] for task in found.values()]
-        rows.append([label, *(f"{x:.3f}" for x in [*ratios, _geometric_mean(ratios)])])
-    _print(["Loss over the starting rule's", *found, "Geometric mean"], rows)
+def measure_open_ended(name, files, results):
+    runs, (optimizer,) = Runs(name, unseen.TASKS[name], results), _load(files).values()
+    known, cooled = (
+        mean([runs.untuned(x, seed) for seed in SEEDS])
+        for x in (optimizer, CooledDown(optimizer, jnp.float32(0.3)))
+    )
+    return {"Open-ended, over a known length": cooled / known}
+
+
+def show_ratios(found):
+    labels = list(next(iter(found.values())))
+    _print(
+        ["Task", *labels], [[n, *(f"{x:.3f}" for x in task.values())] for n, task in found.items()]
+    )
+    for label in labels:
+        print(f"{label}:", _summarise(task[label] for task in found.values()))
 
 
 def measure_limits(name, files, results):
     runs, (optimizer,) = Runs(name, limits.TASKS[name], results), _load(files).values()
-    found = [runs.untuned(optimizer, 0, [0]), runs.untuned(optimizer, 1, [0])]
-    return [
-        f"{runs.num_steps:,}",
-        *(f"{mean(x):#.3g}" for x in [*found, runs.tuned("Adam", [0])[2]]),
-    ]
+    found = [runs.untuned(optimizer, TUNING_SEED, num_steps) for num_steps in (0, None)]
+    found.append(runs.at_rate("Adam", runs.tune("Adam")[0], TUNING_SEED))
+    return [f"{runs.num_steps:,}", *(f"{x['train']:#.3g}" for x in found)]
 
 
 def show_limits(found):
-    _print(
-        ["Task", "Steps", "At the start", "Pretrained", "Adam"], [[n, *x] for n, x in found.items()]
-    )
+    _print(["Task", "Steps", "At the start", "v2", "Adam"], [[n, *x] for n, x in found.items()])
 
 
 TABLES = {
     "test": (list(unseen.TASKS), measure_test, show_test),
-    "validation": (list(validation.TASKS), measure_validation, show_validation),
+    "open-ended": (list(unseen.TASKS), measure_open_ended, show_ratios),
+    "validation": (list(validation.TASKS), measure_validation, show_ratios),
     "limits": (list(limits.TASKS), measure_limits, show_limits),
 }

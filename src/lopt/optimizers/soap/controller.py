@@ -17,7 +17,12 @@ from jaxtyping import Array, Float, PyTree
 from lopt._internal.paths import align_columns
 from lopt._internal.trees import select
 from lopt.optimizers.axes import Reading, check_axes
-from lopt.optimizers.matrix_stacks import init_stacks, read_parameters, update_stacks
+from lopt.optimizers.matrix_stacks import (
+    init_stacks,
+    on_automatic_axes,
+    read_parameters,
+    update_stacks,
+)
 from lopt.optimizers.optimizer import (
     AbstractOptimizer,
     ScalarSetting,
@@ -123,6 +128,7 @@ class SoapController(AbstractOptimizer):
         stacks = init_stacks(_init_matrix, params, dict(self.axes))
         return SoapControllerState(start_timetable(num_steps), stacks)
 
+    @on_automatic_axes
     def update(
         self, grads: PyTree, state: SoapControllerState, params: PyTree, **extra: Any
     ) -> tuple[PyTree, SoapControllerState]:

@@ -10,7 +10,7 @@ from jaxtyping import Array, Int, PyTree
 
 from lopt._internal.checks import check_count
 from lopt.optimizers.axes import Reading, check_axes
-from lopt.optimizers.matrix_stacks import init_stacks, update_stacks
+from lopt.optimizers.matrix_stacks import init_stacks, on_automatic_axes, update_stacks
 from lopt.optimizers.optax_bridge import to_optax
 from lopt.optimizers.optimizer import AbstractOptimizer, ScalarSetting, check_decay
 from lopt.optimizers.soap import eigenbases
@@ -92,6 +92,7 @@ class _SoapDirection(AbstractOptimizer):
             jnp.zeros((), jnp.int32), init_stacks(init_matrix, params, dict(self.axes))
         )
 
+    @on_automatic_axes
     def update(
         self, grads: PyTree, state: SoapState, params: PyTree, **extra: Any
     ) -> tuple[PyTree, SoapState]:
