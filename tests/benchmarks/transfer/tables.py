@@ -98,7 +98,7 @@ def measure_validation(name, files, results):
 
 
 class CooledDown(lopt.AbstractOptimizer):
-    """Runs an optimizer open-ended, and tells it of the end when only `share` of the run is left."""
+    """Runs an optimizer open-ended, and tells it of the end when `share` of the run is left."""
 
     optimizer: lopt.SoapController
     share: jax.Array
