@@ -40,6 +40,11 @@ class StackPlan(NamedTuple):
         parts = [tensors[i].transpose(order).reshape(count, 1, rows, columns) for i in self.indices]
         return jnp.concatenate(parts, 1).reshape(-1, rows, columns)
 
+    def mean_squares(self, tensors: Mapping[int, Array]) -> Float[Array, " count"]:
+        """The mean square of each matrix that `join` would give, without the copying."""
+        axes = [axis for axis, letter in enumerate(self.reading.letters) if letter != "s"]
+        return jnp.stack([jnp.mean(jnp.square(tensors[i]), axes) for i in self.indices], -1).ravel()
+
     def split(self, stack: Stack) -> dict[int, Array]:
         """Undoes `join`."""
         order = self._axis_order()
@@ -104,21 +109,22 @@ def update_stacks(
     *others: PyTree,
     axes: Mapping[str, str],
 ) -> tuple[PyTree, list[PyTree]]:
-    """Calls `update, state = rule(reading, state, grad, param, *others)` for each matrix.
+    """Calls `update, state = rule(reading, state, mean_square, grad, *others)` for each matrix.
 
-    The rule sees float32. `others` are further pytrees in the structure of `params`.
+    The rule sees float32. `mean_square` is that of the matrix's parameters, and `others` are further
+    pytrees in the structure of `params`.
     """
     plans = plan_stacks(params, axes)
     if len(states) != len(plans):
         raise ValueError(OTHER_PARAMETERS)
 
-    trees = [as_real_tensors(tree, params) for tree in (grads, params, *others)]
+    tensors, *trees = (as_real_tensors(tree, params) for tree in (params, grads, *others))
     updates, next_states = {}, []
     for plan, state in zip(plans, states, strict=True):
         update_stack = jax.vmap(functools.partial(rule, plan.reading))
         # An accelerator rounds a product's inputs by default, which would blur small eigenvalues.
         with jax.default_matmul_precision("highest"):
-            stack, state = update_stack(state, *map(plan.join, trees))
+            stack, state = update_stack(state, plan.mean_squares(tensors), *map(plan.join, trees))
         updates |= plan.split(stack)
         next_states.append(state)
     return as_updates(updates, grads, params), next_states

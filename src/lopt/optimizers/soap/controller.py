@@ -31,7 +31,7 @@ from lopt.optimizers.optimizer import (
     require_num_steps,
     static_setting,
 )
-from lopt.optimizers.soap.eigenbases import Matrix
+from lopt.optimizers.soap.eigenbases import Matrix, Scalar
 from lopt.optimizers.soap.knobs import (
     INPUT_RANGES,
     KNOB_RANGES,
@@ -40,7 +40,7 @@ from lopt.optimizers.soap.knobs import (
     extend_history,
     init_history,
 )
-from lopt.optimizers.soap.rule import RuleState, find_uphill, init_rule, rms, rotated_sides
+from lopt.optimizers.soap.rule import RuleState, find_uphill, init_rule, rotated_sides
 from lopt.optimizers.soap.timetable import Timetable, start_timetable
 
 RATE, WARM_UP, FINE_TUNING_SCALE = 0.028, 20, 0.03
@@ -139,13 +139,13 @@ class SoapController(AbstractOptimizer):
         schedule *= read_setting(self, "step_scale") * (FINE_TUNING_SCALE if self.fine_tune else 1)
 
         def update_matrix(
-            reading: Reading, past: MatrixState, grad: Matrix, param: Matrix, *masked: Matrix
+            reading: Reading, past: MatrixState, mean_square: Scalar, grad: Matrix, decayed: Matrix
         ) -> tuple[Matrix, MatrixState]:
-            scale = rms(param) + 0.01
+            scale = jnp.sqrt(mean_square + 1e-35) + 0.01
             knobs = choose_knobs(self.weights, reading, scale, past.rule, past.history, timetable)
             uphill, rule, measurements = find_uphill(grad, past.rule, knobs, timetable)
-            if self.weight_decay != 0 and (masked or "c" in reading.letters):
-                uphill += read_setting(self, "weight_decay") * (masked[0] if masked else param)
+            if self.weight_decay != 0 and (self.mask is not None or "c" in reading.letters):
+                uphill += read_setting(self, "weight_decay") * decayed
             warm_up = jnp.minimum(rule.count.astype(jnp.float32) / WARM_UP, 1)
             rate = schedule * warm_up * jnp.sqrt(scale) * jnp.exp(knobs.rate)
             history = extend_history(past.history, knobs, measurements, timetable)
@@ -153,9 +153,9 @@ class SoapController(AbstractOptimizer):
             state = MatrixState(rule, select(is_used, history, past.history))
             return jnp.where(is_used, -rate, 0) * uphill, state
 
-        masked = [] if self.mask is None else [_apply_mask(self.mask, params)]
+        decayed = params if self.mask is None else _apply_mask(self.mask, params)
         updates, stacks = update_stacks(
-            update_matrix, state.stacks, grads, params, *masked, axes=dict(self.axes)
+            update_matrix, state.stacks, grads, params, decayed, axes=dict(self.axes)
         )
         return updates, SoapControllerState(timetable.advance(), stacks)
 

@@ -79,22 +79,44 @@ def rotate_back(moments: Moments, matrix: Matrix) -> Matrix:
     return _change_bases(matrix, *jax.tree.map(jnp.transpose, _bases(moments)))
 
 
-def update_second_moments(moments: Moments, rotated: Matrix, keep: Scalar, add: Scalar) -> Moments:
-    """Takes `keep` of the squares and the covariances, and `add` of the `rotated` gradient's."""
+def update_second_moments(
+    moments: Moments,
+    rotated: Matrix,
+    keep: Scalar,
+    add: Scalar,
+    in_full: Bool[Array, ""] | None = None,
+) -> Moments:
+    """Takes `keep` of the squares and the covariances, and `add` of the `rotated` gradient's.
+
+    If `in_full` is false, only the diagonal of its covariances is taken, which needs no product of
+    matrices. The eigenvalues are then as exact as ever, and the bases turn more slowly.
+    """
     if moments.squares is not None:
         moments = moments._replace(squares=keep * moments.squares + add * jnp.square(rotated))
     if moments.sides is None:
         return moments
 
-    def update(side: Side, samples: Array, other: Side) -> Side:
-        samples = (
-            samples * jax.lax.rsqrt((other.eigenvalues()[1] + _DAMPING) * samples.shape[1])[None]
-        )
-        latest = jnp.sum(jnp.square(samples), 1) if side.basis is None else samples @ samples.T
+    def update(side: Side, other: Side, axis: int) -> Side:
+        """`axis` is that of the other side, which is summed over."""
+        weights = 1 / ((other.eigenvalues()[1] + _DAMPING) * rotated.shape[axis])
+        weights = jnp.expand_dims(weights, 1 - axis)
+
+        def whole() -> Array:
+            return jnp.tensordot(rotated * weights, rotated, (axis, axis))
+
+        def diagonal() -> Array:
+            return jnp.sum(jnp.square(rotated) * weights, axis)
+
+        if side.basis is None:
+            latest = diagonal()
+        elif in_full is None:
+            latest = whole()
+        else:
+            latest = jax.lax.cond(in_full, whole, lambda: jnp.diag(diagonal()))
         return Side(side.basis, keep * side.covariance + add * latest)
 
     left, right = moments.sides
-    return moments._replace(sides=(update(left, rotated, right), update(right, rotated.T, left)))
+    return moments._replace(sides=(update(left, right, 1), update(right, left, 0)))
 
 
 def refresh_if_due(moments: Moments, step: Int[Array, ""], period: int) -> Moments:

@@ -19,7 +19,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Int
 
 from lopt.optimizers.axes import Reading
 from lopt.optimizers.soap import eigenbases
@@ -30,7 +30,11 @@ _SPIKE = 4.0
 
 # A matrix's shorter side is rotated up to the first length. Its longer side is too, if it is at
 # most twice the shorter, or at most the second length. That keeps a large model's state small.
-_MAX_SIDE, _MAX_LONG_SIDE = 8192, 1000
+_MAX_SIDE, _MAX_LONG_SIDE = 8192, 800
+
+# Once both sides are this long, keeping the bases up to date is much of the cost, and is done half
+# as often. The measurements are then taken on every fifth row and column.
+_LARGE_SIDE = 256
 
 
 class Knobs(NamedTuple):
@@ -113,18 +117,20 @@ def find_uphill(
 
     old_mean, keep = rescale * past.mean, (1 - new_memory) * rescale**2
     moments = past._replace(mean=old_mean + new_mean * (rotated - old_mean))
-    moments = eigenbases.update_second_moments(moments, rotated, keep, new_memory)
+    is_large = min(grad.shape) >= _LARGE_SIDE
+    in_full = timetable.step % 2 == 0 if is_large else None
+    moments = eigenbases.update_second_moments(moments, rotated, keep, new_memory, in_full)
     whitener, tilt, evenness = _whitener(moments, knobs)
 
     mix = jax.nn.sigmoid(knobs.mix - math.log(9))
     direction = tilt * whitener * (moments.mean + mix * (rotated - moments.mean))
 
-    latest, earlier = whitener * rotated, whitener * old_mean
+    sample = (slice(None, None, 5 if is_large else 1),) * 2
+    latest, earlier = (whitener[sample] * x[sample] for x in (rotated, old_mean))
     agreement = jnp.mean(latest * earlier) / (jnp.mean(latest**2 + earlier**2) + 1e-12)
-    measurements = Measurements(agreement, jnp.mean(grad != 0, dtype=jnp.float32), evenness)
+    measurements = Measurements(agreement, jnp.mean(grad[sample] != 0, dtype=jnp.float32), evenness)
 
-    # A large decomposition is a large share of the cost, and a large basis changes more slowly.
-    period = 10 if min(grad.shape) < 256 else 20
+    period = 20 if is_large else 10
     state = state._replace(moments=eigenbases.refresh_if_due(moments, timetable.step, period))
     return eigenbases.rotate_back(past, direction), state, measurements
 
@@ -137,7 +143,8 @@ def _admit(grad: Matrix, state: RuleState) -> tuple[Scalar, Matrix, Scalar, Rule
     """
     # Dividing before squaring keeps the squares in range. The units need no derivative.
     largest = jax.lax.stop_gradient(jnp.max(jnp.abs(grad)))
-    size = largest * rms(grad / jnp.where(largest > 0, largest, 1))
+    unit = grad / jnp.where(largest > 0, largest, 1)
+    size = largest * jnp.sqrt(jnp.mean(jnp.square(unit)) + 1e-35)
     is_used: Bool[Array, ""] = jnp.isfinite(size) & (size > 1e-37)
     size = jnp.where(is_used, size, 1)
 
@@ -177,8 +184,3 @@ def _whitener(moments: Moments, knobs: Knobs) -> tuple[Matrix, Array, Scalar]:
 def _share(forget: Scalar, count: Int[Array, ""]) -> Scalar:
     """The weight of the newest of `count` values in a running mean, with Adam's correction."""
     return forget / -jnp.expm1(jnp.maximum(count, 1).astype(jnp.float32) * jnp.log1p(-forget))
-
-
-def rms(x: Float[Array, "..."]) -> Scalar:
-    """The root mean square. It is never zero, so it has a derivative."""
-    return jnp.sqrt(jnp.mean(jnp.square(x)) + 1e-35)

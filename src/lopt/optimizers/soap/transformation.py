@@ -99,9 +99,7 @@ class _SoapDirection(AbstractOptimizer):
         b1, b2, eps = (jnp.asarray(x, jnp.float32) for x in (self.b1, self.b2, self.eps))
         count = state.step.astype(jnp.float32) + 1
 
-        def update_matrix(
-            _: Any, past: Moments, grad: Matrix, __: Matrix
-        ) -> tuple[Matrix, Moments]:
+        def update_matrix(_: Any, past: Moments, __: Any, grad: Matrix) -> tuple[Matrix, Moments]:
             rotated = eigenbases.rotate(past, grad)
             moments = past._replace(mean=b1 * past.mean + (1 - b1) * rotated)
             moments = eigenbases.update_second_moments(moments, rotated, b2, 1 - b2)
