@@ -134,6 +134,14 @@ def test_a_file_is_evaluated_on_the_tasks_of_another():
     assert_allclose(curves / curves[:, :1], np.tile(0.25 ** np.arange(5), (3, 1)), rtol=1e-4)
 
 
+def test_the_pretrained_optimizers_and_soap_are_known_by_name():
+    flags = "--tasks tasks.toml --steps 3 --baselines soap --rates 0.1 --devices 1 --out here"
+    assert invoke("evaluate", "v2", *flags.split()).exit_code == 0
+    (task,) = Comparison.load(Path("here/evaluation.json")).tasks
+    assert [result.name for result in task.results] == ["v2", "SOAP"]
+    assert isinstance(lopt.load(find_optimizers([Path("v2")])["v2"]), lopt.SoapController)
+
+
 def test_the_baselines_are_the_usual_four_and_the_recipes_own_unless_chosen():
     def baselines(overrides=(), **settings):
         return find_tasks("tasks.toml", [], overrides, settings).table["evaluation"]["baselines"]
@@ -153,6 +161,7 @@ def test_tasks_come_from_a_bundled_recipe_or_any_run(run):
     ("arguments", "message"),
     [
         ("nothing", "nothing does not exist"),
+        ("pretrained:v3", "No pretrained optimizer is called 'v3'"),
         (".", "has no optimizer.eqx"),
         ("quickstart", "--tasks quickstart"),
         ("sgd.eqx", "Name them with --tasks"),

@@ -11,6 +11,7 @@ from lopt.evaluation.comparison import Evaluation
 from lopt.optimizers.optax_bridge import as_optimizer
 from lopt.tasks.task import find_l2
 from tests.evaluation.toys import Bowl
+from tests.optimizers.soap import plain_soap
 
 
 def updates_of(name, grads, num_steps):
@@ -151,3 +152,11 @@ def test_muon_takes_flax_kernels_and_stacked_layers_along_their_own_axes():
     # Adam's first step is the same for every entry, but for its sign.
     steps = updates["stack"]["bias"] * np.sign(biases)
     assert_allclose(steps, steps[0, 0], rtol=1e-3)
+
+
+def test_soap_whitens_a_matrix_and_has_adamws_schedule():
+    grads = np.random.default_rng(0).normal(size=(4, 6)).astype(np.float32)
+    rates = -updates_of("adamw", jnp.asarray(3.0), 40)
+    directions = np.stack([*plain_soap.soap(np.tile(np.float64(grads), (2, 1, 1)))])
+    updates = updates_of("soap", jnp.asarray(grads), 40)
+    assert_allclose(updates[:2], -rates[:2, None, None] * directions, atol=1e-4)

@@ -8,7 +8,7 @@ import jax.random as jr
 import pytest
 from flax import nnx
 
-from lopt.optimizers.axes import read_matrices
+from lopt.optimizers.axes import read_leaves, read_matrices
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
@@ -35,12 +35,24 @@ def nnx_state(make):
     return lambda: nnx.state(make(), nnx.Param)
 
 
+class Block(nn.Module):
+    @nn.compact
+    def __call__(self, x, _):
+        x = nn.MultiHeadAttention(2, qkv_features=6, use_bias=False)(nn.RMSNorm()(x))
+        return x * self.param("gain", nn.initializers.ones, (4,)), None
+
+
+LAYERS = {"variable_axes": {"params": 0}, "split_rngs": {"params": True}}
 ATTENTION = [(1, 4, 24)] * 3 + [(1, 24, 4)]
 nnx_attention = nnx_layer(nnx.MultiHeadAttention, 4, 4, 24, decode=False)
 
 CASES = {
     "Equinox 1-D convolution": (lambda: eqx.nn.Conv1d(4, 2, 3, key=jr.key(0)), [(1, 2, 12)]),
     "Equinox oblong window": (lambda: eqx.nn.Conv2d(4, 2, (1, 7), key=jr.key(0)), [(1, 2, 28)]),
+    "Equinox depthwise convolution": (
+        lambda: eqx.nn.Conv2d(8, 8, 3, groups=8, key=jr.key(0)),
+        [(1, 8, 9)],
+    ),
     "Equinox stacked layers": (stacked(lambda key: eqx.nn.Linear(4, 5, key=key)), [(12, 5, 4)]),
     "Equinox stacked norms": (stacked(lambda key: eqx.nn.LayerNorm(6)), []),
     "Equinox stacked convolutions": (
@@ -49,6 +61,18 @@ CASES = {
     ),
     "Linen convolution": (linen(nn.Conv(8, (3, 3)), 1, 5, 5, 2), [(1, 18, 8)]),
     "Linen 1-D convolution": (linen(nn.Conv(8, (3,)), 1, 5, 4), [(1, 12, 8)]),
+    "Linen depthwise convolution": (
+        linen(nn.Conv(8, (3,), feature_group_count=8, use_bias=False), 1, 5, 8),
+        [(1, 3, 8)],
+    ),
+    "Linen experts": (
+        linen(nn.vmap(nn.Dense, in_axes=None, axis_size=9, **LAYERS)(5), 2, 4),
+        [(9, 4, 5)],
+    ),
+    "Linen scanned blocks, with a gain of their own": (
+        lambda: nn.scan(Block, length=7, **LAYERS)().init(jr.key(0), jnp.zeros((1, 2, 4)), None),
+        [(7, 4, 6)] * 3 + [(7, 6, 4)],
+    ),
     "Linen attention": (linen(nn.MultiHeadAttention(4, qkv_features=24), 1, 2, 4), ATTENTION),
     "Linen attention without biases": (
         linen(nn.MultiHeadAttention(4, qkv_features=24, use_bias=False), 1, 2, 4),
@@ -70,3 +94,17 @@ CASES = {
 def test_a_layer_is_read_as_its_inputs_by_its_outputs(case):
     make, expected = CASES[case]
     assert matrices(make) == expected
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: eqx.nn.Embedding(9, 4, key=jr.key(0)),
+        lambda: nn.Embed(9, 4).init(jr.key(0), jnp.zeros(2, int)),
+        nnx_state(nnx_layer(nnx.Embed, 9, 4)),
+    ],
+    ids=["Equinox", "Linen", "NNX"],
+)
+def test_an_embedding_is_a_table(make):
+    (reading,) = read_leaves(eqx.filter_eval_shape(make)).values()
+    assert reading.is_table and reading.stack_shape == (1, 9, 4)

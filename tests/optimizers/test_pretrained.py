@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import equinox as eqx
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -15,16 +16,25 @@ import pytest
 
 import lopt
 from lopt.recipes.reading import read_recipe
-from lopt.storage.shipped import shipped_optimizers
+from lopt.storage.shipped import resolve_weights, shipped_optimizers
 from tests.ship import provenance
 
 RELEASED_RECIPE = Path(__file__).parents[1] / "fixtures" / "v1" / "pretrain.toml"
+ESTIMATOR = {
+    "type": "FullES",
+    "num_tasks": 1,
+    "unroll": {
+        "type": "InnerTraining",
+        "tasks": {"type": "tests.evaluation.toys:Bowl"},
+        "schedule": {"type": "ConstantSchedule", "length": 2},
+    },
+}
 OFFLINE = """
 import sys
 NETWORK = "socket.connect", "socket.getaddrinfo"
 sys.addaudithook(lambda event, _: event in NETWORK and print(event))
 import lopt
-assert lopt.pretrained().weights.any()
+assert lopt.pretrained().weights.any() and lopt.pretrained("v2").weights.any()
 """
 
 
@@ -33,11 +43,12 @@ def test_the_weights_load_offline_and_silently(tmp_path):
     assert (done.returncode, done.stdout, done.stderr) == (0, b"", b"")
 
 
-def test_the_shipped_file_is_small_and_says_what_made_it():
-    file = shipped_optimizers()["default"]
+@pytest.mark.parametrize(("name", "recipe"), [("v1", RELEASED_RECIPE), ("v2", "pretrain-v2")])
+def test_the_shipped_file_is_small_and_says_what_made_it(name, recipe):
+    file = shipped_optimizers()[name]
     assert sum(x.stat().st_size for x in file.parent.iterdir()) < 1e6
     notes = json.loads(file.with_suffix(".json").read_text())["notes"]
-    assert notes.pop("compute") and notes == provenance(RELEASED_RECIPE)
+    assert notes.pop("compute") and notes == provenance(recipe)
 
 
 def test_the_bundled_recipe_has_the_tasks_and_settings_that_made_the_shipped_file():
@@ -51,6 +62,42 @@ def test_the_bundled_recipe_has_the_tasks_and_settings_that_made_the_shipped_fil
 def test_an_unknown_name_is_refused_with_a_suggestion():
     with pytest.raises(ValueError, match=r"`name` cannot be 'defualt'\. Did you mean 'default'"):
         lopt.pretrained("defualt")
+
+
+def test_the_default_is_still_the_first_and_lacks_the_settings_of_the_second():
+    assert eqx.tree_equal(lopt.pretrained(), lopt.pretrained("default"), lopt.pretrained("v1"))
+    assert isinstance(lopt.pretrained(), lopt.MuonController)
+    with pytest.raises(ValueError, match=r'Only `pretrained\("v2"\)` takes'):
+        lopt.pretrained(fine_tune=True)
+
+
+@pytest.mark.parametrize("mask", [None, True, {"kernel": True, "bias": False}])
+def test_the_second_is_saved_with_its_settings(mask, tmp_path):
+    optimizer = lopt.pretrained("v2", weight_decay=0.1, mask=mask, fine_tune=True, axes={"*": "r"})
+    lopt.save(tmp_path / "optimizer.eqx", optimizer)
+    assert eqx.tree_equal(lopt.load(tmp_path / "optimizer.eqx"), optimizer)
+
+
+@pytest.mark.parametrize(
+    ("given", "name"),
+    [("pretrained", "v1"), ("v1", "v1"), ("v2", "v2"), ("pretrained:v2", "v2")],
+)
+def test_a_name_stands_for_shipped_weights_unless_a_file_has_it(given, name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert eqx.tree_equal(lopt.load(resolve_weights(Path(given))), lopt.pretrained(name))
+    Path(given).mkdir()
+    assert resolve_weights(Path(given)) == Path(given)
+
+
+def test_a_recipe_starts_from_the_second():
+    overrides = {
+        "meta": {"type": "SoapController"},
+        "trainer.outer_optimizer": {"type": "optax.set_to_zero"},
+        "trainer.estimators": {"bowl": ESTIMATOR},
+        "evaluation": False,
+    }
+    result = lopt.run_recipe("learnable-sgd", overrides=overrides, steps=1, init="v2", devices=1)
+    assert eqx.tree_equal(result.meta, lopt.pretrained("v2"))
 
 
 class DecoderBlock(nn.Module):
@@ -74,8 +121,9 @@ class TinyDecoder(nn.Module):
 
 
 @pytest.mark.slow
-def test_the_pretrained_optimizer_trains_a_flax_model(standard_promotion):
-    model, optimizer = TinyDecoder(), lopt.to_optax(lopt.pretrained(), num_steps=150)
+@pytest.mark.parametrize("name", ["v1", "v2"])
+def test_the_pretrained_optimizer_trains_a_flax_model(name, standard_promotion):
+    model, optimizer = TinyDecoder(), lopt.to_optax(lopt.pretrained(name), num_steps=150)
 
     def loss(params, key):
         tokens = jr.randint(key, (16, 10), 0, 8)
@@ -93,7 +141,8 @@ def test_the_pretrained_optimizer_trains_a_flax_model(standard_promotion):
 
 
 @pytest.mark.slow
-def test_the_pretrained_optimizer_beats_its_starting_rule_and_tuned_adam(standard_promotion):
+@pytest.mark.parametrize("name", ["v1", "v2"])
+def test_the_pretrained_optimizer_beats_its_starting_rule_and_tuned_adam(name, standard_promotion):
     task = lopt.tasks.RegressionMLP(lopt.datasets.load("diabetes"), (24, 24), 64)
     runs = {"num_steps": 400, "num_seeds": 4, "key": jr.key(0)}
 
@@ -103,6 +152,6 @@ def test_the_pretrained_optimizer_beats_its_starting_rule_and_tuned_adam(standar
     tuned = lopt.tune(adam, [0.003, 0.01, 0.03, 0.1, 0.3], task, **runs, measure="final")
     ours, start = (
         lopt.evaluate(optimizer, task, **runs).loss[:, -40:].mean()
-        for optimizer in (lopt.pretrained(), lopt.MuonController())
+        for optimizer in (lopt.pretrained(name), type(lopt.pretrained(name))())
     )
     assert not tuned.at_edge and ours < 0.95 * min(start, *tuned.scores)

@@ -31,9 +31,15 @@ def resume(version, name):
     return trainer, state, arrays, manifest["notes"]["losses"]
 
 
-@pytest.mark.parametrize("name", ["trainer", "pretrained", "kfac", "flax-trainer"])
-def test_a_state_gives_the_losses_that_the_release_went_on_to(name):
-    for version in VERSIONS:
+@pytest.mark.parametrize(
+    ("name", "first_version"),
+    [
+        *((name, 1) for name in ("trainer", "pretrained", "kfac", "flax-trainer")),
+        *((name, 2) for name in ("pretrained-v2", "soap")),
+    ],
+)
+def test_a_state_gives_the_losses_that_the_release_went_on_to(name, first_version):
+    for version in range(first_version, VERSIONS.stop):
         with warnings.catch_warnings():
             warnings.simplefilter("error", UserWarning)
             trainer, state, _, losses = resume(version, name)

@@ -78,8 +78,8 @@ def controller(weights, param, grads, num_steps, is_table=False):
         done = 1 - steps_left / num_steps
         inputs = [
             *(2, 0 if is_matrix else 1.5, 2 * is_table),
-            np.log(np.clip(short, 4, 64) / 24) if is_matrix else 0,
-            np.log(np.clip(long, 8, 192) / 48),
+            np.log(np.clip(short, 4, 160) / 24) if is_matrix else 0,
+            np.log(np.clip(long, 8, 256) / 48),
             *(2 * done - 1, 2 * np.exp(-20 * done), 2 * done**6),
             np.log(np.clip(num_steps, 100, 3000) / 500),
             np.clip(np.log(scale / 0.15), -2, 2.5),
