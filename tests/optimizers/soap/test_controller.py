@@ -113,8 +113,8 @@ def told(step, left, every_step=False):
 @pytest.mark.parametrize("every_step", [False, True])
 def test_an_open_run_falls_as_a_root_and_then_cools_down_in_a_line(every_step):
     steps, found = np.arange(1500), np.asarray(rates(told(1000, 300, every_step)))
-    np.testing.assert_allclose(found[20:200], (1 - steps[20:200] / 400) / 20, rtol=1e-4)
-    np.testing.assert_allclose(found[200:1000], 0.5 / np.sqrt(2 * steps[200:1000]), rtol=1e-4)
+    np.testing.assert_allclose(found[20:500], (1000 - steps[20:500]) / 1000**1.5, rtol=1e-4)
+    np.testing.assert_allclose(found[500:1000], 0.5 / np.sqrt(2 * steps[500:1000]), rtol=1e-4)
     line = np.maximum(1300 - steps[1000:], 1) / 300
     np.testing.assert_allclose(found[1000:], 0.5 / np.sqrt(2000) * line, rtol=1e-4)
 

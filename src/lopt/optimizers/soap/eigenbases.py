@@ -119,7 +119,7 @@ def update_second_moments(
     return moments._replace(sides=(update(left, right, 1), update(right, left, 0)))
 
 
-def refresh_if_due(moments: Moments, step: Int[Array, ""], period: int) -> Moments:
+def refresh_if_due(moments: Moments, step: Int[Array, ""], period: int | Int[Array, ""]) -> Moments:
     """Turns the bases towards the eigenvectors, in the first few steps and then every `period`."""
     if moments.sides is None:
         return moments

@@ -32,9 +32,10 @@ _SPIKE = 4.0
 # most twice the shorter, or at most the second length. That keeps a large model's state small.
 _MAX_SIDE, _MAX_LONG_SIDE = 8192, 800
 
-# Once both sides are this long, keeping the bases up to date is much of the cost, and is done half
-# as often. The measurements are then taken on every fifth row and column.
-_LARGE_SIDE = 256
+# Once both sides are this long, keeping the bases up to date is much of the cost. It is done half
+# as often, and a quarter as often once the first steps, in which they turn fastest, are over. The
+# measurements are then taken on every fifth row and column.
+_LARGE_SIDE, SETTLING_STEPS = 256, 120
 
 
 class Knobs(NamedTuple):
@@ -118,7 +119,8 @@ def find_uphill(
     old_mean, keep = rescale * past.mean, (1 - new_memory) * rescale**2
     moments = past._replace(mean=old_mean + new_mean * (rotated - old_mean))
     is_large = min(grad.shape) >= _LARGE_SIDE
-    in_full = timetable.step % 2 == 0 if is_large else None
+    spacing = jnp.where(timetable.step < SETTLING_STEPS, 2, 4) if is_large else 1
+    in_full = timetable.step % spacing == 0 if is_large else None
     moments = eigenbases.update_second_moments(moments, rotated, keep, new_memory, in_full)
     whitener, tilt, evenness = _whitener(moments, knobs)
 
@@ -130,8 +132,7 @@ def find_uphill(
     agreement = jnp.mean(latest * earlier) / (jnp.mean(latest**2 + earlier**2) + 1e-12)
     measurements = Measurements(agreement, jnp.mean(grad[sample] != 0, dtype=jnp.float32), evenness)
 
-    period = 20 if is_large else 10
-    state = state._replace(moments=eigenbases.refresh_if_due(moments, timetable.step, period))
+    state = state._replace(moments=eigenbases.refresh_if_due(moments, timetable.step, 10 * spacing))
     return eigenbases.rotate_back(past, direction), state, measurements
 
 

@@ -17,8 +17,9 @@ from lopt._internal.trees import select
 Scalar = Float[Array, ""]
 
 _NO_END = 2**31 - 1
-# An open-ended run starts as one of this length would, since a shorter one has a far higher rate.
-_SHORTEST_OPEN_HORIZON = 400
+# An open-ended run starts as one of this length would. The higher rate of a shorter one does harm
+# that a long run never makes up.
+_SHORTEST_OPEN_HORIZON = 1000
 
 
 class Timetable(NamedTuple):
