@@ -2,8 +2,9 @@
 
     python -m tests.benchmarks.update_cost
 
-A turn is twenty updates in a row, so that it includes each refresh of the bases. There are two
-models, since fusing attention's three projections leaves fewer square matrices, which cost most.
+A turn is forty updates in a row, so that it includes each refresh of the bases. v2 refreshes more
+often in its first steps, so it is timed both in those and after them. There are two models, since
+fusing attention's three projections leaves fewer square matrices, which cost most.
 """
 
 import jax
@@ -11,6 +12,7 @@ import optax
 
 import lopt
 from lopt.evaluation.baselines import BASELINES
+from lopt.optimizers.soap.rule import SETTLING_STEPS
 from tests.benchmarks.apply import MODELS, draw
 from tests.benchmarks.timing import interleave, machine
 
@@ -19,10 +21,10 @@ TRANSFORMERS = {
     "448 wide, fused projections": MODELS["transformer"],
     "384 wide, separate projections": [(256, 384), *_BLOCK * 6],
 }
-TURN = 20
+TURN = 40
 
 
-def make_turn(optimizer, shapes):
+def make_turn(optimizer, shapes, updates_before=0):
     """A function that takes a turn's updates, and the numbers in the state for each parameter."""
     params, grads = draw(shapes, 0, 0.02), [draw(shapes, seed, 1e-3) for seed in (1, 2, 3)]
     carry = [(params, jax.jit(optimizer.init)(params))]
@@ -37,6 +39,8 @@ def make_turn(optimizer, shapes):
         for index in range(TURN):
             carry[0] = jax.block_until_ready(step(carry[0], grads[index % len(grads)]))
 
+    for _ in range(updates_before // TURN):
+        turn()
     return turn, optax.tree.size(carry[0][1]) / optax.tree.size(params)
 
 
@@ -45,11 +49,12 @@ def main():
     optimizers |= {name: BASELINES[name].make(1000, 1e-3) for name in ("adamw", "muon", "soap")}
     for model, shapes in TRANSFORMERS.items():
         made = {name: make_turn(optimizer, shapes) for name, optimizer in optimizers.items()}
-        seconds = interleave({name: turn for name, (turn, _) in made.items()}, 3, 1)
+        made["v2, later"] = make_turn(optimizers["v2"], shapes, SETTLING_STEPS)
+        seconds = interleave({name: turn for name, (turn, _) in made.items()}, 2, 1)
         print(f"\n{model}: {optax.tree.size(draw(shapes, 0, 1)):,} parameters")
         for name, taken in seconds.items():
             print(
-                f"  {name:6}{1e3 * taken / TURN:7.0f} ms, {taken / seconds['v1']:.3f} of v1's; "
+                f"  {name:10}{1e3 * taken / TURN:7.0f} ms, {taken / seconds['v1']:.3f} of v1's; "
                 f"{made[name][1]:.2f} numbers a parameter"
             )
     print(f"\n{machine()}")

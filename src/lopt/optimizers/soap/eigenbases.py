@@ -84,12 +84,12 @@ def update_second_moments(
     rotated: Matrix,
     keep: Scalar,
     add: Scalar,
-    in_full: Bool[Array, ""] | None = None,
+    stands_for: Int[Array, ""] | None = None,
 ) -> Moments:
     """Takes `keep` of the squares and the covariances, and `add` of the `rotated` gradient's.
 
-    If `in_full` is false, only the diagonal of its covariances is taken, which needs no product of
-    matrices. The eigenvalues are then as exact as ever, and the bases turn more slowly.
+    Off their diagonals, its covariances count `stands_for` times. Zero saves two products of
+    matrices, and a later gradient can make up for it. The eigenvalues miss no gradient.
     """
     if moments.squares is not None:
         moments = moments._replace(squares=keep * moments.squares + add * jnp.square(rotated))
@@ -109,10 +109,14 @@ def update_second_moments(
 
         if side.basis is None:
             latest = diagonal()
-        elif in_full is None:
+        elif stands_for is None:
             latest = whole()
         else:
-            latest = jax.lax.cond(in_full, whole, lambda: jnp.diag(diagonal()))
+            latest = jax.lax.cond(
+                stands_for > 0,
+                lambda: _scale_off_diagonal(whole(), stands_for),
+                lambda: jnp.diag(diagonal()),
+            )
         return Side(side.basis, keep * side.covariance + add * latest)
 
     left, right = moments.sides
@@ -154,8 +158,12 @@ def _turn(side: Side, shift: Scalar) -> tuple[Side, Array | None]:
     basis = backend.unbatched(lambda matrix: jnp.linalg.qr(matrix).Q)(product)
     turn = side.basis.T @ basis
     turned = turn.T @ side.covariance @ turn
-    # Rounding can leave an eigenvalue just below zero.
+    # Rounding, or a gradient that stood for several, can leave an eigenvalue below zero.
     return Side(basis, jnp.where(identity == 1, jnp.abs(turned), turned)), turn
+
+
+def _scale_off_diagonal(matrix: Array, factor: Int[Array, ""]) -> Array:
+    return jnp.where(jnp.eye(len(matrix), dtype=bool), matrix, factor.astype(matrix.dtype) * matrix)
 
 
 def _change_bases(matrix: Matrix, left: Array | None, right: Array | None) -> Matrix:

@@ -120,8 +120,8 @@ def find_uphill(
     moments = past._replace(mean=old_mean + new_mean * (rotated - old_mean))
     is_large = min(grad.shape) >= _LARGE_SIDE
     spacing = jnp.where(timetable.step < SETTLING_STEPS, 2, 4) if is_large else 1
-    in_full = timetable.step % spacing == 0 if is_large else None
-    moments = eigenbases.update_second_moments(moments, rotated, keep, new_memory, in_full)
+    stands_for = jnp.where(timetable.step % spacing == 0, spacing, 0) if is_large else None
+    moments = eigenbases.update_second_moments(moments, rotated, keep, new_memory, stands_for)
     whitener, tilt, evenness = _whitener(moments, knobs)
 
     mix = jax.nn.sigmoid(knobs.mix - math.log(9))
