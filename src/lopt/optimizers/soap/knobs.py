@@ -62,6 +62,7 @@ class Averages(NamedTuple):
     """
 
     agreement: Scalar
+    repetition: Scalar
     density: Scalar
     evenness: Scalar
     long_agreement: Scalar
@@ -72,12 +73,12 @@ class History(NamedTuple):
     """The last `Knobs` and the `Averages`. Each is one array, to take one operation to update."""
 
     knobs: Float[Array, "*stack 6"]
-    averages: Float[Array, "*stack 5"]
+    averages: Float[Array, "*stack 6"]
 
 
 def init_history() -> History:
     """The history before any gradient, with typical values for the averages."""
-    return History(jnp.zeros(6, jnp.float32), jnp.array([0, 1, 0.7, 0, 0], jnp.float32))
+    return History(jnp.zeros(6, jnp.float32), jnp.array([0, 0, 1, 0.7, 0, 0], jnp.float32))
 
 
 def choose_knobs(
@@ -148,9 +149,11 @@ def _prevent_stalling(knobs: Knobs, averages: Averages) -> Knobs:
     The steps are then too short, and there is no noise to average. Only a higher rate is kept. The
     agreement is 0.5 if the gradients are all the same, and below 0.1 in most training on batches.
     """
-    trust = jnp.clip((0.3 - averages.agreement) / 0.15, 0, 1)
+    stuck = jnp.clip((averages.repetition - 0.35) / 0.1, 0, 1)
+    trust = jnp.clip((0.3 - averages.agreement) / 0.15, 0, 1 - stuck)
     faded = Knobs(*(trust * knob for knob in knobs))
-    return faded._replace(rate=jnp.maximum(knobs.rate, faded.rate))
+    rate = jnp.maximum(knobs.rate, faded.rate)
+    return faded._replace(rate=rate + stuck * (KNOB_RANGES["rate"][1] - rate))
 
 
 def _compress(agreement: Scalar) -> Scalar:

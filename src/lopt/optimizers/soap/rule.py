@@ -60,11 +60,13 @@ class Measurements(NamedTuple):
     """What one gradient shows, for the controller to average.
 
     - `agreement`: Its correlation with the mean of the earlier ones, once both are whitened.
+    - `repetition`: The same without whitening, so that its few largest directions can decide.
     - `density`: The share of its entries that are not zero.
     - `evenness`: The mean root of the eigenvalues, which is 1 if they are all the same.
     """
 
     agreement: Scalar
+    repetition: Scalar
     density: Scalar
     evenness: Scalar
 
@@ -128,9 +130,13 @@ def find_uphill(
     direction = tilt * whitener * (moments.mean + mix * (rotated - moments.mean))
 
     sample = (slice(None, None, 5 if is_large else 1),) * 2
-    latest, earlier = (whitener[sample] * x[sample] for x in (rotated, old_mean))
-    agreement = jnp.mean(latest * earlier) / (jnp.mean(latest**2 + earlier**2) + 1e-12)
-    measurements = Measurements(agreement, jnp.mean(grad[sample] != 0, dtype=jnp.float32), evenness)
+    latest, earlier = rotated[sample], old_mean[sample]
+    measurements = Measurements(
+        _correlate(whitener[sample] * latest, whitener[sample] * earlier),
+        _correlate(latest, earlier),
+        jnp.mean(grad[sample] != 0, dtype=jnp.float32),
+        evenness,
+    )
 
     state = state._replace(moments=eigenbases.refresh_if_due(moments, timetable.step, 10 * spacing))
     return eigenbases.rotate_back(past, direction), state, measurements
@@ -180,6 +186,11 @@ def _whitener(moments: Moments, knobs: Knobs) -> tuple[Matrix, Array, Scalar]:
 
     whiteners, tilts, evenness = zip(*map(of_side, moments.sides), strict=True)
     return jnp.outer(*whiteners), jnp.outer(*tilts), (evenness[0] + evenness[1]) / 2
+
+
+def _correlate(latest: Array, earlier: Array) -> Scalar:
+    """From -0.5 if they are opposite, to 0.5 if they are the same."""
+    return jnp.mean(latest * earlier) / (jnp.mean(latest**2 + earlier**2) + 1e-12)
 
 
 def _share(forget: Scalar, count: Int[Array, ""]) -> Scalar:
