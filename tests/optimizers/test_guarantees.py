@@ -67,6 +67,13 @@ def test_noiseless_least_squares_is_solved(columns):
         assert run(optimizer, least_squares(columns, seed))[0] < 1e-4
 
 
+def test_it_is_solved_if_the_solution_is_far_off_and_of_rank_one():
+    x, solution, start = map(np.asarray, least_squares((24,)))
+    problem = array(x), array(np.outer(10 * solution[:, 0], 3 * solution[0])), array(0 * start)
+    for optimizer in many_weights():
+        assert run(optimizer, problem)[0] < 1e-4
+
+
 @pytest.mark.slow
 @matrix_and_vector
 def test_it_is_solved_with_the_knobs_at_any_of_their_bounds(columns):

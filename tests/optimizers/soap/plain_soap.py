@@ -46,10 +46,16 @@ class Factor:
         return (self.basis.T @ old) ** 2
 
 
-def average_covariances(left, right, grad, share):
+def correlation(latest, earlier):
+    return np.sum(latest * earlier) / np.sum(latest**2 + earlier**2)
+
+
+def average_covariances(left, right, grad, share, stands_for=1):
     rows, columns = grad.shape
     latest = grad @ right.inverse() @ grad.T / columns, grad.T @ left.inverse() @ grad / rows
     for factor, covariance in zip((left, right), latest, strict=True):
+        diagonal = factor.basis * np.diag(factor.basis.T @ covariance @ factor.basis)
+        covariance = stands_for * covariance + (1 - stands_for) * diagonal @ factor.basis.T
         factor.covariance += share * (covariance - factor.covariance)
 
 
@@ -67,12 +73,13 @@ def soap(grads, b1=0.9, b2=0.98, period=10, max_side=1024):
         squares = left.refresh(step, period) @ squares @ right.refresh(step, period).T
 
 
-def controller(weights, param, grads, num_steps, is_table=False):
+def controller(weights, param, grads, num_steps, is_table=False, is_large=False):
     """The updates of one matrix or vector. No gradient may be zero, nor the first a spike."""
     is_matrix, (short, long) = param.ndim == 2, sorted((1, *param.shape)[-2:])
     left, right = Factor(len(param), not is_table), Factor(param.shape[-1], True)
     mean, squares, recent, peak, knobs = np.zeros_like(param), 0, 0, 0, np.zeros(6)
-    agreement, density, evenness, long_agreement, past_rate = 0, 1, 0.7, 0, 0
+    agreement, repetition, density, evenness, long_agreement, past_rate = 0, 0, 1, 0.7, 0, 0
+    sample = (slice(None, None, 5 if is_large else 1),) * param.ndim
     for step, grad in enumerate(grads):
         count, steps_left, scale = step + 1, max(num_steps - step, 1), rms(param) + 0.01
         done = 1 - steps_left / num_steps
@@ -92,8 +99,9 @@ def controller(weights, param, grads, num_steps, is_table=False):
         wanted = weights @ inputs
         bounds = np.where(wanted > 0, [2, 1, 4.5, 3, 2, 3], [1.5, 2.5, 1.5, 3, 2, 3])
         squashed = bounds * np.tanh(wanted / bounds)
-        trusted = squashed * np.clip((0.3 - agreement) / 0.15, 0, 1)
-        trusted[0] = max(trusted[0], squashed[0])
+        stuck = np.interp(repetition, [0.35, 0.45], [0, 1])
+        trusted = squashed * min(np.interp(agreement, [0.15, 0.3], [1, 0]), 1 - stuck)
+        trusted[0] = (1 - stuck) * max(trusted[0], squashed[0]) + 2 * stuck
         knobs = knobs + max(1 / count, 0.05) * (trusted - knobs)
         rate, momentum, memory, mix, power, damping = knobs
 
@@ -107,25 +115,27 @@ def controller(weights, param, grads, num_steps, is_table=False):
         share, damping = (1 - b2) / (1 - b2**count), 1e-6 * np.exp(2 * damping)
 
         if is_matrix:
-            average_covariances(left, right, grad, share)
+            spacing = (2 if step < 120 else 4) if is_large else 1
+            average_covariances(left, right, grad, share, spacing * (step % spacing == 0))
             level = np.sqrt(left.eigenvalues().mean() * right.eigenvalues().mean())
             roots = [np.sqrt(side.relative() + damping) for side in (left, right)]
-            grad_, earlier, mixed = (
-                left.basis.T @ x @ right.basis / np.outer(*roots) / np.sqrt(level)
-                for x in (grad, earlier, mixed)
+            root = np.outer(*roots) * np.sqrt(level)
+            turned, earlier, mixed = (
+                left.basis.T @ x @ right.basis for x in (grad, earlier, mixed)
             )
             tilt = np.outer(left.relative() + 0.01, right.relative() + 0.01) ** (power / 16)
-            uphill = left.basis @ (tilt * mixed) @ right.basis.T
+            uphill = left.basis @ (tilt * mixed / root) @ right.basis.T
             evenness += 0.05 * ((roots[0].mean() + roots[1].mean()) / 2 - evenness)
-            left.refresh(step, 10), right.refresh(step, 10)
+            left.refresh(step, 10 * spacing), right.refresh(step, 10 * spacing)
         else:
             squares = squares + share * (grad**2 - squares)
             root = np.sqrt(squares + damping * squares.mean())
-            grad_, earlier, uphill = grad / root, earlier / root, mixed / root
+            turned, uphill = grad, mixed / root
 
-        latest = np.sum(grad_ * earlier) / np.sum(grad_**2 + earlier**2)
+        latest = correlation((turned / root)[sample], (earlier / root)[sample])
+        repetition += 0.05 * (correlation(turned[sample], earlier[sample]) - repetition)
         agreement += 0.05 * (latest - agreement)
-        density += 0.05 * (np.mean(grad != 0) - density)
+        density += 0.05 * (np.mean(grad[sample] != 0) - density)
         long_agreement += min(15 / num_steps, 0.05) * (latest - long_agreement)
         past_rate += min(15 / num_steps, 0.05) * (rate - past_rate)
 

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import lopt
+from lopt.optimizers.soap import rule
 from lopt.optimizers.soap.controller import FINE_TUNING_SCALE
 from tests.optimizers.soap import plain_soap
 from tests.optimizers.support import array, assert_close, draw, perturb_weights, replay
@@ -48,6 +49,21 @@ def test_it_follows_the_plain_rule(make, num_steps, shared):
         return np.stack([*plain_soap.controller(*arguments, is_table=name == "embedding")])
 
     assert_close(run(make(), grads, num_steps), {name: plain(name) for name in SHAPES}, 1e-3)
+
+
+def test_a_large_matrix_follows_the_plain_rule_before_and_after_its_bases_settle(monkeypatch):
+    monkeypatch.setattr(rule, "_LARGE_SIDE", 6)
+    optimizer, (param,), (grads,) = (
+        lopt.pretrained("v2"),
+        draw([(6, 11)], 0),
+        draw([(6, 11)], 1, 170),
+    )
+    grads = np.asarray(grads) * np.outer(np.geomspace(1, 5, 6), np.geomspace(1, 20, 11))
+    plain = plain_soap.controller(
+        np.float64(optimizer.weights), np.float64(param), grads, 500, is_large=True
+    )
+    ours = replay(optimizer, param, array(grads), num_steps=array(500, np.int32))
+    assert_close(ours, np.stack([*plain]), 1e-3)
 
 
 @eqx.filter_jit
@@ -162,11 +178,11 @@ def test_the_summary_gives_each_reading_and_the_true_size_of_the_state():
     optimizer = lopt.pretrained("v2", axes={"*experts*": "src"})
     *lines, total = (" ".join(line.split()) for line in optimizer.summary(params).splitlines())
     assert lines[1:] == [
-        "['bias'] (6,) r 1 vector of 6 26 named bias",
-        "['embedding'] (12, 4) rc 1 table of 12 by 4, columns rotated 106 named embedding",
-        "['experts'] (3, 2000, 8) src 3 matrices of 2000 by 8, columns rotated 54,426 "
+        "['bias'] (6,) r 1 vector of 6 27 named bias",
+        "['embedding'] (12, 4) rc 1 table of 12 by 4, columns rotated 107 named embedding",
+        "['experts'] (3, 2000, 8) src 3 matrices of 2000 by 8, columns rotated 54,429 "
         "axes['*experts*']",
-        "['weight'] (5, 7) rc 1 matrix of 5 by 7, both sides rotated 197 its shape",
+        "['weight'] (5, 7) rc 1 matrix of 5 by 7, both sides rotated 198 its shape",
     ]
     size = sum(x.size for x in jax.tree.leaves(jax.eval_shape(optimizer.init, params).stacks))
     assert total.startswith(f"48,089 parameters. The state has {size:,} numbers")

@@ -4,7 +4,8 @@ Sixteen facts about it and about the run go through a linear map. Three limits t
 convergent, whatever the weights are:
 
 1. Each knob is squashed into a range.
-2. While each gradient nearly repeats the last, the knobs return to the starting rule's.
+2. While each gradient nearly repeats the last, the knobs return to the starting rule's, and the
+   rate may rise.
 3. Knobs move slowly. Quick changes of the momentum could otherwise drive an oscillation.
 """
 
@@ -148,6 +149,9 @@ def _prevent_stalling(knobs: Knobs, averages: Averages) -> Knobs:
 
     The steps are then too short, and there is no noise to average. Only a higher rate is kept. The
     agreement is 0.5 if the gradients are all the same, and below 0.1 in most training on batches.
+
+    A gradient of low rank can repeat while its many empty directions, once whitened, disagree. It
+    then also gets the highest rate, since a step is spread over all the directions alike.
     """
     stuck = jnp.clip((averages.repetition - 0.35) / 0.1, 0, 1)
     trust = jnp.clip((0.3 - averages.agreement) / 0.15, 0, 1 - stuck)
