@@ -43,6 +43,7 @@ class Factor:
             order = np.argsort(-np.round(4 * np.log(self.relative() + shift)), kind="stable")
             scaled = self.covariance / self.eigenvalues().mean()
             self.basis = np.linalg.qr((scaled @ old + shift * old)[:, order]).Q
+            self.covariance -= 2 * self.basis * np.minimum(self.eigenvalues(), 0) @ self.basis.T
         return (self.basis.T @ old) ** 2
 
 

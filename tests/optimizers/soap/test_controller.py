@@ -5,6 +5,7 @@ import jax
 import jax.numpy as jnp
 import jax.random as jr
 import numpy as np
+import optax
 import pytest
 
 import lopt
@@ -111,11 +112,12 @@ def test_fine_tuning_takes_short_steps():
 
 @jax.jit
 def rates(steps_left, num_steps=None):
-    """Each step's rate over 0.028 √1000, from a constant gradient on a parameter that stays put."""
+    """Each step's rate over 0.028 √1000, without its knob, from a gradient that never changes."""
     optimizer, param = lopt.to_optax(lopt.SoapController(), num_steps), jnp.full((), 0.99)
 
     def step(state, left):
-        return optimizer.update(-param, state, param, steps_left=left)[::-1]
+        update, state = optimizer.update(-param, state, param, steps_left=left)
+        return state, update / jnp.exp(optax.tree.get(state, "knobs")[0, 0])
 
     return jax.lax.scan(step, optimizer.init(param), steps_left)[1] / (0.028 * 1000**0.5)
 
