@@ -97,10 +97,11 @@ class Runs:
         argument = jnp.asarray(rate, jnp.float32)
         return self._run(f"{baseline} {rate:g}", TUNED[baseline], argument, self.num_steps, seed)
 
-    def tune(self, baseline):
+    def tune(self, baseline, seeds=()):
         """The best rate, and the grid that it was chosen from on a seed of its own.
 
-        Rates double, and the grid grows until it has five and the best lies inside it.
+        Rates double, and the grid grows until it has five and the best lies inside it. The best
+        may be at the edge of stability, so it is halved while it diverges on any of `seeds`.
         """
 
         def score(rate):
@@ -110,7 +111,10 @@ class Runs:
         grid = [4e-3, 8e-3, 16e-3]
         while (place := grid.index(min(grid, key=score))) in (0, len(grid) - 1) or len(grid) < 5:
             grid = [grid[0] / 2, *grid] if 2 * place < len(grid) - 1 else [*grid, 2 * grid[-1]]
-        return grid[place], grid
+        rate, limit = grid[place], 10 * score(grid[place])
+        while not all(self.at_rate(baseline, rate, seed)["train"] < limit for seed in seeds):
+            rate /= 2
+        return rate, grid
 
     def _run(self, label, make, argument, num_steps, seed):
         name = f"{self.name}, {label}, {num_steps} steps, seed {seed}"

@@ -41,7 +41,7 @@ def best_baseline(found, split="train"):
 
 def measure_test(name, files, results):
     runs, (optimizer,) = Runs(name, unseen.TASKS[name], results), _load(files).values()
-    rates = {baseline: runs.tune(baseline) for baseline in TUNED}
+    rates = {baseline: runs.tune(baseline, SEEDS) for baseline in TUNED}
     untuned = {"v1": lopt.pretrained("v1"), "Starting rule": lopt.SoapController(), "v2": optimizer}
     found = {column: [] for column in COLUMNS}
     # The optimizers take turns, so that a change in the machine's speed falls on all alike.
