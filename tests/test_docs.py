@@ -61,7 +61,7 @@ def test_toml_parses_and_whole_recipes_check(page, tmp_path, standard_promotion)
 
 
 @pytest.mark.slow
-def test_fine_tuning_improves_on_the_pretrained_optimizer(tmp_path, full_optimisation):
+def test_further_meta_training_improves_on_the_pretrained_optimizer(tmp_path, full_optimisation):
     write_files(page := ROOT / "docs/pretrained.md", tmp_path)
     (commands,) = (text for text in blocks(page, "sh") if "--init" in text)
     for line in commands.splitlines():

@@ -1,5 +1,5 @@
-"""Runs at least 10 times as long as meta-training's longest, 3,000 steps, or 8 times as wide as
-its widest: 128 for a dense layer, 32 for a transformer. Each entry makes a task and its length."""
+"""Runs at least 10 times as long as meta-training's longest, 3,000 steps, or 4 times as wide as
+its widest: 160 for a dense layer, 64 for a transformer. Each entry makes a task and its length."""
 
 from lopt import tasks
 from recipes.pretraining import distorted_digits, teacher
