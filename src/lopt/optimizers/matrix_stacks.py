@@ -111,8 +111,8 @@ def update_stacks(
 ) -> tuple[PyTree, list[PyTree]]:
     """Calls `update, state = rule(reading, state, mean_square, grad, *others)` for each matrix.
 
-    The rule sees float32. `mean_square` is that of the matrix's parameters, and `others` are further
-    pytrees in the structure of `params`.
+    The rule sees float32. `mean_square` is that of the matrix's parameters, and `others` are
+    further pytrees in the structure of `params`.
     """
     plans = plan_stacks(params, axes)
     if len(states) != len(plans):

@@ -10,7 +10,6 @@ import pytest
 
 import lopt
 from lopt.optimizers.soap import rule
-from lopt.optimizers.soap.controller import FINE_TUNING_SCALE
 from tests.optimizers.soap import plain_soap
 from tests.optimizers.support import array, assert_close, draw, perturb_weights, replay
 
@@ -106,8 +105,14 @@ def test_a_model_of_booleans_is_a_mask_although_it_can_be_called():
 
 
 def test_fine_tuning_takes_short_steps():
-    ours, plain = (first_update(lopt.SoapController(fine_tune=x)) for x in (True, False))
-    assert_close(ours, jax.tree.map(lambda x: FINE_TUNING_SCALE * x, plain))
+    def update(fine_tune):
+        optimizer = lopt.SoapController(fine_tune=fine_tune)
+        return jax.jit(optimizer.update)(layers, optimizer.init(layers, num_steps=9), layers)[0]
+
+    layers = eqx.nn.Conv2d(2, 3, 2, use_bias=False, key=jr.key(0)), eqx.nn.Linear(2, 3, key=jr.key(1))
+    kernel, dense = update(False)
+    expected = jax.tree.map(lambda x: 0.09 * x, kernel), jax.tree.map(lambda x: 0.03 * x, dense)
+    assert_close(update(True), expected)
 
 
 @jax.jit

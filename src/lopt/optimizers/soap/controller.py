@@ -43,7 +43,9 @@ from lopt.optimizers.soap.knobs import (
 from lopt.optimizers.soap.rule import RuleState, find_uphill, init_rule, rotated_sides
 from lopt.optimizers.soap.timetable import Timetable, start_timetable
 
-RATE, WARM_UP, FINE_TUNING_SCALE = 0.028, 20, 0.03
+RATE, WARM_UP = 0.028, 20
+# A trained convolutional network needs longer steps than a trained transformer can bear.
+FINE_TUNING_SCALE, KERNEL_FINE_TUNING_SCALE = 0.03, 0.09
 
 
 class MatrixState(NamedTuple):
@@ -136,7 +138,7 @@ class SoapController(AbstractOptimizer):
         if extra.get("steps_left") is not None:
             timetable = timetable.ending_in(extra["steps_left"])
         schedule = RATE * timetable.remaining() * jax.lax.rsqrt(timetable.horizon / 1000)
-        schedule *= read_setting(self, "step_scale") * (FINE_TUNING_SCALE if self.fine_tune else 1)
+        schedule *= read_setting(self, "step_scale")
 
         def update_matrix(
             reading: Reading, past: MatrixState, mean_square: Scalar, grad: Matrix, decayed: Matrix
@@ -148,6 +150,9 @@ class SoapController(AbstractOptimizer):
                 uphill += read_setting(self, "weight_decay") * decayed
             warm_up = jnp.minimum(rule.count.astype(jnp.float32) / WARM_UP, 1)
             rate = schedule * warm_up * jnp.sqrt(scale) * jnp.exp(knobs.rate)
+            if self.fine_tune:
+                is_kernel = len(reading.letters.replace("s", "")) > 3
+                rate *= KERNEL_FINE_TUNING_SCALE if is_kernel else FINE_TUNING_SCALE
             history = extend_history(past.history, knobs, measurements, timetable)
             is_used = rule.count > past.rule.count
             state = MatrixState(rule, select(is_used, history, past.history))
