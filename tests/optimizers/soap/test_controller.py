@@ -109,7 +109,10 @@ def test_fine_tuning_takes_short_steps():
         optimizer = lopt.SoapController(fine_tune=fine_tune)
         return jax.jit(optimizer.update)(layers, optimizer.init(layers, num_steps=9), layers)[0]
 
-    layers = eqx.nn.Conv2d(2, 3, 2, use_bias=False, key=jr.key(0)), eqx.nn.Linear(2, 3, key=jr.key(1))
+    layers = (
+        eqx.nn.Conv2d(2, 3, 2, use_bias=False, key=jr.key(0)),
+        eqx.nn.Linear(2, 3, key=jr.key(1)),
+    )
     kernel, dense = update(False)
     expected = jax.tree.map(lambda x: 0.09 * x, kernel), jax.tree.map(lambda x: 0.03 * x, dense)
     assert_close(update(True), expected)
