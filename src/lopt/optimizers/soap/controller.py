@@ -148,13 +148,13 @@ class SoapController(AbstractOptimizer):
             uphill, rule, measurements = find_uphill(grad, past.rule, knobs, timetable)
             if self.weight_decay != 0 and (self.mask is not None or "c" in reading.letters):
                 uphill += read_setting(self, "weight_decay") * decayed
-            warm_up = jnp.minimum(rule.count.astype(jnp.float32) / WARM_UP, 1)
+            warm_up = jnp.minimum(rule.num_used.astype(jnp.float32) / WARM_UP, 1)
             rate = schedule * warm_up * jnp.sqrt(scale) * jnp.exp(knobs.rate)
             if self.fine_tune:
                 is_kernel = len(reading.letters.replace("s", "")) > 3
                 rate *= KERNEL_FINE_TUNING_SCALE if is_kernel else FINE_TUNING_SCALE
             history = extend_history(past.history, knobs, measurements, timetable)
-            is_used = rule.count > past.rule.count
+            is_used = rule.num_used > past.rule.num_used
             state = MatrixState(rule, select(is_used, history, past.history))
             return jnp.where(is_used, -rate, 0) * uphill, state
 

@@ -114,8 +114,9 @@ def update_second_moments(
         else:
             latest = jax.lax.cond(
                 stands_for > 0,
-                lambda: _scale_off_diagonal(whole(), stands_for),
-                lambda: jnp.diag(diagonal()),
+                lambda steps: _scale_off_diagonal(whole(), steps),
+                lambda _: jnp.diag(diagonal()),
+                stands_for,
             )
         return Side(side.basis, keep * side.covariance + add * latest)
 

@@ -97,7 +97,7 @@ def choose_knobs(
     bound = jnp.where(wanted < 0, low, high)
     squashed = Knobs(*(bound * jnp.tanh(wanted / bound)))
     latest = jnp.stack(_prevent_stalling(squashed, Averages(*history.averages)))
-    forget = jnp.maximum(1 / (rule.count.astype(jnp.float32) + 1), _FORGET)
+    forget = jnp.maximum(1 / (rule.num_used.astype(jnp.float32) + 1), _FORGET)
     return Knobs(*(history.knobs + forget * (latest - history.knobs)))
 
 

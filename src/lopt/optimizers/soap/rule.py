@@ -72,13 +72,13 @@ class Measurements(NamedTuple):
 
 
 class RuleState(NamedTuple):
-    """The moments of `count` gradients, in units of `peak`, the largest RMS that one has had.
+    """The moments of `num_used` gradients, in units of `peak`, the largest RMS that one has had.
 
     `recent` is the running mean square of the gradients, in the same units.
     """
 
     moments: Moments
-    count: Int[Array, ""]
+    num_used: Int[Array, ""]
     peak: Scalar
     recent: Scalar
 
@@ -104,7 +104,7 @@ def find_uphill(
 ) -> tuple[Matrix, RuleState, Measurements]:
     """The direction, whose RMS is about 1 if the gradients agree and less if they do not.
 
-    If the gradient is skipped, the state's `count` stays, and the caller must not move.
+    If the gradient is skipped, the state's `num_used` stays, and the caller must not move.
     """
     past = state.moments
     is_used, grad, rescale, state = _admit(grad, state)
@@ -116,7 +116,9 @@ def find_uphill(
     forget_mean = jnp.maximum(
         jnp.maximum(forget_mean, forget_memory), 1 / (1 + timetable.steps_left() / 2)
     )
-    new_mean, new_memory = (is_used * _share(x, state.count) for x in (forget_mean, forget_memory))
+    new_mean, new_memory = (
+        is_used * _share(x, state.num_used) for x in (forget_mean, forget_memory)
+    )
 
     old_mean, keep = rescale * past.mean, (1 - new_memory) * rescale**2
     moments = past._replace(mean=old_mean + new_mean * (rotated - old_mean))
@@ -155,13 +157,13 @@ def _admit(grad: Matrix, state: RuleState) -> tuple[Scalar, Matrix, Scalar, Rule
     is_used: Bool[Array, ""] = jnp.isfinite(size) & (size > 1e-37)
     size = jnp.where(is_used, size, 1)
 
-    old_peak = jnp.where(state.count == 1, jnp.minimum(state.peak, _SPIKE * size), state.peak)
+    old_peak = jnp.where(state.num_used == 1, jnp.minimum(state.peak, _SPIKE * size), state.peak)
     limit = _SPIKE * old_peak * jnp.sqrt(state.recent + 1e-30)
-    clipped = jnp.where(state.count > 0, jnp.minimum(size, limit), size)
+    clipped = jnp.where(state.num_used > 0, jnp.minimum(size, limit), size)
     peak = jnp.maximum(old_peak, jnp.maximum(clipped, 1e-37))
     rescale, relative = jnp.where(is_used, old_peak / peak, 1), clipped / peak
 
-    count, recent = state.count + is_used.astype(jnp.int32), rescale**2 * state.recent
+    count, recent = state.num_used + is_used.astype(jnp.int32), rescale**2 * state.recent
     recent += jnp.where(is_used, _share(jnp.float32(0.1), count) * (relative**2 - recent), 0)
     state = RuleState(state.moments, count, jnp.where(is_used, peak, state.peak), recent)
     grad = jnp.where(is_used, grad, 0) / size * relative
