@@ -39,7 +39,7 @@ class Side(NamedTuple):
     def eigenvalues(self) -> tuple[Scalar, Float[Array, " size"]]:
         """The eigenvalues' mean, and each over that mean. Before any gradient those are ones."""
         values = self.covariance if self.basis is None else jnp.diagonal(self.covariance)
-        values = values + 1e-30
+        values = jnp.where(jnp.any(values > 0), values + 1e-30, 1)
         mean = jnp.mean(values)
         return mean, values / mean
 

@@ -175,7 +175,8 @@ def _whitener(moments: Moments, knobs: Knobs) -> tuple[Matrix, Array, Scalar]:
     damping = 1e-6 * jnp.exp(2 * knobs.damping)
     if moments.sides is None:
         assert moments.squares is not None
-        level = jnp.mean(moments.squares) + 1e-30
+        level = jnp.mean(moments.squares)
+        level = jnp.where(level > 0, level + 1e-30, 1)  # Zero would have no finite derivative.
         relative = moments.squares / level + damping
         whitener = jax.lax.rsqrt(level) * jax.lax.rsqrt(relative)
         return whitener, jnp.ones((), jnp.float32), jnp.mean(jnp.sqrt(relative))
