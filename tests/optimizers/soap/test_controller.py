@@ -107,7 +107,9 @@ def test_a_model_of_booleans_is_a_mask_although_it_can_be_called():
 def test_fine_tuning_takes_short_steps():
     def update(fine_tune):
         optimizer = lopt.SoapController(fine_tune=fine_tune)
-        return eqx.filter_jit(optimizer.update)(layers, optimizer.init(layers, num_steps=9), layers)[0]
+        return eqx.filter_jit(optimizer.update)(
+            layers, optimizer.init(layers, num_steps=9), layers
+        )[0]
 
     layers = (
         eqx.nn.Conv2d(2, 3, 2, use_bias=False, key=jr.key(0)),
