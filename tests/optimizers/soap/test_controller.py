@@ -153,6 +153,11 @@ def test_a_run_told_its_end_before_halfway_goes_on_as_if_it_had_known(step):
     assert_close(rates(told(step, 1200 - step))[step:], known[step:], 1e-4)
 
 
+@pytest.mark.parametrize(("step", "left"), [(0, 0), (0, -1), (40, 20)])
+def test_an_early_end_does_not_raise_the_rate(step, left):
+    assert np.all(rates(told(step, left))[step:] <= 1.001 * 1000**-0.5)
+
+
 def test_a_run_of_known_length_can_be_ended_early():
     known, cut = (np.asarray(rates(x, array(1200, np.int32))) for x in (told(-1, 0), told(900, 50)))
     np.testing.assert_allclose(cut[:901], known[:901], rtol=1e-5)

@@ -59,11 +59,15 @@ class Timetable(NamedTuple):
         left = jnp.asarray(steps_left, jnp.float32)
         if left.ndim:
             raise ValueError(f"`steps_left` must be one number, got the shape {left.shape}.")
-        is_given, left = left < _NO_END / 2, jnp.clip(left, 1, _NO_END / 2)
-        step = self.step.astype(jnp.float32)
+        is_given, is_whole_run = left < _NO_END / 2, (self.step == 0) & (left >= 1)
+        step, left = self.step.astype(jnp.float32), jnp.clip(left, 1, _NO_END / 2)
         # An open-ended run that is not yet halfway goes on as if it had always known its length.
         horizon = jnp.where(self.end == _NO_END, jnp.maximum(2 * step, step + left), self.horizon)
         remaining = self._replace(horizon=horizon).remaining()
+        # A very short run has a far higher rate, to which one that is under way must not jump.
+        at_same_rate = self.remaining() * jnp.sqrt(horizon / self.horizon)
+        may_jump = (horizon < self.horizon) & ~is_whole_run
+        remaining = jnp.where(may_jump, jnp.minimum(remaining, at_same_rate), remaining)
         ending = Timetable(self.step, self.step + left.astype(jnp.int32), horizon, remaining / left)
         return select(is_given & (ending.end != self.end), ending, self)
 
