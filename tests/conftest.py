@@ -12,11 +12,20 @@ jax.config.update("jax_numpy_dtype_promotion", "strict")
 # The tests spend their time tracing and compiling small programs, not running them. The processes
 # that they start inherit these flags.
 jax.config.update("jax_disable_most_optimizations", True)
-CHEAP_FLAGS = ["--xla_cpu_parallel_codegen_split_count=1", "--xla_backend_optimization_level=1"]
+CHEAP_FLAGS = [
+    "--xla_backend_optimization_level=1",
+    "--xla_cpu_parallel_codegen_split_count=1",
+    "--xla_gpu_autotune_level=0",
+]
 # XLA aborts on a flag that it does not know, and that of JAX 0.12 lacks this one.
 if jax.__version_info__ < (0, 11):
     CHEAP_FLAGS.append("--xla_cpu_use_fusion_emitters=false")
 os.environ["XLA_FLAGS"] = " ".join([*CHEAP_FLAGS, os.environ.get("XLA_FLAGS", "")])
+# The workers share an accelerator, so none may reserve most of its memory.
+os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+if jax.default_backend() != "cpu":
+    # By default it rounds a product's operands to ten bits, which no exact answer would survive.
+    jax.config.update("jax_default_matmul_precision", "highest")
 # Tracing makes millions of objects that live on in JAX's caches, and each collection visits them.
 gc.set_threshold(200_000, 20, 100)
 

@@ -119,7 +119,7 @@ def compare(name, shapes, with_peer, rounds, search_rounds):
     best = time_at_best(sides, rounds, search_rounds)
     for side, (setting, seconds) in best.items():
         print(
-            f"  {side:12}{1e3 * seconds:8.0f} ms{seconds / best['lopt'][1]:8.2f} x"
+            f"  {side:12}{1e3 * seconds:8.2f} ms{seconds / best['lopt'][1]:8.2f} x"
             f"{sides[side, setting].temporary_megabytes():9.1f} MB temporary  {setting}",
             flush=True,
         )

@@ -17,17 +17,13 @@ from pathlib import Path
 
 import numpy as np
 
-import lopt
-from lopt.parallel.backend import available_cores
-from tests.benchmarks import kfac_networks
+from lopt.parallel.backend import available_cores, on_cpu
+from tests.benchmarks import images, kfac_networks
 from tests.benchmarks.timing import machine, start_all, time_at_best
 
 
 def compare(name, pythons, rounds, search_rounds, folder):
-    network, (x, y) = (
-        kfac_networks.NETWORKS[name],
-        lopt.datasets.load("fashion-mnist").split("train"),
-    )
+    network, (x, y) = kfac_networks.NETWORKS[name], images.load().split("train")
     file, count = Path(folder) / f"{name}.npz", 20 * network.batch_size
     np.savez(file, x=np.asarray(x)[:count], y=np.asarray(y)[:count].astype(np.int32))
     first_replies = {}
@@ -49,7 +45,12 @@ def compare(name, pythons, rounds, search_rounds, folder):
         return one_round
 
     print(name, flush=True)
-    entries = [(side, setting) for side in pythons for setting in kfac_networks.SETTINGS[side]]
+    entries = [
+        (side, setting)
+        for side in pythons
+        for setting, choices in kfac_networks.SETTINGS[side].items()
+        if on_cpu() or "split" not in choices
+    ]
     with contextlib.ExitStack() as stack:
         turns = start_all(start, {entry: entry for entry in entries})
         for side, setting in entries:

@@ -21,10 +21,10 @@ import numpy as np
 import optax
 
 import lopt
-from lopt.parallel.backend import available_cores
+from lopt.parallel.backend import available_cores, on_cpu
 from lopt.recipes.reading import read_recipe
 from lopt.recipes.sections import build_plan
-from tests.benchmarks import peer
+from tests.benchmarks import images, peer
 from tests.benchmarks.timing import machine, start_all, time_at_best
 
 _step = None
@@ -57,17 +57,20 @@ def matrix_flops(num_tasks):
 
 def save_images(folder):
     """Writes the training images where the peer's process can read them without lopt."""
-    x, y = lopt.datasets.load("fashion-mnist", size=8).split("train")
+    x, y = images.load(size=8).split("train")
     np.savez(file := Path(folder) / "images.npz", x=np.moveaxis(np.asarray(x), 1, -1), y=y)
     return file
 
 
 def ours(num_tasks, own_task=False):
     lopt.use_cpu_cores()
-    overrides = [f"trainer.estimators.*.num_tasks={num_tasks}"]
+    overrides = [
+        f"trainer.estimators.*.num_tasks={num_tasks}",
+        'define.data={type = "tests.benchmarks.images:load", size = 8}',
+        'trainer.estimators.images.unroll.tasks.data={ref = "data"}',
+    ]
     if own_task:
         task = '{type = "tests.benchmarks.standard:OwnTask", data = {ref = "data"}}'
-        overrides.append('define.data={type = "datasets.load", name = "fashion-mnist", size = 8}')
         overrides.append(f"trainer.estimators.images.unroll.tasks={task}")
     plan = build_plan(read_recipe("fashion-mnist", overrides))
     state = plan.trainer.init(plan.meta, jr.key(1))
@@ -123,16 +126,20 @@ def main():
             if options.own_task:
                 makers["lopt, own task", ""] = ours, num_tasks, True
             if options.peer:
-                arguments = options.peer, save_images(folder), num_tasks, available_cores()
-                for setting in peer.SETTINGS:
-                    makers["peer", setting] = peer.standard_workload, *arguments, setting
+                devices = available_cores() if on_cpu() else jax.device_count()
+                arguments = options.peer, save_images(folder), num_tasks, devices
+                for setting, choices in peer.SETTINGS.items():
+                    if devices > 1 or "pmap" not in choices:
+                        makers["peer", setting] = peer.standard_workload, *arguments, setting
             steps = max(2, 16 // num_tasks)
             best = measure(makers, steps, options.rounds, options.search_rounds)
         rate = 2 * 1024**3 / best.pop("products")[1]
         floor = matrix_flops(num_tasks) / rate
-        print(f"  At {rate / 1e9:.0f} GFLOP/s, the limit is {1e3 * floor:.1f} ms.")
+        if on_cpu():  # An accelerator waits for its kernels to be launched, not for products.
+            print(f"  At {rate / 1e9:.0f} GFLOP/s, the limit is {1e3 * floor:.1f} ms.")
         for side, (setting, seconds) in best.items():
-            line = f"  {side:15} {1e3 * seconds:6.1f} ms, {floor / seconds:4.0%} of the limit"
+            line = f"  {side:15} {1e3 * seconds:6.1f} ms"
+            line += f", {floor / seconds:4.0%} of the limit" if on_cpu() else ""
             if side == "peer":
                 line += f", with {setting}"
             elif options.peer:

@@ -62,5 +62,5 @@ def machine():
     lines = info.read_text().splitlines() if info.exists() else []
     names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
     processor = next(names, platform.machine())
-    software = f"JAX {jax.__version__} on {jax.default_backend()}"
+    software = f"JAX {jax.__version__} on {jax.devices()[0].device_kind}"
     return f"{available_cores()} cores of {processor}, {software}"

@@ -15,6 +15,7 @@ from lopt.curvature.traced_model import TracedModel
 from tests.curvature import models, test_curvature
 from tests.curvature.helpers import assert_close, dense, kfac, statistics, train
 from tests.curvature.models import KEY, Case, drawn, linear, normal, tokens
+from tests.devices import first_devices
 
 pytestmark = pytest.mark.usefixtures("x64")
 
@@ -256,7 +257,7 @@ def test_an_adaptive_run_with_padded_examples_equals_the_plain_one(how):
         return lax.scan(advance, (w, state), batches)[0]
 
     types = (AxisType.Explicit if how == "explicit" else AxisType.Auto,)
-    mesh = Mesh(jax.devices()[:2], ("data",), axis_types=types)
+    mesh = Mesh(first_devices(2), ("data",), axis_types=types)
     whole, split = PartitionSpec(), PartitionSpec(None, "data")
     if how == "one device":
         found = train(kfac(**settings), w, regression, padded)[:2]

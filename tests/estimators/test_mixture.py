@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 import lopt
 from lopt.estimators.mixture import _chances
 from lopt.reports.run_files import read_metrics
+from tests.devices import first_devices
 from tests.estimators.support import exact_gradient, flat, linear, linear_meta, run
 from tests.estimators.test_exact import assert_agrees, measure
 
@@ -122,7 +123,7 @@ def test_one_device_and_four_agree_and_a_run_logs_only_the_members_that_ran(tmp_
     mixture = lopt.Mixture({"inner": inner, "other": windowed_members(4)["fast"]}, 2)
     metas = []
     for count in 1, 4:
-        mesh = jax.sharding.Mesh(np.array(jax.devices()[:count]), ("devices",))
+        mesh = jax.sharding.Mesh(np.array(first_devices(count)), ("devices",))
         trainer, folder = (
             lopt.Trainer({"all": mixture}, optax.sgd(0.01), mesh),
             tmp_path / str(count),

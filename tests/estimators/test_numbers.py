@@ -9,6 +9,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import lopt
+from tests.devices import first_devices
 from tests.estimators.support import ALL, EVOLVING, FULL, flat, linear, linear_meta, make, over, run
 
 
@@ -72,7 +73,7 @@ def test_a_relative_loss_that_is_negative_is_still_minimised(kind):
 def trainers():
     """On one device and on two."""
     estimator = make(lopt.PES, linear(), num_tasks=4)
-    meshes = [jax.sharding.Mesh(np.array(jax.devices()[:count]), "x") for count in (1, 2)]
+    meshes = [jax.sharding.Mesh(np.array(first_devices(count)), "x") for count in (1, 2)]
     return [lopt.Trainer(estimator, optax.sgd(0.01), mesh) for mesh in meshes]
 
 

@@ -12,6 +12,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import lopt
+from tests.devices import first_devices
 from tests.estimators.support import Linear, exact_gradient, flat, linear, linear_meta, run
 from tests.test_docs import ROOT, write_files
 
@@ -26,7 +27,7 @@ def generalised_pes(tmp_path_factory):
 def test_generalised_pes_is_unbiased_on_one_device_and_on_two(generalised_pes):
     estimator, means = generalised_pes(linear(start=1.0), num_tasks=8000), []
     for count in 1, 2:
-        mesh = jax.sharding.Mesh(np.array(jax.devices()[:count]), "devices")
+        mesh = jax.sharding.Mesh(np.array(first_devices(count)), "devices")
         trainer = lopt.Trainer(estimator, optax.set_to_zero(), mesh)
         state, grads = trainer.init(linear_meta(), jr.key(0)), []
         for _ in range(4 + 21):  # Past the first episodes, then a whole period of 2 * 3 * 7 steps.

@@ -12,6 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import lopt
 from lopt.evaluation.seeds import MultiSeedRunner
 from lopt.optimizers.optax_bridge import as_optimizer
+from tests.devices import first_devices
 from tests.evaluation.toys import Bowl, Bowls, Descent
 
 KEY = jr.key(0)
@@ -39,7 +40,7 @@ def test_losses_parameters_records_and_scores_match_the_closed_form():
 def test_one_key_gives_the_same_runs_to_any_optimizer_on_any_devices():
     task = lopt.tasks.Quadratics(dim=3, noise=0.5)
     ours = MultiSeedRunner(task, 5, 3, devices=jax.devices()[:1]).run(Descent(0.1), KEY)
-    theirs = MultiSeedRunner(task, 5, 3, devices=jax.devices()[:2])
+    theirs = MultiSeedRunner(task, 5, 3, devices=first_devices(2))
     sgd = optax.sgd(0.1)
     assert_allclose(theirs.run(sgd, KEY).loss, ours.loss, rtol=1e-5)
     assert not np.allclose(theirs.run(sgd, jr.key(1)).loss, ours.loss, rtol=0.01)

@@ -14,6 +14,8 @@ from lopt.curvature.blocks import damped_inverse, gram_factor
 from lopt.parallel import backend
 from lopt.parallel.problems import map_problems
 
+pytestmark = pytest.mark.skipif(not backend.on_cpu(), reason="Only a CPU calls LAPACK.")
+
 
 def invert(key):
     return damped_inverse(gram_factor(jr.normal(key, (3, 9, 4)), 100), jnp.ones(3), jnp.ones(3))

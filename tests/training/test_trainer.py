@@ -11,6 +11,7 @@ from jax.sharding import Mesh
 
 import lopt
 from lopt.parallel import backend
+from tests.devices import first_devices
 from tests.estimators.support import ALL, exact_gradient, flat, linear, linear_meta, make
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")  # for optax's Adam
@@ -37,7 +38,7 @@ class Noisy(lopt.AbstractUnroll):
 
 
 def mesh(count):
-    return Mesh(np.array(jax.devices()[:count]), ("any name",))
+    return Mesh(np.array(first_devices(count)), ("any name",))
 
 
 def train(trainer, meta, num_steps=4, seed=0):
@@ -134,6 +135,7 @@ def test_vectorised_problems_give_the_result_of_problems_run_in_turn(monkeypatch
 
 
 def test_an_accelerator_vectorises_every_problem(monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "cpu")
     assert backend.problems_at_once(12, 2**20) == 1
     assert backend.problems_at_once(12, 2**14 // 5) == 4
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")

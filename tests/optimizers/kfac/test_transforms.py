@@ -13,6 +13,7 @@ import lopt
 from lopt.kfac import Kronecker, LearnableSchedule
 from tests.curvature.helpers import assert_close, dense, kfac, step, total_loss, train
 from tests.curvature.models import KEY, normal, tokens
+from tests.devices import first_devices
 
 pytestmark = pytest.mark.usefixtures("x64")
 
@@ -104,7 +105,8 @@ def test_kfacs_own_products_ask_for_full_precision_and_the_models_are_left_alone
         state = optimizer.init(params, predict=predict, batch=x)
         return jnp.sum(optimizer.update(params, state, params, predict=predict, batch=x)[0][0])
 
-    found = products(jax.make_jaxpr(jax.grad(size_of_step))(0.1).jaxpr)
+    with jax.default_matmul_precision(None):
+        found = products(jax.make_jaxpr(jax.grad(size_of_step))(0.1).jaxpr)
     asked = {(eqn.outvars[0].aval.dtype.name, eqn.params["precision"]) for eqn in found}
     assert asked == {("float32", None), ("float64", (lax.Precision.HIGHEST,) * 2)}
 
@@ -138,7 +140,7 @@ def test_two_shards_of_a_named_axis_equal_one(how):
         return on_shards(optimizer, params, batches, state)
 
     if "shard_map" in how:
-        whole, mesh = PartitionSpec(), Mesh(jax.devices()[:2], ("data",))
+        whole, mesh = PartitionSpec(), Mesh(first_devices(2), ("data",))
         specs = {"in_specs": (whole, whole, PartitionSpec(None, "data")), "out_specs": whole}
         mapped = jax.shard_map(run, mesh=mesh, check_vma=how == "shard_map", **specs)
         found = jax.jit(mapped)(params, state, batches)
@@ -154,7 +156,7 @@ def test_two_shards_of_a_named_axis_equal_one(how):
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
 def test_a_sharded_batch_gives_the_same_run_even_when_sampling(axis_type):
     params, batches = params_and_batches()
-    mesh = Mesh(jax.devices()[:2], ("data",), axis_types=(axis_type,))
+    mesh = Mesh(first_devices(2), ("data",), axis_types=(axis_type,))
     sharded = jax.device_put(batches, NamedSharding(mesh, PartitionSpec(None, "data")))
     with jax.set_mesh(mesh):
         found = train(kfac(**ADAPTIVE), params, predict, sharded)
