@@ -1,4 +1,4 @@
-"""The data and the objective that `pretrain.toml` and `pretrain-v2.toml` use."""
+"""The data and the objective that the pretraining recipes use."""
 
 import jax.numpy as jnp
 import numpy as np
@@ -22,7 +22,14 @@ def distorted_digits(size: int = 8, count: int = 60_000, seed: int = 0):
     return lopt.datasets.from_arrays(pixels.reshape(count, 1, size, size), labels[chosen])
 
 
-def teacher(dim: int, outputs: int, noise: float = 0.0, classes: bool = False, seed: int = 0):
+def teacher(
+    dim: int,
+    outputs: int,
+    noise: float = 0.0,
+    classes: bool = False,
+    seed: int = 0,
+    scale: float = 1.0,
+):
     """What a random network makes of correlated normal inputs: its outputs, or the greatest."""
     random = np.random.RandomState(seed)
     x = random.normal(size=(60_000, dim)) @ _correlate(random, dim)
@@ -31,7 +38,7 @@ def teacher(dim: int, outputs: int, noise: float = 0.0, classes: bool = False, s
         y = np.tanh(1.5 * y @ random.normal(0, y.shape[1] ** -0.5, (y.shape[1], size)))
     y = y @ random.normal(size=(32, outputs))
     y = y / y.std() + random.normal(0, noise, y.shape)
-    return lopt.datasets.from_arrays(x, y.argmax(1) if classes else y)
+    return lopt.datasets.from_arrays(x, y.argmax(1) if classes else scale * y)
 
 
 def _correlate(random, dim):

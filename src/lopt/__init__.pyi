@@ -25,6 +25,7 @@ from .evaluation.seeds import evaluate as evaluate
 from .evaluation.tuning import tune as tune
 from .evaluation.validation import Validation as Validation
 from .optimizers.kfac.algorithm import KFAC as KFAC
+from .optimizers.kfac.controller import KFACController as KFACController
 from .optimizers.learned.controllers import AdamController as AdamController
 from .optimizers.learned.controllers import RateController as RateController
 from .optimizers.learned.mlp import AdafactorMLPOptimizer as AdafactorMLPOptimizer

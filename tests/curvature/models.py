@@ -17,7 +17,7 @@ BATCH = 3
 
 
 class Case(NamedTuple):
-    """`blocks` has a letter for each leaf: Kronecker, its bias, Diagonal or Generic."""
+    """`blocks` has a letter for each leaf or part: Kronecker, its bias, Diagonal or Generic."""
 
     params: Any
     apply: Callable  # to one example
@@ -250,7 +250,82 @@ def multiples():
 
 
 def tied_embedding():
-    return Case(normal(5, 3), lambda table, x: table[x] @ table.T, tokens(BATCH, 2, size=5), "G")
+    return Case(normal(5, 3), lambda table, x: table[x] @ table.T, tokens(BATCH, 2, size=5), "K")
+
+
+def scales_that_meet_the_batch_later():
+    def apply(p, x):
+        def step(h, scale):
+            return jnp.tanh(h * (1 + scale) * (1 + p[3])), None
+
+        as_batch_norm = x * (normal(4) * p[0])[None] + p[1][None]
+        with_slices = as_batch_norm[0, :2] * (2 * (1 + p[4]))[1:3]
+        return jnp.concatenate([lax.scan(step, as_batch_norm[1], p[2])[0], with_slices])
+
+    params = [normal(4, seed=1), normal(4, seed=2), normal(2, 4), normal(4, seed=3), normal(3)]
+    return Case(params, apply, normal(BATCH, 2, 4), "DDDDD")
+
+
+def concatenated():
+    def apply(p, x):
+        def step(h, x):
+            gates = jnp.concatenate([x, h]) @ jnp.concatenate(p[:2], 1) + jnp.hstack(p[2:4])
+            return jnp.tanh(gates[:3]) * jax.nn.sigmoid(gates[3:]), None
+
+        return jnp.stack(p[4:]) @ lax.scan(step, jnp.zeros(3), x)[0]
+
+    params = [normal(*shape, seed=i) for i, shape in enumerate([(5, 3)] * 2 + [(3,)] * 4)]
+    return Case(params, apply, normal(BATCH, 4, 2), "KKbbKK")
+
+
+def indexed():
+    def apply(p, x):
+        for w, b in zip(p[0], jnp.unstack(p[1]), strict=True):
+            x = jnp.tanh(w @ x + b)
+        return p[2][jnp.array(-1)] @ x
+
+    return Case([normal(2, 3, 3), normal(2, 3), normal(2, 4, 3)], apply, normal(BATCH, 3), "KKbbKG")
+
+
+def indexed_in_loops():
+    def apply(p, x):
+        x = lax.fori_loop(0, 2, lambda i, h: jnp.tanh(p[0][i] @ h + p[1][i]), x)
+        return lax.scan(lambda h, i: (jnp.tanh(h @ p[2][:, 2 - i]), None), x, jnp.arange(3))[0]
+
+    return Case([normal(2, 3, 3), normal(2, 3), normal(3, 3, 3)], apply, normal(BATCH, 3), "KbK")
+
+
+def fused_projections():
+    def apply(p, x):
+        def layer(h, w):
+            first, second = jnp.split(w, 2, axis=1)
+            return jnp.tanh(h @ first) @ second, None
+
+        return p[1].T[::2] @ jnp.tanh(p[1].T[1::2] @ lax.scan(layer, x, p[0])[0])
+
+    return Case([normal(2, 3, 6), normal(3, 6)], apply, normal(BATCH, 3), "KKKK")
+
+
+def class_token_and_positions():
+    def apply(p, x):
+        tokens = jnp.concatenate([jnp.tile(p[0], (2, 1)), x])
+        return jnp.tanh(tokens + p[1][:5]) * p[1][2:7]
+
+    return Case([normal(1, 4), normal(8, 4)], apply, normal(BATCH, 3, 4), "DD")
+
+
+def checkpoints_within_a_scan():
+    def apply(p, x):
+        @jax.checkpoint
+        def layer(h, p):
+            inner = jax.checkpoint(lambda h: jnp.tanh(p[0] @ h + p[1]), prevent_cse=False)
+            return inner(h) * p[2], None
+
+        return lax.scan(layer, x, p)[0]
+
+    return Case(
+        [normal(2, 3, 3), normal(2, 3), normal(2, 3, seed=1)], apply, normal(BATCH, 3), "KbD"
+    )
 
 
 CASES = [
@@ -278,4 +353,11 @@ CASES = [
     dead_ends,
     multiples,
     tied_embedding,
+    scales_that_meet_the_batch_later,
+    concatenated,
+    indexed,
+    indexed_in_loops,
+    fused_projections,
+    class_token_and_positions,
+    checkpoints_within_a_scan,
 ]

@@ -1,5 +1,7 @@
 """Finding the layers of a model, and choosing the block of each."""
 
+from collections import defaultdict
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -10,9 +12,10 @@ from hypothesis import strategies as st
 from jax import lax
 
 import lopt
-from lopt.curvature.estimation import LayerSignals
-from lopt.curvature.jaxprs.uses import IrregularViewError, StridedView
+from lopt.curvature.jaxprs.views import IrregularViewError, StridedView
+from lopt.curvature.layers import parts_of, to_leaves
 from lopt.curvature.shards import BatchShards
+from lopt.curvature.signals import squared_gradients, tapped_uses, weight_rows
 from lopt.curvature.traced_model import TracedModel
 from lopt.kfac import Kronecker, Tokens
 from tests.curvature import models
@@ -27,8 +30,11 @@ def layers_of(case, **settings):
 
 
 def block_letters(layers):
-    found = {layer.leaves[0]: type(layer.block).__name__[0] for layer in layers}
-    found |= {leaf: "b" for layer in layers for leaf in layer.leaves[1:]}
+    found = defaultdict(str)
+    for layer in layers:
+        for leaf in layer.leaves:
+            is_weight = leaf in [part.index for part in parts_of(layer)[0].leaves]
+            found[leaf] += type(layer.block).__name__[0] if is_weight else "b"
     return "".join(found[leaf] for leaf in sorted(found))
 
 
@@ -51,23 +57,30 @@ def check_blocks_and_signals(case):
 
         per_example = jax.vmap(gradient)(x, v)
         model = TracedModel(params, case.predict, batch, KEY, None, BatchShards())
-        uses = [site.use for role in model.roles for site in role.sites]
+        uses = tapped_uses(model, layers + diagonals)
         _, _, records, pullback = model.tap(uses)
         gradients, cotangents = pullback([(v,)])
         records, cotangents = (dict(zip(uses, x, strict=True)) for x in (records, cotangents))
+
+        def from_rows(rows):
+            a, _ = rows.inputs(records)
+            a = jax.nn.one_hot(a.indices, a.size) if isinstance(a, Tokens) else a
+            return jnp.einsum("sro,sri->soi", rows.outputs(cotangents), a)
+
         pairs = []
         for layer in layers + diagonals:
-            signals = LayerSignals(model, layer)
-            signal = signals.pass_signal(records, cotangents, gradients)
+            if layer.block.reads == "squares":
+                signal = squared_gradients(model, layer, records, cotangents)
+            elif layer.block.reads == "rows":
+                own, *heads = map(from_rows, weight_rows(model, layer))
+                signal = own + sum(head.mT for head in heads)
+            else:
+                signal = layer.join(gradients)
             power = 2 if layer.block.reads == "squares" else 1
-            if layer.block.reads == "rows":
-                a = signals.inputs(records)
-                a = jax.nn.one_hot(a.indices, a.size) if isinstance(a, Tokens) else a
-                signal = jnp.einsum("sro,sri->soi", signal, a)
-            pairs += [
-                (x, jnp.sum(per_example[i] ** power, 0)) for i, x in layer.split(signal).items()
-            ]
-        return pairs
+            pairs.append((signal, layer.join([jnp.sum(x**power, 0) for x in per_example])))
+        # Between them the layers hold every element once, and put it back in its place.
+        rejoined = to_leaves(layers, [layer.join(gradients) for layer in layers], gradients)
+        return [*pairs, (rejoined, gradients)]
 
     for found, expected in compare(case.params):
         assert_close(found, expected)
@@ -104,7 +117,10 @@ def carried(w, x):
         (lambda w, x: lax.cond(jnp.array(True), lambda: w @ x, lambda: x), "used by `cond`"),
         (carried, "carried by a scan"),
         (lambda w, x: w.T @ jnp.tanh(w @ x), "uses disagree"),
-        (lambda w, x: w @ x + w[jnp.argmax(x)], "used as a matrix and as an embedding"),
+        (lambda w, x: x @ w + w[jnp.argmax(x)], "used as a matrix and as an embedding"),
+        (lambda w, x: w[:4] @ x + w[2:] @ x, "parts of it that overlap"),
+        (lambda w, x: w[:3] @ x + jnp.exp(w[3:]) @ x, "used by `exp`"),
+        (lambda w, x: w[jnp.argmax(w[0] > 0)] @ x, "not known while tracing"),
         (lambda w, x: w[jnp.argmax(x), jnp.argmin(x)], "not by whole rows"),
         (lambda w, x: (1 + w) @ x, "no batch axis"),
         (lambda w, x: w.T.reshape(4, 9) @ jnp.tile(x, 2)[:9], None),

@@ -22,7 +22,7 @@ import jax.scipy.linalg
 from jax import lax
 from jaxtyping import Array, Float, Int, PyTree
 
-from lopt._internal.checks import check_count
+from lopt._internal.checks import check_choice, check_count
 from lopt.parallel import backend
 
 # By default an accelerator rounds a product's operands to TF32 or bfloat16. That error outweighs
@@ -30,6 +30,8 @@ from lopt.parallel import backend
 # `jax.default_matmul_precision` would also reach the derivatives of the user's model.
 PRECISION = lax.Precision.HIGHEST
 _matmul = functools.partial(jnp.matmul, precision=PRECISION)
+
+SHARINGS = ("expand", "reduce")
 
 
 @final
@@ -198,6 +200,10 @@ class Kronecker(AbstractBlock):
     (Martens and Grosse 2015). With π² the ratio of A's mean eigenvalue to G's, a gradient ∇W
     becomes (G + (√λ/π) I)⁻¹ ∇W (A + π√λ I)⁻¹.
 
+    A weight that is shared over positions or patches has several rows for each example, and there
+    are two ways to treat them (Eschenhagen et al. 2023, arXiv 2311.00636). Each is exact for a deep
+    linear network with a squared error in its own setting.
+
     ```python
     blocks = {"embedding": lopt.kfac.Kronecker(max_factor_size=256)}
     kfac = lopt.KFAC(rate=0.03, momentum=0.9, damping=0.03, blocks=blocks)
@@ -206,13 +212,18 @@ class Kronecker(AbstractBlock):
     **Arguments:**
 
     - `max_factor_size`: A factor with more rows than this keeps only its diagonal.
+    - `sharing`: `"expand"` counts every row, and suits a loss with a term for each position.
+        `"reduce"` first takes each example's mean of a and sum of g. It suits a model that pools
+        its positions before the loss, and its factors cost less.
     """
 
     max_factor_size: int = eqx.field(static=True, default=4096)
+    sharing: str = eqx.field(static=True, default="expand", kw_only=True)
     reads: ClassVar[Literal["rows"]] = "rows"
 
     def __check_init__(self) -> None:
         check_count("max_factor_size", self.max_factor_size)
+        check_choice("sharing", self.sharing, SHARINGS)
 
     def input_statistics(self, inputs: Float[Array, "stack rows in"] | Tokens) -> _Factor:
         if isinstance(inputs, Tokens):
@@ -226,7 +237,7 @@ class Kronecker(AbstractBlock):
     def invert(
         self, inputs: _Factor, passes: _Factor, damping: Float[Array, ""]
     ) -> tuple[Array, Array]:
-        a_diagonal, g_diagonal = _factor_diagonal(inputs), _factor_diagonal(passes)
+        a_diagonal, g_diagonal = factor_diagonal(inputs), factor_diagonal(passes)
         a_mean, g_mean = a_diagonal.mean(1), g_diagonal.mean(1)
         one, zero = jnp.ones_like(a_mean), jnp.zeros_like(a_mean)
         # A factor that is one number can move into the other, which makes the inverse exact.
@@ -296,10 +307,37 @@ def gram_factor(rows: Float[Array, "stack rows n"], max_size: int) -> _Factor:
     return Symmetric(tuple(strips))
 
 
-def _factor_diagonal(factor: _Factor) -> Float[Array, "stack n"]:
+def factor_diagonal(factor: _Factor) -> Float[Array, "stack n"]:
     if not isinstance(factor, Symmetric):
         return factor
     return jnp.concatenate([jnp.diagonal(strip, 0, 1, 2) for strip in factor.strips], 1)
+
+
+def merge_tied(
+    lookup: tuple[_Factor, _Factor], head: tuple[_Factor, _Factor]
+) -> tuple[_Factor, _Factor]:
+    """One Kronecker product for the sum of a tied embedding's two.
+
+    Each pair is a diagonal factor over the vocabulary, and a factor over the features. The result
+    has the same partial trace as the sum on either side, so it is exact if the two agree on either
+    factor up to scale, or if one of them is zero.
+    """
+
+    def weighted(weights: list[Array], factors: list[_Factor]) -> _Factor:
+        def combine(*arrays: Array) -> Array:
+            pairs = zip(weights, arrays, strict=True)
+            first, second = (jnp.expand_dims(w, range(1, x.ndim)) * x for w, x in pairs)
+            return first + second
+
+        return jax.tree.map(combine, *factors)
+
+    tokens, features = ([pair[side] for pair in (lookup, head)] for side in (0, 1))
+    token_traces, feature_traces = (
+        [factor_diagonal(factor).sum(1) for factor in side] for side in (tokens, features)
+    )
+    total = token_traces[0] * feature_traces[0] + token_traces[1] * feature_traces[1]
+    shares = [trace / jnp.where(total > 0, total, 1) for trace in feature_traces]
+    return weighted(shares, tokens), weighted(token_traces, features)
 
 
 def damped_inverse(
@@ -313,7 +351,7 @@ def damped_inverse(
         return 1 / (scale[:, None] * factor + shift[:, None])
     # Rounding leaves a singular factor with negative eigenvalues of about this size, and Cholesky
     # fails unless the shift outweighs them.
-    least_shift = 4 * jnp.finfo(shift.dtype).eps * scale * _factor_diagonal(factor).sum(1)
+    least_shift = 4 * jnp.finfo(shift.dtype).eps * scale * factor_diagonal(factor).sum(1)
     shift = jnp.maximum(shift, least_shift)
     matrix = scale[:, None, None] * factor.dense()
     matrix += shift[:, None, None] * jnp.eye(matrix.shape[1], dtype=matrix.dtype)[None]

@@ -10,14 +10,14 @@ differ only in how they choose v. With S a matrix for which S Sᵀ = H:
 - The `curvature_prop` modes multiply S by random signs.
 - The `exact` modes make one pass for each column of S, and sum the results.
 
-`estimate_curvature` makes those passes, and `LayerSignals` turns what they record into what each
-layer's block reads. `Average` carries the statistics from batch to batch, `invert_blocks` inverts
-them, and `precondition` applies the inverses to a gradient.
+`sum_over_passes` makes those passes, and in `estimate_curvature` each block summarises them.
+`Average` carries the statistics from batch to batch, `invert_blocks` inverts them, and
+`precondition` applies the inverses to a gradient.
 """
 
 import math
 from collections.abc import Callable, Sequence
-from typing import cast, final
+from typing import NamedTuple, cast, final
 
 import equinox as eqx
 import jax
@@ -29,13 +29,12 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
 from lopt._internal.trees import all_finite, select
 from lopt.curvature import padding
-from lopt.curvature.blocks import PRECISION, Tokens
-from lopt.curvature.jaxprs.products import ProductSite
-from lopt.curvature.jaxprs.roles import ElementwiseSite
+from lopt.curvature.blocks import Symmetric, Tokens, factor_diagonal, gram_factor, merge_tied
 from lopt.curvature.jaxprs.uses import ParameterUse
-from lopt.curvature.layers import Layer
+from lopt.curvature.layers import Layer, parts_of, to_leaves
 from lopt.curvature.likelihoods import AbstractLikelihood
 from lopt.curvature.shards import BatchShards, vary, varying_axes
+from lopt.curvature.signals import PerUse, WeightRows, squared_gradients, tapped_uses, weight_rows
 from lopt.curvature.traced_model import Likelihoods, TracedModel
 
 MODES = (
@@ -47,7 +46,8 @@ MODES = (
     "ggn_curvature_prop",
 )
 
-_PerUse = dict[ParameterUse, Array]
+# How many times the size of its average one batch's factor may be.
+_MAX_GROWTH = 20
 
 # For each layer, the statistics of its inputs and of its passes: A and G for a Kronecker block.
 _Statistics = list[tuple[PyTree, PyTree]]
@@ -65,12 +65,49 @@ class Average(eqx.Module):
     weight: Float[Array, "*lanes"]
 
     def add(
-        self, batch: _Statistics, decay: Float[Array, ""], include: Bool[Array, ""]
+        self,
+        batch: _Statistics,
+        decay: Float[Array, ""],
+        include: Bool[Array, ""],
+        negligible: Float[Array, ""] | None = None,
     ) -> "Average":
-        """Takes in one batch, with β = `decay`, if `include` is true and the batch is finite."""
+        """Takes in one batch, with β = `decay`, if `include` is true and the batch is finite.
+
+        If `negligible` is given, a factor that is far larger than both that and its average is
+        scaled down first. The first batch has no average to be judged by, so the second judges it.
+
+        NaN in the average marks a layer that has no estimate yet, as in a state that was migrated.
+        """
         weight = decay * self.weight + 1
-        moved = jax.tree.map(lambda old, new: old + (new - old) / weight, self.statistics, batch)
+
+        def move(old: PyTree, new: PyTree) -> PyTree:
+            keep, take = 1.0, 1.0
+            if negligible is not None and jax.tree.leaves(new):
+                before, after = _size(old), _size(new)
+                take = _shrinkage(after, jnp.maximum(before, negligible), self.weight > 0)
+                keep = _shrinkage(before, jnp.maximum(after, negligible), self.weight == 1)
+
+            def blend(old: Array, new: Array) -> Array:
+                old = jnp.where(jnp.isnan(old), new, keep * old)
+                return old + (take * new - old) / weight
+
+            return jax.tree.map(blend, old, new)
+
+        pairs = zip(self.statistics, batch, strict=True)
+        moved = [(move(old[0], new[0]), move(old[1], new[1])) for old, new in pairs]
         return select(include & all_finite(batch), Average(moved, weight), self)
+
+
+class Measurement(NamedTuple):
+    """One batch's statistics for a layer, or for one of the two uses of a tied embedding.
+
+    `inputs` are a mean over `num_rows` rows, for each matrix of the stack. `passes` are a mean over
+    the examples.
+    """
+
+    inputs: PyTree
+    passes: PyTree
+    num_rows: Float[Array, " stack"] | None = None
 
 
 def estimate_curvature(
@@ -78,12 +115,80 @@ def estimate_curvature(
 ) -> _Statistics:
     """Computes every layer's statistics on one batch, averaged over its shards.
 
-    One forward pass and its pullback serve all the layers and all the backward passes. A matrix
-    whose inputs are all padding has no mean to take, so it reports its `previous` input statistics,
-    which leaves their moving average as it was.
+    A matrix whose inputs are all padding has no mean to take, so it reports its `previous` input
+    statistics, which leaves their moving average as it was.
     """
-    readers = [LayerSignals(model, layer) for layer in layers]
-    uses = [use for reader in readers for use in reader.uses]
+    statistics = []
+    for found, (old, _) in zip(measure(model, layers, mode, key), previous, strict=True):
+        inputs, passes = combine(found)
+        if model.may_have_padding and found[0].num_rows is not None and len(found) == 1:
+            inputs = padding.keep_where_no_rows(found[0].num_rows > 0, inputs, old)
+        statistics.append((inputs, passes))
+    return statistics
+
+
+def measure(
+    model: TracedModel, layers: Sequence[Layer], mode: str, key: PRNGKeyArray
+) -> list[list[Measurement]]:
+    """What each layer's block keeps of one batch. A tied embedding has a second, for its head."""
+    rows = [weight_rows(model, layer) if layer.block.reads == "rows" else [] for layer in layers]
+
+    def summarise(records: PerUse, cotangents: PerUse, gradients: list[Array]) -> list[PyTree]:
+        def of_layer(layer: Layer, rows: list[WeightRows]) -> list[PyTree]:
+            if layer.block.reads == "gradient":
+                signal = model.shards.pool(layer.join(gradients))
+            elif layer.block.reads == "squares":
+                signal = squared_gradients(model, layer, records, cotangents)
+            else:
+                signal = rows[0].outputs(cotangents)
+            heads = [gram_factor(head.outputs(cotangents), 0) for head in rows[1:]]
+            return [layer.block.pass_statistics(signal), *heads]
+
+        return list(map(of_layer, layers, rows))
+
+    records, passes = sum_over_passes(model, tapped_uses(model, layers), mode, key, summarise)
+    matrices = [parts_of(layer)[0] for layer in layers if layer.block.reads == "rows"]
+    flags = padding.present_rows(model, matrices) if model.may_have_padding and matrices else None
+
+    def with_inputs(layer: Layer, rows: WeightRows, passes: PyTree) -> Measurement:
+        inputs, present = rows.inputs(records, flags)
+        if present is None:
+            stack, count = (inputs.indices if isinstance(inputs, Tokens) else inputs).shape[:2]
+            num_rows = jnp.full(stack, count, model.dtype)
+        else:
+            inputs, num_rows = padding.drop_absent_rows(model, inputs, present)
+        return Measurement(
+            model.shards.mean(layer.block.input_statistics(inputs)), passes, num_rows
+        )
+
+    return [
+        [with_inputs(layer, *pair) for pair in zip(uses, found, strict=True)]
+        if uses
+        else [Measurement(None, found[0])]
+        for layer, uses, found in zip(layers, rows, passes, strict=True)
+    ]
+
+
+def combine(measurements: Sequence[Measurement]) -> tuple[PyTree, PyTree]:
+    """A layer's statistics of its inputs and of its passes. A head's two sides change places."""
+    own, *heads = measurements
+    if not heads:
+        return own.inputs, own.passes
+    return merge_tied((own.inputs, own.passes), (heads[0].passes, heads[0].inputs))
+
+
+def sum_over_passes(
+    model: TracedModel,
+    uses: Sequence[ParameterUse],
+    mode: str,
+    key: PRNGKeyArray,
+    summarise: Callable[[PerUse, PerUse, list[Array]], PyTree],
+) -> tuple[PerUse, PyTree]:
+    """Makes the mode's backward passes, which one forward pass and its pullback all serve.
+
+    `summarise` gets the records and the cotangents of `uses`, and the leaves' gradients. The result
+    is the records, and the summaries summed over the passes and averaged over the shards.
+    """
     outputs, likelihoods, recorded, pullback = model.tap(uses)
     records = dict(zip(uses, recorded, strict=True))
 
@@ -91,41 +196,22 @@ def estimate_curvature(
         scale = 1 / math.sqrt(model.batch_size_of(z))
         return jax.tree.map(lambda v, z: vary(scale * v, varying_axes(jax.typeof(z))), v, z)
 
-    def one_pass(index: Int[Array, ""]) -> list[PyTree]:
+    def one_pass(index: Int[Array, ""]) -> PyTree:
         v = _output_cotangents(mode, likelihoods, index, key, model.shards)
         gradients, tapped = pullback(list(map(normalise, v, outputs)))
-        gradients = [x.astype(model.dtype) for x in gradients]
         widened = [g.astype(model.dtype_of(use)) for use, g in zip(uses, tapped, strict=True)]
         cotangents = dict(zip(uses, widened, strict=True))
-        return [
-            layer.block.pass_statistics(reader.pass_signal(records, cotangents, gradients))
-            for layer, reader in zip(layers, readers, strict=True)
-        ]
+        return summarise(records, cotangents, [x.astype(model.dtype) for x in gradients])
 
     indices = jnp.arange(_count_passes(mode, outputs), dtype=jnp.int32)
     if len(indices) == 1:
-        passes = one_pass(indices[0])
-    else:
-        axes = varying_axes(*map(jax.typeof, jax.tree.leaves(outputs)))
-        zeros = vary(_zeros_like_result(one_pass, indices[0]), axes)
-        passes, _ = lax.scan(
-            lambda total, i: (jax.tree.map(jnp.add, total, one_pass(i)), None), zeros, indices
-        )
-    matrices = [layer.leaves[0] for layer in layers if layer.block.reads == "rows"]
-    present = padding.present_rows(model, matrices) if model.may_have_padding and matrices else {}
-
-    def input_statistics(layer: Layer, reader: LayerSignals, old: PyTree) -> PyTree:
-        if layer.block.reads != "rows":
-            return None
-        rows = reader.inputs(records)
-        if not present:
-            return model.shards.mean(layer.block.input_statistics(rows))
-        rows, has_rows = padding.drop_absent_rows(model, rows, reader.present(present))
-        new = model.shards.mean(layer.block.input_statistics(rows))
-        return padding.keep_where_no_rows(has_rows, new, old)
-
-    inputs = map(input_statistics, layers, readers, [old for old, _ in previous])
-    return list(zip(inputs, model.shards.mean(passes), strict=True))
+        return records, model.shards.mean(one_pass(indices[0]))
+    axes = varying_axes(*map(jax.typeof, jax.tree.leaves(outputs)))
+    zeros = vary(_zeros_like_result(one_pass, indices[0]), axes)
+    total, _ = lax.scan(
+        lambda total, i: (jax.tree.map(jnp.add, total, one_pass(i)), None), zeros, indices
+    )
+    return records, model.shards.mean(total)
 
 
 def invert_blocks(
@@ -149,10 +235,11 @@ def precondition(
 
     An empty leaf belongs to no layer, and is returned as it came.
     """
-    flat = {}
-    for layer, inverse in zip(layers, inverses, strict=True):
-        flat |= layer.split(layer.block.precondition(inverse, layer.join(gradients)))
-    return [flat.get(leaf, x).reshape(x.shape) for leaf, x in enumerate(gradients)]
+    pairs = zip(layers, inverses, strict=True)
+    products = (
+        layer.block.precondition(inverse, layer.join(gradients)) for layer, inverse in pairs
+    )
+    return to_leaves(layers, products, gradients)
 
 
 def empty_curvature(layers: Sequence[Layer], dtype: jnp.dtype) -> tuple[Average, list[PyTree]]:
@@ -173,13 +260,27 @@ def check_state_fits(layers: Sequence[Layer], average: Average, dtype: jnp.dtype
     if jax.tree.map(jnp.shape, expected) != jax.tree.map(jnp.shape, average.statistics):
         raise ValueError(
             "This state was made for other layers than those of `predict`. Call `init` with "
-            "the same model, `predict` and `blocks` as `update`."
+            "the same model, `predict` and `blocks` as `update`. If the model slices a weight "
+            "differently from batch to batch, give that weight the generic block."
         )
 
 
 def output_curvature_root(mode: str, likelihood: AbstractLikelihood) -> Callable[[PyTree], PyTree]:
     """The function that multiplies by S, where S Sᵀ is the Fisher or GGN matrix in the outputs."""
     return likelihood.ggn_root if mode.startswith("ggn") else likelihood.fisher_root
+
+
+def _size(statistics: PyTree) -> Float[Array, ""]:
+    """The trace of a factor. Any other statistics count by the sum of their magnitudes."""
+    if isinstance(statistics, Symmetric):
+        return factor_diagonal(statistics).sum()
+    return jnp.stack([jnp.abs(x).sum() for x in jax.tree.leaves(statistics)]).sum()
+
+
+def _shrinkage(size: Array, usual: Array, applies: Array) -> Float[Array, ""]:
+    """The multiplier that brings `size` down to `_MAX_GROWTH` times the `usual` one, if over it."""
+    too_large = applies & (size > _MAX_GROWTH * usual)
+    return lax.stop_gradient(jnp.where(too_large, _MAX_GROWTH * usual / size, 1))
 
 
 def _count_passes(mode: str, outputs: list[PyTree]) -> int:
@@ -230,122 +331,6 @@ def _basis_vector(outputs: list[PyTree], index: Int[Array, ""]) -> list[PyTree]:
         basis.append(jnp.broadcast_to(one_hot, z.shape))
         index -= size
     return jax.tree.unflatten(structure, basis)
-
-
-class LayerSignals:
-    """Turns what `TracedModel.tap` gives for one layer's `uses` into what the layer's block reads.
-
-    A *record* is the operand that a parameter was applied to, and a *cotangent* is that of the
-    result. Both come as dictionaries by use, which may hold the uses of other layers too.
-
-    Blocks are real. A real weight acts on the real and imaginary parts of a complex input alike, so
-    each complex row counts as two real ones. In JAX's convention the weight's cotangent is Re(g
-    aᵀ), which pairs Re a with Re g, and Im a with -Im g.
-    """
-
-    def __init__(self, model: TracedModel, layer: Layer):
-        self._model, self._layer = model, layer
-        sites = [] if layer.block.reads == "gradient" else model.roles[layer.leaves[0]].sites
-        self._products = [site for site in sites if isinstance(site, ProductSite)]
-        self._elementwise = [site for site in sites if isinstance(site, ElementwiseSite)]
-        self.uses = [site.use for site in sites]
-        self._gains = {use: model.gain(use, model.dtype_of(use)) for use in self.uses}
-        self._biases = [model.roles[leaf].sites[0].use for leaf in layer.leaves[1:]]
-
-    def inputs(self, records: _PerUse) -> Array | Tokens:
-        """The input rows a of all the layer's uses, pooled to the shape (stack, rows, in)."""
-        rows = _pool_rows(self._inputs(records))
-        if self._layer.kind == "embedding":
-            return Tokens(rows[..., 0], self._layer.shape[2], self._model.dtype)
-        return rows
-
-    def present(self, flags: _PerUse) -> Array:
-        """Arranges a flag for each row of each use as `inputs` does the rows: (stack, rows)."""
-        splits = self._layer.kind != "embedding"  # An embedding's row numbers are never complex.
-        columns = [
-            jnp.stack([flags[use]] * (2 if splits and use.is_complex else 1), -1)[..., None]
-            for use in self.uses
-        ]
-        return _pool_rows(columns)[..., 0]
-
-    def pass_signal(self, records: _PerUse, cotangents: _PerUse, gradients: list[Array]) -> Array:
-        """The signal that the layer's block `reads`, for one backward pass."""
-        if self._layer.block.reads == "gradient":
-            return self._model.shards.pool(self._layer.join(gradients))
-        if self._layer.block.reads == "rows":
-            return _pool_rows(self._outputs(cotangents))
-        axes = self._model.batch_axes(self._layer.leaves[0])
-        if self._products:
-            return self._product_squares(records, cotangents, axes)
-        total = sum(
-            jnp.real(
-                self._gains[site.use]
-                * _example_gradients(site, records[site.use], cotangents[site.use], axis)
-            )
-            for site, axis in zip(self._elementwise, axes, strict=True)
-        )
-        return jnp.sum(total**2, axis=0).reshape(self._layer.shape)
-
-    def _inputs(self, records: _PerUse) -> list[Array]:
-        if self._layer.kind == "embedding":
-            return [site.inputs(records[site.use]) for site in self._products]
-        rows = []
-        for site in self._products:
-            dtype = self._model.dtype_of(site.use)
-            a = self._gains[site.use] * site.inputs(records[site.use]).astype(dtype)
-            for bias in self._biases:
-                # What a merged bias is multiplied by is the input of the matrix's last column.
-                column = self._model.gain(bias, dtype) * jnp.ones_like(a[..., :1])
-                a = jnp.concatenate([a, column], -1)
-            rows.append(_as_real_rows(a))
-        return rows
-
-    def _outputs(self, cotangents: _PerUse) -> list[Array]:
-        pairs = [(site.use, site.outputs(cotangents[site.use])) for site in self._products]
-        if self._layer.kind == "embedding":
-            # Row numbers cannot carry an embedding's gain, so its cotangents do.
-            return [jnp.real(self._gains[use] * g) for use, g in pairs]
-        return [_as_real_rows(jnp.conj(g)) for _, g in pairs]
-
-    def _product_squares(self, records: _PerUse, cotangents: _PerUse, axes: list[int]) -> Array:
-        """Sums the squares of the examples' gradients for a weight. `axes` locate the batch."""
-
-        def by_example(arrays: list[Array]) -> Array:
-            moved = [jnp.moveaxis(x, 1 + axis, 0) for x, axis in zip(arrays, axes, strict=True)]
-            return jax.vmap(_pool_rows)(moved)
-
-        def outer(g: Array, a: Array) -> Array:
-            if self._layer.kind != "embedding":
-                return jnp.einsum("sro,sri->soi", g, a, precision=PRECISION)
-            table = jnp.zeros(self._layer.shape[:0:-1], g.dtype)
-            return jax.vmap(lambda g, a: table.at[a[:, 0]].add(g, mode="drop").T)(g, a)
-
-        g, a = by_example(self._outputs(cotangents)), by_example(self._inputs(records))
-        if g.shape[2] == 1 and self._layer.kind != "embedding":
-            return outer(g[:, :, 0].swapaxes(0, 1) ** 2, a[:, :, 0].swapaxes(0, 1) ** 2)
-        # One example at a time: all their gradients at once would be B times the weight's size.
-        first = outer(g[0], a[0]) ** 2
-        return lax.scan(lambda total, ga: (total + outer(*ga) ** 2, None), first, (g[1:], a[1:]))[0]
-
-
-def _as_real_rows(rows: Array) -> Array:
-    """Gives complex rows one more axis, after those of the rows, for their two parts."""
-    return jnp.stack([rows.real, rows.imag], -2) if jnp.iscomplexobj(rows) else rows
-
-
-def _pool_rows(arrays: list[Array]) -> Array:
-    """Joins arrays of shape (stack, *rows, n) into one of shape (stack, rows, n)."""
-    return jnp.concatenate([x.reshape(len(x), -1, x.shape[-1]) for x in arrays], axis=1)
-
-
-def _example_gradients(site: ElementwiseSite, record: Array, cotangent: Array, axis: int) -> Array:
-    """Each example's gradient for a scale or a shift at one site, as (batch, size of the leaf)."""
-    if site.use.kind == "scale":
-        # The other operand may be a scalar, which inside a scan has only the loops' axes.
-        record = lax.broadcast_in_dim(record, cotangent.shape, tuple(range(record.ndim)))
-        cotangent = cotangent * record.astype(cotangent.dtype)
-    others = site.weight.transpose(i for i in range(cotangent.ndim) if i != axis)
-    return jax.vmap(others.write, in_axes=axis)(cotangent)
 
 
 def _dummy_statistics(layer: Layer, dtype: jnp.dtype) -> tuple[PyTree, PyTree]:

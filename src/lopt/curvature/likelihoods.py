@@ -28,6 +28,10 @@ _PerClass = Float[Array, "batch *positions classes"]
 _Moments = tuple[Float[Array, " batch *shape"], ...]
 
 
+class MissingTargetsError(ValueError):
+    """A likelihood was made without targets, so it has a curvature but no loss."""
+
+
 class AbstractLikelihood(eqx.Module):
     """A distribution over a batch's targets, given a model's outputs z.
 
@@ -402,7 +406,7 @@ def _as_factor(
 
 def _require_targets(name: str, value: Array | None) -> Shaped[Array, "..."]:
     if value is None:
-        raise ValueError(f"The loss needs the likelihood's `{name}`, but none were given.")
+        raise MissingTargetsError(f"The loss needs the likelihood's `{name}`, but none were given.")
     return value
 
 

@@ -19,6 +19,7 @@ from jaxtyping import Array, Bool, Float, PyTree
 
 from lopt._internal.trees import replace_if
 from lopt.curvature.blocks import Tokens
+from lopt.curvature.jaxprs.parts import Part
 from lopt.curvature.jaxprs.products import NoBlockError, ProductSite
 from lopt.curvature.jaxprs.uses import ParameterUse
 from lopt.curvature.shards import vary, varying_axes
@@ -35,15 +36,15 @@ def has_weight(model: TracedModel) -> Bool[Array, ""]:
 
 
 def present_rows(
-    model: TracedModel, leaves: Sequence[int]
+    model: TracedModel, weights: Sequence[Part]
 ) -> dict[ParameterUse, Bool[Array, "stack ..."]]:
-    """Finds which rows are present, for each use of the weight matrices at `leaves`.
+    """Finds which rows are present, for each use of the `weights`.
 
     A row can influence a weighted output if a cotangent on those outputs reaches it. The
     activations are made to leak for this test, so that a dead unit is not taken for padding. The
     test takes one more pass forwards and backwards, which runs only if some weight is zero.
     """
-    sites = [s for leaf in leaves for s in model.roles[leaf].sites if isinstance(s, ProductSite)]
+    sites = [s for part in weights for s in model.roles[part].sites if isinstance(s, ProductSite)]
     uses = [site.use for site in sites]
     masks = [weight != 0 for weight in model.weights()]
 
@@ -53,7 +54,7 @@ def present_rows(
         outputs, pullback = model.leaky_vjp(lax.stop_gradient(nonzero), uses)
         pairs = zip(masks, outputs, strict=True)
         cotangents = pullback([jnp.where(mask, _irregular_like(z), 0) for mask, z in pairs])
-        unpadded = [rows for leaf in leaves for rows in _in_unpadded_examples(model, leaf, masks)]
+        unpadded = [rows for part in weights for rows in _in_unpadded_examples(model, part, masks)]
         return [
             jnp.any(site.outputs(cotangent) != 0, -1) | rows
             for site, cotangent, rows in zip(sites, cotangents, unpadded, strict=True)
@@ -70,19 +71,19 @@ def present_rows(
 
 def drop_absent_rows(
     model: TracedModel, inputs: _Inputs, present: Bool[Array, "stack rows"]
-) -> tuple[_Inputs, Bool[Array, " stack"]]:
+) -> tuple[_Inputs, Float[Array, " stack"]]:
     """Zeroes the absent rows, and rescales so that they do not count in the mean of a aᵀ.
 
     The mean over all rows and shards then equals the mean over the rows that are present. The
-    second result says, for each matrix of the stack, whether any row is present on any shard.
+    second result is their number on an average shard, for each matrix of the stack.
     """
     count = model.shards.mean(jnp.sum(present, 1).astype(model.dtype))
     num_rows = jnp.where(count > 0, count, 1)
     if isinstance(inputs, Tokens):
         indices = jnp.where(present, inputs.indices, inputs.size)
-        return Tokens(indices, inputs.size, inputs.dtype, num_rows), count > 0
+        return Tokens(indices, inputs.size, inputs.dtype, num_rows), count
     scale = jnp.sqrt(present.shape[1] / num_rows)
-    return jnp.where(present[..., None], scale[:, None, None] * inputs, 0), count > 0
+    return jnp.where(present[..., None], scale[:, None, None] * inputs, 0), count
 
 
 def keep_where_no_rows(has_rows: Bool[Array, " stack"], new: PyTree, old: PyTree) -> PyTree:
@@ -96,15 +97,15 @@ def keep_where_no_rows(has_rows: Bool[Array, " stack"], new: PyTree, old: PyTree
     return jax.tree.map(choose, new, old)
 
 
-def _in_unpadded_examples(model: TracedModel, leaf: int, masks: list[Array]) -> list[Array]:
-    """For each use of the leaf, flags the rows of the examples that have no weight of zero.
+def _in_unpadded_examples(model: TracedModel, part: Part, masks: list[Array]) -> list[Array]:
+    """For each use of a weight, flags the rows of the examples that have no weight of zero.
 
     If the rows cannot be matched to examples, it flags none, and the test of influence decides.
     """
-    sites = model.roles[leaf].sites
+    sites = model.roles[part].sites
     unknown = [jnp.array(False)] * len(sites)
     try:
-        axes = model.batch_axes(leaf)
+        axes = [found.axis for found in model.find_batch(part)]
     except NoBlockError:
         return unknown
     size = sites[0].rows[axes[0]]

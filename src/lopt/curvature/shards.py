@@ -31,6 +31,10 @@ class BatchShards:
 
     axes: tuple[str, ...] = ()
 
+    @staticmethod
+    def along(axis_name: str | tuple[str, ...] | None) -> "BatchShards":
+        return BatchShards((axis_name,) if isinstance(axis_name, str) else axis_name or ())
+
     def check_bound(self) -> None:
         """Raises a `ValueError` unless an enclosing transformation defines each of the axes."""
         for axis in self.axes:

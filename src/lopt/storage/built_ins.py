@@ -17,6 +17,7 @@ import jax.random as jr
 from jaxtyping import PyTree
 
 from lopt.optimizers.kfac.algorithm import KFAC
+from lopt.optimizers.kfac.controller import KFACController
 from lopt.optimizers.kfac.settings import LearnableSchedule
 from lopt.optimizers.learned.controllers import AdamController, RateController
 from lopt.optimizers.learned.mlp import AdafactorMLPOptimizer, MLPOptimizer
@@ -35,6 +36,7 @@ BUILT_INS: dict[str, Any] = {
         CoordinateRNN,
         HierarchicalOptimizer,
         KFAC,
+        KFACController,
         LearnableAdam,
         LearnableMomentum,
         LearnableSGD,

@@ -43,7 +43,9 @@ def test_training_stays_finite_through_faulty_batches(settings, fault, damping):
     before, after = (
         jax.jit(total_loss, static_argnums=1)(p, predict, (x[-1], y[-1])) for p in (params, trained)
     )
-    assert state.stats.skipped == (5 if fault in ("nan", "late nan", "inf") else 0)
+    not_finite = 5 if fault in ("nan", "late nan", "inf") else 0
+    # With no damping, the loss may contradict some steps too.
+    assert state.stats.skipped == not_finite or (damping < 0.1 and state.stats.skipped > not_finite)
     # Undamped steps on this loss, whose curvature vanishes, are finite but need not descend.
     assert after < before / 2 or damping == 1e-12
 

@@ -42,8 +42,7 @@ def test_only_the_tasks_without_a_network_of_their_own_are_left_out():
     assert set(tasks.__all__) - set(TASKS) == {"FlaxTask", "Quadratics", "Rosenbrock"}
 
 
-# A tied embedding has the generic block.
-@pytest.mark.parametrize("name", [name for name in TASKS if name != "GPT"])
+@pytest.mark.parametrize("name", TASKS)
 def test_every_matrix_and_kernel_of_a_built_in_task_is_kronecker_factored(name):
     layers, shapes = [], []
 

@@ -1,8 +1,9 @@
 """Finds a model's layers by following its parameters through its jaxpr.
 
-`graph` turns the jaxpr into a graph, `uses` follows each parameter through it, `products` brings
-every use as a weight to one form, and `roles` decides what each parameter is. `replay` then
-evaluates the graph again, to record what goes into and out of each layer.
+`graph` turns the jaxpr into a graph, and `flow` finds what a gradient reaches. `uses` follows
+each parameter along that, keeping track with `views` and `parts`. `products` brings every use as a
+weight to one form, `roles` decides what each parameter is, and `batch_axis` finds the examples at
+each use. `replay` then evaluates the graph again, to record what goes into and out of each layer.
 
 Nothing else in lopt reads a jaxpr, so this is the part that a JAX release can break.
 """

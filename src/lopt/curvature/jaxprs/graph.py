@@ -5,8 +5,8 @@ function. `trace` therefore builds a `TracedGraph`, in which every call that rec
 inlined, and every array is a `GraphValue` of its own. A scan that receives a parameter keeps its
 body as a nested graph. All other operations stay opaque.
 
-`live_values` finds the part of the graph that a gradient flows through, so that a use which does
-not affect the outputs has no say in a parameter's block.
+A call of `jax.checkpoint` is inlined too, but its nodes remember it, so that `replay` can put it
+back.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -23,9 +23,12 @@ from jaxtyping import Array, PyTree
 
 # Primitives whose output is their input, in the same places or moved.
 _CASTS = {"convert_element_type", "copy", "name", "pvary", "reshard", "sharding_constraint"}
-REARRANGEMENTS = _CASTS | {"broadcast_in_dim", "reshape", "squeeze", "transpose"}
+REARRANGEMENTS = _CASTS | {"broadcast_in_dim", "reshape", "squeeze", "tile", "transpose"}
+SELECTIONS = {"dynamic_slice", "slice", "split", "unstack"}
+JOINS = {"concatenate", "stack"}
 
-_CALLS = {"call", "checkpoint", "closed_call", "jit", "remat2"}
+_CHECKPOINTS = {"checkpoint", "remat2"}
+_CALLS = _CHECKPOINTS | {"call", "closed_call", "jit"}
 _CUSTOM_CALLS = {"custom_jvp_call", "custom_vjp_call"}
 _PRODUCTS = {"conv_general_dilated", "dot_general"}
 
@@ -40,7 +43,7 @@ class GraphValue:
 
     aval: Any
     constant: Any = None
-    is_parameter: bool = False  # or a rearrangement or multiple of one
+    is_parameter: bool = False  # or a rearrangement, multiple or part of one
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -57,13 +60,25 @@ class GraphValue:
 
 
 @dataclass(eq=False)
+class Checkpoint:
+    """One call of `jax.checkpoint`, compared by identity, with the settings that it was given."""
+
+    policy: Any
+    prevent_cse: bool
+
+
+@dataclass(eq=False)
 class GraphNode:
-    """One operation. Only a scan that receives a parameter has a `body`."""
+    """One operation. Only a scan that receives a parameter has a `body`.
+
+    `checkpoints` are those of its own graph that it lay in, outermost first.
+    """
 
     eqn: Any
     inputs: list[GraphValue]
     outputs: list[GraphValue]
     body: Any = None
+    checkpoints: tuple[Checkpoint, ...] = ()
 
     @property
     def name(self) -> str:
@@ -72,6 +87,13 @@ class GraphNode:
     @property
     def params(self) -> dict[str, Any]:
         return self.eqn.params
+
+    def bind(self, operands: Sequence[Any]) -> Sequence[Any]:
+        """Evaluates the operation as it was traced."""
+        primitive = self.eqn.primitive
+        with self.eqn.ctx.manager:
+            result = primitive.bind(*operands, **primitive.get_bind_params(self.params))
+        return result if primitive.multiple_results else [result]
 
     def primitives(self) -> set[str]:
         """The names of what it computes with, at any depth. Calls themselves are left out."""
@@ -147,45 +169,20 @@ def is_multiple(name: str, operands: Sequence[GraphValue], index: int) -> bool:
     return operands[index].shape != () and operands[1 - index].shape == ()
 
 
-def live_values(graph: TracedGraph, outputs: Sequence[GraphValue]) -> set[GraphValue]:
-    """The values that a cotangent on `outputs` reaches."""
-    live = {value for value in outputs if value.is_float}
-    for node in reversed(graph.nodes):
-        if node.name == "stop_gradient" or live.isdisjoint(node.outputs):
-            continue
-        if node.body is None:
-            live.update(value for value in node.inputs if value.is_float)
-        else:
-            live |= _live_in_scan(node, live)
-    return live
-
-
-def _live_in_scan(node: GraphNode, live: set[GraphValue]) -> set[GraphValue]:
-    """The live values inside a scan and among its inputs, given the `live` ones after it.
-
-    A carry that is live at the start of a step is live at the end of the step before, so the search
-    is repeated until it finds no more carries.
-    """
-    body, (constants, carries) = node.body, node.scan_counts()
-    wanted = {i for i, output in enumerate(node.outputs) if output in live}
-    while True:
-        inside = live_values(body, [body.outputs[i] for i in wanted])
-        fed_back = {i for i in range(carries) if body.inputs[constants + i] in inside}
-        if fed_back <= wanted:
-            pairs = zip(node.inputs, body.inputs, strict=True)
-            return inside | {outer for outer, inner in pairs if inner in inside}
-        wanted |= fed_back
-
-
 def _build_graph(jaxpr: Any, is_parameter: Sequence[bool]) -> TracedGraph:
     """Makes the graph of a jaxpr, given which of its inputs are parameters."""
     pairs = zip(_unwrap(jaxpr).invars, is_parameter, strict=True)
     inputs = [GraphValue(variable.aval, None, flag) for variable, flag in pairs]
     nodes: list[GraphNode] = []
-    return TracedGraph(inputs, nodes, _inline(jaxpr, inputs, nodes))
+    return TracedGraph(inputs, nodes, _inline(jaxpr, inputs, nodes, ()))
 
 
-def _inline(jaxpr: Any, inputs: list[GraphValue], nodes: list[GraphNode]) -> list[GraphValue]:
+def _inline(
+    jaxpr: Any,
+    inputs: list[GraphValue],
+    nodes: list[GraphNode],
+    checkpoints: tuple[Checkpoint, ...],
+) -> list[GraphValue]:
     """Appends the jaxpr's operations to `nodes`, and returns its outputs."""
     constants, jaxpr = getattr(jaxpr, "consts", ()), _unwrap(jaxpr)
     values = {v: GraphValue(v.aval, c) for v, c in zip(jaxpr.constvars, constants, strict=True)}
@@ -198,16 +195,21 @@ def _inline(jaxpr: Any, inputs: list[GraphValue], nodes: list[GraphNode]) -> lis
         name, operands = eqn.primitive.name, [read(atom) for atom in eqn.invars]
         flags = [operand.is_parameter for operand in operands]
         if any(flags) and _should_inline(eqn):
-            outputs = _inline(_called_jaxpr(eqn), operands, nodes)
+            within = checkpoints
+            if name in _CHECKPOINTS:
+                within += (
+                    Checkpoint(eqn.params["policy"], bool(np.any(eqn.params["prevent_cse"]))),
+                )
+            outputs = _inline(_called_jaxpr(eqn), operands, nodes, within)
         else:
-            is_parameter = any(
-                flag and (name in REARRANGEMENTS or is_multiple(name, operands, i))
+            is_parameter = (name in JOINS and all(flags)) or any(
+                flag and (name in REARRANGEMENTS | SELECTIONS or is_multiple(name, operands, i))
                 for i, flag in enumerate(flags)
             )
             outputs = [GraphValue(v.aval, None, is_parameter) for v in eqn.outvars]
             opens_body = any(flags) and name == "scan"
             body = _build_graph(eqn.params["jaxpr"], flags) if opens_body else None
-            nodes.append(GraphNode(eqn, operands, outputs, body))
+            nodes.append(GraphNode(eqn, operands, outputs, body, checkpoints))
         values.update(zip(eqn.outvars, outputs, strict=True))
     return [read(atom) for atom in jaxpr.outvars]
 

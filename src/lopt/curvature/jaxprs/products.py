@@ -18,7 +18,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from lopt.curvature.jaxprs.uses import ParameterUse, StridedView
+from lopt.curvature.jaxprs.uses import ParameterUse
+from lopt.curvature.jaxprs.views import StridedView
 
 _Arranged = TypeVar("_Arranged", Array, StridedView)
 

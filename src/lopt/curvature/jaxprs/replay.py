@@ -4,13 +4,16 @@ A tap adds a zero to a use's result, and records the use's other operand. The co
 is that of the result, so one `vjp` with respect to all the zeros serves every layer, and no new
 primitive is needed.
 
-`replay` evaluates each operation with `bind`, which changes nothing, or with a `LeakyEvaluator`,
-which changes the derivatives so that padding can be found.
+`replay` evaluates each operation as it was traced, or with a `LeakyEvaluator`, which changes the
+derivatives so that padding can be found. What the model ran under `jax.checkpoint` runs under it
+again, so that a backward pass keeps no more than the model's own does, besides the records.
 """
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.core import Tracer
@@ -35,41 +38,70 @@ _ELEMENTWISE = {
 }
 
 
-def bind(node: GraphNode, operands: list[Any]) -> Sequence[Any]:
-    """Evaluates one operation as it was traced."""
-    primitive = node.eqn.primitive
-    with node.eqn.ctx.manager:
-        result = primitive.bind(*operands, **primitive.get_bind_params(node.params))
-    return result if primitive.multiple_results else [result]
-
-
 def replay(
-    graph: TracedGraph, inputs: Sequence[Any], zeros: _TapZeros, evaluate: NodeEvaluator = bind
+    graph: TracedGraph,
+    inputs: Sequence[Any],
+    zeros: _TapZeros,
+    evaluate: NodeEvaluator = GraphNode.bind,
 ) -> tuple[list[Any], _Records]:
     """Evaluates the graph on `inputs`, with a tap on each use that is a key of `zeros`.
 
     It returns the graph's outputs, and the other operand of each tapped use.
     """
-    values = dict(zip(graph.inputs, inputs, strict=True))
-    records, taps = {}, {}
+    taps: dict[GraphNode, list[ParameterUse]] = {}
     for use in zeros:
         taps.setdefault(use.node, []).append(use)
+    last_reader: dict[GraphValue, GraphNode | None] = {
+        value: node for node in graph.nodes for value in node.inputs
+    }
+    last_reader |= dict.fromkeys(graph.outputs)
 
-    def read(value: GraphValue) -> Any:
-        return values.get(value, value.constant)
-
-    for node in graph.nodes:
-        operands = [read(value) for value in node.inputs]
+    def run_node(node: GraphNode, values: dict[GraphValue, Any]) -> _Records:
+        operands = [values.get(value, value.constant) for value in node.inputs]
         if node.body is not None:
-            outputs, recorded = _replay_scan(node, operands, zeros, evaluate)
-            records |= recorded
+            outputs, records = _replay_scan(node, operands, zeros, evaluate)
         else:
-            outputs = evaluate(node, operands)
+            outputs, records = evaluate(node, operands), {}
         for use in taps.get(node, ()):
             outputs = [outputs[0] + zeros[use]]
-            records[use] = jnp.asarray(read(use.other))
+            other = values.get(use.other, use.other.constant)
+            records[use] = None if use.kind == "shift" else jnp.asarray(other)
         values.update(zip(node.outputs, outputs, strict=True))
-    return [read(value) for value in graph.outputs], records
+        return records
+
+    def run_checkpoint(
+        nodes: list[GraphNode], values: dict[GraphValue, Any], depth: int
+    ) -> _Records:
+        """Runs the nodes of one checkpoint, which reads what it needs by closing over it."""
+        inside, tapped = set(nodes), list[ParameterUse]()
+        made = (value for node in nodes for value in node.outputs)
+        leaving = [value for value in made if last_reader.get(value, nodes[0]) not in inside]
+
+        def body() -> tuple[list[Any], list[Any]]:
+            local = dict(values)
+            records = run(nodes, local, depth + 1)
+            tapped[:] = records
+            return [local[value] for value in leaving], list(records.values())
+
+        call = nodes[0].checkpoints[depth]
+        results, records = jax.checkpoint(body, policy=call.policy, prevent_cse=call.prevent_cse)()
+        values.update(zip(leaving, results, strict=True))
+        return dict(zip(tapped, records, strict=True))
+
+    def run(nodes: list[GraphNode], values: dict[GraphValue, Any], depth: int) -> _Records:
+        """Runs nodes that lie in `depth` checkpoints already."""
+        records = {}
+        for calls, group in itertools.groupby(nodes, lambda x: x.checkpoints[depth : depth + 1]):
+            if calls:
+                records |= run_checkpoint(list(group), values, depth)
+            else:
+                for node in group:
+                    records |= run_node(node, values)
+        return records
+
+    values = dict(zip(graph.inputs, inputs, strict=True))
+    records = run(graph.nodes, values, 0)
+    return [values.get(value, value.constant) for value in graph.outputs], records
 
 
 def tap_zero(use: ParameterUse) -> Array:
@@ -133,8 +165,8 @@ class LeakyEvaluator:
         varying = [array for array in operands if self._source(array) is not None]
         sources = list({id(source): source for source in map(self._source, varying)}.values())
         if len(sources) > 1 and node.name == "div" and node.outputs[0].is_float:
-            return bind(node, [operands[0], _leak(operands[1], operands[1])])
-        outputs = bind(node, operands)
+            return node.bind([operands[0], _leak(operands[1], operands[1])])
+        outputs = node.bind(operands)
         if len(sources) > 1 or len(outputs) != 1 or not node.primitives() <= _ELEMENTWISE:
             return outputs
         output, source = outputs[0], next(iter(sources), None)

@@ -5,28 +5,29 @@ is computed with it. `ParameterUsage` follows it through those steps, and into s
 matching patterns of operations, so it does not matter how a layer was written. Each path ends in a
 `ParameterUse`, or in an *obstacle*: an operation for which there is no block.
 
-A `StridedView` remembers what the rearrangements on the way have done, as sizes and strides, so
-that two uses can be compared, and a result can be put back into the parameter's own shape.
+Where a parameter is sliced, or concatenated with others, the result is a new `Part`, which is
+followed from there as if it were a parameter of its own.
 """
 
-import math
+import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, SupportsInt
+from typing import Any, NamedTuple, SupportsInt
 
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
 
+from lopt.curvature.jaxprs.flow import DataFlow
 from lopt.curvature.jaxprs.graph import (
+    JOINS,
     REARRANGEMENTS,
+    SELECTIONS,
     GraphNode,
     GraphValue,
-    TracedGraph,
     is_multiple,
-    live_values,
 )
+from lopt.curvature.jaxprs.parts import Concatenation, Part, Selection, WholeLeaf
+from lopt.curvature.jaxprs.views import IrregularViewError, StridedView
 
 _KINDS = {
     "dot_general": "dense",
@@ -34,112 +35,27 @@ _KINDS = {
     "gather": "embedding",
     "mul": "scale",
     "add": "shift",
+    # A parameter that is put beside activations, such as a class token, is added to zeros there.
+    "concatenate": "shift",
 }
 
-_Run = tuple[int, int]  # a size and a stride
 _Loops = tuple[int, ...]  # the lengths of the enclosing scans, outermost first
 _Gains = tuple[tuple[GraphValue, int], ...]  # numbers, each with its power
-
-
-class IrregularViewError(Exception):
-    """A reshape whose result no sizes and strides describe."""
-
-
-@dataclass(frozen=True)
-class StridedView:
-    """What reshapes, transposes and broadcasts have made of a source array.
-
-    Each axis is a sequence of runs over the flattened source, slowest first. A stride of zero
-    repeats an element. Runs are merged where they can be, so equal arrangements compare equal.
-    """
-
-    axes: tuple[tuple[_Run, ...], ...]
-
-    @staticmethod
-    def of(shape: Sequence[int]) -> "StridedView":
-        """The whole of a source of this shape, as it lies."""
-        return StridedView((_merge_runs([(math.prod(shape), 1)]),)).reshape(shape)
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return tuple(math.prod(size for size, _ in axis) for axis in self.axes)
-
-    def reshape(self, shape: Sequence[int]) -> "StridedView":
-        runs = list(_merge_runs(run for axis in self.axes for run in axis))
-        axes = []
-        for length in shape:
-            axis = []
-            while length > 1:
-                size, stride = runs.pop(0)
-                taken = min(size, length)
-                if max(size, length) % taken:
-                    raise IrregularViewError
-                if taken < size:
-                    runs.insert(0, (size // taken, stride))
-                axis.append((taken, stride * (size // taken)))
-                length //= taken
-            axes.append(tuple(axis))
-        return StridedView(tuple(axes))
-
-    def transpose(self, order: Iterable[int]) -> "StridedView":
-        """Picks axes in this order. Any that are left out must repeat."""
-        return StridedView(tuple(self.axes[axis] for axis in order))
-
-    def broadcast(self, shape: Sequence[int], positions: Iterable[int]) -> "StridedView":
-        """Puts each axis at its position in `shape`, and repeats along all that is new."""
-        placed = dict(zip(positions, self.axes, strict=True))
-        axes = [placed.get(i) or _merge_runs([(size, 0)]) for i, size in enumerate(shape)]
-        return StridedView(tuple(axes))
-
-    def repeats(self, axis: int) -> bool:
-        """Whether every index along `axis` reads the same elements."""
-        return all(stride == 0 for _, stride in self.axes[axis])
-
-    def is_distinct(self, *axes: int) -> bool:
-        """Whether no two indices along `axes` read the same elements."""
-        return all(stride != 0 for axis in axes for _, stride in self.axes[axis])
-
-    def read(self, source: Array) -> Array:
-        """Applies a view that repeats nothing."""
-        sizes, order = self._runs()
-        return source.reshape(sizes[order]).transpose(np.argsort(order)).reshape(self.shape)
-
-    def write(self, array: Array) -> Array:
-        """Returns an array of this view's shape to the flattened source, summing over repeats."""
-        sizes, order = self._runs()
-        distinct = math.prod(size for axis in self.axes for size, stride in axis if stride)
-        return jnp.sum(array.reshape(sizes).transpose(order).reshape(distinct, -1), axis=1)
-
-    def _runs(self) -> tuple[np.ndarray, np.ndarray]:
-        """The sizes of the runs, and the order that they have in the source."""
-        sizes, strides = np.array([run for axis in self.axes for run in axis], int).reshape(-1, 2).T
-        return sizes, np.argsort(-strides, kind="stable")
-
-
-def _merge_runs(runs: Iterable[_Run]) -> tuple[_Run, ...]:
-    """Joins neighbouring runs that continue one another, and drops runs of size one."""
-    merged: list[_Run] = []
-    for size, stride in runs:
-        if merged and merged[-1][1] == size * stride:
-            merged[-1] = (merged[-1][0] * size, stride)
-        elif size != 1:
-            merged.append((size, stride))
-    return tuple(merged)
 
 
 @dataclass(eq=False)
 class ParameterUse:
     """One place where a parameter is an operand of a product, a gather or a sum.
 
-    `leaf` is the parameter's index, and `operand` its place among the inputs of `node`. `view` says
-    how the leaf has been rearranged on its way there. `gains` are the numbers that it has been
-    multiplied by, each with its power: 1, or -1 for a divisor.
+    `part` is the parameter, and `operand` its place among the inputs of `node`. `view` says how it
+    has been rearranged on its way there. `gains` are the numbers that it has been multiplied by,
+    each with its power: 1, or -1 for a divisor.
 
     A use inside scans is described as if all their steps ran at once: `view`, and every array that
     is recorded for the use, has a leading axis for each of `loops`, outermost first.
     """
 
-    leaf: int
+    part: Part
     node: GraphNode
     operand: int
     view: StridedView
@@ -152,8 +68,8 @@ class ParameterUse:
 
     @property
     def other(self) -> GraphValue:
-        """What the parameter is applied to."""
-        return self.node.inputs[1 - self.operand]
+        """What the parameter is applied to. It means nothing for a shift."""
+        return self.node.inputs[self.operand - 1]
 
     @property
     def is_complex(self) -> bool:
@@ -164,83 +80,199 @@ class ParameterUse:
         return self.loops + self.node.outputs[0].shape
 
 
-class ParameterUsage:
-    """All that is done with a graph's parameters on the way to `outputs`.
+class _Trail(NamedTuple):
+    """Which parameter a value is, and what has been done to it so far."""
 
-    - `uses`: For each leaf, the list of its uses.
-    - `obstacles`: For a leaf that also meets an operation that has no block, a clause that says so.
-    - `consumers`: For each value, the nodes that read it, with `None` if it is returned.
+    part: Part
+    view: StridedView
+    loops: _Loops
+    gains: _Gains = ()
+
+
+class _ObstacleError(Exception):
+    """A parameter cannot be followed further. The message is a clause that says why."""
+
+
+class ParameterUsage:
+    """All that is done with some values, the `leaves`, on the way to a graph's outputs.
+
+    - `uses`: For each leaf, and each part of one that is used, the list of its uses.
+    - `obstacles`: By the index of a leaf that meets an operation with no block, a clause on why.
+
+    Each leaf comes with the lengths of the scans that it lies in.
     """
 
-    def __init__(self, graph: TracedGraph, outputs: Sequence[GraphValue]):
-        self.uses: list[list[ParameterUse]] = [[] for _ in graph.inputs]
+    def __init__(self, flow: DataFlow, leaves: Mapping[GraphValue, _Loops]):
+        self.flow = flow
+        self.leaves = [
+            WholeLeaf(index, loops + value.shape)
+            for index, (value, loops) in enumerate(leaves.items())
+        ]
+        self.uses: dict[Part, list[ParameterUse]] = {leaf: [] for leaf in self.leaves}
         self.obstacles: dict[int, str] = {}
-        self.consumers: dict[GraphValue, list[GraphNode | None]] = defaultdict(list)
-        self._live = live_values(graph, outputs)
-        self._views: dict[GraphValue, tuple[int, StridedView, _Gains]] = {
-            value: (leaf, StridedView.of(value.shape), ())
-            for leaf, value in enumerate(graph.inputs)
-            if 0 not in value.shape
-        }
-        self._follow(graph, outputs, ())
+        self._waiting: dict[GraphNode, dict[int, _Trail]] = defaultdict(dict)
+        for leaf, (value, loops) in zip(self.leaves, leaves.items(), strict=True):
+            if 0 not in leaf.shape:
+                self._follow(value, _Trail(leaf, StridedView.of(leaf.shape), loops))
+        # What is still waiting is joined with something that is no parameter.
+        for node, trails in self._waiting.items():
+            for operand, trail in trails.items():
+                if node.name in _KINDS:
+                    self._note_use(node, operand, trail)
+                else:
+                    self._note_obstacle(trail, f"it is used by `{node.name}`")
 
-    def _follow(self, graph: TracedGraph, outputs: Sequence[GraphValue], loops: _Loops) -> None:
-        """Visits the nodes that a gradient flows through, in order, and the bodies of scans."""
-        for node in graph.nodes:
-            if node.name == "stop_gradient" or self._live.isdisjoint(node.outputs):
-                continue
-            for operand, value in enumerate(node.inputs):
-                self.consumers[value].append(node)
-                if value in self._views:
-                    self._follow_operand(node, operand, loops)
-            if node.body is not None:
-                self._follow(node.body, node.body.outputs, (*loops, node.params["length"]))
-        for value in self._live.intersection(outputs):
-            self.consumers[value].append(None)
-            if value in self._views:
-                source = "a scan" if loops else "`predict`"
-                self.obstacles.setdefault(self._views[value][0], f"{source} returns it as it is")
-
-    def _follow_operand(self, node: GraphNode, operand: int, loops: _Loops) -> None:
-        """Passes a parameter on to the node's output, or else notes a use or an obstacle."""
-        leaf, view, gains = self._views[node.inputs[operand]]
-        if any(0 in loops + output.shape for output in node.outputs[:1]) and node.body is None:
-            return  # Nothing flows through an empty array.
-        drops_phase = has_complex_gain(gains) and not node.outputs[0].is_complex
-        if not loops and is_multiple(node.name, node.inputs, operand):
-            gain = node.inputs[1 - operand], -1 if node.name == "div" else 1
-            self._views[node.outputs[0]] = leaf, view, (*gains, gain)
-        elif node.name in _KINDS:
-            self.uses[leaf].append(ParameterUse(leaf, node, operand, view, loops, gains))
-        elif node.name in REARRANGEMENTS and drops_phase:
-            reason = "only the real part of a complex multiple of it is used"
-            self.obstacles.setdefault(leaf, reason)
-        elif node.name in REARRANGEMENTS:
+    def _follow(self, value: GraphValue, trail: _Trail) -> None:
+        """Visits everything that reads `value` and that a gradient flows through."""
+        for node, operand in self.flow.readers[value]:
             try:
-                self._views[node.outputs[0]] = leaf, _rearrange(view, node, loops), gains
+                if node is None:
+                    source = "a scan" if trail.loops else "`predict`"
+                    raise _ObstacleError(f"{source} returns it as it is")
+                for result, onward in self._pass_through(node, operand, trail):
+                    self._follow(result, onward)
             except IrregularViewError:
-                self.obstacles.setdefault(leaf, "it is reshaped across axes that were transposed")
-        elif node.body is not None:
-            self._enter_scan(node, operand, loops)
-        else:
-            self.obstacles.setdefault(leaf, f"it is used by `{node.name}`")
+                self._note_obstacle(trail, "it is reshaped across axes that were transposed")
+            except _ObstacleError as error:
+                self._note_obstacle(trail, str(error))
 
-    def _enter_scan(self, node: GraphNode, operand: int, loops: _Loops) -> None:
+    def _pass_through(
+        self, node: GraphNode, operand: int, trail: _Trail
+    ) -> list[tuple[GraphValue, _Trail]]:
+        """The values that the parameter becomes at this node. There are none if it is used here."""
+        if node.body is not None:
+            return self._enter_scan(node, operand, trail)
+        if all(0 in trail.loops + output.shape for output in node.outputs):
+            return []  # Nothing flows through an empty array.
+        result = node.outputs[0]
+        if not trail.loops and is_multiple(node.name, node.inputs, operand):
+            gain = node.inputs[1 - operand], -1 if node.name == "div" else 1
+            return [(result, trail._replace(gains=(*trail.gains, gain)))]
+        if node.name in REARRANGEMENTS:
+            if has_complex_gain(trail.gains) and not result.is_complex:
+                raise _ObstacleError("only the real part of a complex multiple of it is used")
+            return [(result, trail._replace(view=_rearrange(trail.view, node, trail.loops)))]
+        if node.name in SELECTIONS:
+            return self._select(node, trail)
+        if node.name in JOINS:
+            self._waiting[node][operand] = trail
+            if (joined := _join(node, self._waiting[node])) is None:
+                return []
+            del self._waiting[node]
+            return [(result, joined)]
+        if node.name not in _KINDS:
+            raise _ObstacleError(f"it is used by `{node.name}`")
+        self._note_use(node, operand, trail)
+        return []
+
+    def _enter_scan(
+        self, node: GraphNode, operand: int, trail: _Trail
+    ) -> list[tuple[GraphValue, _Trail]]:
         """Passes a parameter into a scan's body, as a constant or as what is scanned over.
 
         A carried parameter changes from step to step, so it cannot be followed.
         """
-        leaf, view, gains = self._views[node.inputs[operand]]
         constants, carries = node.scan_counts()
-        inner = node.body.inputs[operand]
+        inner, loops = node.body.inputs[operand], (*trail.loops, node.params["length"])
         if operand < constants:
-            shape = (*loops, node.params["length"], *inner.shape)
-            kept = [axis for axis in range(len(shape)) if axis != len(loops)]
-            self._views[inner] = leaf, view.broadcast(shape, kept), gains
-        elif operand >= constants + carries:
-            self._views[inner] = leaf, view, gains
-        elif inner in self._live:
-            self.obstacles.setdefault(leaf, "it is carried by a scan")
+            shape = loops + inner.shape
+            kept = [axis for axis in range(len(shape)) if axis != len(trail.loops)]
+            return [(inner, trail._replace(view=trail.view.broadcast(shape, kept), loops=loops))]
+        if operand >= constants + carries:
+            return [(inner, trail._replace(loops=loops))]
+        if inner in self.flow.live:
+            raise _ObstacleError("it is carried by a scan")
+        return []
+
+    def _select(self, node: GraphNode, trail: _Trail) -> list[tuple[GraphValue, _Trail]]:
+        """Makes a part of each slice that the node takes."""
+        n, shape = len(trail.loops), node.inputs[0].shape
+        if node.name == "dynamic_slice":
+            return [(node.outputs[0], self._select_dynamically(node, trail))]
+        if node.name == "slice":
+            params = node.params
+            steps = params["strides"] or [1] * len(shape)
+            boxes = [list(map(range, params["start_indices"], params["limit_indices"], steps))]
+        else:
+            axis = int(node.params["axis"])
+            ends = itertools.accumulate(node.params.get("sizes", [1] * shape[axis]), initial=0)
+            boxes = [
+                [range(*pair) if i == axis else range(size) for i, size in enumerate(shape)]
+                for pair in itertools.pairwise(ends)
+            ]
+        results = []
+        for output, box in zip(node.outputs, boxes, strict=True):
+            if 0 not in output.shape:
+                cut = _cut(trail, [*map(range, trail.loops), *box])
+                view = cut.view.reshape(cut.view.shape[:n] + output.shape)
+                results.append((output, cut._replace(view=view)))
+        return results
+
+    def _select_dynamically(self, node: GraphNode, trail: _Trail) -> _Trail:
+        """Follows `w[i]`, where `i` is fixed or counts the steps of the innermost loop.
+
+        In a loop, all that the steps take forms one part, as if the loop had scanned over it.
+        """
+        n, indices, moving = len(trail.loops), list[Sequence[int]](map(range, trail.loops)), []
+        limits = zip(node.inputs[0].shape, node.outputs[0].shape, strict=True)
+        for value, (length, size) in zip(node.inputs[1:], limits, strict=True):
+            if (starts := self.flow.known_at_each_step(value)) is None:
+                raise _ObstacleError("it is sliced at a place that is not known while tracing")
+            starts = np.clip(starts, 0, length - size).tolist()
+            if len(set(starts)) > 1:
+                moving.append(len(indices))
+            else:
+                starts = starts[:1]
+            indices.append([start + i for start in starts for i in range(size)])
+        if moving and (len(moving) > 1 or not trail.view.repeats(n - 1)):
+            raise _ObstacleError("a loop slices it along more than one axis")
+        cut = _cut(trail, indices)
+        if not moving:
+            return cut
+        [axis], shape = moving, cut.view.shape
+        view = cut.view.reshape(
+            (*shape[:axis], trail.loops[-1], shape[axis] // trail.loops[-1], *shape[axis + 1 :])
+        )
+        rest = [i for i in range(n, len(shape) + 1) if i != axis]
+        return cut._replace(view=view.transpose([*range(n - 1), axis, *rest]))
+
+    def _note_use(self, node: GraphNode, operand: int, trail: _Trail) -> None:
+        use = ParameterUse(trail.part, node, operand, trail.view, trail.loops, trail.gains)
+        self.uses.setdefault(trail.part, []).append(use)
+
+    def _note_obstacle(self, trail: _Trail, reason: str) -> None:
+        for leaf in trail.part.leaves:
+            self.obstacles.setdefault(leaf.index, reason)
+
+
+def _cut(trail: _Trail, indices: Sequence[Sequence[int]]) -> _Trail:
+    """Takes these indices along each axis. Axes that only repeat the parameter stay repeats."""
+    view, shape = trail.view, [len(along) for along in indices]
+    kept = [axis for axis in range(len(shape)) if not view.repeats(axis)]
+    if not view.is_distinct(*kept):
+        raise _ObstacleError("it is sliced along an axis that repeats it")
+    source = view.transpose(kept)
+    if all(list(indices[axis]) == list(range(view.shape[axis])) for axis in kept):
+        return trail._replace(view=source.broadcast(shape, kept))
+    part = Selection.of(trail.part, source, [indices[axis] for axis in kept])
+    return trail._replace(part=part, view=StridedView.of(part.shape).broadcast(shape, kept))
+
+
+def _join(node: GraphNode, trails: Mapping[int, _Trail]) -> _Trail | None:
+    """What a concatenation or a stack gives, if all its operands are parameters that are alike."""
+    if len(trails) < len(node.inputs) or len({trail.gains for trail in trails.values()}) > 1:
+        return None
+    loops, views = trails[0].loops, [trails[i].view for i in range(len(trails))]
+    axis = len(loops) + int(node.params["axis" if node.name == "stack" else "dimension"])
+    if node.name == "stack":
+        views = [StridedView((*view.axes[:axis], (), *view.axes[axis:])) for view in views]
+    shape = loops + node.outputs[0].shape
+    kept = [i for i in range(len(shape)) if i == axis or not all(v.repeats(i) for v in views)]
+    if not all(view.is_distinct(*kept) for view in views):
+        return None
+    sources = tuple((trails[i].part, view.transpose(kept)) for i, view in enumerate(views))
+    part = Concatenation(sources, kept.index(axis))
+    return trails[0]._replace(part=part, view=StridedView.of(part.shape).broadcast(shape, kept))
 
 
 def has_complex_gain(gains: Iterable[tuple[GraphValue, int]]) -> bool:
@@ -253,6 +285,8 @@ def _rearrange(view: StridedView, node: GraphNode, loops: _Loops) -> StridedView
     shape = loops + node.outputs[0].shape
     if node.name == "broadcast_in_dim":
         return view.broadcast(shape, _after_loops(loops, node.params["broadcast_dimensions"]))
+    if node.name == "tile":
+        return view.tile([1] * len(loops) + list(node.params["reps"]))
     if (order := _permutation(node)) is not None:
         view = view.transpose(_after_loops(loops, order))
     return view.reshape(shape)

@@ -3,4 +3,3 @@
 from lopt._internal import keep_path
 
 layout = keep_path("lopt.optimizers.kfac.layout", "lopt.curvature.layers")
-state = keep_path("lopt.optimizers.kfac.state", "lopt.optimizers.kfac.algorithm")

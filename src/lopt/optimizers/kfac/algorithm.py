@@ -1,4 +1,4 @@
-"""The K-FAC optimizer (Martens and Grosse 2015), and the state that it carries between steps.
+"""The K-FAC optimizer (Martens and Grosse 2015).
 
 One update, in `KFAC._update`, goes as follows.
 
@@ -6,10 +6,10 @@ One update, in `KFAC._update`, goes as follows.
 2. Every `curvature_period` steps, add the batch's statistics to their moving average.
 3. Every `inverse_period` steps, invert the damped blocks.
 4. Multiply the gradient by the inverses, which gives the direction d.
-5. Combine d with the last update, and drop the result if it is not finite.
+5. Combine d with the last update. Shorten or drop the result if it cannot be trusted.
 6. If the damping adapts, adjust it every fifth step.
 
-`lopt.curvature` does the first four, and `step_size` the arithmetic of the last two. Each periodic
+`lopt.curvature` does the first four, and `step_size` and `safeguards` the last two. Each periodic
 decision is made on a counter in the state, never in Python, so that K-FAC works under `scan`.
 """
 
@@ -22,69 +22,37 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import jax.random as jr
-from jaxtyping import Array, Float, Int, PyTree, Shaped
+from jaxtyping import Array, Int, PyTree, Shaped
 
 from lopt._internal.checks import check_choice, check_count, check_positive
 from lopt._internal.trees import all_finite, replace_if, select
 from lopt.curvature import estimation, padding
+from lopt.curvature.blocks import SHARINGS
 from lopt.curvature.estimation import Average
-from lopt.curvature.layers import BlockChoice, Layer, check_overrides, plan_layers, tabulate_layers
+from lopt.curvature.layers import BlockChoices, Layer, check_choices, plan_layers, tabulate_layers
+from lopt.curvature.parameters import TrainedParameters
 from lopt.curvature.shards import BatchShards, shard_automatically, vary, varying_axes
 from lopt.curvature.traced_model import TracedModel
-from lopt.optimizers.kfac import step_size
+from lopt.optimizers.kfac import safeguards, step_size
 from lopt.optimizers.kfac.settings import (
     Setting,
     check_damping_limits,
     check_given_once,
     check_setting,
     is_adaptive,
+    model_inputs,
+    trace_model,
     value_at,
 )
-from lopt.optimizers.optimizer import AbstractOptimizer, require_extra
+from lopt.optimizers.kfac.state import KFACState, KFACStats
+from lopt.optimizers.optimizer import AbstractOptimizer
 
 # Folded into the key, to set K-FAC's samples apart from any that `predict` draws with it.
 _SAMPLING_SALT = 0x6B666163
-
-
-@final
-class KFACStats(eqx.Module):
-    """What K-FAC's last update did. It is the `stats` of K-FAC's state.
-
-    **Attributes:**
-
-    - `step`: The number of steps so far. The calls of the burn-in do not count.
-    - `rate`, `momentum`: The values in the last step that was not dropped.
-    - `damping`: The value in the last step or, if the damping adapts, that for the next step.
-    - `rho`: The last ratio of the actual to the predicted change in loss, if the damping adapts.
-    - `skipped`: The number of steps that were dropped because they were not finite.
-    """
-
-    step: Int[Array, "*lanes"]
-    rate: Float[Array, "*lanes"]
-    momentum: Float[Array, "*lanes"]
-    damping: Float[Array, "*lanes"]
-    rho: Float[Array, "*lanes"]
-    skipped: Int[Array, "*lanes"]
-
-
-@final
-class KFACState(eqx.Module):
-    """What K-FAC carries from step to step. It holds only arrays, so it can be saved or scanned.
-
-    **Attributes:**
-
-    - `calls`: The number of calls of `update`, including those of the burn-in.
-    - `average`: The moving average of each layer's statistics, in the order of `KFAC.layers`.
-    - `inverses`: Each block's latest inverse, in the same order, with the damping that it had then.
-    - `velocity`: The last update δ, with one array for each trained leaf.
-    - `stats`: What the last update did.
-    """
-
-    calls: Int[Array, "*lanes"]
-    average: Average
-    inverses: list[PyTree]
-    velocity: list[Array]
-    stats: KFACStats
+_BOUND_UNDONE = (
+    "An adaptive `rate` would undo `norm_constraint`. Give the rate as a number or a schedule, or "
+    "drop the constraint."
+)
 
 
 @final
@@ -138,6 +106,10 @@ class KFAC(AbstractOptimizer):
         kinds of layer.
     - `max_factor_size`: A Kronecker factor with more rows than this keeps only its diagonal.
     - `strict`: Whether to raise an error where a leaf would fall back to the generic block.
+    - `sharing`: How a Kronecker block treats a weight that is shared over positions or patches:
+        `"expand"` or `"reduce"`. See `lopt.kfac.Kronecker`.
+    - `safeguards`: Whether to bound what one batch does to the curvature, to shorten a step that is
+        far longer than the last, and to check an adaptive step against the loss.
     """
 
     rate: Setting = None
@@ -154,9 +126,11 @@ class KFAC(AbstractOptimizer):
     inverse_period: int = eqx.field(static=True, default=5, kw_only=True)
     burn_in: int = eqx.field(static=True, default=10, kw_only=True)
     axis_name: str | tuple[str, ...] | None = eqx.field(static=True, default=None, kw_only=True)
-    blocks: BlockChoice | Mapping[str, BlockChoice] | None = eqx.field(default=None, kw_only=True)
+    blocks: BlockChoices = eqx.field(default=None, kw_only=True)
     max_factor_size: int = eqx.field(static=True, default=4096, kw_only=True)
     strict: bool = eqx.field(static=True, default=False, kw_only=True)
+    sharing: str = eqx.field(static=True, default="expand", kw_only=True)
+    safeguards: bool = eqx.field(static=True, default=True, kw_only=True)
 
     def __check_init__(self) -> None:
         check_positive("l2", self.l2, or_zero=True)
@@ -168,14 +142,12 @@ class KFAC(AbstractOptimizer):
         for name in ("curvature_period", "inverse_period", "max_factor_size"):
             check_count(name, getattr(self, name))
         check_count("burn_in", self.burn_in, 0)
-        check_overrides(self._overrides())
+        check_choices(self.blocks)
+        check_choice("sharing", self.sharing, SHARINGS)
         if self.norm_constraint is not None:
             check_positive("norm_constraint", self.norm_constraint)
             if is_adaptive(self.rate):
-                raise ValueError(
-                    "An adaptive `rate` would undo `norm_constraint`. Give the rate as a number "
-                    "or a schedule, or drop the constraint."
-                )
+                raise ValueError(_BOUND_UNDONE)
         check_damping_limits(self.damping, self.adapt_damping, self.min_damping, self.max_damping)
 
     def init(self, params: PyTree, **extra: Any) -> KFACState:
@@ -192,8 +164,9 @@ class KFAC(AbstractOptimizer):
 
         The state for the first `update`.
         """
-        model = self._trace(params, extra)
-        average, inverses = estimation.empty_curvature(self._plan_layers(model), model.dtype)
+        model = TrainedParameters(params, extra.get("all_params"))
+        layers = self._find_layers(params, extra, BatchShards.along(self.axis_name))
+        average, inverses = estimation.empty_curvature(layers, model.dtype)
         velocity = [jnp.zeros(leaf.shape, model.dtype) for leaf in model.leaves]
         # No two leaves share a buffer, so that the state can be donated.
         calls, steps, skipped = (jnp.zeros((), jnp.int32) for _ in range(3))
@@ -220,6 +193,7 @@ class KFAC(AbstractOptimizer):
 
         - `key`: Goes to `predict` as it is, so that dropout matches, and seeds the sampling.
         - `rate`, `momentum`, `damping`: The value, for this call, of a setting left as `None`.
+        - `norm_constraint`: The bound for this call, in place of the constructor's.
         - `batch_size`: What the loss is divided by, if not the likelihood's leading axis.
         - `all_params`: The whole model, if `params` is only the part to train, as it is under
             `optax.masked` or `optax.multi_transform`.
@@ -229,18 +203,18 @@ class KFAC(AbstractOptimizer):
         **Returns:**
 
         The updates to add to `params`, and the next state. The updates are zero during the burn-in,
-        and in a step that is not finite.
+        and in a step that is dropped.
         """
-        inputs = {name: extra.get(name) for name in ("predict", "key", "batch_size", "all_params")}
+        inputs = model_inputs(extra)
         if self.adapt_damping and extra.get("loss_fn") is not None:
             loss = None if extra.get("loss") is None else jnp.asarray(extra["loss"])
             inputs |= {"loss_fn": extra["loss_fn"], "loss": loss}
-        if "batch" in extra:
-            inputs["batch"] = extra["batch"]
         for name, setting in self._settings().items():
             check_given_once(name, setting, extra.get(name), or_zero=self._may_be_zero(name))
             if setting is None:
                 inputs[name] = jnp.asarray(extra[name])
+        if extra.get("norm_constraint") is not None:
+            inputs["norm_constraint"] = jnp.asarray(extra["norm_constraint"])
         # Outside `jit`, each call would otherwise trace the model and compile its branches anew.
         return _compiled_update(self, grads, state, params, inputs)
 
@@ -260,7 +234,7 @@ class KFAC(AbstractOptimizer):
 
         A tuple of `Layer`s, in the order of the model's leaves.
         """
-        return self._plan_layers(self._trace(params, extra, BatchShards()))
+        return self._find_layers(params, extra, BatchShards())
 
     def summary(self, params: PyTree, **extra: Any) -> str:
         """Describes which block each leaf gets, and why.
@@ -283,7 +257,7 @@ class KFAC(AbstractOptimizer):
 
         During the burn-in the step number t stays at 0, and the update is computed but dropped.
         """
-        model = self._trace(params, extra)
+        model = trace_model(self, params, extra, BatchShards.along(self.axis_name))
         model.shards.check_bound()
         layers = self._plan_layers(model)
         estimation.check_state_fits(layers, state.average, model.dtype)
@@ -298,51 +272,75 @@ class KFAC(AbstractOptimizer):
         if self.adapt_damping or damping is None:
             damping = state.stats.damping
 
-        average = self._update_average(model, layers, state, t)
         total_damping = damping + self.l2
+        average = self._update_average(model, layers, state, t, total_damping)
         inverses = replace_if(
             started & (t % self.inverse_period == 0),
             lambda: estimation.invert_blocks(layers, average, total_damping, state.inverses),
             state.inverses,
         )
         direction = estimation.precondition(layers, inverses, gradient)
-        if self.norm_constraint is not None and rate is not None:
-            direction = step_size.constrain_norm(direction, gradient, rate, self.norm_constraint)
-        step = step_size.choose_step(
-            model, self.mode, gradient, direction, state.velocity, rate, momentum, total_damping
+        if (bound := extra.get("norm_constraint", self.norm_constraint)) is not None:
+            if rate is None:
+                raise ValueError(_BOUND_UNDONE)
+            direction = step_size.constrain_norm(direction, gradient, rate, bound)
+        last = [jnp.where(t == 0, 0, x) for x in state.velocity]
+        proposed = step_size.choose_step(
+            model, self.mode, gradient, direction, last, rate, momentum, total_damping
         )
+        step, trusted = proposed, jnp.array(True)
+        if self.safeguards:
+            step, trusted = safeguards.guard(model, step, gradient, state.velocity, t == 0, self.l2)
 
         updates = [x.astype(p.dtype) for x, p in zip(step.delta, model.leaves, strict=True)]
         finite = all_finite(([x.astype(model.dtype) for x in updates], step.rate, step.momentum))
-        old = state.stats
+        old, taken = state.stats, started & finite & trusted
         velocity, rate, momentum = select(
-            started & finite,
-            (step.delta, step.rate, step.momentum),
-            (state.velocity, old.rate, old.momentum),
+            taken, (step.delta, step.rate, step.momentum), (last, old.rate, old.momentum)
         )
-        updates = [jnp.where(started & finite, x, 0) for x in updates]
+        velocity = select(~started & all_finite(gradient), gradient, velocity)
+        updates = [jnp.where(taken, x, 0) for x in updates]
         rho = old.rho
         if self.adapt_damping:
-            change = step_size.watch_loss(model, self.l2, extra.get("loss_fn"), extra.get("loss"))
-
-            def adapt() -> tuple[Array, Array]:
-                actual = change(step.delta)
-                predicted = step_size.predicted_change(model, self.mode, gradient, step, self.l2)
-                rho = step_size.reduction_ratio(actual, predicted)
-                # Even with no upper limit, a long run of bad batches must not make it infinite.
-                ceiling = min(self.max_damping, float(jnp.finfo(model.dtype).max) ** 0.5)
-                return step_size.adapted_damping(old.damping, rho, self.min_damping, ceiling), rho
-
-            is_due = started & ((t + 1) % step_size.DAMPING_PERIOD == 0)
-            damping, rho = replace_if(is_due & padding.has_weight(model), adapt, (damping, rho))
+            is_due = started & ((t + 1) % step_size.DAMPING_PERIOD == 0) & padding.has_weight(model)
+            damping, rho = self._adapt_damping(model, proposed, gradient, old, is_due, extra)
         steps = t + started.astype(t.dtype)
-        skipped = old.skipped + (started & ~finite).astype(t.dtype)
+        skipped = old.skipped + (started & ~taken).astype(t.dtype)
         stats = KFACStats(steps, rate, momentum, damping, rho, skipped)
         state = KFACState(state.calls + 1, average, inverses, velocity, stats)
         return model.parameters.unflatten_updates(updates, grads), state
 
+    def _adapt_damping(
+        self,
+        model: TracedModel,
+        step: step_size.ChosenStep,
+        gradient: list[Array],
+        old: KFACStats,
+        is_due: Array,
+        extra: Mapping[str, Any],
+    ) -> tuple[Array, Array]:
+        """The next damping and rho, which change only if an adjustment is due."""
+        watch = step_size.watch_loss(model, self.l2, extra.get("loss_fn"), extra.get("loss"))
+
+        def adapt() -> tuple[Array, Array]:
+            before, after = watch(step.delta)
+            predicted = step_size.predicted_change(model, self.mode, gradient, step, self.l2)
+            rho = verdict = step_size.reduction_ratio(after - before, predicted)
+            if self.safeguards:
+                verdict = jnp.where(safeguards.overfits(step, predicted, before, old.step), 0, rho)
+            # Even with no upper limit, a long run of bad batches must not make it infinite.
+            ceiling = min(self.max_damping, float(jnp.finfo(model.dtype).max) ** 0.5)
+            return step_size.adapted_damping(old.damping, verdict, self.min_damping, ceiling), rho
+
+        return replace_if(is_due, adapt, (old.damping, old.rho))
+
     def _update_average(
-        self, model: TracedModel, layers: Sequence[Layer], state: KFACState, t: Int[Array, ""]
+        self,
+        model: TracedModel,
+        layers: Sequence[Layer],
+        state: KFACState,
+        t: Int[Array, ""],
+        damping: Array,
     ) -> Average:
         """Adds this batch's statistics to the average, if an estimate is due at step `t`.
 
@@ -355,33 +353,27 @@ class KFAC(AbstractOptimizer):
             decay = jnp.where(state.calls < self.burn_in, 1, self.curvature_ema).astype(model.dtype)
             previous = state.average.statistics
             batch = estimation.estimate_curvature(model, layers, self.mode, key, previous)
-            return state.average.add(batch, decay, padding.has_weight(model))
+            negligible = jnp.sqrt(damping) if self.safeguards else None
+            return state.average.add(batch, decay, padding.has_weight(model), negligible)
 
         if self.curvature_period == 1:
             return add_batch()
         return replace_if(t % self.curvature_period == 0, add_batch, state.average)
 
-    def _trace(
-        self, params: PyTree, extra: Mapping[str, Any], shards: BatchShards | None = None
-    ) -> TracedModel:
-        predict = require_extra(self, extra, "predict")
-        batch = extra["batch"] if "batch" in extra else require_extra(self, extra, "batch")
-        key = jr.key(0) if extra.get("key") is None else extra["key"]
-        if extra.get("batch_size") is not None:
-            check_count("batch_size", extra["batch_size"])
-        axes = (self.axis_name,) if isinstance(self.axis_name, str) else self.axis_name or ()
-        size, all_params = extra.get("batch_size"), extra.get("all_params")
-        shards = shards or BatchShards(axes)
-        return TracedModel(params, predict, batch, key, size, shards, all_params)
-
     def _plan_layers(self, model: TracedModel) -> tuple[Layer, ...]:
-        return plan_layers(model, self._overrides(), self.max_factor_size, self.strict)
+        return plan_layers(model, self.blocks, self.max_factor_size, self.strict, self.sharing)
 
-    def _overrides(self) -> Mapping[str, BlockChoice]:
-        """The `blocks` setting as a mapping, in which `"*"` stands for every leaf."""
-        if self.blocks is None:
-            return {}
-        return self.blocks if isinstance(self.blocks, Mapping) else {"*": self.blocks}
+    def _find_layers(
+        self, params: PyTree, extra: Mapping[str, Any], shards: BatchShards
+    ) -> tuple[Layer, ...]:
+        """The layers as `update` finds them, which is with no array's value in sight."""
+        found = []
+
+        def find(params: PyTree, extra: dict[str, Any]) -> None:
+            found.extend(self._plan_layers(trace_model(self, params, extra, shards)))
+
+        eqx.filter_make_jaxpr(find)(params, model_inputs(extra))
+        return tuple(found)
 
     def _settings(self) -> dict[str, Setting]:
         return {"rate": self.rate, "momentum": self.momentum, "damping": self.damping}

@@ -4,18 +4,24 @@ Each is a `Setting`: a number, a schedule, or `None` if it is passed to every `u
 the momentum may also be `"adaptive"`. A schedule is any function of the step, and
 `LearnableSchedule` is one whose shape can be meta-trained. The checks here look only at Python
 values, since an array may be traced.
+
+`trace_model` reads the other arguments of a call: those that describe the model and its batch.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from numbers import Real
 from typing import Any, final
 
 import equinox as eqx
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Float, Int
+import jax.random as jr
+from jaxtyping import Array, ArrayLike, Float, Int, PyTree
 
 from lopt._internal.checks import check_count, check_positive
+from lopt.curvature.shards import BatchShards
+from lopt.curvature.traced_model import TracedModel
+from lopt.optimizers.optimizer import AbstractOptimizer, require_extra
 
 Setting = float | int | ArrayLike | Callable[..., Any] | str | None
 
@@ -131,3 +137,21 @@ def value_at(
     if value.shape != ():
         raise ValueError(f"`{name}` must be one number at each step, got shape {value.shape}.")
     return value
+
+
+def model_inputs(extra: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of a call's arguments that `trace_model` reads."""
+    names = ("predict", "batch", "key", "batch_size", "all_params")
+    return {name: extra[name] for name in names if name in extra}
+
+
+def trace_model(
+    optimizer: AbstractOptimizer, params: PyTree, extra: Mapping[str, Any], shards: BatchShards
+) -> TracedModel:
+    """Traces the call's `predict` on its batch, or raises an error that says what is missing."""
+    predict = require_extra(optimizer, extra, "predict")
+    batch = extra["batch"] if "batch" in extra else require_extra(optimizer, extra, "batch")
+    key = jr.key(0) if extra.get("key") is None else extra["key"]
+    if (size := extra.get("batch_size")) is not None:
+        check_count("batch_size", size)
+    return TracedModel(params, predict, batch, key, size, shards, extra.get("all_params"))

@@ -10,6 +10,7 @@ damping, `watch_loss` measures the change in the loss, `reduction_ratio` compare
 `predicted_change`, and `adapted_damping` moves the damping accordingly.
 """
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -20,6 +21,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, PyTree
 
 from lopt.curvature.blocks import PRECISION
 from lopt.curvature.estimation import output_curvature_root
+from lopt.curvature.likelihoods import MissingTargetsError
 from lopt.curvature.traced_model import Likelihoods, TracedModel
 
 Scalar = Float[Array, ""]
@@ -32,13 +34,17 @@ _DAMPING_DECAY = 0.9**DAMPING_PERIOD
 class ChosenStep(NamedTuple):
     """The update δ = momentum · (the last δ) - rate · d, and the rate and momentum that made it.
 
-    `curvature` is δᵀFδ if that was computed in choosing them, and otherwise `None`.
+    If the quadratic model chose them, `curvature` is δᵀFδ, and `slope` is the derivative along δ of
+    the likelihoods' loss, if they have targets. ∇ᵀδ differs if the user's loss has more terms.
+    `hindsight` is what the model says that the last update did to this batch's loss.
     """
 
     delta: Vector
     rate: Scalar
     momentum: Scalar
     curvature: Scalar | None
+    slope: Scalar | None
+    hindsight: Scalar | None
 
 
 def choose_step(
@@ -56,27 +62,31 @@ def choose_step(
     A rate or momentum of `None` is set to minimise the quadratic model, with `damping` added to its
     curvature. That `damping` must include the coefficient of any L2 term.
     """
-    curvature = None
+    curvature = slope = hindsight = None
     if rate is None or momentum is None:
         span = [direction, velocity]
-        products = _curvature_products(model, mode, span)
+        products, slopes = _quadratic_model(model, mode, span)
+        along = jnp.stack([dot(gradient, vector) for vector in span])
+        hindsight = along[1] - products[1, 1] / 2
         x = minimise_quadratic(
             products + damping * _inner_products(span),
-            jnp.stack([_dot(gradient, vector) for vector in span]),
+            along,
             None if rate is None else -rate,
             momentum,
         )
         rate, momentum, curvature = -x[0], x[1], jnp.sum(jnp.outer(x, x) * products)
+        slope = None if slopes is None else jnp.sum(x * slopes)
     delta = [momentum * v - rate * d for v, d in zip(velocity, direction, strict=True)]
-    return ChosenStep(delta, rate, momentum, curvature)
+    return ChosenStep(delta, rate, momentum, curvature, slope, hindsight)
 
 
-def constrain_norm(direction: Vector, gradient: Vector, rate: Scalar, limit: float | int) -> Vector:
+def constrain_norm(direction: Vector, gradient: Vector, rate: Scalar, limit: ArrayLike) -> Vector:
     """Shortens d, if need be, so that rate² ⟨d, gradient⟩ is at most `limit`.
 
     That product is the squared norm of rate · d, in the metric of the damped blocks.
     """
-    scale = lax.rsqrt(jnp.maximum(rate**2 * _dot(direction, gradient) / limit, 1))
+    square = rate**2 * dot(direction, gradient)
+    scale = lax.rsqrt(jnp.maximum(square / jnp.asarray(limit, square.dtype), 1))
     return [scale * d for d in direction]
 
 
@@ -85,8 +95,8 @@ def watch_loss(
     l2: float | int,
     loss_fn: Callable[[PyTree], Float[Array, ""]] | None,
     loss: ArrayLike | None,
-) -> Callable[[Vector], Scalar]:
-    """Returns a function that takes an update δ, and gives the change in this batch's loss.
+) -> Callable[[Vector], tuple[Scalar, Scalar]]:
+    """Returns a function that takes an update δ, and gives this batch's loss before and after.
 
     The loss is `loss_fn` if that is given, and then `loss` may give its present value. Otherwise it
     is the likelihoods' loss plus the L2 term.
@@ -97,18 +107,18 @@ def watch_loss(
 
     def objective(likelihoods: Likelihoods, leaves: Vector) -> Scalar:
         wide = [leaf.astype(model.dtype) for leaf in leaves]
-        return model.loss(likelihoods) + (l2 / 2 * _dot(wide, wide) if l2 else 0)
+        return model.loss(likelihoods) + (l2 / 2 * dot(wide, wide) if l2 else 0)
 
-    def change(delta: Vector) -> Scalar:
+    def losses(delta: Vector) -> tuple[Scalar, Scalar]:
         moved = [p + x.astype(p.dtype) for p, x in zip(model.leaves, delta, strict=True)]
         if loss_fn is None:
-            return objective(model.likelihoods(moved), moved) - objective(current, model.leaves)
+            return objective(current, model.leaves), objective(model.likelihoods(moved), moved)
         before = loss_fn(model.parameters.with_leaves(model.leaves)) if loss is None else loss
         after = loss_fn(model.parameters.with_leaves(moved))
-        return jnp.asarray(after, model.dtype) - jnp.asarray(before, model.dtype)
+        return jnp.asarray(before, model.dtype), jnp.asarray(after, model.dtype)
 
     current = model.likelihoods(model.leaves) if loss_fn is None else ()
-    return lambda delta: model.shards.mean(change(delta))
+    return lambda delta: model.shards.mean(losses(delta))
 
 
 def predicted_change(
@@ -117,8 +127,8 @@ def predicted_change(
     """The change in this batch's loss according to the quadratic model, with L2 but no damping."""
     curvature = step.curvature
     if curvature is None:
-        curvature = _curvature_products(model, mode, [step.delta])[0, 0]
-    return _dot(gradient, step.delta) + (curvature + l2 * _dot(step.delta, step.delta)) / 2
+        curvature = _quadratic_model(model, mode, [step.delta])[0][0, 0]
+    return dot(gradient, step.delta) + (curvature + l2 * dot(step.delta, step.delta)) / 2
 
 
 def reduction_ratio(actual: Scalar, predicted: Scalar) -> Scalar:
@@ -163,14 +173,20 @@ def minimise_quadratic(
     return jnp.stack([first, second])
 
 
-def _curvature_products(
+def _quadratic_model(
     model: TracedModel, mode: str, vectors: Sequence[Vector]
-) -> Float[Array, "n n"]:
-    """uᵀFv for each pair of `vectors`, with the batch's exact F, from one JVP for each vector."""
-    outputs, likelihoods, jacobian = model.linearize()
+) -> tuple[Float[Array, "n n"], Float[Array, " n"] | None]:
+    """uᵀFv for each pair of `vectors`, with the batch's exact F, from one JVP for each vector.
 
-    def whiten(vector: Vector) -> Vector:
-        tangents = jacobian([x.astype(p.dtype) for x, p in zip(vector, model.leaves, strict=True)])
+    It also gives the slope of the likelihoods' loss along each, or `None` if they have no targets.
+    """
+    outputs, likelihoods, jacobian = model.linearize()
+    tangents = [
+        jacobian([x.astype(p.dtype) for x, p in zip(vector, model.leaves, strict=True)])
+        for vector in vectors
+    ]
+
+    def whiten(tangents: list[PyTree]) -> Vector:
         parts = []
         for likelihood, z, tangent in zip(likelihoods, outputs, tangents, strict=True):
             rooted = jax.vjp(output_curvature_root(mode, likelihood), z)[1](tangent)
@@ -178,17 +194,23 @@ def _curvature_products(
             parts += [x.astype(model.dtype) / root_size for x in jax.tree.leaves(rooted)]
         return parts
 
-    return model.shards.mean(_inner_products([whiten(vector) for vector in vectors]))
+    slopes = None
+    with contextlib.suppress(MissingTargetsError):
+        gradient = jax.tree.leaves(jax.grad(lambda z: model.loss(likelihoods, z))(outputs))
+        slopes = jnp.stack(
+            [dot(gradient, jax.tree.leaves(x)).astype(model.dtype) for x in tangents]
+        )
+    return model.shards.mean((_inner_products(list(map(whiten, tangents))), slopes))
 
 
 def _inner_products(vectors: Sequence[Vector]) -> Float[Array, "n n"]:
     """The matrix of all the vectors' inner products, with each pair computed once."""
     indices = range(len(vectors))
-    lower = {(i, j): _dot(vectors[i], vectors[j]) for i in indices for j in range(i + 1)}
+    lower = {(i, j): dot(vectors[i], vectors[j]) for i in indices for j in range(i + 1)}
     return jnp.array([[lower[max(i, j), min(i, j)] for j in indices] for i in indices])
 
 
-def _dot(a: Vector, b: Vector) -> Scalar:
+def dot(a: Vector, b: Vector) -> Scalar:
     return jnp.stack([jnp.vdot(x, y, precision=PRECISION) for x, y in zip(a, b, strict=True)]).sum()
 
 
