@@ -40,6 +40,9 @@ nav:
   - Data: data.md
   - Estimators: estimators.md
   - K-FAC: kfac.md
+  - Is K-FAC worth it?: kfac-results.md
+  - Laplace and influence: curvature.md
+  - Variational Monte Carlo: helium.md
   - Recipes and the CLI: recipes.md
   - Sweeps: sweeps.md
   - Comparing: comparing.md

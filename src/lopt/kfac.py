@@ -1,6 +1,18 @@
-"""The parts with which to adjust `lopt.KFAC`: its curvature blocks, and a learnable schedule."""
+"""A model's curvature as a matrix, and the parts with which to adjust `lopt.KFAC`."""
 
 from lopt.curvature.blocks import AbstractBlock, Diagonal, Generic, Kronecker, Tokens
+from lopt.curvature.operator import Curvature
+from lopt.curvature.streaming import estimate, ggn_product
 from lopt.optimizers.kfac.settings import LearnableSchedule
 
-__all__ = ["AbstractBlock", "Diagonal", "Generic", "Kronecker", "LearnableSchedule", "Tokens"]
+__all__ = [
+    "AbstractBlock",
+    "Curvature",
+    "Diagonal",
+    "Generic",
+    "Kronecker",
+    "LearnableSchedule",
+    "Tokens",
+    "estimate",
+    "ggn_product",
+]

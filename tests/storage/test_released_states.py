@@ -1,9 +1,12 @@
 """States that a release saved in the middle of training load, and carry on."""
 
+import dataclasses
 import functools
 import json
+import re
 import shutil
 import warnings
+from pathlib import Path
 
 import equinox as eqx
 import jax
@@ -15,7 +18,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import lopt
 from lopt.runs.checkpoints import Checkpoints
 from lopt.storage.leaves import encode_leaves
-from tests.fixtures.states import RUNS, advance
+from tests.fixtures.states import RUNS, OwnLoop, advance
 from tests.fixtures.stored import FIXTURES, VERSIONS
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
@@ -55,6 +58,45 @@ def test_meta_training_that_was_carried_wrongly_keeps_all_that_it_learned(name):
             assert_array_equal(leaf, saved[path])
     state, metrics = trainer.step(state)
     assert (state.step, metrics["weight"]) == (4, 2)
+
+
+def test_kfac_keeps_all_but_the_curvature_of_the_layers_that_have_better_blocks_now():
+    with pytest.warns(UserWarning, match="Those layers gather their curvature anew"):
+        trainer, state, saved, losses = resume(1, "tied-kfac")
+    for path, leaf in jax.tree.leaves_with_path(state):
+        # The layers are `last`, `scale`, two of `stack`, and `table`.
+        if not re.search(r"(statistics|inverses)\[[234]\]", path := jax.tree_util.keystr(path)):
+            assert_array_equal(leaf, saved[path])
+    state, found = advance(trainer, state, 20)
+    assert_allclose(found[0], losses[0], rtol=1e-5)
+    assert found[-1] < losses[1] and all(np.isfinite(x).all() for x in jax.tree.leaves(state))
+
+
+def test_kfac_carries_on_from_a_file_that_equinox_wrote(tmp_path):
+    path = Path(shutil.copy(FIXTURES / "v1/states/tied-kfac.eqx", tmp_path))
+    losses = json.loads((FIXTURES / "v1/states/tied-kfac.json").read_text())["notes"]["losses"]
+    trainer, _ = RUNS["tied-kfac"]()
+    with pytest.warns(UserWarning, match="gathers the curvature anew"):
+        state = lopt.load(path, like=trainer.init(None, jr.key(0)))
+    found = advance(trainer, state, 20)[1]
+    assert found[-1] < losses[1] and found[0] == pytest.approx(losses[0])
+
+    # With the blocks that it had, the file needs no migration, and the run is the release's.
+    blocks = dict.fromkeys(["['scale']", "['stack']", "['table']"], "generic")
+    as_it_was = OwnLoop(dataclasses.replace(trainer.optimizer, blocks=blocks), trainer.task)
+    state = eqx.tree_deserialise_leaves(path, as_it_was.init(None, jr.key(0)))
+    assert_allclose(advance(as_it_was, state, 2)[1], losses, rtol=1e-4)
+
+
+def test_a_fit_with_kfac_keeps_its_model_and_its_momentum():
+    with pytest.warns(UserWarning, match="K-FAC gathers its curvature anew"):
+        trainer, state, saved, losses = resume(1, "tied-kfac-fit")
+    for index in range(-9, 0):  # The momentum of four leaves, and what `stats` holds.
+        assert_array_equal(
+            state.descent[index], [x for k, x in saved.items() if "descent" in k][index]
+        )
+    found = advance(trainer, state, 20)[1]
+    assert found[-1] < losses[1] and found[0] == pytest.approx(losses[0])
 
 
 def test_a_fit_gains_the_leaves_that_were_left_out():

@@ -1,7 +1,8 @@
 """Converts between the user's pytrees and the flat list of arrays that K-FAC works with."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import equinox as eqx
@@ -10,6 +11,8 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, PyTree
 
+from lopt._internal.checks import suggest
+from lopt._internal.paths import match_paths
 from lopt._internal.trees import copy_containers
 
 _MASK_HINT = (
@@ -112,6 +115,84 @@ class TrainedParameters:
     def _is_aligned(self, grads: PyTree) -> bool:
         """Whether `grads` is the same kind of tree as `params`. Those of Flax NNX are not."""
         return jax.tree.structure(grads, _is_none) == jax.tree.structure(self._params, _is_none)
+
+
+@dataclass(frozen=True)
+class ParameterLayout:
+    """Which of a model's floating-point arrays a curvature covers, and how to read a vector.
+
+    A vector's arrays are matched to the model's by name, and not by position. An attribute and a
+    dictionary's key of the same name match, since Flax NNX gives a module's gradient as the latter.
+    """
+
+    paths: tuple[str, ...]
+    _shapes: tuple[tuple[str, tuple[int, ...]], ...]  # each array that is covered, by its name
+    _others: frozenset[str]
+    _structure: Any
+
+    @staticmethod
+    def of(model: PyTree, only: str | Sequence[str] | None) -> "ParameterLayout":
+        arrays = jax.tree.leaves_with_path(eqx.filter(model, eqx.is_inexact_array))
+        paths = [_path_name(path) for path, _ in arrays]
+
+        def describe_miss(pattern: str) -> str:
+            return f"`only` names {pattern!r}, which is not in the model. {suggest(pattern, paths)}"
+
+        patterns = ["*"] if only is None else [only] if isinstance(only, str) else list(only)
+        if not arrays or not patterns:
+            raise ValueError("The model, or `only`, leaves no floating-point array to work with.")
+        matches = match_paths(paths, patterns, describe_miss)
+        chosen = [pair for pair, match in zip(arrays, matches, strict=True) if match is not None]
+        shapes = {_plain_name(path): leaf.shape for path, leaf in chosen}
+        return ParameterLayout(
+            tuple(_path_name(path) for path, _ in chosen),
+            tuple(shapes.items()),
+            frozenset(_plain_name(path) for path, _ in arrays).difference(shapes),
+            jax.tree.structure(_keep_named(model, shapes)),
+        )
+
+    def select(self, tree: PyTree) -> PyTree:
+        """`tree` with `None` in place of all but the arrays that are covered."""
+        return _keep_named(tree, dict(self._shapes))
+
+    def flatten(self, v: PyTree) -> list[Array]:
+        """The vector's arrays that are covered, in the model's order, or an error."""
+        given = {
+            _plain_name(path): x for path, x in jax.tree.leaves_with_path(v) if eqx.is_array(x)
+        }
+        for path, (name, shape) in zip(self.paths, self._shapes, strict=True):
+            if name not in given or given[name].shape != shape:
+                found = f"has shape {given[name].shape}" if name in given else "has no array"
+                raise ValueError(
+                    f"`v` must be shaped like the model, but it {found} at `{path or '.'}`, where "
+                    f"the model has shape {shape}."
+                )
+            if jnp.iscomplexobj(given[name]):
+                raise ValueError(f"`v` must be real, but it is complex at `{path or '.'}`.")
+        known = self._others.union(dict(self._shapes))
+        if extra := [
+            name for name in given if name not in known and eqx.is_inexact_array(given[name])
+        ]:
+            raise ValueError(f"`v` must be shaped like the model, which has no `{extra[0]}`.")
+        return [jnp.asarray(given[name]) for name, _ in self._shapes]
+
+    def unflatten(self, arrays: Sequence[Array], like: PyTree = None) -> PyTree:
+        """Undoes `flatten`, into the containers of `like`, or else of the model."""
+        if like is None:
+            return jax.tree.unflatten(self._structure, arrays)
+        named = dict(zip(dict(self._shapes), arrays, strict=True))
+        return jax.tree.map_with_path(lambda path, _: named.get(_plain_name(path)), like)
+
+    def zeros(self) -> list[Array]:
+        return [jnp.zeros(shape) for _, shape in self._shapes]
+
+
+def _keep_named(tree: PyTree, names: Container[str]) -> PyTree:
+    return jax.tree.map_with_path(lambda path, x: x if _plain_name(path) in names else None, tree)
+
+
+def _plain_name(path: Any) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator="/")
 
 
 class _HiddenLeaves(optax.MaskedNode):

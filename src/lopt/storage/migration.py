@@ -2,11 +2,13 @@
 
 Nearly all of them fit as they are. The exceptions are runs whose inner state was then carried
 wrongly: a leaf that first changes after the first step was left out, and the statistics of a Flax
-NNX model were given to the optimizer as if they were parameters.
+NNX model were given to the optimizer as if they were parameters. `kfac_migration` deals with K-FAC's
+layers that have gained a better block.
 """
 
 import io
 from collections.abc import Callable, Sequence
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,6 +17,8 @@ import numpy as np
 from jaxtyping import PyTree
 
 from lopt.estimators.estimator import ProblemsState
+from lopt.optimizers.kfac.algorithm import KFAC
+from lopt.storage import kfac_migration
 from lopt.storage.leaves import StoredLeaf, encode_leaves, leaf_difference, list_leaves, read_array
 from lopt.storage.manifest import Manifest
 from lopt.training.fitter import FitterState
@@ -31,7 +35,7 @@ class _StateRepair(NamedTuple):
 def migrate(
     path: Path,
     data: bytes,
-    manifest: Manifest,
+    manifest: Manifest | None,
     like: PyTree,
     start: Callable[[], PyTree],
     warn: Callable[[str], None],
@@ -41,20 +45,35 @@ def migrate(
     `like` may hold shapes in place of arrays. `start()` gives it as it is before the first step.
     """
     wanted = list_leaves(like)
+    other_blocks = f"{path} was saved when K-FAC gave this model other blocks."
+    if manifest is None:
+        if (leaves := kfac_migration.renew_unlabelled(data, like)) is None:
+            return None
+        warn(f"{other_blocks} It gathers the curvature anew, and keeps the rest of its state.")
+        return encode_leaves(leaves)
     if manifest.version > 1 or not leaf_difference(manifest.leaves, wanted):
         return None
-    if isinstance(like, FitterState):
+    file = io.BytesIO(data)
+    saved = {leaf: read_array(path, file, leaf) for leaf in manifest.leaves}
+    arrays = kfac_migration.renew_layers(saved, like)
+    if {name: (x.shape, x.dtype.name) for name, x in arrays.items()} == {
+        leaf.path: (leaf.shape, leaf.dtype) for leaf in wanted
+    }:
+        warn(f"{other_blocks} Those layers gather their curvature anew; all else is kept.")
+        return encode_leaves([arrays[leaf.path] for leaf in wanted])
+    if isinstance(like, FitterState) and isinstance(like.meta, KFAC):
+        repair = _renew_curvature(saved, start())
+    elif isinstance(like, FitterState):
         repair = _complete_fit(manifest.leaves, start())
     else:
         repair = _restart_episodes(manifest.leaves, like)
     kept = [leaf for leaf in manifest.leaves if leaf.path not in repair.dropped]
     if leaf_difference(kept, [leaf for leaf in wanted if leaf.path not in repair.added]):
         return None
-    file = io.BytesIO(data)
-    arrays = {leaf.path: read_array(path, file, leaf) for leaf in manifest.leaves} | repair.added
+    arrays = {leaf.path: array for leaf, array in saved.items()} | repair.added
     warn(
-        f"{path} is from a release of lopt that did not carry this run's inner state correctly, "
-        f"or else the run's code has changed. {repair.consequence}"
+        f"{path} is from a release of lopt that kept this run's inner state in another form, or "
+        f"else the run's code has changed. {repair.consequence}"
     )
     return encode_leaves([arrays[leaf.path] for leaf in wanted])
 
@@ -91,6 +110,29 @@ def _complete_fit(saved: Sequence[StoredLeaf], first: FitterState) -> _StateRepa
         consequence = "The model is kept; the optimizer starts again."
     added = dict(zip([leaf.path for leaf in new[count:]], first.descent[count:], strict=True))
     return _StateRepair({leaf.path for leaf in old[count:]}, added, consequence)
+
+
+def _renew_curvature(saved: dict[StoredLeaf, np.ndarray], first: FitterState) -> _StateRepair:
+    """Keeps the leaves at both ends of a fit with K-FAC, and takes those between from `first`.
+
+    The fit's leaves have no names. Those between run from a changed layer's statistics to its
+    inverse, so they include the average's weight, and the next batch replaces every statistic.
+    """
+    old, new = _leaves_under(".descent", list(saved)), _leaves_under(".descent", list_leaves(first))
+
+    def agree(old: Sequence[StoredLeaf], new: Sequence[StoredLeaf]) -> int:
+        return len(
+            list(takewhile(bool, (a[1:3] == b[1:3] for a, b in zip(old, new, strict=False))))
+        )
+
+    head = agree(old, new)
+    tail = agree(old[head:][::-1], new[head:][::-1])
+    if head <= first.num_model_arrays or not tail:
+        return _complete_fit(list(saved), first)
+    values = [*first.descent[head:-tail], *(saved[leaf] for leaf in old[-tail:])]
+    added = dict(zip([leaf.path for leaf in new[head:]], values, strict=True))
+    consequence = "K-FAC gathers its curvature anew, and all else is kept."
+    return _StateRepair({leaf.path for leaf in old[head:]}, added, consequence)
 
 
 def _leaves_under(prefix: str, leaves: Sequence[StoredLeaf]) -> list[StoredLeaf]:

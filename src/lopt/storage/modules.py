@@ -15,6 +15,7 @@ from jaxtyping import PyTree
 from lopt._internal.checks import UserError
 from lopt._internal.records import checksum
 from lopt.storage.built_ins import find_arguments, rebuild
+from lopt.storage.kfac_migration import without_curvature
 from lopt.storage.leaves import (
     decode_leaves,
     encode_leaves,
@@ -85,8 +86,10 @@ def load(path: str | Path, like: PyTree = None) -> Any:
     data, manifest = read_pair(path)
     if like is None:
         like = _build_template(path, manifest)
-    elif manifest is not None:
-        difference = setting_difference(manifest.settings, list_settings(like))
+    elif manifest is None:
+        data = migrate(path, data, None, like, lambda: like, warn) or data
+    else:
+        difference = setting_difference(*map(without_curvature, (manifest.settings, list_settings(like))))
         migrated = not difference and migrate(path, data, manifest, like, lambda: like, warn)
         if migrated:
             data = migrated

@@ -6,6 +6,7 @@ from typing import Any
 import equinox as eqx
 
 from lopt._internal.checks import check_choice
+from lopt.optimizers.kfac.controller import KFACController
 from lopt.optimizers.muon_controller import MuonController
 from lopt.optimizers.optimizer import ScalarSetting
 from lopt.optimizers.soap.controller import SoapController
@@ -21,6 +22,7 @@ def pretrained(
     mask: Any = None,
     fine_tune: bool = False,
     axes: Mapping[str, str] | None = None,
+    **kfac_settings: Any,
 ) -> Any:
     """A meta-trained optimizer that needs no tuning. Its weights are part of the package.
 
@@ -31,22 +33,31 @@ def pretrained(
     **Arguments:**
 
     - `name`: `"v2"` is the one to use. `"v1"`, also called `"default"`, is the first, whose saved
-        states and recipes go on working.
+        states and recipes go on working. `"kfac"` is K-FAC with meta-learned settings.
     - `step_scale`, `weight_decay`: As for `SoapController`, or for v1 as for `MuonController`.
     - `mask`, `fine_tune`, `axes`: As for `SoapController`. Only v2 has them.
+    - `**kfac_settings`: For `"kfac"`, the other arguments of `KFACController`, such as `strict`.
 
     **Returns:**
 
-    A `SoapController` for v2, or a `MuonController` for v1, with the meta-trained weights.
+    A `SoapController`, `MuonController` or `KFACController`, with the meta-trained weights.
     """
     files = shipped_optimizers()
     check_choice("name", name, files)
     trained = load(files[name])
     settings = {"step_scale": step_scale, "weight_decay": weight_decay}
+    if kfac_settings and not isinstance(trained, KFACController):
+        raise TypeError(f"`pretrained({name!r})` takes no `{next(iter(kfac_settings))}`.")
     if isinstance(trained, SoapController):
         blank = SoapController(**settings, mask=mask, fine_tune=fine_tune, axes=axes)
     elif mask is not None or fine_tune or axes is not None:
         raise ValueError('Only `pretrained("v2")` takes `mask`, `fine_tune` and `axes`.')
+    elif isinstance(trained, KFACController):
+        if weight_decay:
+            raise ValueError(
+                "K-FAC has no `weight_decay`. Add a penalty to the loss, and pass `l2`."
+            )
+        blank = KFACController(step_scale=float(step_scale), **kfac_settings)
     else:
         blank = MuonController(**settings)
     return eqx.tree_at(lambda optimizer: optimizer.weights, blank, trained.weights)

@@ -1,0 +1,286 @@
+"""Estimates a `Curvature` from a stream of batches, and multiplies by the exact curvature of one.
+
+Only running means are kept, so memory does not grow with the number of batches. Each batch counts
+by its examples, and in an input factor by its rows, so the result is that of one large batch.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import jax.random as jr
+from jaxtyping import Array, PRNGKeyArray, PyTree
+
+from lopt._internal.checks import check_choice
+from lopt._internal.trees import all_finite
+from lopt.curvature import estimation
+from lopt.curvature.blocks import PRECISION, Diagonal, Generic, Kronecker, Symmetric
+from lopt.curvature.estimation import Measurement
+from lopt.curvature.jaxprs.products import NoBlockError
+from lopt.curvature.layers import BlockChoices, Layer, check_choices, parts_of, plan_layers
+from lopt.curvature.likelihoods import MissingTargetsError
+from lopt.curvature.operator import Arrangement, Curvature, Spectrum
+from lopt.curvature.parameters import ParameterLayout
+from lopt.curvature.shards import BatchShards
+from lopt.curvature.signals import PerUse, squared_gradients, tapped_uses
+from lopt.curvature.traced_model import TracedModel
+
+
+def estimate(
+    model: PyTree,
+    *,
+    predict: Callable[..., Any],
+    batches: Iterable[PyTree],
+    key: PRNGKeyArray | None = None,
+    mode: str = "fisher_exact",
+    correct_eigenvalues: bool = False,
+    only: str | Sequence[str] | None = None,
+    blocks: BlockChoices = None,
+    max_factor_size: int = 4096,
+    strict: bool = False,
+    sharing: str = "expand",
+) -> Curvature:
+    """Estimates the curvature of a model's loss, as a mean over all the examples in `batches`.
+
+    ```python
+    curvature = lopt.kfac.estimate(model, predict=predict, batches=batches, key=key)
+    newton_step = curvature.solve(grads, 0.01)
+    ```
+
+    **Arguments:**
+
+    - `model`: Any pytree. The curvature is in its floating-point arrays.
+    - `predict`: `predict(model, batch, key)` returns a likelihood or a tuple of them.
+    - `batches`: A list, a data loader or a generator. Each new shape of batch is compiled once. A
+        batch that is not finite is an error.
+    - `key`: Seeds the sampling, and gives `predict` a key for each batch.
+    - `mode`: As for `KFAC`. The default makes a backward pass for each of an example's outputs; for
+        a language model, use `"fisher_gradients"`, which makes one.
+    - `correct_eigenvalues`: Whether to use EKFAC. It goes through `batches` a second time.
+    - `only`: A path such as `"layers[2]"`, or several, in which `*` matches anything. The rest of
+        the model is then held fixed.
+    - `blocks`, `max_factor_size`, `strict`, `sharing`: As for `KFAC`, among the built-in blocks.
+
+    **Returns:**
+
+    A `Curvature`.
+    """
+    check_choice("mode", mode, estimation.MODES)
+    check_choices(blocks)
+    if correct_eigenvalues and iter(batches) is batches:
+        raise ValueError(
+            "`correct_eigenvalues=True` goes through `batches` twice, but an iterator can be read "
+            "only once. Pass a list, or an object whose `__iter__` starts afresh."
+        )
+    layout, key = ParameterLayout.of(model, only), jr.key(0) if key is None else key
+    job = _Job(
+        layout.select(model), model, predict, mode, (blocks, max_factor_size, strict, sharing)
+    )
+    layers, measured, count = _stream(job, batches, key, None)
+    spectra = _decompose([estimation.combine(found) for found in measured])
+    if correct_eigenvalues:
+        _, corrected, again = _stream(job, batches, key, spectra)
+        if again != count:
+            raise ValueError(
+                f"`batches` gave {count} examples, but {again} when it was read again for "
+                "`correct_eigenvalues=True`. It must give the same examples each time."
+            )
+        spectra = [
+            Spectrum(found[0].passes, block.left, block.right) if found else block
+            for block, found in zip(spectra, corrected, strict=True)
+        ]
+    return Curvature(
+        jnp.asarray(count, jnp.int32), layout.paths, spectra, Arrangement(layout, layers)
+    )
+
+
+def ggn_product(
+    model: PyTree,
+    v: PyTree,
+    *,
+    predict: Callable[..., Any],
+    batch: PyTree,
+    key: PRNGKeyArray | None = None,
+    only: str | Sequence[str] | None = None,
+) -> PyTree:
+    """Multiplies by the generalised Gauss-Newton matrix of one batch's `loss()`, with no factoring.
+
+    It costs about as much as two gradients, and works under `jit`.
+
+    **Arguments:**
+
+    - `model`, `predict`, `only`: As for `estimate`.
+    - `v`: The vector, shaped like the model.
+    - `batch`, `key`: What `predict` is called with.
+
+    **Returns:**
+
+    Jᵀ H J v, shaped like `v`. J is the Jacobian of the outputs, and H the loss's Hessian in them.
+    """
+    layout = ParameterLayout.of(model, only)
+    key = jr.key(0) if key is None else key
+    product = _ggn_product(layout.select(model), model, predict, batch, key, layout.flatten(v))
+    return layout.unflatten(product, like=v)
+
+
+@eqx.filter_jit
+def _ggn_product(
+    params: PyTree, whole: PyTree, predict: Callable, batch: PyTree, key: Array, v: list[Array]
+) -> list[Array]:
+    model = TracedModel(params, predict, batch, key, None, BatchShards(), whole)
+    outputs, likelihoods, jacobian = model.linearize()
+    tangents = jacobian([x.astype(leaf.dtype) for x, leaf in zip(v, model.leaves, strict=True)])
+    cotangents = []
+    for likelihood, z, tangent in zip(likelihoods, outputs, tangents, strict=True):
+        product = likelihood.ggn_root(*jax.vjp(likelihood.ggn_root, z)[1](tangent))
+        cotangents.append(jax.tree.map(lambda x, z=z: x / model.batch_size_of(z), product))
+    return model.tap([])[3](cotangents)[0]
+
+
+class _Job(eqx.Module):
+    """What stays the same from batch to batch. `plan` holds the arguments of `plan_layers`."""
+
+    params: PyTree
+    whole: PyTree
+    predict: Callable
+    mode: str
+    plan: tuple[BlockChoices, int, bool, str]
+
+
+_Measured = list[list[Measurement]]
+
+
+def _stream(
+    job: _Job, batches: Iterable[PyTree], key: PRNGKeyArray, spectra: list[Spectrum] | None
+) -> tuple[tuple[Layer, ...], _Measured, int]:
+    """The layers, their mean statistics, and the number of examples.
+
+    Given `spectra`, the statistics are the squared gradients in their bases.
+    """
+    layers, total, count = None, None, 0
+    for index, batch in enumerate(batches):
+        try:
+            found, measured, size, is_finite = _measure(job, batch, jr.fold_in(key, index), spectra)
+        except Exception as error:
+            error.add_note(f"It came from item {index} of `batches`. Pass one batch as `[batch]`.")
+            raise
+        if not is_finite:
+            raise ValueError(
+                f"Batch {index} gives a loss or a curvature that is not finite. Look for NaN or "
+                "infinity in it and in the model, and for labels that are not classes."
+            )
+        layers = layers or found
+        if [(x.block, parts_of(x)) for x in found] != [(x.block, parts_of(x)) for x in layers]:
+            raise ValueError(
+                f"`predict` uses the model differently on batch {index} than on the first. Give "
+                "the leaves concerned the generic block; `KFAC.summary` lists each batch's layers."
+            )
+        count += int(size)
+        share = jnp.asarray(int(size) / max(count, 1))
+        total = measured if total is None else _merge(total, measured, share)
+    if layers is None or total is None or count == 0:
+        problem = "is empty" if layers is None else "holds no example with a weight above zero"
+        raise ValueError(f"`batches` {problem}. Was it an iterator that had been read already?")
+    return layers, total, count
+
+
+@eqx.filter_jit
+def _measure(
+    job: _Job, batch: PyTree, key: PRNGKeyArray, spectra: list[Spectrum] | None
+) -> tuple[tuple[Layer, ...], _Measured, Array, Array]:
+    """One batch's layers and statistics, its number of real examples, and whether it is finite."""
+    model = TracedModel(job.params, job.predict, batch, key, None, BatchShards(), job.whole)
+    layers, sampling_key = plan_layers(model, *job.plan), jr.fold_in(key, 1)
+    for layer in layers:
+        if not isinstance(layer.block, Kronecker | Diagonal | Generic):
+            name = type(layer.block).__name__
+            raise ValueError(f"A `Curvature` has only the built-in blocks, and no {name}.")
+    if spectra is None:
+        measured = estimation.measure(model, layers, job.mode, sampling_key)
+    else:
+        measured = _measure_eigenvalues(model, layers, job.mode, sampling_key, spectra)
+    weighted = [jnp.any(x.reshape(len(x), -1) != 0, 1) for x in model.weights()]
+    rows = len(weighted[0])
+    size = jnp.any(jnp.stack([x for x in weighted if len(x) == rows]), 0).sum()
+    # The passes have divided by all the rows, of which some may be padding.
+    gain = rows / jnp.maximum(size, 1).astype(model.dtype)
+    measured = [
+        [x._replace(passes=jax.tree.map(lambda y: gain * y, x.passes)) for x in found]
+        for found in measured
+    ]
+    loss = None
+    with contextlib.suppress(MissingTargetsError):
+        loss = model.loss(model.likelihoods(model.leaves))
+    return layers, measured, size, all_finite((measured, loss))
+
+
+def _measure_eigenvalues(
+    model: TracedModel, layers: Sequence[Layer], mode: str, key: Array, spectra: list[Spectrum]
+) -> _Measured:
+    """EKFAC's eigenvalues. A layer has none if its rows cannot be told apart by example."""
+
+    def can_correct(layer: Layer) -> bool:
+        with contextlib.suppress(NoBlockError):
+            return layer.block.reads == "rows" and bool(model.find_batch(parts_of(layer)[0]))
+        return False
+
+    def rotation(basis: Array | None) -> Callable[[Array], Array]:
+        if basis is None:
+            return lambda rows: rows
+        return lambda rows: jnp.einsum("bsri,sij->bsrj", rows, basis, precision=PRECISION)
+
+    def summarise(records: PerUse, cotangents: PerUse, _: list[Array]) -> _Measured:
+        def squares(layer: Layer, block: Spectrum) -> Array:
+            sides = rotation(block.left), rotation(block.right)
+            return squared_gradients(model, layer, records, cotangents, *sides)
+
+        return [
+            [Measurement(None, squares(layer, block))] if can_correct(layer) else []
+            for layer, block in zip(layers, spectra, strict=True)
+        ]
+
+    uses = tapped_uses(model, list(filter(can_correct, layers)))
+    return estimation.sum_over_passes(model, uses, mode, key, summarise)[1]
+
+
+@jax.jit
+def _merge(total: _Measured, batch: _Measured, share: Array) -> _Measured:
+    """Moves each mean towards a batch that holds this `share` of the examples so far."""
+
+    def move(old: PyTree, new: PyTree, share: Array) -> PyTree:
+        def blend(old: Array, new: Array) -> Array:
+            weight = jnp.expand_dims(share, range(share.ndim, old.ndim)).astype(old.dtype)
+            return old + weight * (new - old)
+
+        return jax.tree.map(blend, old, new)
+
+    def merge(old: Measurement, new: Measurement) -> Measurement:
+        passes = move(old.passes, new.passes, share)
+        if old.num_rows is None or new.num_rows is None:
+            return Measurement(None, passes)
+        rows = old.num_rows + new.num_rows
+        return Measurement(
+            move(old.inputs, new.inputs, new.num_rows / jnp.maximum(rows, 1)), passes, rows
+        )
+
+    return [list(map(merge, old, new)) for old, new in zip(total, batch, strict=True)]
+
+
+def _decompose(statistics: list[tuple[PyTree, PyTree]]) -> list[Spectrum]:
+    return [Spectrum(g) if a is None else _of_factors(a, g) for a, g in statistics]
+
+
+@jax.jit
+def _of_factors(inputs: Symmetric | Array, passes: Symmetric | Array) -> Spectrum:
+    def eigh(factor: Symmetric | Array) -> tuple[Array, Array | None]:
+        if not isinstance(factor, Symmetric):
+            return factor, None
+        # One matrix at a time, since a batched call to LAPACK can leave a CPU's threads stuck.
+        values, vectors = jax.lax.map(jnp.linalg.eigh, factor.dense())
+        return jnp.maximum(values, 0), vectors
+
+    (of_inputs, right), (of_passes, left) = eigh(inputs), eigh(passes)
+    return Spectrum(of_passes[:, :, None] * of_inputs[:, None, :], left, right)
