@@ -11,4 +11,10 @@ if _os.environ.get("LOPT_TYPECHECK") == "1":
 
 # The exports are listed in `__init__.pyi` and load on first use, so that the command line can
 # answer `--help` without importing JAX.
-__getattr__, __dir__, __all__ = _lazy_loader.attach_stub(__name__, __file__)
+__getattr__, _, __all__ = _lazy_loader.attach_stub(__name__, __file__)
+# PyTorch is optional, so nothing that goes through all the names may come upon this one.
+__all__.remove("torch")
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -4,6 +4,7 @@ from . import datasets as datasets
 from . import features as features
 from . import kfac as kfac
 from . import tasks as tasks
+from . import torch as torch
 from .curvature.likelihoods import AbstractLikelihood as AbstractLikelihood
 from .curvature.likelihoods import Bernoulli as Bernoulli
 from .curvature.likelihoods import Categorical as Categorical
@@ -53,6 +54,7 @@ from .runs.launch import run as run
 from .storage.modules import load as load
 from .storage.modules import save as save
 from .storage.pretrained import pretrained as pretrained
+from .storage.published import load_published as load_published
 from .tasks.task import AbstractTask as AbstractTask
 from .tasks.task import AbstractTaskFamily as AbstractTaskFamily
 from .training.learner import Learner as Learner

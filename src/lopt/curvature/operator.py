@@ -43,7 +43,7 @@ class Spectrum(eqx.Module):
 
 
 class Arrangement:
-    """The model's leaves and its layers. It is opaque, so that a saved file describes none of it."""
+    """The model's leaves and its layers. It is opaque, so a saved file describes none of it."""
 
     def __init__(self, layout: ParameterLayout, layers: Sequence[Layer]):
         self.layout, self.layers = layout, tuple(layers)

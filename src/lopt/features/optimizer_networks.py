@@ -99,11 +99,12 @@ def per_parameter(
     *,
     context: Float[Array, " context"],
     head: Callable[[Float[Array, "outputs n"]], Float[Array, " n"]],
+    epsilon: float = 1e-5,
 ) -> Float[Array, "*shape"]:
     """Computes `head(mlp([*normalised features, *context]))` for each parameter of one tensor.
 
-    Each feature is normalised by (1e-5 + its mean square over the tensor)^(-1/2). A large tensor
-    is worked through in tiles, so the memory needed does not grow with it.
+    Each feature is normalised by (`epsilon` + its mean square over the tensor)^(-1/2). A large
+    tensor is worked through in tiles, so the memory needed does not grow with it.
 
     ```python
     mlp = eqx.nn.MLP(2 + 11, 1, width_size=8, depth=1, key=jr.key(0))
@@ -125,6 +126,7 @@ def per_parameter(
     - `inputs`: The first has the tensor's shape. The others are shaped like the features.
     - `context`: Inputs that all the parameters share, such as `time_features`. Not normalised.
     - `head`: Maps the outputs, of shape `(mlp.out_size, n)`, to one number for each parameter.
+    - `epsilon`: Keeps a feature that is all zero from being divided by zero.
 
     **Returns:**
 
@@ -145,7 +147,7 @@ def per_parameter(
         mean_squares = _means_by_tiles(squares, inputs, 4 * tile_size)
     else:
         mean_squares = jnp.mean(jnp.square(rows(inputs)), axis=1)
-    layers = _fold_into_first_layer(mlp, lax.rsqrt(1e-5 + mean_squares), context)
+    layers = _fold_into_first_layer(mlp, lax.rsqrt(epsilon + mean_squares), context)
 
     def apply(pieces: Sequence[Array]) -> Array:
         hidden = rows(pieces)

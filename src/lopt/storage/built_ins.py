@@ -24,6 +24,8 @@ from lopt.optimizers.learned.mlp import AdafactorMLPOptimizer, MLPOptimizer
 from lopt.optimizers.learned.recurrent import CoordinateRNN, HierarchicalOptimizer
 from lopt.optimizers.learned.sgd_and_adam import LearnableAdam, LearnableMomentum, LearnableSGD
 from lopt.optimizers.muon_controller import MuonController
+from lopt.optimizers.published.celo2 import Celo2
+from lopt.optimizers.published.scheduled import Celo, VeLO
 from lopt.optimizers.soap.controller import SoapController
 from lopt.storage.leaves import is_array, list_leaves
 
@@ -33,6 +35,8 @@ BUILT_INS: dict[str, Any] = {
     for cls in (
         AdafactorMLPOptimizer,
         AdamController,
+        Celo,
+        Celo2,
         CoordinateRNN,
         HierarchicalOptimizer,
         KFAC,
@@ -44,6 +48,7 @@ BUILT_INS: dict[str, Any] = {
         MuonController,
         RateController,
         SoapController,
+        VeLO,
     )
 }
 

@@ -2,8 +2,8 @@
 
 Nearly all of them fit as they are. The exceptions are runs whose inner state was then carried
 wrongly: a leaf that first changes after the first step was left out, and the statistics of a Flax
-NNX model were given to the optimizer as if they were parameters. `kfac_migration` deals with K-FAC's
-layers that have gained a better block.
+NNX model were given to the optimizer as if they were parameters. `kfac_migration` deals with
+K-FAC's layers that have gained a better block.
 """
 
 import io

@@ -89,7 +89,9 @@ def load(path: str | Path, like: PyTree = None) -> Any:
     elif manifest is None:
         data = migrate(path, data, None, like, lambda: like, warn) or data
     else:
-        difference = setting_difference(*map(without_curvature, (manifest.settings, list_settings(like))))
+        difference = setting_difference(
+            *map(without_curvature, (manifest.settings, list_settings(like)))
+        )
         migrated = not difference and migrate(path, data, manifest, like, lambda: like, warn)
         if migrated:
             data = migrated

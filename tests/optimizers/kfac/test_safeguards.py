@@ -1,4 +1,4 @@
-"""Outliers and small batches, which must not ruin a run, and ordinary steps, which stay as they are."""
+"""Outliers and small batches must not ruin a run, and a change that lasts must be followed."""
 
 import functools
 

@@ -1,0 +1,135 @@
+"""Reads the checkpoints that the authors of Celo2, Celo and VeLO publish.
+
+Each is a tree of Haiku's parameters in Flax's format: MessagePack, in which an array is an
+extension that holds its shape, the name of its dtype, and its bytes. Nothing in it can run.
+"""
+
+import functools
+import operator
+from pathlib import Path
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import jax.random as jr
+import msgpack
+import numpy as np
+
+from lopt._internal.checks import DamagedFile, UserError, check_choice
+from lopt.optimizers.optimizer import AbstractOptimizer, ScalarSetting
+from lopt.optimizers.published.celo2 import Celo2
+from lopt.optimizers.published.scheduled import Celo, VeLO
+
+_NAMES = {"celo2": "Celo2", "celo": "Celo", "velo": "VeLO"}
+_SETTINGS = {"celo2": ("rate", "weight_decay", "adam_scale"), "celo": (), "velo": ("bank_scale",)}
+_PICKLE_STARTS = (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05", b"(dp", b"}q")
+_Tree = dict[str, Any]
+
+
+def load_published(name: str, path: str | Path, **settings: ScalarSetting) -> AbstractOptimizer:
+    """Loads a published learned optimizer from its authors' own file. It never unpickles.
+
+    **Arguments:**
+
+    - `name`: `"celo2"`, `"celo"` or `"velo"`. The last two need `num_steps` and each step's loss.
+    - `path`: The checkpoint, which the authors call `theta.state`.
+    - `**settings`: For Celo2, its `rate` (0.001), which must be tuned; its `weight_decay` (0); and
+        `adam_scale` (20), the multiple of the rate that vectors and embeddings get. For VeLO,
+        `bank_scale`, which the file does not record: by default 100 for a model of the full size,
+        as `velo-4000` needs, and 1 for any other, as `velo-s` does.
+
+    **Returns:**
+
+    An ordinary optimizer, which can be saved, compared and meta-trained further.
+    """
+    check_choice("name", name, _NAMES)
+    if unknown := sorted(set(settings) - set(_SETTINGS[name])):
+        known = ", ".join(f"`{setting}`" for setting in _SETTINGS[name]) or "none"
+        raise UserError(f"{_NAMES[name]} has no setting `{unknown[0]}`. It has {known}.")
+    tree = _read_tree(Path(path))
+    tree = tree.get("params", tree)  # learned_optimization wraps its checkpoints so.
+    if (found := _identify(tree)) != name:
+        holds = f"those of {_NAMES[found]}: pass {found!r}" if found else "another model's"
+        raise UserError(f"{path} does not hold the weights of {_NAMES[name]}, but {holds}.")
+    try:
+        build, arrays = _convert(name, tree)
+    except (KeyError, IndexError, TypeError, ValueError, AttributeError) as error:
+        raise UserError(f"{path} holds another form of {_NAMES[name]}: {error!r}.") from error
+    blank = build(**settings, key=jr.key(0))
+    networks, structure = jax.tree.flatten(eqx.filter(_networks(blank), eqx.is_array))
+    if [x.shape for x in networks] != [x.shape for x in arrays]:
+        raise UserError(f"{path} holds another form of {_NAMES[name]}: its shapes do not fit.")
+    loaded = structure.unflatten(jnp.asarray(x, jnp.float32) for x in arrays)
+    return eqx.tree_at(_networks, blank, eqx.combine(loaded, _networks(blank)))
+
+
+def _networks(optimizer: Any) -> list[eqx.Module]:
+    return [getattr(optimizer, x) for x in ("mlp", "bank", "scheduler") if hasattr(optimizer, x)]
+
+
+def _read_tree(path: Path) -> _Tree:
+    def decode(code: int, data: bytes) -> np.ndarray:
+        shape, dtype, raw = msgpack.unpackb(data)
+        return np.frombuffer(raw, jnp.dtype(dtype)).reshape(shape)
+
+    data = path.read_bytes()
+    if data.startswith((*_PICKLE_STARTS, b"PK\x03\x04")):
+        kind = "a zip archive, as PyTorch makes of a pickle" if data[:2] == b"PK" else "a pickle"
+        raise UserError(f"{path} is {kind}. That could run code, so lopt will not open it.")
+    if data.startswith(b"version https://git-lfs"):
+        raise UserError(f"{path} is only Git LFS's pointer to the file. Download the file itself.")
+    unpacker = msgpack.Unpacker(ext_hook=decode, max_buffer_size=max(len(data), 2**20))
+    unpacker.feed(data)
+    try:
+        tree = unpacker.unpack()
+    except msgpack.OutOfData:
+        raise DamagedFile(f"{path} is truncated. Download it again.") from None
+    except (TypeError, ValueError) as error:
+        raise DamagedFile(f"{path} is damaged, or is no checkpoint in Flax's format.") from error
+    if not isinstance(tree, dict) or unpacker.tell() < len(data):
+        raise UserError(f"{path} is no checkpoint in Flax's format.")
+    return tree
+
+
+def _identify(tree: Any) -> str | None:
+    """Which of the three a tree is. The LSTMs of Celo and VeLO have different numbers of inputs."""
+    if not isinstance(tree, dict) or "ff_mod_stack" not in tree:
+        return None
+    if "rnn_params" not in tree:
+        return "celo2"
+    try:
+        weight = functools.reduce(operator.getitem, ("rnn_params", "linear_2", "w"), tree)
+        return {18: "celo", 30: "velo"}.get(len(weight))
+    except (KeyError, TypeError):
+        return None
+
+
+def _convert(name: str, tree: _Tree) -> tuple[Any, list[np.ndarray]]:
+    """The constructor with the file's sizes, and the arrays in the order of its leaves."""
+    mlp, outputs = tree["ff_mod_stack"]["~"], 1 if name == "celo2" else 2
+    first = np.concatenate([mlp[f"w0__{i}"] for i in range(14)], -2)
+    arrays = [first.mT, mlp["b0"], mlp["w1"].mT, mlp["b1"]]
+    arrays += [mlp["w2"][..., :outputs].mT, mlp["b2"][..., :outputs]]
+    if "w3" in mlp:
+        raise ValueError("its MLP has more than two hidden layers")
+    if name == "celo2":
+        return functools.partial(Celo2, width=first.shape[-1]), arrays
+
+    rnn, start = tree["rnn_params"], tree["lstm_init_state"]
+    width, (bank_size, *_, mlp_width) = start["cell"].shape[-1], first.shape
+    # Haiku's gates come in another order than Equinox's, and it adds one to the forget gate.
+    order = np.arange(4 * width).reshape(4, -1)[[0, 2, 1, 3]].ravel()
+    gates, bias = rnn["rnn/linear"]["w"].T[order], rnn["rnn/linear"]["b"][order]
+    heads = [rnn["step_size"], *[rnn["rnn_to_controls"]] * (name == "velo")]
+    # The authors' first linear layer is computed and then overwritten, so it is left out.
+    scheduler = [x for key in ("linear_1", "linear_2") for x in (rnn[key]["w"].T, rnn[key]["b"])]
+    scheduler += [*np.split(gates, 2, 1), bias + np.repeat(np.float32([0, 1, 0, 0]), width)]
+    scheduler += [np.concatenate([head[key].T for head in heads]) for key in "wb"]
+    scheduler += [np.concatenate([start["hidden"], start["cell"]])]
+    if name == "celo":
+        return functools.partial(Celo, mlp_width, width), [x.squeeze(0) for x in arrays] + scheduler
+    scale = 100.0 if (width, bank_size) == (512, 256) else 1.0
+    return functools.partial(
+        VeLO, mlp_width, width, bank_size, bank_scale=scale
+    ), arrays + scheduler

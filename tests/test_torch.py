@@ -1,0 +1,283 @@
+"""The PyTorch optimizer follows the JAX one, and keeps PyTorch's habits."""
+
+import copy
+import io
+import subprocess
+import sys
+
+import equinox as eqx
+import jax
+import numpy as np
+import pytest
+
+import lopt
+
+torch = pytest.importorskip("torch")
+nn, Pretrained = torch.nn, lopt.torch.Pretrained
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+# Each kind of tensor: its shape, and how JAX is told to read it.
+KINDS = {
+    "scalar": ((), ""),
+    "bias": ((7,), "r"),
+    "square": ((6, 6), "rc"),
+    "twin": ((6, 6), "rc"),
+    "wide": ((3, 9), "rc"),
+    "column": ((5, 1), "rc"),
+    "long": ((820, 4), "rc"),
+    "kernel": ((5, 2, 3, 3), "rccc"),
+    "experts": ((2, 5, 4), "src"),
+    "embedding": ((30, 5), "rc"),
+}
+LARGE = {"large": ((256, 260), "rc")}
+
+
+def draw(kinds, seed):
+    """Rows and columns of unequal sizes, which leave the eigenvectors no choice."""
+    random = np.random.default_rng(seed)
+
+    def tensor(shape):
+        sizes = np.prod(np.meshgrid(*(np.geomspace(1, 0.2, n) for n in shape), indexing="ij"), 0)
+        return np.asarray(sizes * random.normal(size=shape), np.float32)
+
+    return {name: tensor(shape) for name, (shape, _) in kinds.items()}
+
+
+def both_runs(kinds, gradients, num_steps, cool_down=None, **settings):
+    """Yields JAX's update and PyTorch's for each tensor at each step."""
+    params = draw(kinds, 0)
+    axes = {f"['{name}']": letters for name, (_, letters) in kinds.items()}
+    ours = lopt.pretrained("v2", axes=axes, **settings)
+    state, update = ours.init(params, num_steps=num_steps), eqx.filter_jit(ours.update)
+    tensors = {
+        name: torch.tensor(x, device=DEVICE, requires_grad=True) for name, x in params.items()
+    }
+    theirs = Pretrained(
+        [(f"{name}.weight", x) for name, x in tensors.items()], num_steps, **settings
+    )
+    for step, grads in enumerate(gradients):
+        left = np.inf if step != cool_down else 12
+        if step == cool_down:
+            theirs.cool_down(left)
+        filled = {
+            name: np.zeros_like(params[name]) if x is None else x for name, x in grads.items()
+        }
+        updates, state = update(filled, state, params, steps_left=np.float32(left))
+        for name, x in tensors.items():
+            x.grad = None if grads[name] is None else torch.tensor(grads[name], device=DEVICE)
+        theirs.step()
+        params = jax.tree.map(lambda p, u: np.asarray(p + u), params, updates)
+        yield params, {name: x.numpy(force=True).copy() for name, x in tensors.items()}
+
+
+def assert_follows(kinds, gradients, *arguments, **settings):
+    start = draw(kinds, 0)
+    *_, (expected, found) = runs = list(both_runs(kinds, gradients, *arguments, **settings))
+    for name in kinds:
+        assert max(np.abs(a[name] - b[name]).max() for a, b in runs) < 1e-4, name
+        moved = np.linalg.norm(expected[name] - start[name])
+        assert 0 < moved and np.linalg.norm(found[name] - expected[name]) < 1e-3 * moved, name
+
+
+@pytest.mark.parametrize(
+    ("num_steps", "settings"),
+    [(30, {}), (None, {"cool_down": 15, "weight_decay": 0.1, "fine_tune": True, "step_scale": 9})],
+)
+def test_it_follows_jax_for_every_kind_of_tensor(num_steps, settings):
+    gradients = [draw(KINDS, seed) for seed in range(1, 31)]
+    gradients[0]["twin"] = gradients[7]["bias"] = gradients[9]["wide"] = None
+    gradients[5]["square"][0, 0] = np.nan
+    gradients[12]["kernel"] *= 1e12
+    assert_follows(KINDS, gradients, num_steps, **settings)
+
+
+@pytest.mark.slow
+def test_it_follows_jax_for_a_matrix_whose_bases_are_refreshed_less_often():
+    assert_follows(LARGE, [draw(LARGE, seed) for seed in range(1, 31)], 1000)
+
+
+def test_a_whole_run_of_low_rank_ends_at_jaxs_loss():
+    random = np.random.default_rng(0)
+    x, start = random.normal(size=(8, 20)).astype(np.float32), np.ones((20, 20), np.float32) / 9
+    y = random.normal(size=(8, 20)).astype(np.float32)
+    ours, theirs = lopt.pretrained("v2"), torch.tensor(start, requires_grad=True)
+    w, state, optimizer = start, ours.init(start, num_steps=60), Pretrained([theirs], 60)
+    update = eqx.filter_jit(ours.update)
+    for _ in range(60):
+        step, state = update(x.T @ (x @ w - y), state, w)
+        w = w + np.asarray(step)
+        theirs.grad = torch.tensor(x.T @ (x @ theirs.numpy(force=True) - y))
+        optimizer.step()
+    first, expected, found = (
+        np.sum((x @ p - y) ** 2) for p in (start, w, theirs.numpy(force=True))
+    )
+    assert expected < first / 20 and found == pytest.approx(expected, rel=0.05)
+
+
+def network(dtype=torch.float32, device=DEVICE):
+    torch.manual_seed(0)
+    layers = nn.Embedding(11, 8), nn.LayerNorm((3, 8)), nn.Flatten(), nn.Linear(24, 24), nn.Tanh()
+    return nn.Sequential(*layers, nn.Linear(24, 24), nn.Tanh(), nn.Linear(24, 11)).to(device, dtype)
+
+
+def loss_of(model, step=0, rows=slice(None)):
+    tokens = torch.randint(11, (32, 3), generator=torch.Generator().manual_seed(step))[rows]
+    tokens = tokens.to(next(model.parameters()).device)
+    return nn.functional.cross_entropy(model(tokens).float(), tokens[:, 0])
+
+
+def train(model, optimizer, steps):
+    def closure():
+        optimizer.zero_grad()
+        (loss := loss_of(model, step)).backward()
+        return loss
+
+    for step in steps:  # noqa: B007
+        loss = optimizer.step(closure)
+    return loss.item()
+
+
+def flat(model):
+    return nn.utils.parameters_to_vector(model.parameters()).detach()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+def test_it_trains_and_resumes_bit_for_bit_with_a_float32_state(dtype):
+    model, file = network(dtype), io.BytesIO()
+    optimizer = Pretrained(model, 40)
+    train(model, optimizer, range(13))
+    torch.save([model.state_dict(), optimizer.state_dict()], file)
+    assert train(model, optimizer, range(13, 40)) < 0.3
+
+    file.seek(0)
+    saved, again = torch.load(file, weights_only=True), network(dtype)
+    resumed = Pretrained(again.parameters())
+    again.load_state_dict(saved[0])
+    resumed.load_state_dict(saved[1])
+    train(again, resumed, range(13, 40))
+    assert torch.equal(flat(again), flat(model))
+    kept = {x.dtype for state in resumed.state.values() for x in state.values()}
+    assert kept == {torch.float32, torch.int64}
+
+
+def test_a_copy_of_model_and_optimizer_goes_on_as_the_original_does():
+    model = network()
+    train(model, optimizer := Pretrained(model, 20), range(5))
+    twin = copy.deepcopy((model, optimizer))
+    assert train(*twin, range(5, 12)) == train(model, optimizer, range(5, 12))
+
+
+def test_groups_and_schedulers_scale_and_decay_their_own_parameters():
+    start = torch.linspace(1, 2, 6)
+    plain, halved, scaled, decayed, spared = params = [
+        nn.Parameter(start.clone()) for _ in range(5)
+    ]
+    groups = [{"params": [plain], "weight_decay": 0}, {"params": [halved]}, {"params": [spared]}]
+    optimizer = Pretrained([*groups, {"params": [scaled], "step_scale": 3}], 10, weight_decay=0.5)
+    optimizer.add_param_group({"params": [decayed], "weight_decay": 0.5})
+    torch.optim.lr_scheduler.LambdaLR(optimizer, [lambda _, x=x: x for x in (1, 0.5, 1, 1, 1)])
+    for p in params:
+        p.grad = torch.ones(6)
+    optimizer.step()
+    moves = torch.stack([start - p.detach() for p in params])
+    expected = moves[0] * torch.stack(
+        [*(torch.full((6,), x) for x in (1, 0.5, 3)), 1 + start / 2, start / start]
+    )
+    torch.testing.assert_close(moves, expected, rtol=1e-4, atol=0)
+
+
+def test_a_frozen_parameter_has_no_state_until_it_thaws():
+    model = network()
+    frozen, optimizer = (
+        model[3].weight.requires_grad_(False),
+        Pretrained(model, 40, weight_decay=0.1),
+    )
+    before = frozen.clone()
+    train(model, optimizer, range(5))
+    assert torch.equal(frozen, before) and frozen not in optimizer.state
+    frozen.requires_grad_(True)
+    train(model, optimizer, range(5, 10))
+    assert [optimizer.state[model[i].weight]["num_used"].item() for i in (3, 5)] == [5, 10]
+
+
+def test_a_gradient_scaler_and_sparse_gradients_change_nothing():
+    plain, other = network(), network()
+    train(plain, Pretrained(plain, 20), range(6))
+    other[0].sparse, optimizer, scaler = True, Pretrained(other, 20), torch.amp.GradScaler(DEVICE)
+    for step in 0, 1, 2, None, 3, 4, 5:
+        optimizer.zero_grad()
+        scaler.scale(loss_of(other, step or 0) * (np.inf if step is None else 1)).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    torch.testing.assert_close(flat(other), flat(plain), rtol=0, atol=1e-4)
+
+
+def test_a_module_or_names_say_which_are_embeddings_and_norms():
+    def readings(params, **settings):
+        return Pretrained(params, **settings).param_groups[0]["readings"][:4]
+
+    model = network()
+    assert readings(model) == [("rc", True), ("rr", False), ("rr", False), ("rc", False)]
+    names = "model.embed_tokens.weight", "norm.weight", "norm.bias", "time_embed.0.weight"
+    assert readings(zip(names, model.parameters(), strict=False)) == readings(model)
+    assert readings(model, axes={"3.weight": "sr"})[3] == ("sr", False)
+
+
+def test_mistakes_get_errors_that_name_them():
+    model = network()
+    for call, message in [
+        (lambda: Pretrained(model, 0), "`num_steps` must be a whole number"),
+        (lambda: Pretrained(model, 1e-3), "`num_steps` must be a whole number"),
+        (lambda: Pretrained(model, weight_decay=-1), "`weight_decay` must be"),
+        (lambda: Pretrained(model, axes={"9.weight": "rc"}), "`axes` names '9.weight'"),
+        (
+            lambda: Pretrained(model, axes={"3.weight": "src"}),
+            "must give 3.weight 2 of the letters",
+        ),
+        (lambda: Pretrained([torch.ones(2, dtype=torch.complex64)]), "complex parameters"),
+        (
+            lambda: Pretrained(model).load_state_dict(
+                torch.optim.Adam(model.parameters()).state_dict()
+            ),
+            "the state of another optimizer",
+        ),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            call()
+
+
+WORKER = """
+import sys, torch, lopt.torch
+rank, folder = int(sys.argv[1]), sys.argv[2]
+torch.distributed.init_process_group("gloo", f"file://{folder}/meeting", rank=rank, world_size=2)
+model, tokens = torch.load(f"{folder}/start.pt", weights_only=False)
+wrapped = torch.nn.parallel.DistributedDataParallel(model)
+optimizer = lopt.torch.Pretrained(wrapped, 12)
+for batch in tokens[:, rank::2]:
+    optimizer.zero_grad()
+    torch.nn.functional.cross_entropy(wrapped(batch), batch[:, 0]).backward()
+    optimizer.step()
+torch.save(torch.nn.utils.parameters_to_vector(model.parameters()).detach(), f"{folder}/{rank}.pt")
+torch.distributed.destroy_process_group()
+assert "jax" not in sys.modules
+"""
+
+
+def test_two_processes_train_as_one_does_and_import_no_jax(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    monkeypatch.delenv("LOPT_TYPECHECK", raising=False)
+    model = network(device="cpu")
+    tokens = [
+        torch.randint(11, (32, 3), generator=torch.Generator().manual_seed(i)) for i in range(12)
+    ]
+    torch.save((model, torch.stack(tokens)), tmp_path / "start.pt")
+    workers = [subprocess.Popen([sys.executable, "-c", WORKER, rank, tmp_path]) for rank in "01"]
+    try:
+        assert [worker.wait(120) for worker in workers] == [0, 0]
+    finally:
+        for worker in workers:
+            worker.kill()
+    train(model, Pretrained(model, 12), range(12))
+    first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in "01")
+    assert torch.equal(first, second)
+    torch.testing.assert_close(first, flat(model), rtol=0, atol=1e-3)
