@@ -48,6 +48,8 @@ SIGNALS = (
 )
 _START = {"rate": 0.07, "damping": 1.0, "bound": 0.0015, "reach": 0.03}
 _MOMENTUM, _BURN_IN, _WARM_UP, _DECAY = 0.9, 3, 5, 0.9
+# The longest run in meta-training. Beyond it, steps shrink as the root of the run's length.
+_LONGEST = 600
 _SMALL, _TINY = 0.01, 1e-20
 
 
@@ -174,7 +176,9 @@ class KFACController(AbstractOptimizer):
         scale = jnp.where(kfac.stats.step > 0, _within_reach(kfac.velocity, model, reach), 1)
         kfac = eqx.tree_at(lambda kfac: kfac.velocity, kfac, [scale * x for x in kfac.velocity])
         updates = jax.tree.map(lambda x: (scale * x.astype(scale.dtype)).astype(x.dtype), updates)
-        return updates, KFACControllerState(kfac, state.num_steps, _blend(old, seen), first)
+        return updates, KFACControllerState(
+            kfac, state.num_steps, _blend(old, seen, warming), first
+        )
 
     def _settings(
         self, state: KFACControllerState, first: Array, eigenvalue: Array
@@ -183,6 +187,8 @@ class KFACController(AbstractOptimizer):
         seen, dtype = state.readings, eigenvalue.dtype
         t, length = state.kfac.stats.step.astype(dtype), state.num_steps.astype(dtype)
         progress = jnp.where(length > 0, jnp.minimum(t / jnp.maximum(length - _BURN_IN, 1), 1), 0)
+        # A run with no end behaves as if it were halfway.
+        horizon = jnp.where(length > 0, length, jnp.maximum(2 * t, _LONGEST))
 
         def log_ratio(numerator: Array, denominator: Array | float, span: float) -> Array:
             return jnp.tanh(jnp.log((numerator + _TINY) / (denominator + _TINY)) / span)
@@ -191,8 +197,7 @@ class KFACController(AbstractOptimizer):
             jnp.ones((), dtype),
             2 * progress - 1,
             jnp.exp(-t / 20),
-            # Runs longer than those of meta-training are treated as the longest of those.
-            log_ratio(jnp.where(length > 0, jnp.minimum(length, 600), 600), 200.0, 2),
+            log_ratio(jnp.minimum(horizon, _LONGEST), 200.0, 2),
             jnp.tanh(seen.descent / (seen.gain + _TINY)),
             2 * seen.clipping - 1,
             log_ratio(seen.misfit, first[0], 3),
@@ -202,9 +207,11 @@ class KFACController(AbstractOptimizer):
         change = jnp.sum(self.weights.astype(dtype) * jnp.stack(signals)[None], 1)
         rate, damping, bound, reach = jnp.array(list(_START.values()), dtype) * jnp.exp(change)
         length_scale = self.step_scale * jnp.minimum((t + 1) / _WARM_UP, 1) * (1 - progress)
+        length_scale *= jnp.minimum(_LONGEST / horizon, 1) ** 0.5
         return (
             length_scale * rate,
-            damping * eigenvalue + _TINY,
+            # In the burn-in it only says which factors are negligible, and one may be an outlier.
+            jnp.where(state.kfac.calls < _BURN_IN, 0, damping * eigenvalue) + _TINY,
             # A loss that has risen must not loosen the bound that should bring it down.
             length_scale**2 * bound * jnp.minimum(seen.misfit, first[0]) + _TINY,
             length_scale * reach,
@@ -221,7 +228,7 @@ def _within_reach(step: list[Array], model: TracedModel, reach: Array) -> Float[
     return jax.lax.rsqrt(jnp.maximum(dot(step, step) / (allowed + _TINY), 1))
 
 
-def _blend(old: _Readings, seen: _Readings) -> _Readings:
+def _blend(old: _Readings, seen: _Readings, warming: Array) -> _Readings:
     """Moves each average, unless the batch was not finite. An outlier counts only so far."""
 
     def move(old: Array, new: Array, usual: Array) -> Array:
@@ -231,7 +238,8 @@ def _blend(old: _Readings, seen: _Readings) -> _Readings:
     usual = _Readings(old.misfit, 4 * old.gain, old.gain, old.promise, jnp.ones_like(old.gain))
     moved = jax.tree.map(move, old, seen, usual)
     # The first batch may itself have been the outlier.
-    misfit = jnp.where(seen.misfit > 0, jnp.minimum(moved.misfit, 1000 * seen.misfit), old.misfit)
+    ceiling = jnp.where(warming, 4, 1000).astype(seen.misfit.dtype) * seen.misfit
+    misfit = jnp.where(seen.misfit > 0, jnp.minimum(moved.misfit, ceiling), old.misfit)
     return select(all_finite(seen), eqx.tree_at(lambda x: x.misfit, moved, misfit), old)
 
 
