@@ -35,6 +35,8 @@ nav:
   - Concepts: index.md
   - Examples: examples.md
   - The pretrained optimizer: pretrained.md
+  - PyTorch: pytorch.md
+  - Published optimizers: published.md
   - Optimizers: optimizers.md
   - Tasks: tasks.md
   - Data: data.md

@@ -35,7 +35,7 @@ RESULTS = [
     "estimators.windows.WindowSteps",
     "evaluation.seeds.Curves",
     "evaluation.tuning.Tuned",
-    "optimizers.kfac.algorithm.KFACStats",
+    "optimizers.kfac.state.KFACStats",
     "reports.results.Comparison",
     "reports.sweep_results.SweepResults",
     "runs.launch.RunResult",
@@ -84,6 +84,7 @@ def listing():
                 yield f"    .{member}{'' if isinstance(x, property) else _arguments(x)}"
         else:
             yield f"{name}{_arguments(value)}"
+    yield from _torch_optimizer()
     for name in RESULTS:
         cls = pkgutil.resolve_name(f"lopt.{name}")
         if fields := [field for field in _fields(cls) if not field.startswith("_")]:
@@ -97,6 +98,18 @@ def listing():
     yield from _commands("lopt", typer.main.get_command(app))
 
 
+def _torch_optimizer():
+    """It is read from its source, so that it is pinned whether or not PyTorch is installed."""
+    source = ast.parse(Path(lopt.__file__).with_name("torch.py").read_text("utf-8"))
+    [cls] = [node for node in source.body if getattr(node, "name", "") == "Pretrained"]
+    functions = {node.name: node.args for node in cls.body if isinstance(node, ast.FunctionDef)}
+    for start, name in ("class lopt.torch.Pretrained", "__init__"), ("    .cool_down", "cool_down"):
+        arguments = functions[name]
+        for argument in arguments.args + arguments.kwonlyargs:
+            argument.annotation = None
+        yield f"{start}({ast.unparse(arguments).removeprefix('self, ')})"
+
+
 def _fields(cls):
     if dataclasses.is_dataclass(cls):
         return [field.name for field in dataclasses.fields(cls)]
@@ -104,7 +117,7 @@ def _fields(cls):
 
 
 def _is_built(cls):
-    return not cls.__name__.startswith("Abstract")
+    return not cls.__name__.startswith("Abstract") and cls is not lopt.kfac.Curvature
 
 
 def _arguments(function):

@@ -44,6 +44,8 @@ def pages_with(language):
 @pytest.mark.slow
 @pages_with("python")
 def test_the_python_of_a_page_runs_as_one_script(page, tmp_path):
+    if page.name == "pytorch.md":
+        pytest.importorskip("transformers")
     (script := tmp_path / "page.py").write_text(write_files(page, tmp_path), "utf-8")
     done = subprocess.run(
         [sys.executable, script], cwd=tmp_path, capture_output=True, text=True, timeout=400

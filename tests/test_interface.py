@@ -57,4 +57,4 @@ def test_every_export_and_method_has_a_docstring_of_its_own():
 def test_the_reference_lists_every_export_and_result():
     listed = re.findall(r"^::: (\S+)", (ROOT / "docs/reference.md").read_text(), re.M)
     results = [f"lopt.{name}" for name in interface.RESULTS]
-    assert sorted(listed) == sorted([*interface.exports(), *results])
+    assert sorted(listed) == sorted([*interface.exports(), *results, "lopt.torch.Pretrained"])

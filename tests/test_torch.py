@@ -4,6 +4,7 @@ import copy
 import io
 import subprocess
 import sys
+from pathlib import Path
 
 import equinox as eqx
 import jax
@@ -281,3 +282,11 @@ def test_two_processes_train_as_one_does_and_import_no_jax(tmp_path, monkeypatch
     first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in "01")
     assert torch.equal(first, second)
     torch.testing.assert_close(first, flat(model), rtol=0, atol=1e-3)
+
+
+def test_a_state_of_the_first_format_goes_on_as_it_did():
+    saved = torch.load(Path(__file__).parent / "fixtures" / "torch-v1.pt", weights_only=True)
+    model = network(device="cpu")
+    model.load_state_dict(saved["model"])
+    (optimizer := Pretrained(model)).load_state_dict(saved["optimizer"])
+    assert train(model, optimizer, range(5, 8)) == pytest.approx(saved["loss"], rel=1e-3)

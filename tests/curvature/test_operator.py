@@ -1,5 +1,7 @@
 """`Curvature` and `ggn_product`, against dense matrices in float64."""
 
+import json
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -21,6 +23,7 @@ from tests.curvature.test_curvature import (
     predict_heads,
     three_heads,
 )
+from tests.fixtures.stored import FIXTURES
 
 pytestmark = pytest.mark.usefixtures("x64")
 
@@ -212,6 +215,13 @@ def test_a_saved_curvature_loads_into_one_of_any_batch(tmp_path):
     like = estimate(case.params, predict=case.predict, batches=[jax.tree.map(jnp.sin, case.batch)])
     loaded = lopt.load(tmp_path / "curvature.eqx", like=like)
     assert_close(loaded.solve(case.params, 0.1), saved.solve(case.params, 0.1), 0)
+
+
+def test_a_curvature_that_version_2_saved_gives_the_product_that_it_gave():
+    case, path = models.mlp(), FIXTURES / "v2" / "states" / "curvature.eqx"
+    like = estimate(case.params, predict=case.predict, batches=[jax.tree.map(jnp.sin, case.batch)])
+    expected = json.loads(path.with_suffix(".json").read_text())["notes"]["product"]
+    assert_close(lopt.load(path, like=like).multiply(case.params), np.array(expected))
 
 
 def test_a_flax_module_takes_its_own_gradient_for_a_vector(standard_promotion):

@@ -43,7 +43,9 @@ def test_the_weights_load_offline_and_silently(tmp_path):
     assert (done.returncode, done.stdout, done.stderr) == (0, b"", b"")
 
 
-@pytest.mark.parametrize(("name", "recipe"), [("v1", RELEASED_RECIPE), ("v2", "pretrain-v2")])
+@pytest.mark.parametrize(
+    ("name", "recipe"), [("v1", RELEASED_RECIPE), ("v2", "pretrain-v2"), ("kfac", "pretrain-kfac")]
+)
 def test_the_shipped_file_is_small_and_says_what_made_it(name, recipe):
     file = shipped_optimizers()[name]
     assert sum(x.stat().st_size for x in file.parent.iterdir()) < 1e6

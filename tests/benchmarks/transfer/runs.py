@@ -37,6 +37,18 @@ def _soap(num_steps, rate):
 TUNED = {"Adam": _adam, "Muon": _muon, "SOAP": _soap}
 
 
+@functools.cache
+def celo2(file, adam_scale):
+    """Makes a baseline of Celo2, with the same warm-up and decay as the others."""
+    optimizer = lopt.load_published("celo2", file, rate=1.0, adam_scale=adam_scale)
+
+    def make(num_steps, rate):
+        schedule = optax.scale_by_schedule(warm_cosine(num_steps, rate))
+        return lopt.FromOptax(optax.chain(lopt.to_optax(optimizer), schedule))
+
+    return make
+
+
 def _given(num_steps, optimizer):
     return optimizer
 
@@ -76,6 +88,7 @@ class Runs:
 
     def __init__(self, name, make_task, file):
         self.name, self.file, self.compiled = name, file, set()
+        self.baselines = dict(TUNED)
         self.task, self.num_steps = make_task()
         lines = file.read_text().splitlines() if file.exists() else []
         self.known = dict(map(json.loads, lines))
@@ -95,7 +108,9 @@ class Runs:
 
     def at_rate(self, baseline, rate, seed):
         argument = jnp.asarray(rate, jnp.float32)
-        return self._run(f"{baseline} {rate:g}", TUNED[baseline], argument, self.num_steps, seed)
+        return self._run(
+            f"{baseline} {rate:g}", self.baselines[baseline], argument, self.num_steps, seed
+        )
 
     def tune(self, baseline, seeds=()):
         """The best rate, and the grid that it was chosen from on a seed of its own.

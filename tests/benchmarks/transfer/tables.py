@@ -1,7 +1,5 @@
 """What is measured for each of the tables, and how it is printed."""
 
-import statistics
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,7 +7,7 @@ import numpy as np
 import lopt
 from lopt.optimizers.soap.rule import Knobs
 from tests.benchmarks.transfer import limits, unseen, validation
-from tests.benchmarks.transfer.runs import SEEDS, TUNED, TUNING_SEED, Runs, mean
+from tests.benchmarks.transfer.runs import SEEDS, TUNED, TUNING_SEED, Runs, celo2, mean
 
 COLUMNS = *TUNED, "v1", "Starting rule", "v2"
 
@@ -56,15 +54,16 @@ def measure_test(name, files, results):
     return found | {"size": runs.size, "steps": (runs.num_steps, race_steps), "rates": rates}
 
 
-def show_test(found):
-    def loss(runs, split):
-        error = statistics.stdev(run[split] for run in runs) / len(runs) ** 0.5
-        return f"{mean(runs, split):#.4g} ± {error:.1g}"
+def _loss(runs, split):
+    error = np.std([run[split] for run in runs], ddof=1) / len(runs) ** 0.5
+    return f"{mean(runs, split):#.4g} ± {error:.1g}"
 
+
+def show_test(found):
     for split in "train", "test":
         over_best = {n: mean(x["v2"], split) / best_baseline(x, split) for n, x in found.items()}
         rows = [
-            [name, *(loss(x[column], split) for column in COLUMNS), f"{over_best[name]:.3f}"]
+            [name, *(_loss(x[column], split) for column in COLUMNS), f"{over_best[name]:.3f}"]
             for name, x in found.items()
         ]
         _print([f"Final {split} loss", *COLUMNS, "v2 over the best baseline"], rows)
@@ -86,6 +85,32 @@ def show_test(found):
 
     heading = ["Task", "Parameters", "Steps", *(f"{baseline}'s rate" for baseline in TUNED)]
     _print(heading, [[name, *settings(x)] for name, x in found.items()])
+
+
+def measure_published(name, files, results):
+    """The folder holds `celo.state` and `celo2.state`.
+
+    Celo2's rate is tuned with its vectors at the same rate. Its authors' multiple of 20 for those
+    is then tried, and if that is better the rate is tuned again.
+    """
+    runs, (folder,) = Runs(name, unseen.TASKS[name], results), files
+    runs.baselines |= {f"Celo2 x{x}": celo2(folder / "celo2.state", x) for x in (1, 20)}
+    rate = runs.tune("Celo2 x1")[0]
+    same, authors = (runs.at_rate(f"Celo2 x{x}", rate, TUNING_SEED)["train"] for x in (1, 20))
+    label = "Celo2 x20" if authors < same else "Celo2 x1"
+    rate = runs.tune(label, SEEDS)[0]
+    celo = lopt.load_published("celo", folder / "celo.state")
+    return {
+        "Celo": [runs.untuned(celo, seed) for seed in SEEDS],
+        "Celo2": [runs.at_rate(label, rate, seed) for seed in SEEDS],
+        "rate": f"{rate:g}, {label.split()[1]}",
+    }
+
+
+def show_published(found):
+    columns = [(column, split) for split in ("train", "test") for column in ("Celo", "Celo2")]
+    rows = [[n, *(_loss(x[c], split) for c, split in columns), x["rate"]] for n, x in found.items()]
+    _print(["Task", *map(", ".join, columns), "Celo2's rate"], rows)
 
 
 def measure_validation(name, files, results):
@@ -144,6 +169,7 @@ def show_limits(found):
 
 TABLES = {
     "test": (list(unseen.TASKS), measure_test, show_test),
+    "published": (list(unseen.TASKS), measure_published, show_published),
     "open-ended": (list(unseen.TASKS), measure_open_ended, show_ratios),
     "validation": (list(validation.TASKS), measure_validation, show_ratios),
     "limits": (list(limits.TASKS), measure_limits, show_limits),
