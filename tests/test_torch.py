@@ -77,7 +77,7 @@ def assert_follows(kinds, gradients, *arguments, **settings):
     for name in kinds:
         assert max(np.abs(a[name] - b[name]).max() for a, b in runs) < 1e-4, name
         moved = np.linalg.norm(expected[name] - start[name])
-        assert 0 < moved and np.linalg.norm(found[name] - expected[name]) < 1e-3 * moved, name
+        assert moved > 0 and np.linalg.norm(found[name] - expected[name]) < 1e-3 * moved, name
 
 
 @pytest.mark.parametrize(

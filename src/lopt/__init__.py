@@ -13,7 +13,7 @@ if _os.environ.get("LOPT_TYPECHECK") == "1":
 # answer `--help` without importing JAX.
 __getattr__, _, __all__ = _lazy_loader.attach_stub(__name__, __file__)
 # PyTorch is optional, so nothing that goes through all the names may come upon this one.
-__all__.remove("torch")
+__all__.remove("torch")  # pyright: ignore[reportUnsupportedDunderAll]
 
 
 def __dir__() -> list[str]:

@@ -391,7 +391,7 @@ def _update_covariances(
 
 def _refresh(state: _State, shift: float) -> None:
     """Takes one step of the QR algorithm on each side, and carries the moments to the new bases."""
-    turns = dict.fromkeys(_SIDES)
+    turns: dict[str, Tensor | None] = {"left": None, "right": None}
     for side in (side for side in _SIDES if f"{side} basis" in state):
         covariance, basis = state[side], state[f"{side} basis"]
         shifted = covariance / (covariance.diagonal(0, 1, 2).mean(1)[:, None, None] + 1e-30)

@@ -124,7 +124,7 @@ def _convert(name: str, tree: _Tree) -> tuple[Any, list[np.ndarray]]:
     heads = [rnn["step_size"], *[rnn["rnn_to_controls"]] * (name == "velo")]
     # The authors' first linear layer is computed and then overwritten, so it is left out.
     scheduler = [x for key in ("linear_1", "linear_2") for x in (rnn[key]["w"].T, rnn[key]["b"])]
-    scheduler += [*np.split(gates, 2, 1), bias + np.repeat(np.float32([0, 1, 0, 0]), width)]
+    scheduler += [*np.split(gates, 2, 1), bias + np.repeat(np.array([0, 1, 0, 0], np.float32), width)]
     scheduler += [np.concatenate([head[key].T for head in heads]) for key in "wb"]
     scheduler += [np.concatenate([start["hidden"], start["cell"]])]
     if name == "celo":
