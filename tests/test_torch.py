@@ -224,10 +224,24 @@ def test_a_module_or_names_say_which_are_embeddings_and_norms():
     assert readings(model, axes={"3.weight": "sr"})[3] == ("sr", False)
 
 
+def test_a_tied_embedding_and_layers_that_only_sound_special_are_read_rightly():
+    model = nn.ModuleDict({"table": nn.Embedding(5, 4), "normal_head": nn.Linear(4, 5, False)})
+    model["normal_head"].weight, model["ensemble"] = model["table"].weight, nn.Linear(4, 4, False)
+    optimizer = Pretrained(model, np.int64(9), axes={"table": "rc"})
+    optimizer.add_param_group({"params": nn.Parameter(torch.ones(1, 7, 7, 8))})
+    optimizer.add_param_group({"params": [("normal_head.weight", nn.Parameter(torch.ones(3, 3)))]})
+    found = [reading for group in optimizer.param_groups for reading in group["readings"]]
+    assert found == [("rc", True), ("rc", False), ("ssrc", False), ("rc", False)]
+    torch.save(optimizer.state_dict(), file := io.BytesIO())
+    torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+
+
 def test_mistakes_get_errors_that_name_them():
     model = network()
     for call, message in [
         (lambda: Pretrained(model, 0), "`num_steps` must be a whole number"),
+        (lambda: Pretrained(nn.LazyLinear(2)), "unbuilt lazy layers"),
+        (lambda: Pretrained(model, weights=__file__), "not the .eqx file of a SoapController"),
         (lambda: Pretrained(model, 1e-3), "`num_steps` must be a whole number"),
         (lambda: Pretrained(model, weight_decay=-1), "`weight_decay` must be"),
         (lambda: Pretrained(model, axes={"9.weight": "rc"}), "`axes` names '9.weight'"),

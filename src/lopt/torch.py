@@ -5,6 +5,7 @@ package explains the method. Here every tensor has a first axis over a *stack*: 
 the parameters of one group that have one shape, which are updated by batched products.
 """
 
+import contextlib
 import math
 import re
 from collections.abc import Callable, Mapping
@@ -34,7 +35,7 @@ class Pretrained(torch.optim.Optimizer):
     **Arguments:**
 
     - `params`: A module, which is best, since its embeddings and norms are then known; or named
-        parameters, parameters, or groups of either. A group may set any of the last four arguments.
+        parameters, parameters, or groups of either. A group may set `axes` or the last four.
     - `num_steps`: The length of the run. It warms up and decays by itself, so it needs no
         scheduler. With `None` the run is open-ended until `cool_down` is called.
     - `axes`: Maps patterns of names to a letter for each axis, as for `lopt.SoapController`.
@@ -58,43 +59,45 @@ class Pretrained(torch.optim.Optimizer):
     ):
         if num_steps is not None:
             check_count("num_steps", num_steps)
-        with Path(weights or shipped_optimizers()["v2"]).open("rb") as file:
-            table = np.lib.format.read_array(file)
-        if table.shape != (6, 16):
-            raise ValueError(f"{weights} does not hold the weights of a SoapController.")
-        holders = {}
+            num_steps = int(num_steps)  # A NumPy integer would make the saved state unsafe to load.
+        table = _read_weights(Path(weights or shipped_optimizers()["v2"]))
+        self._holders = {}
         if isinstance(params, nn.Module):
-            holders = {p: module for module in params.modules() for p in module.parameters(False)}
+            # An embedding that is tied to a head is still an embedding, so those come last.
+            modules = sorted(params.modules(), key=lambda x: isinstance(x, nn.Embedding))
+            self._holders = {p: module for module in modules for p in module.parameters(False)}
             params = params.named_parameters()
         defaults = {"lr": lr, "step_scale": step_scale, "weight_decay": weight_decay}
-        super().__init__(params, defaults | {"fine_tune": fine_tune})
-        for group in self.param_groups:
-            pairs = zip(group["params"], group["readings"], strict=True)
-            group["readings"] = [_read(p, "", holders[p]) if holders else x for p, x in pairs]
-        self._apply_axes(axes or {})
+        super().__init__(params, defaults | {"fine_tune": fine_tune, "axes": dict(axes or {})})
+        del self._holders
+        names = [name for group in self.param_groups for name in group["param_names"]]
+        match_paths(names, axes or {}, lambda x: f"`axes` names {x!r}, which is not in {names}.")
         # What belongs to the whole run is kept with the first group, so that it is saved.
         run = _Timetable(0, num_steps, num_steps or 1000, 1 / (num_steps or 1000))
         self.param_groups[0] |= {"timetable": asdict(run), "weights": table.tolist(), "format": 1}
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Adds parameters, which warm up by themselves and then follow the run's decay."""
-        param_group.setdefault("decay_vectors", "weight_decay" in param_group)
+        group = {"decay_vectors": "weight_decay" in param_group} | self.defaults | param_group
         for name in "lr", "step_scale", "weight_decay":
-            check_positive(name, float(param_group.get(name, self.defaults[name])), or_zero=True)
-        super().add_param_group(param_group)
-        params = param_group["params"]
-        if any(p.is_complex() or hasattr(p, "device_mesh") for p in params):
-            del self.param_groups[-1]
-            raise ValueError("Pretrained takes neither complex parameters nor sharded DTensors.")
-        param_group["readings"] = list(
-            map(_read, params, param_group.get("param_names", [""] * len(params)))
-        )
+            check_positive(name, float(group[name]), or_zero=True)
+            group[name] = group[name] if isinstance(group[name], Tensor) else float(group[name])
+        if not isinstance(group["fine_tune"], bool):
+            raise ValueError(f"`fine_tune` must be True or False, got {group['fine_tune']!r}.")
+        given = [group["params"]] if isinstance(group["params"], Tensor) else group["params"]
+        # PyTorch wants names in all groups or in none, so a parameter without one gets "".
+        named = [x if isinstance(x, tuple) else ("", x) for x in given]
+        holders = getattr(self, "_holders", {})
+        group["readings"] = [_read(p, name, holders.get(p), group["axes"]) for name, p in named]
+        if not isinstance(given, set):  # PyTorch refuses one, since it has no order.
+            group |= {"params": named, "param_names": [name for name, _ in named]}
+        super().add_param_group(group)
 
     def cool_down(self, steps_left: int) -> None:
         """Ends the run after so many more steps, with a linear decay."""
         check_count("steps_left", steps_left)
         run = _Timetable(**self.param_groups[0]["timetable"])
-        self.param_groups[0]["timetable"] = asdict(run.ending_in(steps_left))
+        self.param_groups[0]["timetable"] = asdict(run.ending_in(int(steps_left)))
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:  # pyright: ignore[reportIncompatibleMethodOverride]
@@ -102,6 +105,10 @@ class Pretrained(torch.optim.Optimizer):
         with torch.enable_grad():
             loss = None if closure is None else closure()
         first = self.param_groups[0]
+        if "timetable" not in first or any(
+            len(group["params"]) != len(group.get("readings", ())) for group in self.param_groups
+        ):
+            raise ValueError("`param_groups` was edited. Add parameters with `add_param_group`.")
         run = _Timetable(**first["timetable"])
         for group in self.param_groups:
             stacks: dict[Any, list[Tensor]] = {}
@@ -118,22 +125,20 @@ class Pretrained(torch.optim.Optimizer):
         """Loads a state. Unlike PyTorch's own method, it keeps float32 for narrower parameters."""
         if state_dict["param_groups"][0].get("format") != 1:
             raise ValueError("This is the state of another optimizer, or of a newer lopt's.")
-        super().load_state_dict({**state_dict, "state": {}})
-        for saved, group in zip(state_dict["param_groups"], self.param_groups, strict=True):
-            for number, p in zip(saved["params"], group["params"], strict=True):
-                if state := state_dict["state"].get(number):
-                    self.state[p] = {name: x.to(p.device, copy=True) for name, x in state.items()}
+        given = []
 
-    def _apply_axes(self, axes: Mapping[str, str]) -> None:
-        places = [(g, i) for g in self.param_groups for i in range(len(g.get("param_names", ())))]
-        names = [group["param_names"][i] for group, i in places]
-        found = match_paths(names, axes, lambda x: f"`axes` names {x!r}, which is not in {names}.")
-        for (group, i), name, pattern in zip(places, names, found, strict=True):
-            if pattern is not None:
-                letters, rank = axes[pattern], group["params"][i].ndim
-                if not re.fullmatch(f"[src]{{{rank}}}", letters):
-                    raise ValueError(f"`axes` must give {name} {rank} of the letters s, r and c.")
-                group["readings"][i] = letters, group["readings"][i][1]
+        def restore(_: Any) -> None:
+            for saved, group in zip(given[0]["param_groups"], self.param_groups, strict=True):
+                for number, p in zip(saved["params"], group["params"], strict=True):
+                    if state := given[0]["state"].get(number):
+                        self.state[p] = {key: x.to(p.device, copy=True) for key, x in state.items()}
+
+        # These run next to the loading itself, within any hooks of the user's.
+        with (
+            self.register_load_state_dict_pre_hook(lambda _, final: given.append(final)),
+            self.register_load_state_dict_post_hook(restore, prepend=True),
+        ):
+            super().load_state_dict(state_dict)
 
     def _update_stack(
         self, params: list[Tensor], letters: str, is_table: bool, group: dict, run: "_Timetable"
@@ -160,7 +165,7 @@ class Pretrained(torch.optim.Optimizer):
         factor *= float(group["lr"]) * group["step_scale"]
         if group["fine_tune"]:
             factor *= 0.09 if len(letters.replace("s", "")) > 3 else 0.03
-        warm_up = (state["num_used"] / 20).clamp(max=1)
+        warm_up = (state["num_used"].float() / 20).clamp(max=1)
         rates = (factor * is_used * warm_up * scale.sqrt() * knobs[:, 0].exp()).view(
             len(params), -1
         )
@@ -187,18 +192,43 @@ class Pretrained(torch.optim.Optimizer):
         return stacks[key]
 
 
-def _read(p: Tensor, name: str, holder: nn.Module | None = None) -> tuple[str, bool]:
+def _read_weights(path: Path) -> np.ndarray:
+    with path.open("rb") as file, contextlib.suppress(ValueError):
+        if (table := np.lib.format.read_array(file)).shape == (6, 16):
+            return table
+    raise ValueError(f"{path} is not the .eqx file of a SoapController.")
+
+
+def _read(p: Tensor, name: str, holder: Any, axes: Mapping[str, str]) -> tuple[str, bool]:
     """A letter for each axis, and whether the parameter is an embedding."""
+    if not isinstance(p, Tensor):
+        raise TypeError(f"`params` must hold tensors, got a {type(p).__name__}.")
+    if p.is_complex() or hasattr(p, "device_mesh") or nn.parameter.is_lazy(p):
+        raise ValueError(
+            "Pretrained takes no complex parameters, DTensors, or unbuilt lazy layers."
+        )
     *_, layer, own = "", *name.lower().split(".")
-    kind = type(holder).__name__
-    if p.ndim < 2 or own == "bias" or "norm" in layer or "Norm" in kind:
-        return "r" * p.ndim, False
-    if p.ndim == 2:
-        is_named = own == "weight" and re.search(r"emb|^w[tp]e$|^shared$", layer) is not None
-        return "rc", is_named or isinstance(holder, nn.Embedding | nn.EmbeddingBag)
-    if p.ndim == 3 and "Conv" not in kind and p.shape[0] <= min(p.shape[1:]):
-        return "src", False
-    return "r" + "c" * (p.ndim - 1), False
+    kind = layer if holder is None else type(holder).__name__.lower()
+    tables = r"(^|_)emb(ed)?(_tokens|_positions|_in)?$|embedding(s|bag)?$|^w[tp]e$|^shared$"
+    is_table = isinstance(holder, nn.Embedding) or (own == "weight" and re.search(tables, kind))
+    if own == "bias" or re.search(r"norm(\d+d?)?$|^ln(_|\d|$)", kind):
+        letters = "r" * p.ndim
+    else:
+        letters = "rcccc"[: p.ndim] if "conv" in kind and p.ndim < 6 else _guess_letters(p.shape)
+    for pattern in sorted(axes, key=lambda pattern: len(pattern.replace("*", ""))):
+        with contextlib.suppress(ValueError):  # It is the pattern of other parameters.
+            letters = axes[pattern] if match_paths([name], [pattern], str) else letters
+    if not re.fullmatch(f"[src]{{{p.ndim}}}", letters):
+        raise ValueError(f"`axes` must give {name} {p.ndim} of the letters s, r and c.")
+    return letters, bool(is_table) and p.ndim == 2
+
+
+def _guess_letters(shape: tuple[int, ...]) -> str:
+    """A first axis that is short stacks layers, unless the tensor looks like a kernel."""
+    is_kernel = len(shape) > 3 and len(set(shape[2:])) == 1 and shape[2] <= max(shape[:2])
+    if len(shape) > 2 and not is_kernel and shape[0] <= min(shape[1], shape[-1]):
+        return "s" + _guess_letters(shape[1:])
+    return "r".ljust(len(shape), "c")[: len(shape)]
 
 
 @dataclass(frozen=True)
@@ -277,9 +307,8 @@ def _choose_knobs(
     faded = knobs * ((0.3 - agreement) / 0.15).clamp(min=0).minimum(1 - stuck)[:, None]
     rate = knobs[:, 0].maximum(faded[:, 0])
     faded[:, 0] = rate + stuck * (_KNOB_RANGES[1][0] - rate)
-    return state["knobs"].lerp(
-        faded, (1 / (state["num_used"] + 1)).clamp(min=0.05)[:, None].float()
-    )
+    forget = (1 / (state["num_used"].float() + 1)).clamp(min=0.05)
+    return state["knobs"].lerp(faded, forget[:, None])
 
 
 def _extend_history(

@@ -121,6 +121,31 @@ def test_the_blocks_of_tied_sliced_and_joined_parameters_are_exact_where_they_ca
     assert_close(estimated(make()), true_blocks(make()))
 
 
+def test_a_bias_whose_slice_is_used_elsewhere_keeps_that_curvature():
+    params = [normal(4, 3), normal(3)]
+    case = Case(params, lambda p, x: jnp.tanh(x @ p[0] + p[1])[1:] + p[1][:2], normal(3, 4), "")
+    assert_close(np.diag(estimated(case, blocks="diagonal")), np.diag(true_blocks(case)))
+
+
+def test_a_batch_that_comes_time_first_is_told_from_its_time_axis():
+    case = Case(normal(3), lambda scale, x: jnp.tanh(x * scale[None]).mean(0), normal(4, 5, 3), "")
+
+    def predict(scale, x, key):
+        return lopt.Normal(case.outputs(scale, x.swapaxes(0, 1)), variance=1.0)
+
+    found = estimate(case.params, predict=predict, batches=[case.x.swapaxes(0, 1)], strict=True)
+    assert_close(as_matrix(found, case.params), true_blocks(case))
+
+
+def test_positions_have_the_same_block_at_any_length():
+    def predict(p, x, key):
+        return lopt.Normal(x @ p[0] + p[1][None, : x.shape[1]])
+
+    params, batches = [normal(3, 2), normal(4, 2)], [normal(5, 1, 3), normal(5, 3, 3)]
+    found = estimate(params, predict=predict, batches=batches).multiply(params)[1]
+    assert_close(found, np.array([[2.0], [1], [1], [0]]) * params[1])
+
+
 def test_a_tied_block_has_the_partial_traces_of_the_sum_of_its_two_uses():
     tied = Case(normal(5, 3), lambda t, x: jnp.tanh(t[x]) @ t.T, tokens(6, size=5), "")
     apart = tied._replace(params=[tied.params] * 2, apply=lambda p, x: jnp.tanh(p[0][x]) @ p[1].T)
@@ -235,6 +260,8 @@ def test_a_flax_module_takes_its_own_gradient_for_a_vector(standard_promotion):
     step = estimate(model, predict=predict, batches=[x]).solve(grads, 1e-12)
     nnx.update(model, jax.tree.map(jnp.subtract, nnx.state(model), step))
     assert predict(model, x, None).loss() == pytest.approx(np.log(np.pi))
+    with pytest.raises(ValueError, match="some that are not parameters"):
+        estimate(nnx.BatchNorm(3, rngs=nnx.Rngs(0)), predict=predict, batches=[x])
 
 
 def test_mistakes_get_errors_that_name_them():

@@ -9,7 +9,7 @@ hashable and holds no array or jaxpr.
 
 import dataclasses
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import jax.numpy as jnp
@@ -118,23 +118,18 @@ class _Planner:
         divisions = [
             parts for parts in self.model.divisions if not any(map(self.stays_whole, parts))
         ]
-        parts = self.parts_in_use(divisions)
-        biases = {
-            part: bias
-            for part in parts
-            if (bias := roles[part].bias) is not None
-            and bias[0] in parts
-            and self.pattern(bias[0]) in (None, self.pattern(part))
-        }
-        merged = {bias for bias, _ in biases.values()}
+        merged = {bias for bias, _ in self.biases(self.parts_in_use(divisions)).values()}
         # Scales and shifts gain nothing from being divided, and a slice such as `positions[:T]`
-        # would give each length of sequence another state.
+        # would give each length of sequence another state. Stacked biases fill their leaves.
         divisions = [
             parts
             for parts in divisions
-            if any(roles[part].kind in _WEIGHT_KINDS or part in merged for part in parts)
+            if any(roles[part].kind in _WEIGHT_KINDS for part in parts)
+            or (merged.intersection(parts) and not self.unused_layers(parts))
         ]
-        parts = [part for part in self.parts_in_use(divisions) if part not in merged]
+        biases = self.biases(parts := self.parts_in_use(divisions))
+        merged = {bias for bias, _ in biases.values()}
+        parts = [part for part in parts if part not in merged]
         layers = [self.layer(part, biases.get(part)) for part in parts if 0 not in part.shape]
         layers += [layer for parts in divisions for layer in self.unused_layers(parts)]
         return tuple(sorted(layers, key=lambda layer: layer.leaves[0]))
@@ -145,6 +140,16 @@ class _Planner:
         divided = {leaf for part in parts for leaf in part.leaves}
         whole = [WholeLeaf(i, leaf.shape) for i, leaf in enumerate(self.model.leaves)]
         return dict.fromkeys([*(leaf for leaf in whole if leaf not in divided), *parts])
+
+    def biases(self, parts: Collection[Part]) -> dict[Part, tuple[Part, StridedView]]:
+        """For each weight among `parts` that has a bias among them to join it, that bias."""
+        return {
+            part: bias
+            for part in parts
+            if (bias := self.model.roles[part].bias) is not None
+            and bias[0] in parts
+            and self.pattern(bias[0]) in (None, self.pattern(part))
+        }
 
     def pattern(self, part: Part) -> str | None:
         """The key of `blocks` that names the parameter by its path, if one does."""

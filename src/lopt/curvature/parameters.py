@@ -1,6 +1,7 @@
 """Converts between the user's pytrees and the flat list of arrays that K-FAC works with."""
 
 import contextlib
+import sys
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -134,6 +135,17 @@ class ParameterLayout:
     def of(model: PyTree, only: str | Sequence[str] | None) -> "ParameterLayout":
         arrays = jax.tree.leaves_with_path(eqx.filter(model, eqx.is_inexact_array))
         paths = [_path_name(path) for path, _ in arrays]
+        nnx = sys.modules.get("flax.nnx")
+        if (
+            nnx
+            and isinstance(model, nnx.Module)
+            and len(jax.tree.leaves(nnx.state(model, nnx.Param))) != len(arrays)
+        ):
+            raise ValueError(
+                "This Flax module has shared variables, or some that are not parameters. Take "
+                "`graph, params, rest = nnx.split(model, nnx.Param, ...)`, pass `params`, and call "
+                "`nnx.merge(graph, params, rest, copy=True)` in `predict`."
+            )
 
         def describe_miss(pattern: str) -> str:
             return f"`only` names {pattern!r}, which is not in the model. {suggest(pattern, paths)}"

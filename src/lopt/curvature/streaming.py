@@ -203,8 +203,10 @@ def _measure(
     else:
         measured = _measure_eigenvalues(model, layers, job.mode, sampling_key, spectra)
     weighted = [jnp.any(x.reshape(len(x), -1) != 0, 1) for x in model.weights()]
-    rows = len(weighted[0])
-    size = jnp.any(jnp.stack([x for x in weighted if len(x) == rows]), 0).sum()
+    rows = max(map(len, weighted))
+    # Likelihoods of different lengths share no examples, so each stays a mean over its own rows.
+    is_aligned = all(len(x) == rows for x in weighted)
+    size = jnp.any(jnp.stack(weighted), 0).sum() if is_aligned else jnp.asarray(rows)
     # The passes have divided by all the rows, of which some may be padding.
     gain = rows / jnp.maximum(size, 1).astype(model.dtype)
     measured = [

@@ -163,24 +163,35 @@ class TracedModel:
 
     @functools.cached_property
     def _at_double_batch(self) -> tuple[int, tuple[DataFlow, dict[Part, Role]] | str]:
-        """The batch's size, and the trace at twice that size or the reason that there is none."""
+        """The batch's size, and the trace at twice that size or the reason that there is none.
+
+        The batch is usually the first axis of its arrays. If doubling that leaves the outputs'
+        first as it was, it is time or a graph's nodes, and the outputs say what size to look for.
+        """
         leaves, structure = jax.tree.flatten(self._batch, lambda x: isinstance(x, eqx.nn.State))
         shapes = [x.shape for x in leaves if eqx.is_array(x) and x.ndim]
         if not shapes:
             return 0, "`batch` holds no array in which to look for the batch axis"
-        size = self.batch_size or shapes[0][0]
+        lengths = [weight.shape[0] for weight in self._weights]
+        guesses = [(shapes[0][0], 1), (lengths[0], None)]
+        for size, num_axes in [(self.batch_size, None)] if self.batch_size else guesses:
 
-        def double(leaf: Any) -> Any:
-            if not eqx.is_array(leaf) or size not in leaf.shape[: None if self.batch_size else 1]:
-                return leaf
-            return jnp.concatenate([leaf, leaf], leaf.shape.index(size))
+            def double(leaf: Any, size: int = size, num_axes: int | None = num_axes) -> Any:
+                if not eqx.is_array(leaf) or size not in leaf.shape[:num_axes]:
+                    return leaf
+                return jnp.concatenate([leaf, leaf], leaf.shape.index(size))
 
-        try:
-            usage = self._trace(lambda: jax.tree.unflatten(structure, map(double, leaves)))[2]
-        except Exception as error:
-            # It is the user's code, on a batch that it never promised to take.
-            return size, f"`predict` raises {type(error).__name__} at another batch size"
-        return size, (usage.flow, find_roles(usage)[0])
+            try:
+                graph, rebuild, usage = self._trace(
+                    lambda: structure.unflatten(map(double, leaves))
+                )
+            except Exception as error:
+                # It is the user's code, on a batch that it never promised to take.
+                return size, f"`predict` raises {type(error).__name__} at another batch size"
+            doubled = [weight.shape[0] for weight in jax.tree.leaves(rebuild(graph.outputs)[2])]
+            if self.batch_size or doubled != lengths:
+                return size, (usage.flow, find_roles(usage)[0])
+        return 0, "it is combined with something that has no batch axis"
 
     def _trace(
         self, make_batch: Callable[[], PyTree]

@@ -310,7 +310,8 @@ def _find_callable(name: str) -> Callable[..., Any]:
 def _find_built_in(name: str) -> Callable[..., Any]:
     """The class or function of a name with no colon, which must be lopt's or optax's."""
     owners: dict[str, Any] = {export: lopt for export in dir(lopt) if _is_concrete_class(export)}
-    owners |= {"load": lopt, "pretrained": lopt} | dict.fromkeys(lopt.tasks.__all__, lopt.tasks)
+    owners |= dict.fromkeys(["load", "load_published", "pretrained"], lopt)
+    owners |= dict.fromkeys(lopt.tasks.__all__, lopt.tasks)
     if name not in owners:
         modules = {part: getattr(lopt, part) for part in ["datasets", "features", "kfac", "tasks"]}
         for prefix, module in (modules | {"optax": optax, "optax.contrib": optax.contrib}).items():

@@ -60,6 +60,8 @@ def load_published(name: str, path: str | Path, **settings: ScalarSetting) -> Ab
     networks, structure = jax.tree.flatten(eqx.filter(_networks(blank), eqx.is_array))
     if [x.shape for x in networks] != [x.shape for x in arrays]:
         raise UserError(f"{path} holds another form of {_NAMES[name]}: its shapes do not fit.")
+    if not all(np.isfinite(x).all() for x in arrays):
+        raise DamagedFile(f"{path} is damaged: some of its weights are not finite.")
     loaded = structure.unflatten(jnp.asarray(x, jnp.float32) for x in arrays)
     return eqx.tree_at(_networks, blank, eqx.combine(loaded, _networks(blank)))
 
@@ -124,7 +126,10 @@ def _convert(name: str, tree: _Tree) -> tuple[Any, list[np.ndarray]]:
     heads = [rnn["step_size"], *[rnn["rnn_to_controls"]] * (name == "velo")]
     # The authors' first linear layer is computed and then overwritten, so it is left out.
     scheduler = [x for key in ("linear_1", "linear_2") for x in (rnn[key]["w"].T, rnn[key]["b"])]
-    scheduler += [*np.split(gates, 2, 1), bias + np.repeat(np.array([0, 1, 0, 0], np.float32), width)]
+    scheduler += [
+        *np.split(gates, 2, 1),
+        bias + np.repeat(np.array([0, 1, 0, 0], np.float32), width),
+    ]
     scheduler += [np.concatenate([head[key].T for head in heads]) for key in "wb"]
     scheduler += [np.concatenate([start["hidden"], start["cell"]])]
     if name == "celo":

@@ -108,6 +108,7 @@ CELO = (FOLDER / "celo.state").read_bytes()
         (msgpack.packb({"params": {"Dense_0": 1}}), "but another model's"),
         (CELO.replace(b"w0__13", b"w0__14"), "another form of Celo.*w0__13"),
         (CELO.replace(b"float32", b"float64"), "is damaged"),
+        (CELO[:-4] + np.float32(np.nan).tobytes(), "weights are not finite"),
         (b"<!DOCTYPE html><html>", "no checkpoint in Flax's format"),
         (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS's pointer"),
     ],

@@ -164,6 +164,9 @@ def _find_bias(usage: ParameterUsage, products: list[ProductSite]) -> _Bias | No
     # If both factors of a product are parameters, one bias cannot go to both.
     if any(product.use.other.is_parameter for product in products):
         return None
+    # A whole leaf whose slices are used elsewhere has more uses than these.
+    if any(part != bias[0] and bias[0] in part.leaves for part in usage.uses):
+        return None
     shifts = usage.uses[bias[0]]
     alike = len(shifts) == len(products) and len({shift.gains for shift in shifts}) == 1
     return bias if alike else None

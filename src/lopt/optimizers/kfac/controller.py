@@ -139,6 +139,9 @@ class KFACController(AbstractOptimizer):
     def update(
         self, grads: PyTree, state: KFACControllerState, params: PyTree, **extra: Any
     ) -> tuple[PyTree, KFACControllerState]:
+        for name in "rate", "momentum", "damping", "norm_constraint":
+            if extra.get(name) is not None:
+                raise ValueError(f"KFACController sets `{name}` itself. `lopt.KFAC` takes one.")
         return _compiled_update(self, grads, state, params, model_inputs(extra))
 
     def metrics(self, state: KFACControllerState) -> dict[str, Shaped[Array, ""]]:
@@ -161,7 +164,8 @@ class KFACController(AbstractOptimizer):
         model.shards.check_bound()
         old, eigenvalue = state.readings, _mean_eigenvalue(state.kfac)
         warming = state.kfac.calls <= _BURN_IN
-        first = jnp.where(warming, jnp.stack([old.misfit, eigenvalue]), state.first)
+        is_unset = warming | (state.first <= 0)  # The burn-in may have had nothing but padding.
+        first = jnp.where(is_unset, jnp.stack([old.misfit, eigenvalue]), state.first)
         rate, damping, bound, reach = self._settings(state, first, eigenvalue)
         updates, kfac = self._kfac().update(
             grads, state.kfac, params, rate=rate, damping=damping, norm_constraint=bound, **extra
@@ -225,7 +229,8 @@ def _within_reach(step: list[Array], model: TracedModel, reach: Array) -> Float[
     """What to multiply the step by. Parameters that start at zero count as if they were small."""
     leaves = [leaf.astype(model.dtype) for leaf in model.leaves]
     allowed = reach**2 * (dot(leaves, leaves) + _SMALL**2 * sum(leaf.size for leaf in leaves))
-    return jax.lax.rsqrt(jnp.maximum(dot(step, step) / (allowed + _TINY), 1))
+    scale = jax.lax.rsqrt(jnp.maximum(dot(step, step) / (allowed + _TINY), 1))
+    return jnp.where(reach > 0, scale, 0)
 
 
 def _blend(old: _Readings, seen: _Readings, warming: Array) -> _Readings:

@@ -63,7 +63,7 @@ class Celo2(AbstractOptimizer):
     ):
         check_positive("adam_scale", adam_scale)
         check_count("width", width)
-        self.mlp, self.adam_scale, self.width = make_mlp(1, width, key), adam_scale, width
+        self.mlp, self.adam_scale, self.width = make_mlp(1, width, key), float(adam_scale), width
         self.rate = static_setting("rate", rate)
         self.weight_decay = static_setting("weight_decay", weight_decay, or_zero=True)
         self.array_settings = array_settings(rate=rate, weight_decay=weight_decay)

@@ -65,9 +65,11 @@ class HaikuLayout:
 def _find_move(holder: Any, name: str, shape: tuple[int, ...]) -> _Move:
     """Any axes before a layer's own stack several layers, and stay where they are."""
     axes, window = list(range(len(shape))), getattr(holder, "num_spatial_dims", 0)
-    if isinstance(holder, _LAYERS) and name.startswith("bias"):
-        return _Move(shape, tuple(axes), shape[: len(shape) - window], False)
-    if isinstance(holder, _LAYERS):
+    if isinstance(holder, _LAYERS) and name in ("bias", "bias_n"):
+        return _Move(
+            shape, tuple(axes), (*shape[: -window - 1], math.prod(shape[-window - 1 :])), False
+        )
+    if isinstance(holder, _LAYERS) and name in ("weight", "weight_ih", "weight_hh"):
         first = len(shape) - window - 2
         outputs, inputs, *spatial = axes[first:]
         channels = (

@@ -169,7 +169,7 @@ class VeLO(AbstractOptimizer):
         in_size = _NUM_RUN_FEATURES + _NUM_STATISTICS
         self.scheduler = Scheduler(in_size, 1 + bank_size, lstm_width, scheduler_key)
         self.width, self.lstm_width = width, lstm_width
-        self.bank_size, self.bank_scale = bank_size, bank_scale
+        self.bank_size, self.bank_scale = bank_size, float(bank_scale)
 
     def init(self, params: PyTree, **extra: Any) -> ScheduledState:
         tensors = HaikuLayout(params).tensors(params)
