@@ -61,6 +61,7 @@ def main():
     parser.add_argument("--steps", type=int, default=200)
     num_steps = parser.parse_args().steps
     transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
     sweep = {rate: fine_tune(rate, num_steps, TUNING_SEED)[0] for rate in RATES}
     print("AdamW's sweep:", *(f"{rate:g}: {x:.1f}," for rate, x in sweep.items()), flush=True)
     best = max(sweep, key=sweep.get)
