@@ -194,7 +194,7 @@ class KFACController(AbstractOptimizer):
         # A run with no end behaves as if it were halfway.
         horizon = jnp.where(length > 0, length, jnp.maximum(2 * t, _LONGEST))
 
-        def log_ratio(numerator: Array, denominator: Array | float, span: float) -> Array:
+        def log_ratio(numerator: Array, denominator: Array | float, span: int) -> Array:
             return jnp.tanh(jnp.log((numerator + _TINY) / (denominator + _TINY)) / span)
 
         signals = [
