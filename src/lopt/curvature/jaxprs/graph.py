@@ -82,7 +82,7 @@ class GraphNode:
 
     @property
     def name(self) -> str:
-        return self.eqn.primitive.name
+        return _operation_name(self.eqn)
 
     @property
     def params(self) -> dict[str, Any]:
@@ -192,7 +192,7 @@ def _inline(
         return GraphValue(atom.aval, atom.val) if isinstance(atom, core.Literal) else values[atom]
 
     for eqn in jaxpr.eqns:
-        name, operands = eqn.primitive.name, [read(atom) for atom in eqn.invars]
+        name, operands = _operation_name(eqn), [read(atom) for atom in eqn.invars]
         flags = [operand.is_parameter for operand in operands]
         if any(flags) and _should_inline(eqn):
             within = checkpoints
@@ -212,6 +212,16 @@ def _inline(
             nodes.append(GraphNode(eqn, operands, outputs, body, checkpoints))
         values.update(zip(eqn.outvars, outputs, strict=True))
     return [read(atom) for atom in jaxpr.outvars]
+
+
+def _operation_name(eqn: Any) -> str:
+    """The primitive's name. From JAX 0.12, `vmap` writes even an unbatched slice as a gather."""
+    if eqn.primitive.name == "gather" and eqn.invars[1].aval.ndim == 1:
+        numbers, axes = eqn.params["dimension_numbers"], tuple(range(eqn.invars[0].aval.ndim))
+        clips = eqn.params["mode"] == jax.lax.GatherScatterMode.CLIP
+        if clips and numbers.offset_dims == numbers.start_index_map == axes:
+            return "dynamic_slice"
+    return eqn.primitive.name
 
 
 def _called_jaxpr(eqn: Any) -> Any:

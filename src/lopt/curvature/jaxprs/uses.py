@@ -214,10 +214,14 @@ class ParameterUsage:
         In a loop, all that the steps take forms one part, as if the loop had scanned over it.
         """
         n, indices, moving = len(trail.loops), list[Sequence[int]](map(range, trail.loops)), []
-        limits = zip(node.inputs[0].shape, node.outputs[0].shape, strict=True)
-        for value, (length, size) in zip(node.inputs[1:], limits, strict=True):
-            if (starts := self.flow.known_at_each_step(value)) is None:
-                raise _ObstacleError("it is sliced at a place that is not known while tracing")
+        known = [x for x in map(self.flow.known_at_each_step, node.inputs[1:]) if x is not None]
+        if len(known) < len(node.inputs[1:]):
+            raise _ObstacleError("it is sliced at a place that is not known while tracing")
+        # The starts come as one operand for each axis, or as one vector.
+        columns = np.column_stack(known).T
+        for starts, length, size in zip(
+            columns, node.inputs[0].shape, node.outputs[0].shape, strict=True
+        ):
             starts = np.clip(starts, 0, length - size).tolist()
             if len(set(starts)) > 1:
                 moving.append(len(indices))
