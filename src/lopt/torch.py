@@ -78,7 +78,8 @@ class Pretrained(torch.optim.Optimizer):
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Adds parameters, which warm up by themselves and then follow the run's decay."""
-        group = {"decay_vectors": "weight_decay" in param_group} | self.defaults | param_group
+        group: dict[str, Any] = self.defaults | param_group
+        group.setdefault("decay_vectors", "weight_decay" in param_group)
         for name in "lr", "step_scale", "weight_decay":
             check_positive(name, float(group[name]), or_zero=True)
             group[name] = group[name] if isinstance(group[name], Tensor) else float(group[name])

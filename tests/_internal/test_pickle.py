@@ -51,6 +51,7 @@ def one_of_each():
         *(unroll.schedule, lopt.EndlessSchedule(), lopt.LogUniformSchedule(1, 2)),
         *(lopt.CurriculumSchedule(1, 2, 3), lopt.kfac.LearnableSchedule(0.1, 9)),
         *(
+            lopt.kfac.estimate(x.T, predict=lambda w, x, key: lopt.Normal(x @ w), batches=[x]),
             lopt.kfac.Diagonal(),
             lopt.kfac.Generic(),
             lopt.kfac.Kronecker(),

@@ -18,6 +18,8 @@ import pytest
 import lopt
 from lopt._internal.checks import UserError
 from lopt._internal.records import encode_record
+from lopt.optimizers.published.celo2 import Celo2
+from lopt.optimizers.published.scheduled import Celo, VeLO
 from lopt.storage.built_ins import BUILT_INS
 from lopt.storage.manifest import VERSION
 
@@ -53,6 +55,10 @@ def path(tmp_path):
 
 
 MAKERS = [
+    lambda: Celo(2, 3, key=jr.key(0)),
+    lambda: Celo2(0.1, 0.2, 1, 3, key=jr.key(0)),
+    lambda: VeLO(2, 3, 4, 5, key=jr.key(0)),
+    lambda: lopt.KFACController(l2=0.1, blocks={"dense": "diagonal"}),
     lambda: lopt.MLPOptimizer(5, 3, 0.25, 0.5, key=jr.key(0)),
     lambda: lopt.AdafactorMLPOptimizer(depth=0, key=jr.key(0)),
     lambda: lopt.LearnableSGD(0.1),
@@ -88,7 +94,7 @@ def test_built_ins_lists_every_optimizer_with_a_constructor_of_plain_values():
     exports = {name: getattr(lopt, name) for name in lopt.__all__ if name[0].isupper()}
     optimizers = {name for name, x in exports.items() if lopt.AbstractOptimizer in x.__mro__[1:]}
     assert set(BUILT_INS) == {type(eqx.filter_eval_shape(make)).__name__ for make in MAKERS}
-    assert set(BUILT_INS) == optimizers - {"FromOptax"}
+    assert set(BUILT_INS) == optimizers - {"FromOptax"} | {"Celo", "Celo2", "VeLO"}
 
 
 def test_any_pytree_comes_back_bit_for_bit(tmp_path):
