@@ -6,6 +6,7 @@ import json
 import re
 import shutil
 import warnings
+from collections import OrderedDict
 from pathlib import Path
 
 import equinox as eqx
@@ -123,6 +124,14 @@ def test_a_run_resumes_from_a_checkpoint_that_needs_migrating(tmp_path):
     assert step == 3 and "carries on with all of its state" in warned[0]
     with pytest.warns(UserWarning):
         assert data == encode_leaves(resume(1, "delayed-fit")[1])
+
+
+def test_a_template_whose_leaves_are_in_another_order_is_not_taken_for_a_migration():
+    trainer, _ = RUNS["tied-kfac"]()
+    model, state = trainer.init(None, jr.key(0))
+    like = OrderedDict(reversed(model.items())), state
+    with pytest.raises(ValueError, match="the leaves are in another order"):
+        lopt.load(FIXTURES / "v1/states/tied-kfac.eqx", like=like)
 
 
 def test_a_state_of_another_run_is_still_refused():

@@ -15,7 +15,7 @@ import numpy as np
 from jaxtyping import PyTree
 
 from lopt.optimizers.kfac.state import KFACState
-from lopt.storage.leaves import StoredLeaf, list_leaves
+from lopt.storage.leaves import StoredLeaf, leaf_difference, list_leaves
 
 _LAYER = r"\.(?:average\.statistics|inverses)\[(\d+)\]"
 
@@ -25,23 +25,25 @@ def without_curvature(settings: Mapping[str, str]) -> dict[str, str]:
     return {path: text for path, text in settings.items() if not re.search(_LAYER, path)}
 
 
-def renew_layers(saved: dict[StoredLeaf, np.ndarray], like: PyTree) -> dict[str, np.ndarray]:
-    """The arrays by path, with each K-FAC state's layers as `like` has them.
+def renew_layers(saved: dict[StoredLeaf, np.ndarray], like: PyTree) -> list[np.ndarray] | None:
+    """The leaves with each K-FAC state's layers as `like` has them, if all the others fit it.
 
     A file does not say which leaves a layer has. But layers keep their order, so those of one shape
     are the same in both if there are as many of them.
     """
     arrays, wanted = {leaf.path: array for leaf, array in saved.items()}, list_leaves(like)
-    for prefix in _state_paths(like):
+    prefixes = _state_paths(like)
+    others = ([x for x in side if not re.search(_LAYER, x.path)] for side in (saved, wanted))
+    if not prefixes or leaf_difference(*others):
+        return None
+    for prefix in prefixes:
         old, new = _layers(prefix, list(saved)), _layers(prefix, wanted)
-        for leaf in (leaf for layers in old.values() for layer in layers for leaf in layer):
-            del arrays[leaf.path]
         for shapes, layers in new.items():
             for i, layer in enumerate(layers):
                 same = len(old[shapes]) == len(layers)
                 values = [saved[leaf] for leaf in old[shapes][i]] if same else map(_blank, layer)
                 arrays.update(zip([leaf.path for leaf in layer], values, strict=True))
-    return arrays
+    return [arrays[leaf.path] for leaf in wanted]
 
 
 def renew_unlabelled(data: bytes, like: PyTree) -> list[np.ndarray] | None:

@@ -55,12 +55,9 @@ def migrate(
         return None
     file = io.BytesIO(data)
     saved = {leaf: read_array(path, file, leaf) for leaf in manifest.leaves}
-    arrays = kfac_migration.renew_layers(saved, like)
-    if {name: (x.shape, x.dtype.name) for name, x in arrays.items()} == {
-        leaf.path: (leaf.shape, leaf.dtype) for leaf in wanted
-    }:
+    if (leaves := kfac_migration.renew_layers(saved, like)) is not None:
         warn(f"{other_blocks} Those layers gather their curvature anew; all else is kept.")
-        return encode_leaves([arrays[leaf.path] for leaf in wanted])
+        return encode_leaves(leaves)
     if isinstance(like, FitterState) and isinstance(like.meta, KFAC):
         repair = _renew_curvature(saved, start())
     elif isinstance(like, FitterState):
