@@ -75,7 +75,8 @@ def test_no_exported_optimizer_is_left_out():
     exported = {getattr(lopt, name) for name in lopt.__all__}
     classes = {x for x in exported if inspect.isclass(x) and not inspect.isabstract(x)}
     optimizers = {cls for cls in classes if issubclass(cls, lopt.AbstractOptimizer)}
-    assert optimizers - {lopt.FromOptax, lopt.KFAC} == set(LEARNED)
+    # K-FAC and its controller need a model and a batch, so their tests are in the folder `kfac`.
+    assert optimizers - {lopt.FromOptax, lopt.KFAC, lopt.KFACController} == set(LEARNED)
 
 
 @every_optimizer
