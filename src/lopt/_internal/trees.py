@@ -13,13 +13,13 @@ import jax
 import jax.numpy as jnp
 import jax.random as jr
 from jax import lax
-from jaxtyping import Array, ArrayLike, Bool, PRNGKeyArray, PyTree, UInt32
+from jaxtyping import Array, ArrayLike, Bool, Key, PRNGKeyArray, PyTree, UInt32
 
 # Far from the counters that splitting a key or drawing from it reaches.
 _SIDE_KEY_COUNTERS = {"restart": 0xFFFF_FFFF, "step": 0xFFFF_FFFE}
 
 
-def as_key(seed: UInt32[Array, "2"]) -> PRNGKeyArray:
+def as_key(seed: UInt32[Array, "*batch 2"]) -> Key[Array, "*batch"]:
     """The key that a state keeps as plain data. It does not depend on JAX's default generator."""
     return jr.wrap_key_data(seed, impl="threefry2x32")
 

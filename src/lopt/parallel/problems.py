@@ -20,6 +20,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Bool, PyTree
 
 from lopt.parallel import backend
+from lopt.parallel.rewriting import adapt_to_cpu
 
 _DEVICE_AXIS = "lopt_devices"
 _BLOCK_AXIS = "lopt_block"
@@ -101,7 +102,7 @@ def map_problems(
 
     def on_device(arrays: PyTree, problems: PyTree, is_real: Array) -> tuple[PyTree, PyTree]:
         run = prepare(eqx.combine(arrays, rest))
-        summands, results = backend.loop_over_matrices(_map_blocks)(run, problems, vectorise)
+        summands, results = adapt_to_cpu(_map_blocks)(run, problems, vectorise)
         totals = jax.tree.map(lambda x: _sum_where(is_real, x), summands)
         return totals if devices == 1 else _sum_over_devices(totals), results
 

@@ -24,9 +24,9 @@ from jaxtyping import Array, PyTree
 from lopt._internal.checks import UserError
 from lopt._internal.trees import as_key
 from lopt.estimators.mixture import without_members
-from lopt.parallel.backend import loop_over_matrices
 from lopt.parallel.host_reads import raising_read_errors
 from lopt.parallel.problems import place, replicate, replicated
+from lopt.parallel.rewriting import adapt_to_cpu
 from lopt.reports.run_files import MetricsRow
 from lopt.runs.plan import RunPlan
 from lopt.runs.swept_numbers import SweptTrainer
@@ -152,7 +152,7 @@ class CompiledTrainer:
             arrays, self._make_state = _flatten(state)
             return arrays
 
-        traced = jax.jit(loop_over_matrices(init)).trace(*self._init_arguments(self._plan.meta))
+        traced = jax.jit(adapt_to_cpu(init)).trace(*self._init_arguments(self._plan.meta))
         self._budget.check(_tree_bytes(traced.out_info) // self._mesh.size, "The run's state")
         self._init = traced.lower().compile()
         self._check_memory(self._init, "Starting the run")
@@ -168,7 +168,7 @@ class CompiledTrainer:
             return _flatten(state)[0], packed
 
         shardings = [shape.sharding for shape in shapes], replicated(self._mesh)
-        jitted = jax.jit(loop_over_matrices(step), donate_argnums=1, out_shardings=shardings)
+        jitted = jax.jit(adapt_to_cpu(step), donate_argnums=1, out_shardings=shardings)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Some donated buffers were not usable")
             self._step = jitted.lower(self._trainer_arrays, shapes).compile()

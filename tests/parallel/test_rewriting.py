@@ -1,4 +1,4 @@
-"""Both forms of what is chosen for each kind of hardware."""
+"""The operations that are replaced on a CPU give the results of those that they replace."""
 
 import re
 
@@ -13,8 +13,9 @@ import lopt
 from lopt.curvature.blocks import damped_inverse, gram_factor
 from lopt.parallel import backend
 from lopt.parallel.problems import map_problems
+from lopt.parallel.rewriting import adapt_to_cpu
 
-pytestmark = pytest.mark.skipif(not backend.on_cpu(), reason="Only a CPU calls LAPACK.")
+pytestmark = pytest.mark.skipif(not backend.on_cpu(), reason="Only a CPU has replacements.")
 
 
 def invert(key):
@@ -62,7 +63,7 @@ def test_looping_over_matrices_gives_numpys_results_with_no_batch_left():
 
     batched = jax.vmap(jax.vmap(lambda matrix: [jnp.linalg.cholesky(matrix), nested(matrix)]))
     assert "2" in batch_ranks(jax.jit(batched).lower(matrices))
-    lowered = jax.jit(backend.loop_over_matrices(batched)).lower(matrices)
+    lowered = jax.jit(adapt_to_cpu(batched)).lower(matrices)
     assert batch_ranks(lowered) == {"0"}
     for ours, theirs in zip(lowered.compile()(matrices), expected, strict=True):
         np.testing.assert_allclose(ours, theirs, rtol=1e-3, atol=1e-5)
@@ -82,7 +83,7 @@ def test_looping_over_matrices_gives_numpys_results_with_no_batch_left():
     ],
 )
 def test_no_kind_of_factorisation_stays_batched(function, standard_promotion):
-    looped = jax.jit(backend.loop_over_matrices(jax.vmap(function)))
+    looped = jax.jit(adapt_to_cpu(jax.vmap(function)))
     assert batch_ranks(looped.lower(np.ones((2, 4, 4), np.float32))) == {"0"}
 
 
@@ -94,3 +95,26 @@ def test_problems_that_are_vectorised_hand_lapack_no_batch():
     lowered = jax.jit(invert_all).lower(matrices)
     assert batch_ranks(lowered) == {"0"}
     np.testing.assert_allclose(lowered.compile()(matrices), np.linalg.inv(matrices), rtol=1e-6)
+
+
+def draw_many_ways(key):
+    keys = jr.split(key, (2, 3))
+    folded = jax.vmap(jax.vmap(jr.fold_in, (0, None)), (None, 0))(keys[0], jnp.arange(4))
+    draws = jax.vmap(lambda key: jr.normal(key, (3, 5)))(keys[1]), jr.bits(jr.fold_in(key, 7))
+    return jr.key_data(keys), jr.key_data(folded), *draws, jr.permutation(key, 9), jr.bits(key, 0)
+
+
+@pytest.mark.parametrize("impl", ["threefry2x32", "rbg"])
+@pytest.mark.parametrize("partitionable", [True, False])
+def test_random_numbers_are_those_of_jax(impl, partitionable):
+    def draw(key):
+        return *draw_many_ways(key), jr.bits(key, (3,), jnp.uint8)
+
+    with jax.threefry_partitionable(partitionable):
+        key = jr.key(2**31 - 5, impl=impl)
+        ours, theirs = jax.jit(adapt_to_cpu(draw))(key), jax.jit(draw)(key)
+    jax.tree.map(np.testing.assert_array_equal, ours, theirs)
+
+
+def test_a_random_draw_has_no_loop():
+    assert "stablehlo.while" not in jax.jit(adapt_to_cpu(draw_many_ways)).lower(jr.key(0)).as_text()

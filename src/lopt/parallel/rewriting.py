@@ -1,0 +1,114 @@
+"""Replaces the operations that XLA handles badly on a CPU, wherever a traced function has them.
+
+They are replaced in the jaxpr. That finds them in a user's code too, and those that `vmap` and
+`grad` made. Every replacement computes what it replaces.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import jax
+from jax import lax
+from jax.extend.core import (
+    ClosedJaxpr,  # pyright: ignore[reportPrivateImportUsage]
+    Jaxpr,
+    JaxprEqn,
+    jaxpr_as_fun,
+)
+
+from lopt.parallel import backend, threefry
+
+# The primitives that call LAPACK on a CPU. The operands of each share their batch axes.
+_LAPACK_PRIMITIVES = {
+    *("cholesky", "eig", "eigh", "geqp3", "geqrf", "hessenberg", "householder_product", "lu"),
+    *("ormqr", "qr", "schur", "svd", "triangular_solve", "tridiagonal", "tridiagonal_solve"),
+}
+_bits = jax.jit(threefry.bits, static_argnums=1)
+_split = jax.jit(threefry.split, static_argnums=1)
+_fold_in = jax.jit(threefry.fold_in)
+
+
+def adapt_to_cpu(function: Callable[..., Any]) -> Callable[..., Any]:
+    """On a CPU, makes the replacements within `function`, which must return a pytree of arrays.
+
+    Apply it outside `vmap` and `grad`.
+    """
+
+    @functools.wraps(function)
+    def adapted(*arguments: Any) -> Any:
+        jaxpr, shapes = jax.make_jaxpr(lambda: function(*arguments), return_shape=True)()
+        return jax.tree.structure(shapes).unflatten(jaxpr_as_fun(_rewrite(jaxpr, {}))())
+
+    return adapted if backend.on_cpu() else function
+
+
+def _replacement(equation: JaxprEqn, shapes: list[Any]) -> Callable[..., Any] | None:
+    name, params = equation.primitive.name, equation.params
+    if name in _LAPACK_PRIMITIVES and max(shape.ndim for shape in shapes) > 2:
+        return jax.jit(functools.partial(_one_matrix_at_a_time, equation))
+    if name in ("random_bits", "random_split", "random_fold_in"):
+        if (
+            str(shapes[0].dtype) != "key<fry>"
+            or not jax.config.values["jax_threefry_partitionable"]
+        ):
+            return None
+        if name == "random_fold_in":
+            return _fold_in
+        if math.prod(params["shape"]) < 2**32 and params.get("bit_width", 32) == 32:
+            return lambda keys: (_bits if name == "random_bits" else _split)(keys, params["shape"])
+    return None
+
+
+def _one_matrix_at_a_time(equation: JaxprEqn, *operands: Any) -> Any:
+    """A loop in place of a batched LAPACK call, which could hang.
+
+    A batched call hands its matrices to XLA's thread pool and blocks until they are done, although
+    it runs on a thread of that pool itself. Once every thread is so blocked, the program hangs. A
+    larger pool only makes that rarer, since each device can have many such calls under way. A call
+    on one matrix never waits, so this holds for any number of devices and threads.
+    """
+    if max(operand.ndim for operand in operands) == 2:
+        return equation.primitive.bind(*operands, **equation.params)
+    return lax.map(lambda slices: _one_matrix_at_a_time(equation, *slices), operands)
+
+
+def _rewrite(node: Any, rewritten: dict[int, Any]) -> Any:
+    """A jaxpr, or an equation's parameter, with the replacements made.
+
+    JAX reuses its work on a jaxpr by identity. So a node that needs no change is returned itself,
+    and one that occurs twice is rewritten once: `rewritten` keeps each result by its node's `id`.
+    """
+    if id(node) in rewritten:
+        return rewritten[id(node)]
+    if isinstance(node, Jaxpr):
+        equations = [_rewrite_equation(equation, rewritten) for equation in node.eqns]
+        result = node if _identical(equations, node.eqns) else node.replace(eqns=equations)
+    elif isinstance(node, ClosedJaxpr):
+        inner = _rewrite(node.jaxpr, rewritten)
+        result = node if inner is node.jaxpr else node.replace(jaxpr=inner)
+    elif isinstance(node, tuple):
+        items = [_rewrite(item, rewritten) for item in node]
+        result = node if _identical(items, node) else getattr(node, "_make", tuple)(items)
+    else:
+        return node
+    rewritten[id(node)] = result
+    return result
+
+
+def _rewrite_equation(equation: JaxprEqn, rewritten: dict[int, Any]) -> JaxprEqn:
+    """A call of the equation's replacement, or else the equation with its own jaxprs rewritten."""
+    shapes: list[Any] = [variable.aval for variable in equation.invars]
+    if replacement := _replacement(equation, shapes):
+        # The context has the mesh of any `shard_map` that the equation lies in.
+        with equation.ctx.manager:
+            [call] = jax.make_jaxpr(replacement)(*shapes).eqns
+        return equation.replace(primitive=call.primitive, params=call.params)
+    params = {name: _rewrite(value, rewritten) for name, value in equation.params.items()}
+    same = _identical(params.values(), equation.params.values())
+    return equation if same else equation.replace(params=params)
+
+
+def _identical(first: Iterable[Any], second: Iterable[Any]) -> bool:
+    return all(a is b for a, b in zip(first, second, strict=True))
