@@ -58,6 +58,7 @@ from .storage.published import load_published as load_published
 from .tasks.task import AbstractTask as AbstractTask
 from .tasks.task import AbstractTaskFamily as AbstractTaskFamily
 from .training.learner import Learner as Learner
+from .training.outer_optimizer import default_outer_optimizer as default_outer_optimizer
 from .training.trainer import Trainer as Trainer
 from .training.variance import gradient_variance as gradient_variance
 from .unrolls.inner_training import InnerTraining as InnerTraining

@@ -9,6 +9,8 @@ import sys
 from pathlib import Path
 from unittest.mock import MagicMock
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 # The settings that change its speed and not its work. `pmap` names the halves of the workload that
@@ -41,16 +43,31 @@ def import_peer(path):
         del sys.modules[name]
 
 
-def standard_workload(path, data_file, num_tasks, cores, setting):
-    """A function that takes one outer step of what the `fashion-mnist` recipe describes.
+class StandardWorkload:
+    """Each call takes one outer step of what the `fashion-mnist` recipe describes, with Adam.
 
-    `setting` is a key of `SETTINGS`. Call it before JAX has made an array.
+    `setting` is a key of `SETTINGS`. `weights` are those to start from, as the arrays of lopt's
+    `MLPOptimizer`. Make it before JAX has made an array.
     """
-    return _workload(path, data_file, int(num_tasks), int(cores), **SETTINGS[setting])
+
+    def __init__(self, path, data_file, num_tasks, cores, setting, rate=1e-3, seed=0, weights=None):
+        sizes = int(num_tasks), int(cores), float(rate)
+        self._learner = _learner(path, data_file, *sizes, weights, **SETTINGS[setting])
+        self._key = jax.random.PRNGKey(int(seed))
+        self._state = self._learner.init(self._key)
+
+    def __call__(self):
+        self._key, key = jax.random.split(self._key)
+        self._state, loss, _ = self._learner.update(self._state, key, with_metrics=False)
+        return loss
+
+    def weights(self):
+        layers = self._learner.get_meta_params(self._state)
+        layers = [layers[name] for name in sorted(layers)]
+        return [x for layer in layers for x in (np.asarray(layer["w"]).T, np.asarray(layer["b"]))]
 
 
-def _workload(path, data_file, num_tasks, cores, steps_per_jit, stack=False, pmap=()):
-    import jax
+def _learner(path, data_file, num_tasks, cores, rate, weights, steps_per_jit, stack=False, pmap=()):
 
     # Under `pmap` the peer's `num_tasks` is for each device, so the devices must divide ours.
     devices = max(count for count in range(1, cores + 1) if num_tasks % count == 0)
@@ -71,6 +88,9 @@ def _workload(path, data_file, num_tasks, cores, steps_per_jit, stack=False, pma
     optimizer = mlp_lopt.MLPLOpt(compute_summary=False)
     schedule = truncation_schedule.LogUniformLengthSchedule(100, 300)
     images = image_mlp._MLPImageTask(_datasets(data_file), [32])
+    images.init = _draw_classifier
+    if weights is not None:
+        optimizer.init = lambda key: _as_haiku(weights)
     families = {
         "quadratics": quadratics.FixedDimQuadraticFamily(10),
         "images": base.single_task_to_family(images),
@@ -87,24 +107,28 @@ def _workload(path, data_file, num_tasks, cores, steps_per_jit, stack=False, pma
             if name in pmap
             else truncated_pes.TruncatedPES(unroll, stack_antithetic_samples=stack, **options)
         )
-    learner = gradient_learner.SingleMachineGradientLearner(
-        optimizer, estimators, optax_opts.Adam(1e-3)
+    return gradient_learner.SingleMachineGradientLearner(
+        optimizer, estimators, optax_opts.Adam(rate)
     )
-    key = jax.random.PRNGKey(0)
-    state = learner.init(key)
 
-    def step():
-        nonlocal state, key
-        key, step_key = jax.random.split(key)
-        state, loss, _ = learner.update(state, step_key, with_metrics=False)
-        return loss
 
-    return step
+def _as_haiku(arrays):
+    """An Equinox MLP's weights and biases, in turn, as Haiku keeps them."""
+    pairs = enumerate(zip(arrays[::2], arrays[1::2], strict=True))
+    return {
+        f"mlp/~/linear_{i}": {"w": jnp.asarray(w).T, "b": jnp.asarray(b)} for i, (w, b) in pairs
+    }
+
+
+def _draw_classifier(key):
+    """The first weights of lopt's image task, so that both sides face the same problems."""
+    shapes = [((32, 64), 64), ((32,), 64), ((10, 32), 32), ((10,), 32)]
+    pairs = zip(jax.random.split(key, 4), shapes, strict=True)
+    return _as_haiku([jax.random.uniform(k, s, minval=-1) / n**0.5 for k, (s, n) in pairs])
 
 
 def _datasets(data_file):
     """Batches that are cut beforehand, so that the peer pays for no loader and no shuffling."""
-    import jax
     from learned_optimization.tasks.datasets import base
 
     with np.load(data_file) as arrays:

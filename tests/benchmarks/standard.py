@@ -130,7 +130,7 @@ def main():
                 arguments = options.peer, save_images(folder), num_tasks, devices
                 for setting, choices in peer.SETTINGS.items():
                     if devices > 1 or "pmap" not in choices:
-                        makers["peer", setting] = peer.standard_workload, *arguments, setting
+                        makers["peer", setting] = peer.StandardWorkload, *arguments, setting
             steps = max(2, 16 // num_tasks)
             best = measure(makers, steps, options.rounds, options.search_rounds)
         rate = 2 * 1024**3 / best.pop("products")[1]

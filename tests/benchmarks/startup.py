@@ -25,7 +25,7 @@ from tests.benchmarks.timing import machine
 PEER = """
 import sys
 from tests.benchmarks import peer
-print("step", float(peer.standard_workload(*sys.argv[1:])()), flush=True)
+print("step", float(peer.StandardWorkload(*sys.argv[1:])()), flush=True)
 """
 # `steps_per_jit` is the length of a scan, so a shorter one compiles no sooner. Stacked pairs, and
 # `pmap` for one half alone, only add programs to these.

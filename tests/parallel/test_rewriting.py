@@ -118,3 +118,15 @@ def test_random_numbers_are_those_of_jax(impl, partitionable):
 
 def test_a_random_draw_has_no_loop():
     assert "stablehlo.while" not in jax.jit(adapt_to_cpu(draw_many_ways)).lower(jr.key(0)).as_text()
+
+
+def test_a_chain_of_splits_compiles_each_hash_once():
+    def chain(key):
+        draws = []
+        for size in range(1, 9):
+            key, other = jr.split(key)
+            draws.append(jr.bits(other, size))
+        return draws
+
+    text = jax.jit(adapt_to_cpu(chain)).lower(jr.key(0)).compile().as_text()
+    assert 0 < text.count(" shift-right-logical(") <= 16 * 20

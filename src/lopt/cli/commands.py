@@ -128,6 +128,8 @@ def run(
         from lopt.runs.folder import default_folder
         from lopt.runs.hosts import ClusterSettings
 
+        if resume:
+            parsed = parsed.for_resuming(out or default_folder(parsed.file, resume=True))
         cluster = ClusterSettings(coordinator, num_processes, process_id, detect_cluster)
         if cluster.is_requested:
             check_runs_on_several_hosts(parsed)

@@ -48,7 +48,7 @@ class PES(AbstractWindowEstimator):
 
     ```python
     unroll = lopt.InnerTraining(task, lopt.ConstantSchedule(100))
-    trainer = lopt.Trainer(lopt.PES(unroll, num_tasks=16, window=20), optax.adam(3e-3))
+    trainer = lopt.Trainer(lopt.PES(unroll, num_tasks=16, window=20))
     ```
 
     **Arguments:**
@@ -116,7 +116,7 @@ class NRES(AbstractWindowEstimator):
 
     ```python
     unroll = lopt.InnerTraining(task, lopt.ConstantSchedule(100))
-    trainer = lopt.Trainer(lopt.NRES(unroll, num_tasks=16, window=10), optax.adam(3e-3))
+    trainer = lopt.Trainer(lopt.NRES(unroll, num_tasks=16, window=10))
     ```
 
     **Arguments:**

@@ -9,6 +9,7 @@ Threefry keys, whose leading axes are a batch.
 """
 
 import math
+from collections.abc import Callable
 
 import jax.numpy as jnp
 import jax.random as jr
@@ -24,31 +25,48 @@ _PARITY = np.uint32(0x1BD11BDA)
 
 def bits(keys: Key[Array, "..."], shape: tuple[int, ...]) -> UInt32[Array, "..."]:
     """32 bits for each key and each place in `shape`, which has fewer than 2³² places."""
-    first, second = _hash(keys, _counters(keys.shape, shape))
-    return lax.optimization_barrier(first ^ second)
+
+    def draw() -> Array:
+        return lax.bitwise_xor(*_hash(keys, _counters(keys.shape, shape)))
+
+    return _unfused(draw, keys.shape + shape)
 
 
 def split(keys: Key[Array, "..."], shape: tuple[int, ...]) -> Key[Array, "..."]:
     """New keys for each key, on further axes of this shape."""
-    return _hash_to_keys(keys, _counters(keys.shape, shape))
+    return _hash_to_keys(keys, lambda: _counters(keys.shape, shape), keys.shape + shape)
 
 
 def fold_in(keys: Key[Array, "..."], data: UInt32[Array, "..."]) -> Key[Array, "..."]:
     """A new key for each key and number, which broadcast together."""
     shape = jnp.broadcast_shapes(keys.shape, data.shape)
-    return _hash_to_keys(jnp.broadcast_to(keys, shape), jnp.broadcast_to(data, shape))
+    return _hash_to_keys(
+        jnp.broadcast_to(keys, shape), lambda: jnp.broadcast_to(data, shape), shape
+    )
 
 
 def _counters(batch: tuple[int, ...], shape: tuple[int, ...]) -> Array:
     return lax.broadcast(lax.iota(np.uint32, math.prod(shape)).reshape(shape), batch)
 
 
-def _hash_to_keys(keys: Array, counters: Array) -> Array:
+def _hash_to_keys(keys: Array, counters: Callable[[], Array], shape: tuple[int, ...]) -> Array:
     """A kernel has one output, so each of a key's two words is picked from a hash of its own."""
-    shape = (*counters.shape, 2)
-    first, second = _hash(keys, lax.broadcast_in_dim(counters, shape, range(counters.ndim)))
-    is_first = lax.broadcasted_iota(np.uint32, shape, counters.ndim) == 0
-    return as_key(lax.optimization_barrier(lax.select(is_first, first, second)))
+
+    def draw() -> Array:
+        words = _hash(keys, lax.broadcast_in_dim(counters(), (*shape, 2), range(len(shape))))
+        return lax.select(lax.broadcasted_iota(np.uint32, (*shape, 2), len(shape)) == 0, *words)
+
+    return as_key(_unfused(draw, (*shape, 2)))
+
+
+def _unfused(draw: Callable[[], Array], shape: tuple[int, ...]) -> Array:
+    """`draw()`, in a branch that is always taken.
+
+    XLA would otherwise copy a hash into every kernel that reads it, and it drops a plain barrier
+    before it fuses kernels. A chain of splits would then compile many times over.
+    """
+    always = lax.optimization_barrier(np.True_)
+    return lax.cond(always, draw, lambda: jnp.zeros(shape, np.uint32))
 
 
 def _hash(keys: Array, counters: Array) -> tuple[Array, Array]:

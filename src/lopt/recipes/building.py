@@ -307,10 +307,13 @@ def _find_callable(name: str) -> Callable[..., Any]:
     return found
 
 
+_FUNCTIONS = "default_outer_optimizer", "load", "load_published", "pretrained"
+
+
 def _find_built_in(name: str) -> Callable[..., Any]:
     """The class or function of a name with no colon, which must be lopt's or optax's."""
     owners: dict[str, Any] = {export: lopt for export in dir(lopt) if _is_concrete_class(export)}
-    owners |= dict.fromkeys(["load", "load_published", "pretrained"], lopt)
+    owners |= dict.fromkeys(_FUNCTIONS, lopt)
     owners |= dict.fromkeys(lopt.tasks.__all__, lopt.tasks)
     if name not in owners:
         modules = {part: getattr(lopt, part) for part in ["datasets", "features", "kfac", "tasks"]}

@@ -8,18 +8,19 @@ names, so that it can be shown before any of it runs.
 
 import codecs
 import copy
+import dataclasses
 import re
 import sys
 import tomllib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import tomli_w
 
 from lopt._internal.checks import UserError, suggest
+from lopt.reports.run_files import RECIPE
 
 RecipeKey = tuple[str | int, ...]
 """A place in a recipe: the names and list indices that lead to a value."""
@@ -30,13 +31,14 @@ SECTIONS = (
     *("evaluation", "validation", "checkpoints", "callbacks"),
 )
 _MAX_BYTES = 2**24
+_OUTER_OPTIMIZER = ["trainer", "outer_optimizer"]
 
 
 USER_CODE_NAME = re.compile(r"(?P<source>.*\.py|\w[\w.-]*):(?P<attribute>[\w.]+)", re.DOTALL)
 """`file.py:Name` or `package.module:Name`. Nothing else in a recipe makes lopt run code."""
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Recipe:
     """A recipe's data, with the keys that were set from outside it listed in `overridden`."""
 
@@ -59,13 +61,34 @@ class Recipe:
 
     def with_overrides(self, overrides: Iterable[str]) -> "Recipe":
         """A copy with each `KEY=VALUE` applied."""
-        table = copy.deepcopy(self.table)
+        overrides = list(overrides)
+        names = [_key_parts(override.partition("=")[0])[:2] for override in overrides]
+        table = copy.deepcopy((self._with_adam() if _OUTER_OPTIMIZER in names else self).table)
         keys = [key for override in overrides for key in _apply_override(table, override)]
         recipe = Recipe(self.name, self.file, self.text, table, (*self.overridden, *keys))
         for name in table:
             if name not in SECTIONS:
                 raise recipe.error((name,), f"A recipe has no such key. {suggest(name, SECTIONS)}")
         return recipe
+
+    def for_resuming(self, folder: Path) -> "Recipe":
+        """The recipe as it was when the run in `folder` began, if it is a bundled one."""
+        with suppress(OSError, ValueError, KeyError):
+            if "outer_optimizer" in tomllib.loads(_read_text(folder / RECIPE))["trainer"]:
+                return self._with_adam()
+        return self
+
+    def _with_adam(self) -> "Recipe":
+        """A bundled recipe with the values that `with_adam.toml` has for it, and says more of."""
+        earlier = tomllib.loads(Path(__file__).with_name("with_adam.toml").read_text("utf-8"))
+        is_bundled = self.name in earlier and self.file == bundled_recipes()[self.name]
+        trainer = self.table.get("trainer")
+        if not is_bundled or not isinstance(trainer, dict) or "outer_optimizer" in trainer:
+            return self
+        values = earlier[self.name]
+        steps = self.table["steps"] if self._is_overridden(("steps",)) else values["steps"]
+        table = self.table | {"steps": steps, "trainer": values["trainer"] | trainer}
+        return dataclasses.replace(self, table=table)
 
     def _is_overridden(self, key: RecipeKey) -> bool:
         return any(key[: len(prefix)] == prefix for prefix in self.overridden)

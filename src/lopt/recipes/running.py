@@ -57,6 +57,8 @@ def run_recipe(
     A `RunResult`, as `run` does.
     """
     parsed = read_recipe(recipe, overrides or {}, steps=steps, seed=seed)
+    if resume and folder is not None:
+        parsed = parsed.for_resuming(Path(folder))
     if devices is not None:
         check_count("devices", devices)
     if hosts.is_multihost():

@@ -98,7 +98,7 @@ def run(
 
     ```python
     unroll = lopt.InnerTraining(lopt.tasks.Quadratics(10), lopt.ConstantSchedule(50))
-    trainer = lopt.Trainer(lopt.PES(unroll, num_tasks=8, window=10), optax.adam(1e-2))
+    trainer = lopt.Trainer(lopt.PES(unroll, num_tasks=8, window=10))
     result = lopt.run(trainer, lopt.LearnableAdam(), steps=2000, folder="runs/mine", resume=True)
     optimizer, losses = result.meta, result.metrics["loss"]
     ```

@@ -18,6 +18,10 @@ from lopt._internal.pickling import AbstractPicklable
 from lopt._internal.trees import all_finite, select
 from lopt.estimators.bound_unroll import global_norm, partition_meta, trainable_mask
 from lopt.estimators.estimate import Estimate
+from lopt.training.outer_optimizer import default_outer_optimizer
+
+# One object for all learners, since another would be traced anew.
+_DEFAULT = default_outer_optimizer()
 
 
 @final
@@ -41,7 +45,7 @@ class Learner(AbstractPicklable):
     """Updates `meta` from estimates, wherever they were made.
 
     ```python
-    learner = lopt.Learner(optax.adam(3e-3))
+    learner = lopt.Learner()
     state = learner.init(meta)
     estimate, problems = estimator.estimate(state.meta, problems, state.step, key)
     state = learner.update(state, [estimate])
@@ -49,7 +53,7 @@ class Learner(AbstractPicklable):
 
     **Arguments:**
 
-    - `outer_optimizer`: An optax optimizer. Chain optax's clipping into it to clip the estimates.
+    - `outer_optimizer`: Any optax optimizer. By default, `default_outer_optimizer()`.
     - `trainable`: An Equinox filter spec for the leaves of `meta` to train. By default, all its
         floating-point arrays.
     - `l2`: Adds `l2` times the norm (not its square) of the trained leaves to the objective.
@@ -61,11 +65,12 @@ class Learner(AbstractPicklable):
 
     def __init__(
         self,
-        outer_optimizer: optax.GradientTransformation,
+        outer_optimizer: optax.GradientTransformation | None = None,
         *,
         trainable: PyTree = None,
         l2: float = 0.0,
     ):
+        outer_optimizer = _DEFAULT if outer_optimizer is None else outer_optimizer
         if not isinstance(outer_optimizer, optax.GradientTransformation):
             raise ValueError(
                 "`outer_optimizer` must be an optax optimizer, such as `optax.adam(1e-3)`, "

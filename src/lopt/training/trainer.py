@@ -63,7 +63,7 @@ class Trainer(AbstractPicklable):
     estimates are exchanged. One seed gives one result on any number of devices, up to rounding.
 
     ```python
-    trainer = lopt.Trainer(lopt.PES(unroll, num_tasks=16, window=20), optax.adam(3e-3))
+    trainer = lopt.Trainer(lopt.PES(unroll, num_tasks=16, window=20))
     state = trainer.init(lopt.LearnableAdam(), jax.random.key(0))
     for _ in range(1000):
         state, metrics = trainer.step(state)
@@ -85,7 +85,7 @@ class Trainer(AbstractPicklable):
     def __init__(
         self,
         estimators: Estimators,
-        outer_optimizer: optax.GradientTransformation,
+        outer_optimizer: optax.GradientTransformation | None = None,
         mesh: Mesh | None = None,
         *,
         trainable: PyTree = None,
