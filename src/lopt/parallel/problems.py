@@ -101,10 +101,19 @@ def map_problems(
     arrays, rest = eqx.partition(shared, eqx.is_array)
 
     def on_device(arrays: PyTree, problems: PyTree, is_real: Array) -> tuple[PyTree, PyTree]:
-        run = prepare(eqx.combine(arrays, rest))
-        summands, results = adapt_to_cpu(_map_blocks)(run, problems, vectorise)
-        totals = jax.tree.map(lambda x: _sum_where(is_real, x), summands)
-        return totals if devices == 1 else _sum_over_devices(totals), results
+        run, unravels = prepare(eqx.combine(arrays, rest)), []
+
+        # As one vector, the summands take few kernels, and one exchange for the devices to wait at.
+        def run_and_pack(problem: PyTree) -> tuple[Array, PyTree]:
+            summand, result = run(problem)
+            vector, unravel = ravel_pytree(summand)
+            unravels.append(unravel)
+            return vector, result
+
+        vectors, results = adapt_to_cpu(_map_blocks)(run_and_pack, problems, vectorise)
+        total = jnp.sum(vectors, axis=0, where=is_real[:, None])
+        total = lax.psum(total, _DEVICE_AXIS) if devices > 1 and total.size else total
+        return unravels[0](total), results
 
     if devices == 1:
         return on_device(arrays, problems, jnp.ones(count, bool))
@@ -137,16 +146,3 @@ def _map_blocks(run: Callable[[PyTree], PyTree], problems: PyTree, vectorise: bo
     blocks = jax.tree.map(lambda x: x.reshape(count // size, size, *x.shape[1:]), problems)
     outputs = lax.map(jax.vmap(run, axis_name=_BLOCK_AXIS), blocks)
     return jax.tree.map(lambda x: x.reshape(count, *x.shape[2:]), outputs)
-
-
-def _sum_where(is_real: Array, x: Array) -> Array:
-    """Sums over the problems, leaving out the copies that only fill up a device."""
-    return jnp.sum(x, axis=0, where=is_real.reshape((-1,) + (1,) * (x.ndim - 1)))
-
-
-def _sum_over_devices(totals: PyTree) -> PyTree:
-    """Sums a pytree over the devices in one exchange, since they wait for each other at each."""
-    if not jax.tree.leaves(totals):
-        return totals
-    flat, unravel = ravel_pytree(totals)
-    return unravel(lax.psum(flat, _DEVICE_AXIS))

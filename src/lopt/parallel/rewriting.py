@@ -9,6 +9,7 @@ import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import equinox as eqx
 import jax
 from jax import lax
 from jax.extend.core import (
@@ -31,17 +32,17 @@ _fold_in = jax.jit(threefry.fold_in)
 
 
 def adapt_to_cpu(function: Callable[..., Any]) -> Callable[..., Any]:
-    """On a CPU, makes the replacements within `function`, which must return a pytree of arrays.
+    """On a CPU, makes the replacements within `function`. Apply it outside `vmap` and `grad`."""
 
-    Apply it outside `vmap` and `grad`.
-    """
+    @functools.wraps(function, updated=())
+    def adapted(*arguments: Any, **keywords: Any) -> Any:
+        if not backend.on_cpu():
+            return function(*arguments, **keywords)
+        jaxpr, shapes, rest = eqx.filter_make_jaxpr(lambda: function(*arguments, **keywords))()
+        arrays = jaxpr_as_fun(_rewrite(jaxpr, {}))()
+        return eqx.combine(jax.tree.structure(shapes).unflatten(arrays), rest)
 
-    @functools.wraps(function)
-    def adapted(*arguments: Any) -> Any:
-        jaxpr, shapes = jax.make_jaxpr(lambda: function(*arguments), return_shape=True)()
-        return jax.tree.structure(shapes).unflatten(jaxpr_as_fun(_rewrite(jaxpr, {}))())
-
-    return adapted if backend.on_cpu() else function
+    return adapted
 
 
 def _replacement(equation: JaxprEqn, shapes: list[Any]) -> Callable[..., Any] | None:

@@ -8,75 +8,74 @@ They mirror the primitives `random_bits`, `random_split` and `random_fold_in` of
 Threefry keys, whose leading axes are a batch.
 """
 
+import functools
 import math
-from collections.abc import Callable
 
+import jax
 import jax.numpy as jnp
 import jax.random as jr
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Key, UInt32
+from jaxtyping import Array, ArrayLike, Key, UInt32
 
 from lopt._internal.trees import as_key
 
 _ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)
 _PARITY = np.uint32(0x1BD11BDA)
+# XLA compiles kernels that are alike only once. So a small draw is cut from one of these sizes.
+_USUAL_COUNTS = 8, 64, 512, 4096
 
 
 def bits(keys: Key[Array, "..."], shape: tuple[int, ...]) -> UInt32[Array, "..."]:
     """32 bits for each key and each place in `shape`, which has fewer than 2³² places."""
-
-    def draw() -> Array:
-        return lax.bitwise_xor(*_hash(keys, _counters(keys.shape, shape)))
-
-    return _unfused(draw, keys.shape + shape)
+    return _draw(keys, np.uint32(0), shape, as_pairs=False)
 
 
 def split(keys: Key[Array, "..."], shape: tuple[int, ...]) -> Key[Array, "..."]:
     """New keys for each key, on further axes of this shape."""
-    return _hash_to_keys(keys, lambda: _counters(keys.shape, shape), keys.shape + shape)
+    return as_key(_draw(keys, np.uint32(0), shape, as_pairs=True))
 
 
 def fold_in(keys: Key[Array, "..."], data: UInt32[Array, "..."]) -> Key[Array, "..."]:
     """A new key for each key and number, which broadcast together."""
-    shape = jnp.broadcast_shapes(keys.shape, data.shape)
-    return _hash_to_keys(
-        jnp.broadcast_to(keys, shape), lambda: jnp.broadcast_to(data, shape), shape
-    )
+    keys = jnp.broadcast_to(keys, jnp.broadcast_shapes(keys.shape, data.shape))
+    return as_key(_draw(keys, data, (), as_pairs=True))
 
 
-def _counters(batch: tuple[int, ...], shape: tuple[int, ...]) -> Array:
-    return lax.broadcast(lax.iota(np.uint32, math.prod(shape)).reshape(shape), batch)
+def _draw(keys: Array, first: ArrayLike, shape: tuple[int, ...], *, as_pairs: bool) -> Array:
+    """Each key's hashes of the numbers from `first` on: both words, or their exclusive or."""
+    count = math.prod(shape)
+    usual = next((x for x in _USUAL_COUNTS if x >= count and keys.size == 1), count)
+    data, first = jr.key_data(keys).reshape(-1, 2), jnp.broadcast_to(first, keys.shape).ravel()
+    hashes = _kernel(data, first, usual, as_pairs)[:, :count]
+    return hashes.reshape(keys.shape + shape + hashes.shape[2:])
 
 
-def _hash_to_keys(keys: Array, counters: Callable[[], Array], shape: tuple[int, ...]) -> Array:
-    """A kernel has one output, so each of a key's two words is picked from a hash of its own."""
-
-    def draw() -> Array:
-        words = _hash(keys, lax.broadcast_in_dim(counters(), (*shape, 2), range(len(shape))))
-        return lax.select(lax.broadcasted_iota(np.uint32, (*shape, 2), len(shape)) == 0, *words)
-
-    return as_key(_unfused(draw, (*shape, 2)))
-
-
-def _unfused(draw: Callable[[], Array], shape: tuple[int, ...]) -> Array:
-    """`draw()`, in a branch that is always taken.
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def _kernel(data: Array, first: Array, count: int, as_pairs: bool) -> Array:
+    """The hashes, in a branch that is always taken.
 
     XLA would otherwise copy a hash into every kernel that reads it, and it drops a plain barrier
     before it fuses kernels. A chain of splits would then compile many times over.
     """
+    shape = (len(data), count, 2) if as_pairs else (len(data), count)
+
+    def compute() -> Array:
+        words = (lax.broadcast_in_dim(x, shape, [0]) for x in (data[:, 0], data[:, 1], first))
+        *key, counters = words
+        x, y = _hash(key, counters + lax.broadcasted_iota(np.uint32, shape, 1))
+        # A kernel has one output, so each word of a pair is picked from a hash of its own.
+        return (
+            lax.select(lax.broadcasted_iota(np.uint32, shape, 2) == 0, x, y) if as_pairs else x ^ y
+        )
+
     always = lax.optimization_barrier(np.True_)
-    return lax.cond(always, draw, lambda: jnp.zeros(shape, np.uint32))
+    return lax.cond(always, compute, lambda: jnp.zeros(shape, np.uint32))
 
 
-def _hash(keys: Array, counters: Array) -> tuple[Array, Array]:
-    """Threefry-2x32 of the words (0, counter). The axes of `keys` are the first of `counters`."""
-    data = jr.key_data(keys)
-    words = [
-        lax.broadcast_in_dim(word, counters.shape, range(keys.ndim))
-        for word in jnp.unstack(data, axis=-1)
-    ]
-    words.append(words[0] ^ words[1] ^ _PARITY)
+def _hash(key: list[Array], counters: Array) -> tuple[Array, Array]:
+    """Threefry-2x32 of the words (0, counter), under the two words of `key`."""
+    words = [*key, key[0] ^ key[1] ^ _PARITY]
     x, y = words[0], lax.add(counters, words[1])
     for group in range(1, 6):
         for places in _ROTATIONS[(group - 1) % 2]:
