@@ -152,7 +152,10 @@ def accepts(now, pinned):
     if not now.startswith(name + bracket):
         return False
     old, new = (_parameters(line[len(name) :]) for line in (pinned, now))
-    kept = all(new.get(argument) == how for argument, how in old.items())
+    kept = all(
+        name in new and new[name][0] == place and default in ("required", new[name][1])
+        for name, (place, default) in old.items()
+    )
     return kept and all(new[argument][1] != "required" for argument in new.keys() - old.keys())
 
 

@@ -28,6 +28,8 @@ def test_the_pinned_interface_has_every_line_of_the_first_release():
     ("now", "works"),
     [
         ("f(a, b=1, d=3, *, c=2, e=4)", True),
+        ("f(a=0, b=1, *, c=2)", True),
+        ("f(a, b, *, c=2)", False),
         ("f(a, b=1, *, c=2, d)", False),
         ("f(a, d=3, b=1, *, c=2)", False),
         ("f(a, b=0, *, c=2)", False),

@@ -18,15 +18,21 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 
 class Network(NamedTuple):
-    sizes: tuple[int, ...]
+    shapes: list[tuple[int, int]]  # the inputs and outputs of each dense layer
     batch_size: int
     steps_per_round: int  # a multiple of both periods, so that every round does the same work
     l2: float
 
 
+def chain(*sizes):
+    return list(itertools.pairwise(sizes))
+
+
+_BLOCK = [(128, 384), (128, 128), (128, 512), (512, 128)]
 NETWORKS = {
-    "mlp": Network((784, 128, 128, 10), 256, 20, 0.0),
-    "autoencoder": Network((784, 1000, 500, 250, 30, 250, 500, 1000, 784), 1000, 5, 1e-5),
+    "mlp": Network(chain(784, 128, 128, 10), 256, 20, 0.0),
+    "autoencoder": Network(chain(784, 1000, 500, 250, 30, 250, 500, 1000, 784), 1000, 5, 1e-5),
+    "transformer": Network([(49, 128), *_BLOCK * 2, (128, 10)], 64, 5, 0.0),
 }
 FIXED = {"rate": 0.003, "momentum": 0.9, "damping": 0.03}
 FIRST_DAMPING = 10.0
@@ -55,11 +61,32 @@ def init(network):
     rng = np.random.default_rng(0)
     return [
         (jnp.asarray(rng.normal(size=shape) / shape[0] ** 0.5, jnp.float32), jnp.zeros(shape[1]))
-        for shape in itertools.pairwise(network.sizes)
+        for shape in network.shapes
     ]
 
 
-def forward(params, x):
+def transformer(params, x):
+    """A vision transformer on 16 patches. Only its dense layers have parameters."""
+
+    def dense(x, layer):
+        return x @ layer[0] + layer[1]
+
+    def norm(x):
+        return jax.nn.standardize(x, -1)
+
+    patches = x.reshape(-1, 4, 7, 4, 7).swapaxes(2, 3).reshape(-1, 16, 49)
+    x = dense(patches, params[0]) + np.sin(np.outer(range(16), 0.96 ** np.arange(128)))
+    for first in range(1, len(params) - 1, 4):
+        mix, merge, up, down = params[first : first + 4]
+        q, k, v = jnp.unstack(dense(norm(x), mix).reshape(-1, 16, 3, 4, 32), axis=2)
+        x += dense(jax.nn.dot_product_attention(q, k, v).reshape(x.shape), merge)
+        x += dense(jax.nn.relu(dense(norm(x), up)), down)
+    return dense(norm(x.mean(1)), params[-1])
+
+
+def forward(name, params, x):
+    if name == "transformer":
+        return transformer(params, x)
     for w, b in params[:-1]:
         x = x @ w + b
         x = x if len(b) == 30 else jnp.tanh(x)  # The autoencoder's code is linear.
@@ -68,9 +95,9 @@ def forward(params, x):
 
 def loss(name, params, batch, register=lambda logits, targets: None):
     x, y = batch
-    logits = forward(params, x)
-    register(logits, y if name == "mlp" else x)
-    if name == "mlp":
+    logits = forward(name, params, x)
+    register(logits, y if name != "autoencoder" else x)
+    if name != "autoencoder":
         return optax.softmax_cross_entropy_with_integer_labels(logits, y).mean()
     penalty = NETWORKS[name].l2 / 2 * sum(jnp.sum(p**2) for p in jax.tree.leaves(params))
     return optax.sigmoid_binary_cross_entropy(logits, x).sum(1).mean() + penalty
@@ -92,13 +119,13 @@ def with_lopt(name, params, batches, keys):
     import lopt
 
     def predict(params, batch, key):
-        logits = forward(params, batch[0])
-        if name == "mlp":
+        logits = forward(name, params, batch[0])
+        if name != "autoencoder":
             return lopt.Categorical(logits, batch[1])
         return lopt.Bernoulli(logits, batch[0])
 
     adaptive = {"rate": "adaptive", "momentum": "adaptive", "adapt_damping": True}
-    settings = FIXED if name == "mlp" else adaptive | {"damping": FIRST_DAMPING}
+    settings = FIXED if name != "autoencoder" else adaptive | {"damping": FIRST_DAMPING}
     kfac = lopt.KFAC(**settings, l2=NETWORKS[name].l2, burn_in=0)
 
     def step(params, state, batch, key):
@@ -116,7 +143,7 @@ def with_kfac_jax(name, params, batches, keys, cholesky=False, **options):
     import kfac_jax
 
     kfac_jax.utils.set_use_cholesky_inversion(cholesky)
-    fixed, devices = name == "mlp", jax.device_count()
+    fixed, devices = name != "autoencoder", jax.device_count()
     register = (
         kfac_jax.register_softmax_cross_entropy_loss
         if fixed
