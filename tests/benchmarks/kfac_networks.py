@@ -6,6 +6,7 @@ devices, so their number does not change the work.
 
 import functools
 import itertools
+import os
 import sys
 from typing import NamedTuple
 
@@ -38,21 +39,20 @@ FIXED = {"rate": 0.003, "momentum": 0.9, "damping": 0.03}
 FIRST_DAMPING = 10.0
 
 # The settings that change a side's speed and not its method. `split` makes a device of each core.
+# With `alone`, LAPACK gets one thread: its others go on spinning after a call, and slow XLA's.
 # kfac-jax compiles its own step, and donates the parameters and the state, whatever its settings.
 _LAYOUTS = {"one device": {}, "a device for each core": {"split": True}}
+_CHOLESKY = {"cholesky": True}
 SETTINGS = {
-    "lopt": _LAYOUTS,
+    "lopt": _LAYOUTS | {"one device, one BLAS thread": {"alone": True}},
     "adam": _LAYOUTS,
     "kfac-jax": {
         "one device, LU": {},
-        "one device, Cholesky": {"cholesky": True},
+        "one device, Cholesky": _CHOLESKY,
+        "one device, Cholesky, one BLAS thread": _CHOLESKY | {"alone": True},
         "multi_device, LU": {"split": True},
-        "multi_device, Cholesky": {"split": True, "cholesky": True},
-        "multi_device, Cholesky, distributed_precon_apply=False": {
-            "split": True,
-            "cholesky": True,
-            "distributed_precon_apply": False,
-        },
+        "multi_device, Cholesky": _CHOLESKY | {"split": True},
+        "multi_device, Cholesky, one BLAS thread": _CHOLESKY | {"split": True, "alone": True},
     },
 }
 
@@ -201,6 +201,8 @@ SIDES = {"lopt": with_lopt, "kfac-jax": with_kfac_jax, "adam": with_adam}
 def serve(side, setting, name, file, cores):
     """Answers each line with JAX's version and the last loss of one more round."""
     network, data, options = NETWORKS[name], np.load(file), dict(SETTINGS[side][setting])
+    if options.pop("alone", False):  # SciPy's BLAS reads this when JAX first calls it.
+        os.environ["OPENBLAS_NUM_THREADS"] = "1"
     devices = max(n for n in range(1, int(cores) + 1) if network.batch_size % n == 0)
     jax.config.update("jax_num_cpu_devices", devices if options.pop("split", False) else 1)
     x, y = data["x"].reshape(-1, network.batch_size, 784), data["y"].reshape(-1, network.batch_size)

@@ -49,7 +49,7 @@ def compare(name, pythons, rounds, search_rounds, folder):
         (side, setting)
         for side in pythons
         for setting, choices in kfac_networks.SETTINGS[side].items()
-        if on_cpu() or "split" not in choices
+        if on_cpu() or not {"split", "alone"} & set(choices)
     ]
     with contextlib.ExitStack() as stack:
         turns = start_all(start, {entry: entry for entry in entries})

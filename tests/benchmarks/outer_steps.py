@@ -3,9 +3,9 @@
     python -m tests.benchmarks.outer_steps [--recipes NAME ...] [--seeds 3]
 
 Each recipe first runs to its end with the optimizer and the length that it names, or that
-`with_adam.toml` has for it. The target is the median of its final losses over the seeds, plus half
-a percent of their fall from the start, which is the noise of a run that has converged. The default
-is then scored at every thirtieth of that length, until its median is at or below the target.
+`with_adam.toml` has for it. The target is the median of its final losses over the seeds, plus
+1%, which is the noise of a run that has converged. The default is then scored at every thirtieth of
+that length, until its median is at or below the target. Nothing but the outer optimizer differs.
 """
 
 import argparse
@@ -43,7 +43,7 @@ def share_of_steps(name, seeds):
 
     runs = start(recipes)
     first, last = median_at(0, runs), median_at(steps, runs)
-    target = last + 0.005 * (first - last)
+    target = 1.01 * last
     for recipe in recipes:
         del recipe.table["trainer"]["outer_optimizer"]
     runs, reached, curve = start(recipes), None, {}

@@ -40,9 +40,11 @@ def plainly(params, grads):
         cut = norm if t == 1 else min(norm, 2 * usual)
         usual = cut if t == 1 else usual + max(0.1, 1 / t) * (cut - usual)
         seen.append(grad * cut / norm / usual)
-        squares.append(mean(seen, 0.8) ** 2)
-        scales = [np.full(len(x), np.mean(x**2) ** 0.5 + 0.01) for x in np.split(weights, sizes)]
-        rate = 0.5 * 0.025 * min(t / 20, 1) * np.sqrt(np.concatenate(scales) / (1 + t / 100))
+        squares.append(mean(seen, 0.5) ** 2)
+        r = np.concatenate(
+            [np.full(len(x), np.mean(x**2) ** 0.5) for x in np.split(weights, sizes)]
+        )
+        rate = 0.5 * 0.033 * min(t / 20, 1) * np.sqrt((r**2 + r + 0.01) / (1 + t / 100))
         iterate = iterate - rate * mean(seen, 0.5) / np.sqrt(mean(squares, 0.99))
         average = average + 6 / (t + 5) * (iterate - average)
         weights = 0.3 * iterate + 0.7 * average
@@ -84,6 +86,6 @@ def test_a_trainer_with_no_outer_optimizer_finds_the_best_rate():
 
 def test_the_layout_of_its_state_is_the_one_that_checkpoints_hold():
     state = lopt.Learner().init({"a": jnp.zeros(3)}).outer_state
-    vectors = dict.fromkeys(["fast_mean", "slow_mean", "square", "lead"], "float32(3,)")
+    vectors = dict.fromkeys(["mean", "square", "lead"], "float32(3,)")
     expected = {"count": "int32()", "usual_norm": "float32()", **vectors}
     assert list(signature(state)._asdict().items()) == list(expected.items())

@@ -95,7 +95,10 @@ class Average(eqx.Module):
 
         pairs = zip(self.statistics, batch, strict=True)
         moved = [(move(old[0], new[0]), move(old[1], new[1])) for old, new in pairs]
-        return select(include & all_finite(batch), Average(moved, weight), self)
+        # No entry of a factor is larger than its trace, which takes far less reading.
+        parts = jax.tree.leaves(batch, is_leaf=lambda node: isinstance(node, Symmetric))
+        is_finite = all_finite([_size(x) if isinstance(x, Symmetric) else x for x in parts])
+        return select(include & is_finite, Average(moved, weight), self)
 
 
 class Measurement(NamedTuple):

@@ -6,7 +6,7 @@ It is Adam, changed in four ways to suit meta-gradients.
 - Some estimators repeat their noise for several steps, and early gradients all agree. A step that
   is too long is hard to undo, since an optimizer that diverges gives no useful gradient. So a step
   is divided by the size of the gradients' running mean, where Adam takes that of one gradient. It
-  is then up to three times as long where they disagree as where they agree.
+  is then no longer where they agree than where they do not.
 - `meta` may hold both small weights and large logarithms, so a leaf's rate grows with its size.
 - A run may be extended, so no schedule can count on its end. An average of the iterates removes
   noise in place of a decay to zero.
@@ -24,9 +24,8 @@ from jaxtyping import Array, Float, Int, PyTree
 from lopt._internal.checks import check_positive
 from lopt.estimators.bound_unroll import ravel_weights
 
-_RATE, _WARM_UP, _DECAY_STEPS = 0.025, 20, 100
-# The decays of the mean that is followed, of the mean that sets the scale, and of its square.
-_FAST_DECAY, _SLOW_DECAY, _SQUARE_DECAY = 0.5, 0.8, 0.99
+_RATE, _WARM_UP, _DECAY_STEPS = 0.033, 20, 100
+_MEAN_DECAY, _SQUARE_DECAY = 0.5, 0.99
 # A gradient's norm is cut to this many times the running mean of the norms.
 _SPIKE = 2.0
 # The share of `meta` that is the average of Adam's iterates, and how that favours the recent ones.
@@ -41,8 +40,7 @@ class OuterState(NamedTuple):
 
     count: Int[Array, ""]
     usual_norm: Float[Array, ""]
-    fast_mean: Float[Array, " size"]
-    slow_mean: Float[Array, " size"]
+    mean: Float[Array, " size"]
     square: Float[Array, " size"]
     lead: Float[Array, " size"]
 
@@ -50,10 +48,10 @@ class OuterState(NamedTuple):
 def default_outer_optimizer(step_scale: float = 1.0) -> optax.GradientTransformation:
     """Adam, made fit for meta-gradients: there is no rate to choose, and no length to declare.
 
-    At step t, a leaf p moves by about 0.025 √(RMS(p) + 0.01) / √(1 + t / 100), after 20 steps of
-    warm-up. The scale of the loss does not matter, and a spike in the gradient is cut. The weights
-    stay close to an average of the recent iterates, as in Defazio et al. 2024, "The road less
-    scheduled", so a run can be stopped or extended at any step.
+    At step t, a leaf moves by about 0.033 √(r² + r + 0.01) / √(1 + t / 100), where r is its root
+    mean square, after 20 steps of warm-up. The scale of the loss does not matter, and a spike in
+    the gradient is cut. The weights stay close to an average of the recent iterates, as in Defazio
+    et al. 2024, "The road less scheduled", so a run can be stopped or extended at any step.
 
     It suits weights of a network, logarithms and logits. Keep a small positive number, such as a
     learning rate, as its logarithm.
@@ -77,7 +75,7 @@ def default_outer_optimizer(step_scale: float = 1.0) -> optax.GradientTransforma
 
     def init(params: PyTree) -> OuterState:
         vector = ravel_weights(params)[0]
-        vectors = (jnp.zeros_like(vector) for _ in range(4))
+        vectors = (jnp.zeros_like(vector) for _ in range(3))
         return OuterState(jnp.zeros((), jnp.int32), jnp.zeros((), vector.dtype), *vectors)
 
     def update(grads: PyTree, state: OuterState, params: PyTree = None) -> tuple[PyTree, PyTree]:
@@ -86,17 +84,16 @@ def default_outer_optimizer(step_scale: float = 1.0) -> optax.GradientTransforma
         grad, unravel = ravel_weights(grads)
         t = state.count.astype(grad.dtype) + 1
         grad, usual_norm = _in_usual_units(grad, state.usual_norm, t)
-        fast_mean = _running_mean(state.fast_mean, grad, _FAST_DECAY, t)
-        slow_mean = _running_mean(state.slow_mean, grad, _SLOW_DECAY, t)
-        square = _running_mean(state.square, slow_mean**2, _SQUARE_DECAY, t)
-        direction = fast_mean / (jnp.sqrt(square) + 1e-8)
+        mean = _running_mean(state.mean, grad, _MEAN_DECAY, t)
+        square = _running_mean(state.square, mean**2, _SQUARE_DECAY, t)
+        direction = mean / (jnp.sqrt(square) + 1e-8)
 
         rate = step_scale * _RATE * jnp.minimum(t / _WARM_UP, 1) / jnp.sqrt(1 + t / _DECAY_STEPS)
         step = -rate * ravel_weights(jax.tree.map(_leaf_scale, params))[0] * direction
         catching_up = (_RECENCY + 1) / (_RECENCY + t) * (state.lead + step)
         updates = unravel((1 - _AVERAGED_SHARE) * step + _AVERAGED_SHARE * catching_up)
         lead = state.lead + step - catching_up
-        return updates, OuterState(state.count + 1, usual_norm, fast_mean, slow_mean, square, lead)
+        return updates, OuterState(state.count + 1, usual_norm, mean, square, lead)
 
     return optax.GradientTransformation(init, update)
 
@@ -117,7 +114,7 @@ def _in_usual_units(grad: Array, usual_norm: Array, t: Array) -> tuple[Array, Ar
 
 
 def _leaf_scale(leaf: Array) -> Array:
-    """√(RMS + 0.01), in the shape of the leaf, and for both parts of a complex one."""
+    """√(r² + r + 0.01), in the shape of the leaf, and for both parts of a complex one."""
     vector, unravel = ravel_weights(leaf)
     rms = jnp.sqrt(jnp.sum(vector**2) / max(len(vector), 1))
-    return unravel(jnp.full_like(vector, jnp.sqrt(rms + 0.01)))
+    return unravel(jnp.full_like(vector, jnp.sqrt(rms**2 + rms + 0.01)))
