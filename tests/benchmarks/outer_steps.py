@@ -1,11 +1,11 @@
-"""How many outer steps the default outer optimizer needs to reach the loss of a recipe's own Adam.
+"""How many outer steps each bundled recipe needs to reach the loss that it reaches with Adam.
 
     python -m tests.benchmarks.outer_steps [--recipes NAME ...] [--seeds 3]
 
-Each recipe first runs to its end with the optimizer and the length that it names, or that
-`with_adam.toml` has for it. The target is the median of its final losses over the seeds, plus
-1%, which is the noise of a run that has converged. The default is then scored at every thirtieth of
-that length, until its median is at or below the target. Nothing but the outer optimizer differs.
+Each recipe first runs to its end as `recipes/with-adam` has it. The target is the median of its
+final losses over the seeds, plus 1%, which is the noise of a run that has converged. Today's recipe
+is then scored at every thirtieth of that length, until its median is at or below the target. A
+recipe that still names its outer optimizer is tried without it.
 """
 
 import argparse
@@ -33,7 +33,7 @@ def start(recipes):
 
 
 def share_of_steps(name, seeds):
-    recipes = [read_recipe(name, seed=seed)._with_adam() for seed in range(seeds)]
+    recipes = [read_recipe(name, seed=seed).with_adam() for seed in range(seeds)]
     steps, score = recipes[0].table["steps"], scorer(build_plan(recipes[0]).trainer)
 
     def median_at(step, runs):
@@ -44,8 +44,9 @@ def share_of_steps(name, seeds):
     runs = start(recipes)
     first, last = median_at(0, runs), median_at(steps, runs)
     target = 1.01 * last
+    recipes = [read_recipe(name, seed=seed) for seed in range(seeds)]
     for recipe in recipes:
-        del recipe.table["trainer"]["outer_optimizer"]
+        recipe.table["trainer"].pop("outer_optimizer", None)
     runs, reached, curve = start(recipes), None, {}
     for part in range(1, 31):
         curve[part] = median_at(steps * part // 30, runs)

@@ -8,12 +8,12 @@ names, so that it can be shown before any of it runs.
 
 import codecs
 import copy
-import dataclasses
 import re
 import sys
 import tomllib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -38,14 +38,15 @@ USER_CODE_NAME = re.compile(r"(?P<source>.*\.py|\w[\w.-]*):(?P<attribute>[\w.]+)
 """`file.py:Name` or `package.module:Name`. Nothing else in a recipe makes lopt run code."""
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class Recipe:
-    """A recipe's data, with the keys that were set from outside it listed in `overridden`."""
+    """A recipe's data, after `overrides`. The keys that those set are listed in `overridden`."""
 
     name: str
     file: Path
     text: str
     table: dict[str, Any]
+    overrides: tuple[str, ...] = ()
     overridden: tuple[RecipeKey, ...] = ()
 
     def error(self, key: RecipeKey, message: str) -> UserError:
@@ -61,11 +62,13 @@ class Recipe:
 
     def with_overrides(self, overrides: Iterable[str]) -> "Recipe":
         """A copy with each `KEY=VALUE` applied."""
-        overrides = list(overrides)
+        overrides = tuple(overrides)
         names = [_key_parts(override.partition("=")[0])[:2] for override in overrides]
-        table = copy.deepcopy((self._with_adam() if _OUTER_OPTIMIZER in names else self).table)
+        base = self.with_adam() if _OUTER_OPTIMIZER in names else self
+        table = copy.deepcopy(base.table)
         keys = [key for override in overrides for key in _apply_override(table, override)]
-        recipe = Recipe(self.name, self.file, self.text, table, (*self.overridden, *keys))
+        history = base.overrides + overrides, (*base.overridden, *keys)
+        recipe = Recipe(base.name, base.file, base.text, table, *history)
         for name in table:
             if name not in SECTIONS:
                 raise recipe.error((name,), f"A recipe has no such key. {suggest(name, SECTIONS)}")
@@ -75,20 +78,15 @@ class Recipe:
         """The recipe as it was when the run in `folder` began, if it is a bundled one."""
         with suppress(OSError, ValueError, KeyError):
             if "outer_optimizer" in tomllib.loads(_read_text(folder / RECIPE))["trainer"]:
-                return self._with_adam()
+                return self.with_adam()
         return self
 
-    def _with_adam(self) -> "Recipe":
-        """A bundled recipe with the values that `with_adam.toml` has for it, and says more of."""
-        earlier = tomllib.loads(Path(__file__).with_name("with_adam.toml").read_text("utf-8"))
-        is_bundled = self.name in earlier and self.file == bundled_recipes()[self.name]
-        trainer = self.table.get("trainer")
-        if not is_bundled or not isinstance(trainer, dict) or "outer_optimizer" in trainer:
-            return self
-        values = earlier[self.name]
-        steps = self.table["steps"] if self._is_overridden(("steps",)) else values["steps"]
-        table = self.table | {"steps": steps, "trainer": values["trainer"] | trainer}
-        return dataclasses.replace(self, table=table)
+    def with_adam(self) -> "Recipe":
+        """The version of a bundled recipe that names its outer optimizer, with these overrides."""
+        earlier = self.file.parent / "with-adam" / self.file.name
+        if self.file == bundled_recipes().get(self.name) and earlier.exists():
+            return read_recipe(earlier, self.overrides)
+        return self
 
     def _is_overridden(self, key: RecipeKey) -> bool:
         return any(key[: len(prefix)] == prefix for prefix in self.overridden)
