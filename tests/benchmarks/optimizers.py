@@ -4,7 +4,6 @@ python -m tests.benchmarks.optimizers [RECIPE ...] [--adam-only]
 """
 
 import argparse
-import time
 
 import equinox as eqx
 import jax
@@ -73,15 +72,12 @@ def main():
         task = plan.trainer.estimators[0].unroll.tasks
         side = our_side(plan.meta, SHAPES, grads)
         seconds = interleave({"ours": side, "adam": adam})
-        start, state = time.perf_counter(), plan.trainer.init(plan.meta, jr.key(plan.seed))
-        for _ in range(plan.steps):
-            state, _ = plan.trainer.step(state)
+        trained = lopt.run_recipe(name, overrides={"evaluation": False}, progress=False).meta
         print(
             f"{type(plan.meta).__name__:22}{count(plan.meta):6} meta-parameters, "
             f"{count(side.carry[1]) / count(grads):5.2f} floats a parameter, "
-            f"{seconds['ours'] / seconds['adam']:5.1f} x Adam's update; {name} takes "
-            f"{time.perf_counter() - start:.0f} s, from {loss_of(plan.meta, task):.3f} to "
-            f"{loss_of(state.meta, task):.3f}",
+            f"{seconds['ours'] / seconds['adam']:5.1f} x Adam's update; {name} goes from "
+            f"{loss_of(plan.meta, task):.3f} to {loss_of(trained, task):.3f}",
             flush=True,
         )
 

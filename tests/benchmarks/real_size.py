@@ -1,10 +1,9 @@
-"""What large data, many tasks and sweeps cost, each against its small or plain form.
+"""What large data and many tasks cost, each against its small or plain form.
 
-python -m tests.benchmarks.real_size [large-file] [memmap] [mixture] [sweep]
+python -m tests.benchmarks.real_size [large-file] [memmap] [mixture]
 """
 
 import argparse
-import itertools
 import os
 import subprocess
 import sys
@@ -44,10 +43,6 @@ tokens = "train.bin"
 dtype = "uint16"
 vocabulary_size = 256
 """
-GRID = {
-    "trainer.estimators.digits.sigma": ["0.003", "0.01", "0.03"],
-    "trainer.outer_optimizer.1.learning_rate": ["0.001", "0.003", "0.01"],
-}
 
 
 def run_cold(folder, *arguments):
@@ -119,11 +114,9 @@ def memmap(folder):
 def mixture(folder):
     """The members are all of one cost, but each has data of its own and is compiled apart."""
     x, y = map(np.asarray, lopt.datasets.load("digits").split("train"))
-    sets = [lopt.datasets.from_arrays(x[start:], y[start:]) for start in range(64)]
+    sets = [lopt.datasets.from_arrays(x[start:], y[start:]) for start in range(16)]
     members = [on_task(lopt.tasks.ImageMLP(data, (32,), batch_size=64), 4) for data in sets]
-    cases = {"4 alone": members[:4]}
-    for per_step, count in (4, 16), (8, 16), (4, 64):
-        cases[f"{per_step} of {count}"] = lopt.Mixture(members[:count], per_step)
+    cases = {"4 alone": members[:4], "4 of 16": lopt.Mixture(members, per_step=4)}
     meta, steps, compiling = lopt.MLPOptimizer(width=16, key=jr.key(0)), {}, {}
     for name, estimator in cases.items():
         jax.clear_caches()
@@ -137,21 +130,8 @@ def mixture(folder):
         )
 
 
-def sweep(folder):
-    def run_point(values):
-        settings = [f"--set={key}={value}" for key, value in zip(GRID, values, strict=True)]
-        return run_cold(folder, "run", "quickstart", "--steps=200", *settings)[2]
-
-    points = list(itertools.product(*GRID.values()))
-    grid = [f"--grid={key}={','.join(values)}" for key, values in GRID.items()]
-    apart = sum(map(run_point, points[:4]))
-    together = run_cold(folder, "sweep", "quickstart", "--steps=200", *grid)[2]
-    apart += sum(map(run_point, points[4:]))
-    print(f"Nine cold runs {apart:.0f} s, one sweep {together:.0f} s ({together / apart:.3f} x)")
-
-
 def main():
-    parts = {"large-file": large_file, "memmap": memmap, "mixture": mixture, "sweep": sweep}
+    parts = {"large-file": large_file, "memmap": memmap, "mixture": mixture}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("parts", nargs="*", default=list(parts))
     lopt.use_cpu_cores()

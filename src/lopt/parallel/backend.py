@@ -72,9 +72,12 @@ def tile_size(size: int, width: int) -> int:
     """How many of a tensor's `size` parameters go through a network of this width at once.
 
     On a CPU, a large tensor's tiles are big enough to share among threads. A small tensor's are
-    smaller, so that they do not push the rest of a small problem out of the core's cache.
+    smaller, so that they do not push the rest of a small problem out of the core's cache. For a
+    narrow network that gains little, and does not repay the compiling of a loop.
     """
     if not on_cpu():
         return max(1, 2**26 // max(width, 32))
-    large = 2**18 // max(width, 32)
-    return max(1, large if size > large else 2**16 // width)
+    large = max(1, 2**18 // max(width, 32))
+    if size > large:
+        return large
+    return 512 if width >= 32 else 2**16 // width

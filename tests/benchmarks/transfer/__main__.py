@@ -1,6 +1,7 @@
 """How the pretrained optimizer does on tasks that it was not trained on.
 
     python -m tests.benchmarks.transfer test          the table, against tuned Adam, Muon and SOAP
+    python -m tests.benchmarks.transfer time          its time and a short run's loss, over Adam's
     python -m tests.benchmarks.transfer published F   its columns for Celo and Celo2, from folder F
     python -m tests.benchmarks.transfer open-ended    runs that are told late of their end
     python -m tests.benchmarks.transfer validation    candidates, against the starting rule

@@ -10,6 +10,14 @@ from tests.benchmarks.transfer import limits, unseen, validation
 from tests.benchmarks.transfer.runs import SEEDS, TUNED, TUNING_SEED, Runs, celo2, mean
 
 COLUMNS = *TUNED, "v1", "Starting rule", "v2"
+# What the `test` table's search finds, so that timing the tasks need not repeat that search.
+ADAM_RATES = dict(
+    zip(
+        unseen.TASKS,
+        [0.002, 0.002, 0.032, 0.016, 0.064, 0.016, 0.004, 0.016, 0.016, 0.016, 0.032, 2.048],
+        strict=True,
+    )
+)
 
 
 def _load(files):
@@ -42,16 +50,12 @@ def measure_test(name, files, results):
     rates = {baseline: runs.tune(baseline, SEEDS) for baseline in TUNED}
     untuned = {"v1": lopt.pretrained("v1"), "Starting rule": lopt.SoapController(), "v2": optimizer}
     found = {column: [] for column in COLUMNS}
-    # The optimizers take turns, so that a change in the machine's speed falls on all alike.
     for seed in SEEDS:
         for baseline, (rate, _) in rates.items():
             found[baseline].append(runs.at_rate(baseline, rate, seed))
         for column, candidate in untuned.items():
             found[column].append(runs.untuned(candidate, seed))
-    share = 0.85 * mean(found["Adam"], "seconds") / mean(found["v2"], "seconds")
-    race_steps = int(min(share, 1) * runs.num_steps)
-    found["race"] = [runs.untuned(optimizer, seed, race_steps) for seed in SEEDS]
-    return found | {"size": runs.size, "steps": (runs.num_steps, race_steps), "rates": rates}
+    return found | {"size": runs.size, "steps": runs.num_steps, "rates": rates}
 
 
 def _loss(runs, split):
@@ -72,19 +76,25 @@ def show_test(found):
             ratios = (mean(x["v2"], split) / mean(x[other], split) for x in found.values())
             print(f"Over {other}:", _summarise(ratios))
 
-    def times(x):
-        race = (f"{mean(x['race'], y) / mean(x['Adam'], y):.3f}" for y in ("seconds", "train"))
-        return *(f"{mean(x[c], 'seconds'):.1f}" for c in COLUMNS), f"{x['steps'][1]:,}", *race
-
-    heading = ["Seconds", *COLUMNS, "Steps of a short v2 run", "Its time", "Its loss"]
-    _print(heading, [[name, *times(x)] for name, x in found.items()])
-
     def settings(x):
         rates = (f"{best:g} ({grid[0]:g} to {grid[-1]:g})" for best, grid in x["rates"].values())
-        return f"{x['size']:,}", f"{x['steps'][0]:,}", *rates
+        return f"{x['size']:,}", f"{x['steps']:,}", *rates
 
     heading = ["Task", "Parameters", "Steps", *(f"{baseline}'s rate" for baseline in TUNED)]
     _print(heading, [[name, *settings(x)] for name, x in found.items()])
+
+
+def measure_time(name, files, results):
+    """Whole runs of Adam and v2, and a run of v2 that is a little shorter in time than Adam's."""
+    runs, (optimizer,) = Runs(name, unseen.TASKS[name], results), _load(files).values()
+    adam, whole = runs.at_rate("Adam", ADAM_RATES[name], 0), runs.untuned(optimizer, 0)
+    steps = int(min(0.85 * adam["seconds"] / whole["seconds"], 1) * runs.num_steps)
+    short = runs.untuned(optimizer, 0, steps)
+    return {
+        "A whole run's time": whole["seconds"] / adam["seconds"],
+        "A short run's time": short["seconds"] / adam["seconds"],
+        "A short run's loss": short["train"] / adam["train"],
+    }
 
 
 def measure_published(name, files, results):
@@ -169,6 +179,7 @@ def show_limits(found):
 
 TABLES = {
     "test": (list(unseen.TASKS), measure_test, show_test),
+    "time": (list(unseen.TASKS), measure_time, show_ratios),
     "published": (list(unseen.TASKS), measure_published, show_published),
     "open-ended": (list(unseen.TASKS), measure_open_ended, show_ratios),
     "validation": (list(validation.TASKS), measure_validation, show_ratios),
