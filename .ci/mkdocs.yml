@@ -13,45 +13,37 @@ validation:
   anchors: warn
 plugins:
   - search
-  - mkdocstrings:
-      handlers:
-        python:
-          paths: [../src]
-          options:
-            docstring_style: null
-            filters: ["!^_"]
-            heading_level: 3
-            members_order: source
-            merge_init_into_class: true
-            separate_signature: true
-            show_bases: false
-            show_root_heading: true
-            show_signature_annotations: true
-            show_source: false
 markdown_extensions:
   - pymdownx.highlight: { noclasses: true }
   - pymdownx.superfences
 nav:
-  - Concepts: index.md
-  - Examples: examples.md
-  - The pretrained optimizer: pretrained.md
-  - PyTorch: pytorch.md
-  - Published optimizers: published.md
-  - Optimizers: optimizers.md
-  - Tasks: tasks.md
-  - Data: data.md
-  - Estimators: estimators.md
-  - K-FAC: kfac.md
-  - Is K-FAC worth it?: kfac-results.md
-  - Laplace and influence: curvature.md
-  - Variational Monte Carlo: helium.md
-  - Recipes and the CLI: recipes.md
-  - Sweeps: sweeps.md
-  - Comparing: comparing.md
-  - Runs: long-runs.md
-  - Devices and hosts: devices.md
-  - File formats: formats.md
-  - Performance: performance.md
-  - Coming from other libraries: migrating.md
-  - Contributing: contributing.md
-  - API reference: reference.md
+  - Start here: index.md
+  - Training a model:
+      - The pretrained optimizer: pretrained.md
+      - In PyTorch: pytorch.md
+      - Celo2, Celo and VeLO: published.md
+      - K-FAC: kfac.md
+      - Laplace and influence: curvature.md
+      - Variational Monte Carlo: helium.md
+  - Meta-training:
+      - Meta-training: estimators.md
+      - Examples: examples.md
+      - Learned optimizers: optimizers.md
+      - Tasks: tasks.md
+      - Data: data.md
+  - Experiments:
+      - Running recipes: recipes.md
+      - Sweeps: sweeps.md
+      - Comparing: comparing.md
+      - Stopping and resuming: long-runs.md
+      - Devices and hosts: devices.md
+  - Results:
+      - The pretrained optimizer: pretrained-results.md
+      - K-FAC: kfac-results.md
+      - Performance: performance.md
+  - Reference:
+      - API reference: reference.md
+      - File formats: formats.md
+      - Coming from other libraries: migrating.md
+      - Changelog: changelog.md
+      - Contributing: contributing.md

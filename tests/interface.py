@@ -79,35 +79,39 @@ def methods(cls):
 def listing():
     for name, value in exports().items():
         if inspect.isclass(value):
-            yield f"class {name}{_arguments(value.__init__) if _is_built(value) else ''}"
+            yield f"class {name}{arguments(value.__init__) if is_built(value) else ''}"
             for member, x in methods(value).items():
-                yield f"    .{member}{'' if isinstance(x, property) else _arguments(x)}"
+                yield f"    .{member}{'' if isinstance(x, property) else arguments(x)}"
         else:
-            yield f"{name}{_arguments(value)}"
-    yield from _torch_optimizer()
+            yield f"{name}{arguments(value)}"
+    (constructor, _), (cool_down, _) = torch_optimizer()
+    yield from (f"class lopt.torch.Pretrained{constructor}", f"    .cool_down{cool_down}")
     for name in RESULTS:
         cls = pkgutil.resolve_name(f"lopt.{name}")
         if fields := [field for field in _fields(cls) if not field.startswith("_")]:
             yield f"result {cls.__name__}: {', '.join(fields)}"
         for member in MEMBERS.get(cls.__name__, ()):
             is_method = inspect.isfunction(x := getattr(cls, member))
-            yield f"result {cls.__name__}.{member}{_arguments(x) if is_method else ''}"
+            yield f"result {cls.__name__}.{member}{arguments(x) if is_method else ''}"
     yield f"recipe: {', '.join(SECTIONS)}"
     for name, cls in TABLES.items():
-        yield f"recipe [{name}]{_arguments(cls.__init__)}"
+        yield f"recipe [{name}]{arguments(cls.__init__)}"
     yield from _commands("lopt", typer.main.get_command(app))
 
 
-def _torch_optimizer():
-    """It is read from its source, so that it is pinned whether or not PyTorch is installed."""
+def torch_optimizer():
+    """The arguments and docstring of its class, and those of its one method of its own.
+
+    They are read from its source, so that they are known whether or not PyTorch is installed.
+    """
     source = ast.parse(Path(lopt.__file__).with_name("torch.py").read_text("utf-8"))
     [cls] = [node for node in source.body if getattr(node, "name", "") == "Pretrained"]
-    functions = {node.name: node.args for node in cls.body if isinstance(node, ast.FunctionDef)}
-    for start, name in ("class lopt.torch.Pretrained", "__init__"), ("    .cool_down", "cool_down"):
-        arguments = functions[name]
-        for argument in arguments.args + arguments.kwonlyargs:
+    functions = {node.name: node for node in cls.body if isinstance(node, ast.FunctionDef)}
+    for name, described in ("__init__", cls), ("cool_down", functions["cool_down"]):
+        given = functions[name].args
+        for argument in given.args + given.kwonlyargs:
             argument.annotation = None
-        yield f"{start}({ast.unparse(arguments).removeprefix('self, ')})"
+        yield f"({ast.unparse(given).removeprefix('self, ')})", ast.get_docstring(described)
 
 
 def _fields(cls):
@@ -116,11 +120,11 @@ def _fields(cls):
     return getattr(cls, "_fields", ())
 
 
-def _is_built(cls):
+def is_built(cls):
     return not cls.__name__.startswith("Abstract") and cls is not lopt.kfac.Curvature
 
 
-def _arguments(function):
+def arguments(function):
     parameters = inspect.signature(function).parameters.values()
     kept = [x.replace(annotation=x.empty) for x in parameters if x.name != "self"]
     return str(inspect.Signature(kept))
@@ -162,19 +166,17 @@ def accepts(now, pinned):
 def _parameters(signature):
     """By name, each parameter's position if it has one, and its default."""
     signature = signature.replace("<factory>", "factory")  # A dataclass's made default.
-    arguments = ast.parse(f"def f{signature}: pass").body[0].args
-    defaults = [None] * (len(arguments.args) - len(arguments.defaults)) + arguments.defaults
-    pairs = zip(
-        arguments.args + arguments.kwonlyargs, defaults + arguments.kw_defaults, strict=True
-    )
+    given = ast.parse(f"def f{signature}: pass").body[0].args
+    defaults = [None] * (len(given.args) - len(given.defaults)) + given.defaults
+    pairs = zip(given.args + given.kwonlyargs, defaults + given.kw_defaults, strict=True)
     found = {
         x.arg: (
-            index if x in arguments.args else None,
+            index if x in given.args else None,
             ast.unparse(default) if default else "required",
         )
         for index, (x, default) in enumerate(pairs)
     }
-    return found | {f"*{x.arg}": (None, "any") for x in (arguments.vararg, arguments.kwarg) if x}
+    return found | {f"*{x.arg}": (None, "any") for x in (given.vararg, given.kwarg) if x}
 
 
 if __name__ == "__main__":

@@ -53,6 +53,20 @@ def test_the_python_of_a_page_runs_as_one_script(page, tmp_path):
     assert done.returncode == 0, done.stderr
 
 
+@pytest.mark.slow
+def test_the_notebook_runs_and_shows_a_table_with_its_plot(tmp_path, full_optimisation):
+    import nbclient
+    import nbformat
+
+    notebook = nbformat.read(ROOT / "docs/tutorial.ipynb", as_version=4)
+    nbformat.validate(notebook)
+    nbclient.execute(notebook, cwd=tmp_path, timeout=400)
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
+    pages = [output.get("data", {}).get("text/html", "") for output in outputs]
+    assert any("<table" in page and "<img" in page and "muon" in page.lower() for page in pages)
+    assert (tmp_path / "comparison.html").exists()
+
+
 @pages_with("toml")
 def test_toml_parses_and_whole_recipes_check(page, tmp_path, standard_promotion):
     write_files(page, tmp_path)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests import interface
+from tests import interface, reference_page
 
 ROOT = Path(__file__).parents[1]
 
@@ -56,7 +56,6 @@ def test_every_export_and_method_has_a_docstring_of_its_own():
     assert bare == []
 
 
-def test_the_reference_lists_every_export_and_result():
-    listed = re.findall(r"^::: (\S+)", (ROOT / "docs/reference.md").read_text(), re.M)
-    results = [f"lopt.{name}" for name in interface.RESULTS]
-    assert sorted(listed) == sorted([*interface.exports(), *results, "lopt.torch.Pretrained"])
+def test_the_reference_has_the_docstring_of_every_export_and_result():
+    is_current = reference_page.PAGE.read_text("utf-8") == reference_page.page()
+    assert is_current, "Run `python -m tests.reference_page`."

@@ -39,7 +39,7 @@ def resume(version, name):
     ("name", "first_version"),
     [
         *((name, 1) for name in ("trainer", "pretrained", "kfac", "flax-trainer")),
-        *((name, 2) for name in ("pretrained-v2", "soap")),
+        *((name, 2) for name in ("default-trainer", "pretrained-v2", "soap")),
     ],
 )
 def test_a_state_gives_the_losses_that_the_release_went_on_to(name, first_version):

@@ -120,6 +120,7 @@ def test_bad_settings_are_refused_at_construction(settings, message):
         ({"damping": None}, {}, "KFAC needs `damping`"),
         ({"rate": None}, {"rate": "adaptive"}, "must be a number when given to `update`"),
         ({"rate": None}, {"rate": np.ones(2)}, "one number at each step"),
+        ({}, {"norm_constraint": -1.0}, "`norm_constraint` must be a finite number, above zero"),
         ({}, {"batch_size": 0}, "`batch_size` must be a whole number"),
         ({}, {"grads": [None, None, None]}, "To freeze some"),
         (

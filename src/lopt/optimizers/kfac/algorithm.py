@@ -214,6 +214,7 @@ class KFAC(AbstractOptimizer):
             if setting is None:
                 inputs[name] = jnp.asarray(extra[name])
         if extra.get("norm_constraint") is not None:
+            check_given_once("norm_constraint", None, extra["norm_constraint"], or_zero=False)
             inputs["norm_constraint"] = jnp.asarray(extra["norm_constraint"])
         # Outside `jit`, each call would otherwise trace the model and compile its branches anew.
         return _compiled_update(self, grads, state, params, inputs)
