@@ -89,7 +89,7 @@ def entries():
 
 def _members(members):
     return [
-        (name + (interface.arguments(x) if inspect.isroutine(x) else ""), x.__doc__)
+        (name + (interface.arguments(x) if callable(x) else ""), x.__doc__)
         for name, x in members.items()
     ]
 

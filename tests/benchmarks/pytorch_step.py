@@ -62,8 +62,12 @@ def main():
     print(f"PyTorch {torch.__version__} on {place}")
     for name, shapes in MODELS.items():
         found = sides(shapes)
+        first = {side: seconds_per_step(optimizers, 1) for side, optimizers in found.items()}
+        if first["Muon"] > 10 * first["lopt"]:
+            print(f"Muon is left out: without bfloat16 here, a step takes {first['Muon']:.0f} s.")
+            del found["Muon"]
         for optimizers in found.values():
-            seconds_per_step(optimizers, 5)
+            seconds_per_step(optimizers, 4)
         for phase, step in ("in the first 120 steps", 20), ("after them", 120):
             timetable = found["lopt"][0].param_groups[0]["timetable"]
             timetable["step"] = step
@@ -76,9 +80,8 @@ def main():
             ]
             times = {side: statistics.fmean(x[side] for x in rounds) for side in found}
             cells = ", ".join(f"{side} {1e3 * seconds:.1f} ms" for side, seconds in times.items())
-            print(
-                f"{name}, {phase}: {cells}; {times['lopt'] / times['Muon']:.2f} x Muon", flush=True
-            )
+            ratio = f"; {times['lopt'] / times['Muon']:.2f} x Muon" if "Muon" in times else ""
+            print(f"{name}, {phase}: {cells}{ratio}", flush=True)
 
 
 if __name__ == "__main__":
