@@ -27,7 +27,7 @@ from lopt.estimators.bound_unroll import (
 from lopt.estimators.estimate import Estimate, Trace
 from lopt.estimators.sigma import check_sigma
 from lopt.parallel.host_reads import raising_read_errors
-from lopt.parallel.problems import map_problems
+from lopt.parallel.problems import map_problems, split_on_every_device
 from lopt.unrolls.purity import HOST_DATA_ADVICE
 from lopt.unrolls.unroll import AbstractUnroll
 
@@ -254,7 +254,7 @@ def _estimate(
 
     # A problem's key depends on its index among all problems, and not on the device it is on.
     key = jr.fold_in(as_threefry(key), state.seed + outer_step.astype(jnp.uint32))
-    keys = jr.split(key, estimator.num_tasks)
+    keys = split_on_every_device(key, estimator.num_tasks)
     (means, counts), (problems, trace) = map_problems(
         prepare,
         (estimator, meta, outer_step),

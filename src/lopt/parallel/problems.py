@@ -17,7 +17,7 @@ from jax import lax
 from jax.core import Tracer
 from jax.flatten_util import ravel_pytree
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
-from jaxtyping import Array, Bool, PyTree
+from jaxtyping import Array, Bool, Key, PRNGKeyArray, PyTree
 
 from lopt.parallel import backend
 from lopt.parallel.rewriting import adapt_to_cpu
@@ -64,6 +64,13 @@ def replicate(tree: PyTree, mesh: Mesh) -> PyTree:
     arrays = {id(leaf): leaf for leaf in jax.tree.leaves(tree) if eqx.is_array(leaf)}
     placed = {identity: place(array, replicated(mesh)) for identity, array in arrays.items()}
     return jax.tree.map(lambda leaf: placed.get(id(leaf), leaf), tree)
+
+
+def split_on_every_device(key: PRNGKeyArray, count: int) -> Key[Array, " count"]:
+    """A key for each problem. Left to itself, XLA shares out this work and exchanges the parts."""
+    keys = jax.random.split(key, count)
+    is_spread = jax.sharding.get_abstract_mesh().shape.get(_DEVICE_AXIS, 1) > 1
+    return lax.with_sharding_constraint(keys, PartitionSpec()) if is_spread else keys
 
 
 def any_in_block(flag: Bool[Array, ""]) -> Bool[Array, ""]:
