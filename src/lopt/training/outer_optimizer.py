@@ -38,7 +38,7 @@ class OuterState(NamedTuple):
     `lead` is how far Adam's own iterate lies ahead of the average of its iterates.
     """
 
-    count: Int[Array, ""]
+    num_updates: Int[Array, ""]
     usual_norm: Float[Array, ""]
     mean: Float[Array, " size"]
     square: Float[Array, " size"]
@@ -78,11 +78,11 @@ def default_outer_optimizer(step_scale: float = 1.0) -> optax.GradientTransforma
         vectors = (jnp.zeros_like(vector) for _ in range(3))
         return OuterState(jnp.zeros((), jnp.int32), jnp.zeros((), vector.dtype), *vectors)
 
-    def update(grads: PyTree, state: OuterState, params: PyTree = None) -> tuple[PyTree, PyTree]:
+    def update(updates: PyTree, state: PyTree, params: PyTree = None) -> tuple[PyTree, PyTree]:
         if params is None:
             raise ValueError("The `update` of `default_outer_optimizer` needs `params`.")
-        grad, unravel = ravel_weights(grads)
-        t = state.count.astype(grad.dtype) + 1
+        grad, unravel = ravel_weights(updates)
+        t = state.num_updates.astype(grad.dtype) + 1
         grad, usual_norm = _in_usual_units(grad, state.usual_norm, t)
         mean = _running_mean(state.mean, grad, _MEAN_DECAY, t)
         square = _running_mean(state.square, mean**2, _SQUARE_DECAY, t)
@@ -93,7 +93,7 @@ def default_outer_optimizer(step_scale: float = 1.0) -> optax.GradientTransforma
         catching_up = (_RECENCY + 1) / (_RECENCY + t) * (state.lead + step)
         updates = unravel((1 - _AVERAGED_SHARE) * step + _AVERAGED_SHARE * catching_up)
         lead = state.lead + step - catching_up
-        return updates, OuterState(state.count + 1, usual_norm, mean, square, lead)
+        return updates, OuterState(state.num_updates + 1, usual_norm, mean, square, lead)
 
     return optax.GradientTransformation(init, update)
 
@@ -108,9 +108,8 @@ def _in_usual_units(grad: Array, usual_norm: Array, t: Array) -> tuple[Array, Ar
     norm = jnp.linalg.norm(grad)
     cut = jnp.where(usual_norm > 0, jnp.minimum(norm, _SPIKE * usual_norm), norm)
     usual_norm += jnp.maximum(0.1, 1 / t) * (cut - usual_norm)
-    return jnp.where(
-        jnp.minimum(norm, usual_norm) > 0, grad / norm * (cut / usual_norm), 0
-    ), usual_norm
+    scaled = jnp.where(jnp.minimum(norm, usual_norm) > 0, grad / norm * (cut / usual_norm), 0)
+    return scaled, usual_norm
 
 
 def _leaf_scale(leaf: Array) -> Array:
