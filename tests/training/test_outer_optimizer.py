@@ -87,5 +87,5 @@ def test_a_trainer_with_no_outer_optimizer_finds_the_best_rate():
 def test_the_layout_of_its_state_is_the_one_that_checkpoints_hold():
     state = lopt.Learner().init({"a": jnp.zeros(3)}).outer_state
     vectors = dict.fromkeys(["mean", "square", "lead"], "float32(3,)")
-    expected = {"count": "int32()", "usual_norm": "float32()", **vectors}
+    expected = {"num_updates": "int32()", "usual_norm": "float32()", **vectors}
     assert list(signature(state)._asdict().items()) == list(expected.items())
