@@ -18,7 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from lopt._internal.checks import check_count, check_positive
-from lopt._internal.paths import match_paths
+from lopt._internal.paths import match_path, match_paths
 from lopt.storage.shipped import shipped_optimizers
 
 __all__ = ["Pretrained"]
@@ -216,9 +216,8 @@ def _read(p: Tensor, name: str, holder: Any, axes: Mapping[str, str]) -> tuple[s
         letters = "r" * p.ndim
     else:
         letters = "rcccc"[: p.ndim] if "conv" in kind and p.ndim < 6 else _guess_letters(p.shape)
-    for pattern in sorted(axes, key=lambda pattern: len(pattern.replace("*", ""))):
-        with contextlib.suppress(ValueError):  # It is the pattern of other parameters.
-            letters = axes[pattern] if match_paths([name], [pattern], str) else letters
+    if (pattern := match_path(name, axes)) is not None:
+        letters = axes[pattern]
     if not re.fullmatch(f"[src]{{{p.ndim}}}", letters):
         raise ValueError(f"`axes` must give {name} {p.ndim} of the letters s, r and c.")
     return letters, bool(is_table) and p.ndim == 2

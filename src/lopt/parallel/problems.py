@@ -69,8 +69,7 @@ def replicate(tree: PyTree, mesh: Mesh) -> PyTree:
 def split_on_every_device(key: PRNGKeyArray, count: int) -> Key[Array, " count"]:
     """A key for each problem. Left to itself, XLA shares out this work and exchanges the parts."""
     keys = jax.random.split(key, count)
-    is_spread = jax.sharding.get_abstract_mesh().shape.get(_DEVICE_AXIS, 1) > 1
-    return lax.with_sharding_constraint(keys, PartitionSpec()) if is_spread else keys
+    return lax.with_sharding_constraint(keys, PartitionSpec()) if _count_devices() > 1 else keys
 
 
 def any_in_block(flag: Bool[Array, ""]) -> Bool[Array, ""]:
@@ -102,9 +101,7 @@ def map_problems(
 
     The sum of the summands, which is all that the devices exchange, and the stacked results.
     """
-    count = len(jax.tree.leaves(problems)[0])
-    mesh = jax.sharding.get_abstract_mesh()
-    devices = mesh.shape.get(_DEVICE_AXIS, 1)
+    count, devices = len(jax.tree.leaves(problems)[0]), _count_devices()
     arrays, rest = eqx.partition(shared, eqx.is_array)
 
     def on_device(arrays: PyTree, problems: PyTree, is_real: Array) -> tuple[PyTree, PyTree]:
@@ -135,6 +132,11 @@ def map_problems(
         on_device, in_specs=(whole, cut, cut), out_specs=(whole, cut), check_vma=False
     )(arrays, problems, jnp.asarray(indices < count))
     return totals, jax.tree.map(lambda x: x[:count], results)
+
+
+def _count_devices() -> int:
+    """How many devices `use_mesh` has given to the problems."""
+    return jax.sharding.get_abstract_mesh().shape.get(_DEVICE_AXIS, 1)
 
 
 def _map_blocks(run: Callable[[PyTree], PyTree], problems: PyTree, vectorise: bool) -> PyTree:
