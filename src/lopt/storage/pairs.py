@@ -9,8 +9,10 @@ import json
 from contextlib import suppress
 from pathlib import Path
 
+from numpy.lib.format import MAGIC_PREFIX
+
 from lopt._internal.atomic import PARTIAL_FILE_PATTERN, move, staged, write_atomically
-from lopt._internal.checks import UserError
+from lopt._internal.checks import DamagedFile, UserError
 from lopt.storage.manifest import FORMAT, Manifest
 
 
@@ -65,6 +67,13 @@ def _read_pair(path: Path) -> tuple[bytes, Manifest | None]:
     if manifest := _waiting_manifest(path, data):
         return data, manifest
     if not manifest_path(path).exists():
+        # A file that is cut short within NumPy's prefix is reported later, as a truncated one.
+        if not MAGIC_PREFIX.startswith(data[: len(MAGIC_PREFIX)]):
+            raise DamagedFile(
+                f"{path} is damaged, or was not written by `lopt.save` or Equinox. If it is a "
+                "checkpoint of Celo2, Celo or VeLO, read it with `lopt.load_published`, and then "
+                "write it with `lopt.save`."
+            )
         return data, None
     manifest = Manifest.read(manifest_path(path))
     manifest.verify(path, data)

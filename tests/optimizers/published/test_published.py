@@ -122,3 +122,9 @@ def test_a_wrong_file_gets_an_error_that_says_what_it_is(data, message, tmp_path
 def test_a_setting_of_another_optimizer_is_refused():
     with pytest.raises(ValueError, match="Celo has no setting `rate`"):
         lopt.load_published("celo", FOLDER / "celo.state", rate=0.1)
+
+
+def test_load_sends_a_published_file_to_load_published():
+    for like in None, lopt.LearnableSGD():
+        with pytest.raises(ValueError, match=r"read it with `lopt\.load_published`"):
+            lopt.load(FOLDER / "celo.state", like)
