@@ -43,9 +43,10 @@ def pages_with(language):
 
 @pytest.mark.slow
 @pages_with("python")
-def test_the_python_of_a_page_runs_as_one_script(page, tmp_path):
+def test_the_python_of_a_page_runs_as_one_script(page, tmp_path, monkeypatch):
     if page.name == "pytorch.md":
         pytest.importorskip("transformers")
+    monkeypatch.setenv("LOPT_TYPECHECK", "1")
     (script := tmp_path / "page.py").write_text(write_files(page, tmp_path), "utf-8")
     done = subprocess.run(
         [sys.executable, script], cwd=tmp_path, capture_output=True, text=True, timeout=400

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import jax.random as jr
 import numpy as np
 import optax
+import pytest
 from flax import linen
 
 import lopt
@@ -78,6 +79,7 @@ def test_every_exported_module_comes_back_as_it_was(standard_promotion):
             assert np.array_equal(ours, theirs) if eqx.is_array(theirs) else ours == theirs
 
 
+@pytest.mark.slow
 def test_a_pickled_trainer_takes_the_same_step(standard_promotion):
     trainer = lopt.Trainer(make(lopt.PES, linear(), num_tasks=4), optax.adam(0.1))
     state = trainer.init(linear_meta(), jr.key(0))

@@ -195,6 +195,7 @@ def per_token(model, batch, key):
     return lopt.Categorical(hidden @ table.T, batch[0], weight=batch[1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("correct", [False, True])
 def test_ragged_and_padded_batches_give_the_curvature_of_one_batch(correct):
     model = normal(4, 3), models.drawn(lambda key: eqx.nn.LayerNorm(3)), linear(3, 3)

@@ -16,6 +16,7 @@ from tests.curvature import models, test_curvature
 from tests.curvature.helpers import assert_close, dense, kfac, statistics, train
 from tests.curvature.models import KEY, Case, drawn, linear, normal, tokens
 from tests.devices import first_devices
+from tests.marks import slow_except
 
 pytestmark = pytest.mark.usefixtures("x64")
 
@@ -25,10 +26,6 @@ ADAPTIVE = {"rate": "adaptive", "momentum": "adaptive", "adapt_damping": True}
 def pad(array, filler, axis, count=2):
     widths = [(0, count * (i == axis)) for i in range(np.ndim(array))]
     return np.pad(array, widths, constant_values=filler)
-
-
-def slow_except(fast, values):
-    return [x if x in fast else pytest.param(x, marks=pytest.mark.slow) for x in values]
 
 
 def scale_passes(found, factor):

@@ -18,12 +18,11 @@ from tests.estimators.support import (
     over,
     run,
 )
+from tests.marks import slow_except
 
 NUM_TASKS = 512
 TRUNCATED = [lopt.TruncatedES, lopt.TruncatedBackprop]
-every_window = pytest.mark.parametrize(
-    "window", [3, *(pytest.param(window, marks=pytest.mark.slow) for window in (1, 7, 16))]
-)
+every_window = pytest.mark.parametrize("window", slow_except([3], [1, 3, 7, 16]))
 both_starts = pytest.mark.parametrize(
     "start", [pytest.param(0.0, marks=pytest.mark.slow), 1.0], ids=["fixed start", "learned start"]
 )
@@ -124,6 +123,7 @@ def test_the_variance_of_pes_grows_with_the_noise_that_it_has_summed():
     assert last_call(lopt.PES) / last_call(lopt.NRES) == pytest.approx((4 + 6 * 3) / 4, rel=0.25)
 
 
+@pytest.mark.slow
 def test_gradient_variance_matches_the_closed_form():
     estimator, exact = make(lopt.FullES, linear(), num_tasks=16), exact_gradient()
     found = lopt.gradient_variance(estimator, linear_meta(), key=jr.key(0), num_calls=100)

@@ -97,7 +97,8 @@ def windowed_members(num_tasks):
     }
 
 
-@pytest.mark.parametrize("per_step", [2, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("per_step", [1, 2])
 def test_with_windowed_members_and_unequal_weights_the_mean_is_the_exact_gradient(per_step):
     weights = {"whole": 2, "slow": 5, "fast": 3}
     mixture = lopt.Mixture(windowed_members(64), per_step, weights)

@@ -77,6 +77,7 @@ def trainers():
     return [lopt.Trainer(estimator, optax.sgd(0.01), mesh) for mesh in meshes]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "make_key",
     [jr.PRNGKey, lambda x: jr.key(x, impl="rbg"), lambda x: jr.key(x, impl="unsafe_rbg")],

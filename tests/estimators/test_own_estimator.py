@@ -24,6 +24,7 @@ def generalised_pes(tmp_path_factory):
     return functools.partial(cls, window=2, reuse=3)
 
 
+@pytest.mark.slow
 def test_generalised_pes_is_unbiased_on_one_device_and_on_two(generalised_pes):
     estimator, means = generalised_pes(linear(start=1.0), num_tasks=8000), []
     for count in 1, 2:

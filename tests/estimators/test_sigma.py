@@ -12,6 +12,7 @@ import lopt
 from lopt.estimators.bound_unroll import BoundUnroll, trainable_mask
 from tests.estimators.support import EVOLVING, exact_gradient, linear, linear_meta, make, run
 from tests.estimators.test_exact import NUM_TASKS, assert_agrees, measure
+from tests.marks import slow_except
 
 
 class Idle(lopt.AbstractUnroll):
@@ -64,9 +65,7 @@ def swinging(step):
     return jnp.where(step % 2 == 0, 0.05, 0.15)
 
 
-@pytest.mark.parametrize(
-    "kind", [*EVOLVING[:2], *(pytest.param(kind, marks=pytest.mark.slow) for kind in EVOLVING[2:])]
-)
+@pytest.mark.parametrize("kind", slow_except([lopt.PES], EVOLVING))
 def test_estimates_stay_unbiased_with_a_schedule_for_one_leaf_and_a_number_for_another(kind):
     window = 7 if kind is lopt.TruncatedES else 3
     settings = {"window": window, "stagger": window == 3, "sigma": {"w": swinging, "s0": 0.2}}

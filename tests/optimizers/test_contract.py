@@ -159,14 +159,14 @@ def test_vmap_over_weights_and_problems_matches_separate_runs(cls):
 
 @every_optimizer
 def test_an_optimizer_survives_serialising(cls, tmp_path):
-    trained, problem = perturb_weights(default(cls)), (draw(SMALL, 0), array(1))
+    def updates(optimizer):
+        return jax.device_get(compiled_two_steps(optimizer, in_each_dtype(0), in_each_dtype(1))[0])
+
+    trained = perturb_weights(default(cls))
     eqx.tree_serialise_leaves(tmp_path / "weights.eqx", trained)
     loaded = eqx.tree_deserialise_leaves(tmp_path / "weights.eqx", default(cls))
-    before = meta_gradient(trained, *problem)[0]
-    assert eqx.tree_equal(
-        jax.device_get(meta_gradient(loaded, *problem)[0]), jax.device_get(before)
-    )
-    assert float(meta_gradient(default(cls), *problem)[0][0]) != float(before[0])
+    assert eqx.tree_equal(updates(loaded), updates(trained))
+    assert not eqx.tree_equal(updates(default(cls)), updates(trained))
 
 
 @pytest.mark.slow

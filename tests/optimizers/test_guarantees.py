@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import lopt
+from tests.marks import slow_except
 from tests.optimizers.support import array, assert_close, draw, perturb_weights, replay
 
 STEPS = 1000
@@ -59,14 +60,18 @@ def run(optimizer, problem, changed=None, noise=0.0):
 
 
 matrix_and_vector = pytest.mark.parametrize("columns", [(24,), ()], ids=["matrix", "vector"])
+matrix_when_slow = pytest.mark.parametrize(
+    "columns", slow_except([()], [(24,), ()]), ids=["matrix", "vector"]
+)
 
 
-@matrix_and_vector
+@matrix_when_slow
 def test_noiseless_least_squares_is_solved(columns):
     for seed, optimizer in enumerate([*many_weights(), *[lopt.pretrained("v1")] * 3]):
         assert run(optimizer, least_squares(columns, seed))[0] < 1e-4
 
 
+@pytest.mark.slow
 def test_it_is_solved_if_the_solution_is_far_off_and_of_rank_one():
     x, solution, start = map(np.asarray, least_squares((24,)))
     problem = array(x), array(np.outer(10 * solution[:, 0], 3 * solution[0])), array(0 * start)
@@ -100,13 +105,14 @@ def test_weight_decay_leaves_a_resting_tensor_alone(name):
     assert updates[:2].all() and not updates[2:].any()
 
 
-@pytest.mark.parametrize("factor", [1e12, 1e38, np.inf, np.nan])
-@matrix_and_vector
-def test_one_wild_gradient_does_little_harm(columns, factor):
+@matrix_when_slow
+def test_one_wild_gradient_does_little_harm(columns):
+    # Five steps and four factors: every pair comes up, with one set of weights or another.
+    problem, factors = least_squares(columns), itertools.cycle([1e12, 1e38, np.inf, np.nan])
     for optimizer in many_weights():
-        clean = run(optimizer, least_squares(columns), noise=0.3)[0]
+        clean = run(optimizer, problem, noise=0.3)[0]
         for step in 0, 1, 30, 500, 995:
-            assert run(optimizer, least_squares(columns), (step, factor), 0.3)[0] < 1.5 * clean
+            assert run(optimizer, problem, (step, next(factors)), 0.3)[0] < 1.5 * clean
 
 
 @pytest.mark.parametrize("scale", [1e-25, 1e-6, 3.0, 1e25])

@@ -14,6 +14,7 @@ import optax
 import pytest
 
 import lopt
+from tests.marks import slow_except
 from tests.optimizers.support import (
     LEARNED,
     array,
@@ -164,7 +165,9 @@ def test_the_pretrained_optimizer_fits_a_complex_matrix():
     assert loss[-1] < 1e-3 * loss[0]
 
 
-@pytest.mark.parametrize("cls", [*LEARNED, lopt.KFAC, lopt.pretrained])
+@pytest.mark.parametrize(
+    "cls", slow_except([lopt.MLPOptimizer, lopt.KFAC], [*LEARNED, lopt.KFAC, lopt.pretrained])
+)
 def test_inject_hyperparams_schedules_the_size_of_the_step(cls):
     name = "step_scale" if "step_scale" in inspect.signature(cls).parameters else "rate"
     others = {"momentum": 0.0, "damping": 0.1, "burn_in": 0, "mode": "fisher_exact"}

@@ -72,7 +72,7 @@ def test_a_missing_or_zero_num_steps_is_refused(cls, num_steps, message):
 
 
 def test_an_optax_function_that_was_not_called_is_refused():
-    # With `LOPT_TYPECHECK`, as here, the annotation objects first.
+    # With `LOPT_TYPECHECK`, the annotation objects first.
     with pytest.raises((ValueError, TypeError), match="transformation"):
         lopt.FromOptax(optax.adam)
 

@@ -11,6 +11,7 @@ import pytest
 from flax import nnx
 
 import lopt
+from tests.marks import slow_except
 from tests.optimizers.support import (
     LEARNED,
     array,
@@ -27,13 +28,7 @@ SHAPES = [(2, 3), (2, 3)]
 PARAMS, GRADS, LOSSES = draw(SHAPES, 0), draw(SHAPES, 1, 6), array([9, 4, 5, 2, 1, 0.5])
 
 # The one that needs the most from its caller stands for all in the default run.
-each_when_slow = pytest.mark.parametrize(
-    "cls",
-    [
-        pytest.param(cls, marks=() if cls is lopt.HierarchicalOptimizer else pytest.mark.slow)
-        for cls in LEARNED
-    ],
-)
+each_when_slow = pytest.mark.parametrize("cls", slow_except([lopt.HierarchicalOptimizer], LEARNED))
 
 
 def optax_loop(transformation):

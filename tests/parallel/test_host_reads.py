@@ -13,6 +13,7 @@ from lopt.datasets import from_source
 from lopt.parallel import host_reads
 from tests.datasets.test_sources import InBatches
 from tests.estimators.support import ALL, make, run
+from tests.marks import slow_except
 from tests.runs.processes import Run, host_flags, results
 
 VALUES = np.linspace(-1, 2, 50, dtype=np.float32)
@@ -55,13 +56,7 @@ def trainer_on(source, kind=lopt.PES):
     return lopt.Trainer(make(kind, unroll, num_tasks=4), optax.adam(0.1))
 
 
-@pytest.mark.parametrize(
-    "kind",
-    [
-        x if x in (lopt.NRES, lopt.FullBackprop) else pytest.param(x, marks=pytest.mark.slow)
-        for x in ALL
-    ],
-)
+@pytest.mark.parametrize("kind", slow_except([lopt.NRES, lopt.FullBackprop], ALL))
 def test_reading_ahead_changes_no_estimate_and_takes_one_read_for_many_steps(kind):
     data = from_source(source := Counted())
     found, reads = [], []
@@ -89,6 +84,7 @@ def test_evaluate_reads_in_stretches_what_a_plain_loop_reads(monkeypatch):
     np.testing.assert_allclose(curves.loss[0], losses, rtol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("standard_promotion")
 def test_a_source_that_raises_stops_every_device_and_leaves_a_run_that_resumes_exactly(tmp_path):
     class Break(lopt.AbstractCallback):

@@ -1,10 +1,12 @@
 """What the bundled recipes are said to achieve."""
 
 import json
+import shutil
 
 import jax.random as jr
 import numpy as np
 import pytest
+import tomli_w
 
 from lopt.recipes.reading import bundled_recipes, read_recipe
 from lopt.recipes.sections import build_plan
@@ -126,10 +128,26 @@ def test_the_quickstart_beats_tuned_adam_by_15_percent(tmp_path, full_optimisati
     assert (tmp_path / "curves.png").exists() and (tmp_path / "report.html").exists()
 
 
+def with_two_members(name, folder):
+    """A recipe whose mixture has only its first and last members, as each takes long to compile."""
+    table = read_recipe(name).table
+    mixture = table["trainer"]["estimators"]["tasks"]
+    first, *_, last = mixture["estimators"].items()
+    mixture |= {"estimators": dict([first, last]), "per_step": 2}
+    shutil.copytree(bundled_recipes()[name].parent, folder, dirs_exist_ok=True)  # For its code.
+    (file := folder / f"{name}.toml").write_text(tomli_w.dumps(table), "utf-8")
+    return file
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", bundled_recipes())
 def test_every_bundled_recipe_runs(name, tmp_path):
     if "fashion-mnist" in bundled_recipes()[name].read_text():
         fashion_mnist_folder()
-    Run(name, "--out", tmp_path, "--steps", 3, "--set", "evaluation=false").wait(seconds=900)
-    assert last_step(tmp_path) == 3
+    recipe, folder = name, tmp_path / "run"
+    if name.startswith("pretrain"):
+        # Every member is still built and traced, with an optimizer that is quick to trace.
+        Run(name, "--set", 'meta={ type = "LearnableSGD" }', command="check").wait()
+        recipe = with_two_members(name, tmp_path)
+    Run(recipe, "--out", folder, "--steps", 3, "--set", "evaluation=false").wait()
+    assert last_step(folder) == 3

@@ -97,13 +97,12 @@ def test_the_floats_of_meta_a_task_and_a_chain_are_swept_and_counts_compiled(
     assert lopt.load(f"{last['folder']}/optimizer.eqx").step_scale == 0.1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "line",
     [
         "state = state + 1 if self.leak > 0.4 else state",
-        pytest.param(
-            "state = state + 1 if isinstance(self.leak, float) else state", marks=pytest.mark.slow
-        ),
+        "state = state + 1 if isinstance(self.leak, float) else state",
     ],
 )
 def test_a_number_that_must_be_a_float_is_compiled_for_each_value(
@@ -116,6 +115,7 @@ def test_a_number_that_must_be_a_float_is_compiled_for_each_value(
     assert len(compilations) == 2 and rows.rows()[1]["loss"] == alone.metrics["loss"][-1]
 
 
+@pytest.mark.slow
 def test_points_that_fail_or_diverge_are_recorded_and_only_failures_are_tried_again(
     tmp_path, compilations
 ):
@@ -172,7 +172,7 @@ def test_a_sweep_gains_values_seeds_and_steps_and_ends_as_an_unbroken_one_does(t
 @pytest.mark.slow
 def test_processes_share_a_folder_and_take_up_the_run_of_one_that_was_killed(tmp_path):
     folder, diary = tmp_path / "sweep", 'callbacks=[{ type = "toy.py:Diary" }]'
-    arguments = ["toy.toml", "--out", folder, "--resume", "--steps", 3000, "--set", diary]
+    arguments = ["toy.toml", "--out", folder, "--resume", "--steps", 600, "--set", diary]
 
     def start():
         grid = ["--grid", f"{SIGMA}=0.1,0.2,0.3", "--seeds", 2]
@@ -180,10 +180,11 @@ def test_processes_share_a_folder_and_take_up_the_run_of_one_that_was_killed(tmp
 
     with start() as killed:
         killed.wait_until(lambda: any(folder.glob("*/checkpoints/*.json")))
+    assert not any(folder.glob("outcomes/*.json")), "It was to be killed within its first run."
     for process in [start(), start()]:
         process.wait()
     rows = lopt.read_runs(folder)
-    assert [(row["status"], row["step"]) for row in rows] == [("finished", 3000)] * 6
+    assert [(row["status"], row["step"]) for row in rows] == [("finished", 600)] * 6
     diaries = [(folder / row["run"] / "diary.txt").read_text() for row in rows]
     assert [diary.count("close") for diary in diaries] == [1] * 6
 

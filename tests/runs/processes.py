@@ -48,7 +48,8 @@ class Run:
 
     def __init__(self, *arguments, cwd=None, prepare=None, report=False, command="run"):
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
-        arguments = ["recipe", command, "--devices", "1", *map(str, arguments)]
+        devices = [] if command == "check" else ["--devices", "1"]
+        arguments = ["recipe", command, *devices, *map(str, arguments)]
         settings = (arguments, cwd or Path.cwd(), environment(), self._log.name, prepare, report)
         self.process = _CONTEXT.Process(target=_main, args=settings, daemon=True)
         self.process.start()

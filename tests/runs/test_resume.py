@@ -93,6 +93,8 @@ def test_an_extended_fit_that_cannot_change_its_plan_says_so(tmp_path):
     assert "goes on planning for 2 steps" in fit(tmp_path, 3, counts_down=True)[0]
 
 
+@pytest.mark.slow
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["SIGINT", "SIGTERM"])
 def test_a_signal_saves_and_prints_the_command_that_resumes(tmp_path, unbroken, name):
     flags = ["--out", "an été", "--set", "checkpoints.every=1000", *disturb(step=1, send=name)]
@@ -148,6 +150,7 @@ def _fill_the_disk():
     mock.patch("os.fsync", fsync).start()
 
 
+@pytest.mark.slow
 def test_a_run_resumes_after_the_disk_fills_during_a_checkpoint(halfway, unbroken, monkeypatch):
     size = (halfway / "checkpoints" / "step-00000030.eqx").stat().st_size
     monkeypatch.setenv("FULL_AT", "x" * size)

@@ -107,6 +107,7 @@ def test_a_run_that_cannot_be_traced_leaves_no_folder(tmp_path):
     assert "Traceback" not in output and not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
 def test_a_run_in_which_everything_diverges_stops(tmp_path):
     leak = "trainer.estimators.drift.unroll.leak=1e30"
     output = Run(RECIPE, "--out", tmp_path, "--steps", 10**6, "--set", leak).wait(1)
@@ -115,6 +116,7 @@ def test_a_run_in_which_everything_diverges_stops(tmp_path):
     assert (last["step"], last["loss"], last["weight"]) == (100, None, 0)
 
 
+@pytest.mark.slow
 def test_init_gives_the_first_weights_even_if_no_checkpoint_was_reached(unbroken, tmp_path):
     weights = shutil.copytree(unbroken, tmp_path / "earlier")
     kill = 'callbacks=[{type="%s:Disturb", step=1, send="SIGKILL"}]' % (TOY / "toy.py")

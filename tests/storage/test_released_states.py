@@ -89,6 +89,7 @@ def test_kfac_carries_on_from_a_file_that_equinox_wrote(tmp_path):
     assert_allclose(advance(as_it_was, state, 2)[1], losses, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_fit_with_kfac_keeps_its_model_and_its_momentum():
     with pytest.warns(UserWarning, match="K-FAC gathers its curvature anew"):
         trainer, state, saved, losses = resume(1, "tied-kfac-fit")

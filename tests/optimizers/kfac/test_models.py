@@ -112,6 +112,7 @@ class DropoutBatchNormNet(eqx.Module):
         return self.last(self.dropout(jax.nn.relu(x), key=key)), state
 
 
+@pytest.mark.slow
 def test_a_model_with_dropout_and_batch_norm_trains(standard_promotion):
     def forward(model, batch, key):
         x, y, state = batch
@@ -156,6 +157,7 @@ def test_a_model_with_dropout_and_batch_norm_trains(standard_promotion):
     assert 0.5 < stats.rho[4:].min() <= stats.rho.max() < 2.5
 
 
+@pytest.mark.slow
 def test_variational_monte_carlo_finds_the_ground_state_of_the_harmonic_oscillator():
     def log_psi(p, x):
         return jnp.tanh(x * p["w"] + p["b"]) @ p["v"] - jnp.exp(p["log_width"]) * x**2

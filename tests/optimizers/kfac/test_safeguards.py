@@ -11,6 +11,7 @@ from jax import lax
 
 import lopt
 from tests.curvature.helpers import assert_close, kfac, step, train
+from tests.marks import slow_except
 
 RANDOM = np.random.default_rng(0)
 X = RANDOM.normal(size=(128, 5)).astype(np.float32)
@@ -45,7 +46,7 @@ def final_loss(optimizer, predict, draw, num_steps):
     return predict(params, (X, SCORES), None).loss()
 
 
-@pytest.mark.parametrize("predict", [classify, regress])
+@pytest.mark.parametrize("predict", slow_except([classify], [classify, regress]))
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_an_outlier_of_any_size_at_any_step_costs_under_a_tenth(name, predict):
     optimizer = OPTIMIZERS[name]()
@@ -65,6 +66,7 @@ def test_an_outlier_of_any_size_at_any_step_costs_under_a_tenth(name, predict):
             assert max(run(when, size, 1.0), run(when, 1.0, size)) < 1.1 * clean, (when, size)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [2, 32])
 def test_adaptive_settings_converge_on_small_batches(size):
     def draw(t, key):

@@ -14,6 +14,7 @@ from lopt.kfac import Kronecker, LearnableSchedule
 from tests.curvature.helpers import assert_close, dense, kfac, step, total_loss, train
 from tests.curvature.models import KEY, normal, tokens
 from tests.devices import first_devices
+from tests.marks import slow_except
 
 pytestmark = pytest.mark.usefixtures("x64")
 
@@ -32,6 +33,7 @@ def params_and_batches():
     return params, (normal(6, 8, 3), tokens(6, 8, size=3))
 
 
+@pytest.mark.slow
 def test_vmap_gives_each_lane_its_own_run_and_inverts_only_when_due():
     inversions = []
 
@@ -124,11 +126,7 @@ def on_shards(optimizer, params, batches, state):
 
 
 @pytest.mark.parametrize(
-    "how",
-    [
-        "shard_map",
-        *(pytest.param(x, marks=pytest.mark.slow) for x in ("vmap", "unchecked shard_map", "pmap")),
-    ],
+    "how", slow_except(["shard_map"], ["shard_map", "vmap", "unchecked shard_map", "pmap"])
 )
 def test_two_shards_of_a_named_axis_equal_one(how):
     params, batches = params_and_batches()

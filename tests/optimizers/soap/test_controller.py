@@ -90,6 +90,7 @@ def test_weight_decay_is_decoupled_and_follows_the_mask(mask, decayed):
         )
 
 
+@pytest.mark.slow
 def test_a_model_of_booleans_is_a_mask_although_it_can_be_called():
     layer = eqx.nn.Conv1d(2, 3, 2, key=jr.key(0))
     plain, default, masked = (
@@ -104,6 +105,7 @@ def test_a_model_of_booleans_is_a_mask_although_it_can_be_called():
     assert abs(masked.bias - plain.bias).min() > 1e-6
 
 
+@pytest.mark.slow
 def test_fine_tuning_takes_short_steps():
     def update(fine_tune):
         optimizer = lopt.SoapController(fine_tune=fine_tune)

@@ -17,6 +17,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import lopt
+from tests.marks import slow_except
 from tests.optimizers.support import array, assert_close, draw, perturb_weights, replay
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
@@ -61,7 +62,7 @@ def nnx_vmap():
     return nnx.state(nnx.vmap(make)(jr.split(jr.key(0), LAYERS)), nnx.Param)
 
 
-@pytest.mark.parametrize("make", [linen_scan, equinox_vmap, nnx_vmap])
+@pytest.mark.parametrize("make", slow_except([equinox_vmap], [linen_scan, equinox_vmap, nnx_vmap]))
 def test_a_stacked_layer_gets_the_update_that_its_parts_get_apart(make):
     shapes = jax.eval_shape(make)
     params, grads = drawn_like(shapes, 0), drawn_like(shapes, 1, STEPS)
@@ -126,7 +127,7 @@ LAYOUTS = {
 }
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("layout", slow_except(["mixed"], LAYOUTS))
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 def test_sharded_parameters_get_one_devices_update_and_a_sharded_state(kind, layout):
     params = dict(zip(SHAPES, draw(SHAPES.values(), 0), strict=True))
@@ -170,7 +171,7 @@ def test_the_others_work_on_explicit_axes_too(make):
         assert_close(first_update(jax.device_put(params, LAYOUTS["mixed"])), expected, 1e-3)
 
 
-@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+@pytest.mark.parametrize("dtype", slow_except([jnp.bfloat16], [jnp.float32, jnp.bfloat16]))
 def test_accumulated_gradients_give_the_update_of_their_mean(dtype):
     shapes = [(5, 7), (4,)]
     params, grads = draw(shapes, 0, dtype=dtype), draw(shapes, 1, STEPS, 2)
