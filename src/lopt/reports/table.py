@@ -70,7 +70,7 @@ def say(console: Console, text: str, style: str = "") -> None:
 def as_text(print_to: Callable[[Console], None]) -> str:
     """What a function prints to a console, without colours."""
     file = io.StringIO()
-    print_to(Console(file=file, width=120, force_jupyter=False))
+    print_to(Console(file=file, width=120, force_jupyter=False, force_terminal=False))
     return "\n".join(line.rstrip() for line in file.getvalue().splitlines()).strip("\n")
 
 
