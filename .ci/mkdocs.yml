@@ -6,6 +6,7 @@ strict: true
 theme:
   name: readthedocs
   highlightjs: false
+extra_css: [site.css]
 validation:
   omitted_files: warn
   absolute_links: warn

@@ -185,3 +185,9 @@ def test_a_bad_file_is_named(tmp_path, damage, message):
     path.write_text(damage(path.read_text()))
     with pytest.raises(UserError, match=f"evaluation.json .*{message}"):
         Comparison.load(path)
+
+
+def test_the_text_has_no_colours_although_a_notebook_forces_them(monkeypatch):
+    plain = repr(example())
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    assert repr(example()) == plain and "\x1b" not in plain

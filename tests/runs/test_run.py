@@ -154,6 +154,7 @@ def test_the_best_weights_are_kept_across_a_resume(tmp_path):
     assert 3 < best <= 20, "the recipe must reach its best weights before the resume"
     notes = json.loads((tmp_path / "best.json").read_text())["notes"]
     assert notes == {"step": best, "validation/loss": scores[best]}
+    assert json.loads((tmp_path / "best-step-20.json").read_text())["notes"] == notes
     validation = build_plan(read_recipe(TOY / "validated.toml"), 1).validation
     assert validation.score(lopt.load(tmp_path / "best.eqx")) == pytest.approx(scores[best], 1e-4)
 

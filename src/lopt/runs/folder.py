@@ -149,7 +149,7 @@ def keep_replaced_results(folder: Path, step: int, steps: int, warn: Callable[[s
     """
     published = _published_step(folder)
     reached = step if published is None else published
-    results = [OPTIMIZER, MODEL, EVALUATION, PLOT, run_files.REPORT]
+    results = [OPTIMIZER, run_files.BEST, MODEL, EVALUATION, PLOT, run_files.REPORT]
     if reached > step:
         keep_copies(folder, [*results, METRICS], reached)
         warn(
