@@ -304,3 +304,11 @@ def test_a_state_of_the_first_format_goes_on_as_it_did():
     model.load_state_dict(saved["model"])
     (optimizer := Pretrained(model)).load_state_dict(saved["optimizer"])
     assert train(model, optimizer, range(5, 8)) == pytest.approx(saved["loss"], rel=1e-3)
+
+
+def test_a_rate_that_was_meant_for_adam_gets_a_warning():
+    weight = torch.zeros(3, requires_grad=True)
+    with pytest.warns(UserWarning, match="`lr` is 2e-05"):
+        Pretrained([weight], 10, lr=2e-5)
+    with pytest.warns(UserWarning, match="`lr` is 0.001"):
+        Pretrained([{"params": [weight], "lr": 1e-3}], 10)

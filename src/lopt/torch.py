@@ -8,6 +8,7 @@ the parameters of one group that have one shape, which are updated by batched pr
 import contextlib
 import math
 import re
+import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -83,6 +84,13 @@ class Pretrained(torch.optim.Optimizer):
         for name in "lr", "step_scale", "weight_decay":
             check_positive(name, float(group[name]), or_zero=True)
             group[name] = group[name] if isinstance(group[name], Tensor) else float(group[name])
+        if 0 < group["lr"] <= 0.01:
+            warnings.warn(
+                f"`lr` is {float(group['lr'])}, but here it is a factor on steps that already have "
+                "the right size, so the model will hardly move. Leave it out. If you do want such "
+                "short steps, pass `step_scale`.",
+                stacklevel=2,
+            )
         if not isinstance(group["fine_tune"], bool):
             raise ValueError(f"`fine_tune` must be True or False, got {group['fine_tune']!r}.")
         given = [group["params"]] if isinstance(group["params"], Tensor) else group["params"]

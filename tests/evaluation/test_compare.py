@@ -50,6 +50,8 @@ def test_a_comparison_saves_a_page_or_a_folder_and_replaces_nothing_else(compari
     for taken in "folder", "mine.html":
         with pytest.raises(ValueError, match="exists"):
             comparison.save(tmp_path / taken)
+    with pytest.raises(ValueError, match=r"as a \.png file.*a folder, which also gets curves\.png"):
+        comparison.save(tmp_path / "plot.png")
 
 
 def test_stages_are_plain_lines_where_colour_is_forced_without_a_terminal(monkeypatch, capsys):

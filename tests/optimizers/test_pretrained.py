@@ -157,3 +157,8 @@ def test_the_pretrained_optimizer_beats_its_starting_rule_and_tuned_adam(name, s
         for optimizer in (lopt.pretrained(name), type(lopt.pretrained(name))())
     )
     assert not tuned.at_edge and ours < 0.95 * min(start, *tuned.scores)
+
+
+def test_the_length_of_the_run_is_sent_to_to_optax():
+    with pytest.raises(TypeError, match=r"Give it to `lopt\.to_optax`"):
+        lopt.pretrained("v2", num_steps=100)

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 import types
+import warnings
 
 import equinox as eqx
 import jax
@@ -287,3 +288,21 @@ def test_two_hosts_resume_bit_for_bit(tmp_path):
     both("broken", "3")
     assert both("broken", "8")[0] == leader
     assert results(tmp_path / "broken") == results(tmp_path / "whole")
+
+
+def test_a_run_that_resumes_warns_only_if_meta_has_other_weights(tmp_path):
+    first = run(tmp_path)
+    other, settings = jax.tree.map(lambda x: x + 1, linear_meta()), {"steps": 12, "resume": True}
+    with pytest.warns(UserWarning, match="began with other weights"):
+        again = lopt.run(make_trainer(), other, folder=tmp_path, **settings)
+    assert_array_equal(flat(again.meta), flat(first.meta))
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        run(tmp_path, **settings)
+
+
+def test_a_runs_own_recipe_names_the_folder_to_resume(finished):
+    with pytest.raises(ValueError, match=r"Give the recipe in it, .*recipe\.toml"):
+        lopt.run_recipe(finished, resume=True)
+    result = lopt.run_recipe(finished / "recipe.toml", resume=True, steps=41, devices=1)
+    assert (result.folder, len(result.metrics["loss"])) == (finished, 41)

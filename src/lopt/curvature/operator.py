@@ -67,7 +67,7 @@ class Curvature(eqx.Module):
 
     ```python
     posterior = curvature.scale(curvature.num_examples)
-    weights = eqx.apply_updates(model, posterior.sample(key, prior_precision))
+    variance = optax.tree.vdot(slope, posterior.solve(slope, prior_precision))  # Of one output.
     ```
 
     **Attributes:**

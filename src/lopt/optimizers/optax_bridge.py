@@ -88,7 +88,7 @@ def to_optax(
     `init` the shapes from `jax.eval_shape`. The update of an integer is zero.
 
     ```python
-    optimizer = lopt.to_optax(lopt.pretrained(), num_steps=1000)
+    optimizer = lopt.to_optax(lopt.pretrained("v2"), num_steps=1000)
     params = grads = {"weight": jnp.ones((3, 4))}
     state = optimizer.init(params)
     updates, state = optimizer.update(grads, state, params)
@@ -108,7 +108,7 @@ def to_optax(
     """
     if not isinstance(optimizer, AbstractOptimizer):
         raise ValueError(
-            "`optimizer` must be an AbstractOptimizer, such as `lopt.pretrained()`, got "
+            "`optimizer` must be an AbstractOptimizer, such as `lopt.pretrained('v2')`, got "
             f"{type(optimizer).__name__}."
         )
     if num_steps is not None and not isinstance(num_steps, Tracer):

@@ -170,6 +170,8 @@ def _find_recipe(name_or_file: str | Path) -> Path:
     try:
         if file.is_file():
             return file
+        if (file / RECIPE).is_file():
+            raise UserError(f"{file} is a folder. Give the recipe in it, {file / RECIPE}.")
         if file.is_dir():
             raise UserError(f"{file} is a folder. Give a recipe's name, or a TOML file.")
         nearby = [str(other) for other in file.parent.glob("*.toml")]

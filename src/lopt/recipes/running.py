@@ -13,6 +13,7 @@ from lopt.recipes.building import RecipeBuilder
 from lopt.recipes.reading import Recipe, announce_code, read_recipe
 from lopt.recipes.sections import build_plan, plan_keys
 from lopt.runs import hosts
+from lopt.runs.folder import is_recipe_of_a_run
 from lopt.runs.launch import RunResult, launch
 from lopt.runs.plan import RunPlan
 from lopt.storage.shipped import resolve_weights
@@ -47,7 +48,8 @@ def run_recipe(
     - `overrides`: Values in place of the recipe's, by dotted key, as `--set` takes them. A value is
         anything that TOML can hold, and a path is relative to the working directory.
     - `steps`, `seed`: In place of the recipe's.
-    - `folder`, `resume`, `progress`: As for `run`.
+    - `folder`, `resume`, `progress`: As for `run`. To resume from a run's own `recipe.toml`, you
+        need not give its folder.
     - `init`: The weights to start from: a saved optimizer, a run's folder, or the name of a
         pretrained one, such as `"v2"`.
     - `devices`: How many devices to use. By default, all.
@@ -57,6 +59,8 @@ def run_recipe(
     A `RunResult`, as `run` does.
     """
     parsed = read_recipe(recipe, overrides or {}, steps=steps, seed=seed)
+    if resume and folder is None and is_recipe_of_a_run(parsed.file):
+        folder = parsed.file.parent
     if resume and folder is not None:
         parsed = parsed.for_resuming(Path(folder))
     if devices is not None:

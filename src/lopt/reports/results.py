@@ -77,7 +77,7 @@ class Comparison:
     It prints as the table of `lopt evaluate`, and in a notebook it shows the curves as well.
 
     ```python
-    comparison = lopt.compare(lopt.pretrained(), lopt.tasks.Quadratics(10), num_steps=100)
+    comparison = lopt.compare(lopt.pretrained("v2"), lopt.tasks.Quadratics(10), num_steps=100)
     print(comparison)
     comparison.save("comparison.html")
     frame = pandas.DataFrame(comparison.rows())
@@ -143,6 +143,11 @@ class Comparison:
             page.check_may_replace(path)
             page.write_page([run_files.RunRecord(path.stem, comparison=self)], path)
             return path
+        if path.suffix[1:].isalpha():
+            raise UserError(
+                f"A comparison cannot be saved as a {path.suffix} file. Give a name that ends in "
+                f".html, or a folder, which also gets {run_files.PLOT} and {run_files.EVALUATION}."
+            )
         run_files.check_is_free(path)
         path.mkdir(parents=True, exist_ok=True)
         self.write_figures(path)

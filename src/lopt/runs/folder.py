@@ -76,8 +76,8 @@ class RunFolder:
                     self.path.rmdir()
         self._lock.release()
 
-    def check_same_run(self, identity: RunIdentity) -> None:
-        """Refuses to carry on a run with another recipe or other data."""
+    def check_same_run(self, identity: RunIdentity, warn: Callable[[str], None]) -> None:
+        """Refuses another recipe or other data, and warns of first weights that will be unused."""
         if self.record is None:
             return
         began = RunIdentity(self.record["recipe"], self.record["data"])
@@ -87,6 +87,11 @@ class RunFolder:
             raise UserError(
                 f"The run in {self.path} cannot resume, since {'; '.join(differences[:5])}{more}. "
                 f"Only these may change: {changeable}. {new_run_advice(self.path)}"
+            )
+        if began.began_with_other_weights(identity) and self.checkpoints.steps():
+            warn(
+                f"The run in {self.path} began with other weights than `meta` now has. It goes on "
+                "from its checkpoint, and ignores these. To start from them, choose a new folder."
             )
 
     def check_resumable(self) -> None:
@@ -127,9 +132,14 @@ class RunFolder:
             )
 
 
+def is_recipe_of_a_run(recipe: Path) -> bool:
+    """Whether this is the copy of its recipe that a run keeps in its folder."""
+    return recipe.name == RECIPE and (recipe.parent / RECORD).exists()
+
+
 def default_folder(recipe: Path, *, resume: bool) -> Path:
     """The next of `runs/NAME`, `runs/NAME-2`, and so on; or, on resuming, the last there is."""
-    if resume and recipe.name == RECIPE and (recipe.parent / RECORD).exists():
+    if resume and is_recipe_of_a_run(recipe):
         return recipe.parent
     pattern = re.compile(re.escape(recipe.stem) + r"(?:-([1-9]\d*))?")
     names = (pattern.fullmatch(path.name) for path in Path("runs").glob("*"))

@@ -190,14 +190,15 @@ def launch(
                 plan = dataclasses.replace(plan, name=folder.record["name"])
             elif resume:
                 _warn(f"There is no run in {path} to resume, so one starts there.")
-        resume_point = ResumePoint(plan, folder, init)
+        resume_point = ResumePoint(plan, folder, init, _warn)
         where = f" The run's folder is {path}." if folder else ""
         display.say(f"Compiling {plan.name} for {_describe_devices(plan.trainer.mesh)}.{where}")
         if is_leader:
             _warn_of_uneven_shares(plan)
+            _warn_if_the_end_is_not_validated(plan)
         with compiling or nullcontext():
             compiled = compile(plan)
-        notes = resume_point.apply(compiled, _warn)
+        notes = resume_point.apply(compiled)
         if compiled.step:
             display.say(f"Resuming from step {compiled.step}.")
 
@@ -260,6 +261,15 @@ def _warn(message: str) -> None:
 def _describe_devices(mesh: jax.sharding.Mesh) -> str:
     devices = f"{mesh.size} {mesh.devices.flat[0].platform.upper()} device{'s' * (mesh.size > 1)}"
     return f"{devices} in {jax.process_count()} processes" if hosts.is_multihost() else devices
+
+
+def _warn_if_the_end_is_not_validated(plan: RunPlan) -> None:
+    """Validating there anyway would make a run that is extended differ from an unbroken one."""
+    if plan.validation is not None and plan.steps % plan.validation.every:
+        _warn(
+            f"The run is validated every {plan.validation.every} steps, so its last weights, those "
+            f"of step {plan.steps}, will get no score. Make `steps` a multiple of `every`."
+        )
 
 
 def _warn_of_uneven_shares(plan: RunPlan) -> None:

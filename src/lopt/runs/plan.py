@@ -38,6 +38,7 @@ CHANGEABLE_SECTIONS = ("description", "steps", "evaluation", "checkpoints", "cal
 
 # Only the settings of a run from Python have this key, so it also tells them from a recipe.
 _OPTAX_VERSION = "optax_version"
+_FIRST_WEIGHTS = "first_weights"
 _ABSENT = object()
 
 
@@ -113,6 +114,14 @@ class RunIdentity:
         changed = [key for key in self.data | now.data if self.data.get(key) != now.data.get(key)]
         return [f"the data in {key} has changed" for key in changed]
 
+    def began_with_other_weights(self, now: "RunIdentity") -> bool:
+        """Whether the arrays of a `meta` from Python differ, which is no reason to refuse it.
+
+        They may be what the run has learned, or only be rounded otherwise on another machine.
+        """
+        before, after = (tomllib.loads(run.recipe).get(_FIRST_WEIGHTS) for run in (self, now))
+        return before not in (None, after)
+
 
 def describe_settings(
     trainer: Trainer, meta: PyTree, validation: Validation | None
@@ -122,7 +131,11 @@ def describe_settings(
     parts = {name: getattr(learner, name) for name in ("outer_optimizer", "trainable", "l2")}
     scoring = validation and {k: x for k, x in vars(validation).items() if not k.startswith("_")}
     table = {"trainer": {"estimators": estimators, **parts}, "meta": meta}
-    return _describe(table | {"validation": scoring or False}) | {_OPTAX_VERSION: optax.__version__}
+    weights = "".join(array_checksum(x) for x in jax.tree.leaves(meta) if eqx.is_array(x))
+    return _describe(table | {"validation": scoring or False}) | {
+        _OPTAX_VERSION: optax.__version__,
+        _FIRST_WEIGHTS: hashlib.sha256(weights.encode()).hexdigest(),
+    }
 
 
 def _describe(node: Any, enclosing: tuple[int, ...] = (), in_closure: bool = False) -> Any:
@@ -182,7 +195,8 @@ def array_checksum(leaf: Any) -> str:
 
 def _fixed_settings(table: dict[str, Any]) -> dict[str, Any]:
     """The recipe without the sections that may change, or the definitions that only they use."""
-    kept = {name: table[name] for name in table if name not in (*CHANGEABLE_SECTIONS, "define")}
+    ignored = (*CHANGEABLE_SECTIONS, "define", _FIRST_WEIGHTS)
+    kept = {name: table[name] for name in table if name not in ignored}
     kept.setdefault("validation", False)
     used, pending = {}, list(_references(kept))
     while pending:

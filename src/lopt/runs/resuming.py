@@ -43,10 +43,17 @@ class ResumePoint:
     - `plan`: What to run.
     - `folder`: The claimed folder, on the leader. The other processes get what they need from it.
     - `init`: Weights, or a run's folder, to start from in place of `plan.meta`.
+    - `warn`: Is told of what is unexpected, but does not stop the run.
     """
 
-    def __init__(self, plan: RunPlan, folder: RunFolder | None, init: Path | None):
-        self._plan, self._folder = plan, folder
+    def __init__(
+        self,
+        plan: RunPlan,
+        folder: RunFolder | None,
+        init: Path | None,
+        warn: Callable[[str], None],
+    ):
+        self._plan, self._folder, self._warn = plan, folder, warn
         if hosts.is_multihost():
             self._check_same_as_leader()
         self._given_meta = self._init_checksum = None
@@ -54,7 +61,7 @@ class ResumePoint:
             self._given_meta = load(init / OPTIMIZER if init.is_dir() else init, like=plan.meta)
             self._init_checksum = checksum(encode_leaves(self._given_meta))
         if folder is not None:
-            folder.check_same_run(self._identity)
+            folder.check_same_run(self._identity, warn)
             folder.check_resumable()
             if init and folder.record is not None and folder.record["init"] != self._init_checksum:
                 raise UserError(
@@ -67,17 +74,17 @@ class ResumePoint:
         """Found only if it is needed, since it reads all the data on the devices."""
         return RunIdentity.of(self._plan)
 
-    def apply(self, compiled: CompiledTrainer, warn: Callable[[str], None]) -> dict[str, int]:
+    def apply(self, compiled: CompiledTrainer) -> dict[str, int]:
         """Sets the state of `compiled`, and marks the folder as this run's.
 
         It returns the notes for the run's checkpoints: the length that a fit's state plans for.
         """
-        plan, trainer = self._plan, self._plan.trainer
+        plan, trainer, warn = self._plan, self._plan.trainer, self._warn
         notes = {"num_steps": trainer.num_steps} if isinstance(trainer, Fitter) else {}
         if self._folder is None:
             step, data = 0, b"" if self._given_meta is None else encode_leaves(self._given_meta)
         else:
-            step, data = self._claim_and_read(self._folder, compiled, warn)
+            step, data = self._claim_and_read(self._folder, compiled)
         [step], data = hosts.max_over_hosts(step), hosts.broadcast_bytes(data)
         if step:
             state = decode_leaves(Path("the checkpoint"), data, compiled.template, on_host=True)
@@ -100,9 +107,7 @@ class ResumePoint:
         planned = self._folder.checkpoints.notes(step).get("num_steps", began["steps"])
         return None if "num_steps" in began["fit"] or planned == self._plan.steps else planned
 
-    def _claim_and_read(
-        self, folder: RunFolder, compiled: CompiledTrainer, warn: Callable[[str], None]
-    ) -> tuple[int, bytes]:
+    def _claim_and_read(self, folder: RunFolder, compiled: CompiledTrainer) -> tuple[int, bytes]:
         """Marks the folder as this run's, and returns the step and the bytes to start from.
 
         After step 0 the bytes are a whole state. At step 0 they are the weights that the run was
@@ -114,13 +119,14 @@ class ResumePoint:
             meta = self._plan.meta if meta is None else meta
             return self._plan.trainer.init(meta, jr.key(self._plan.seed))
 
-        step, data = folder.checkpoints.newest(compiled.template, warn, first_state) or (0, b"")
+        newest = folder.checkpoints.newest(compiled.template, self._warn, first_state)
+        step, data = newest or (0, b"")
         if step > self._plan.steps:
             raise UserError(
                 f"The run in {folder.path} is at step {step}, past the {self._plan.steps} asked "
                 f"for. Pass --steps {step} (`steps=`) or more."
             )
-        keep_replaced_results(folder.path, step, self._plan.steps, warn)
+        keep_replaced_results(folder.path, step, self._plan.steps, self._warn)
         folder.begin(self._plan, self._identity, self._init_checksum)
         if self._given_meta is not None:
             save(folder.path / INITIAL, self._given_meta)

@@ -46,6 +46,8 @@ def pretrained(
     check_choice("name", name, files)
     trained = load(files[name])
     settings = {"step_scale": step_scale, "weight_decay": weight_decay}
+    if "num_steps" in kfac_settings:
+        raise TypeError("`pretrained` takes no `num_steps`. Give it to `lopt.to_optax`, or `init`.")
     if kfac_settings and not isinstance(trained, KFACController):
         raise TypeError(f"`pretrained({name!r})` takes no `{next(iter(kfac_settings))}`.")
     if isinstance(trained, SoapController):
