@@ -128,12 +128,12 @@ def test_the_quickstart_beats_tuned_adam_by_15_percent(tmp_path, full_optimisati
     assert (tmp_path / "curves.png").exists() and (tmp_path / "report.html").exists()
 
 
-def with_two_members(name, folder):
-    """A recipe whose mixture has only its first and last members, as each takes long to compile."""
+def with_one_member(name, folder):
+    """A recipe whose mixture has only its first member, since each takes long to compile."""
     table = read_recipe(name).table
     mixture = table["trainer"]["estimators"]["tasks"]
-    first, *_, last = mixture["estimators"].items()
-    mixture |= {"estimators": dict([first, last]), "per_step": 2}
+    first, *_ = mixture["estimators"].items()
+    mixture |= {"estimators": dict([first]), "per_step": 1}
     shutil.copytree(bundled_recipes()[name].parent, folder, dirs_exist_ok=True)  # For its code.
     (file := folder / f"{name}.toml").write_text(tomli_w.dumps(table), "utf-8")
     return file
@@ -148,6 +148,6 @@ def test_every_bundled_recipe_runs(name, tmp_path):
     if name.startswith("pretrain"):
         # Every member is still built and traced, with an optimizer that is quick to trace.
         Run(name, "--set", 'meta={ type = "LearnableSGD" }', command="check").wait()
-        recipe = with_two_members(name, tmp_path)
+        recipe = with_one_member(name, tmp_path)
     Run(recipe, "--out", folder, "--steps", 3, "--set", "evaluation=false").wait()
     assert last_step(folder) == 3

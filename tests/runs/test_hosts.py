@@ -3,6 +3,8 @@
 import functools
 import shutil
 import signal
+import subprocess
+import sys
 from contextlib import ExitStack, contextmanager
 from unittest import mock
 
@@ -11,6 +13,7 @@ import pytest
 
 from lopt._internal.checks import UserError
 from lopt.reports.run_files import read_metrics
+from lopt.runs import lost_processes
 from lopt.runs.compiled import CompiledTrainer
 from lopt.runs.hosts import ClusterSettings
 from tests.runs.processes import TOY, Run, host_flags, last_step, results
@@ -196,3 +199,10 @@ def test_only_its_flag_turns_on_cluster_detection(tmp_path, flags, expected):
 def test_flags_that_could_only_hang_are_refused(arguments, reason):
     with pytest.raises(UserError, match=reason):
         ClusterSettings(*arguments)
+
+
+def test_a_crash_of_jax_at_shutdown_becomes_a_message():
+    native = b"step 40\nF1230 server.cc:584] Check failed: queue.Pop() == nullptr\n  @ 0x7f24\n"
+    script = [sys.executable, "-I", lost_processes.__file__]
+    before, message = subprocess.run(script, input=native, capture_output=True).stdout.splitlines()
+    assert before == b"step 40" and b"Every step is saved" in message and b"--resume" in message

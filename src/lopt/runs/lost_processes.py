@@ -18,6 +18,8 @@ _FATAL_ERROR = re.compile(
     rb"|Terminating process because the JAX distributed service.*absl::Status): (.*)"
 )
 _LINE_BEFORE_FATAL_ERROR = b"Polled an error from coordination service"
+# gRPC's server can lose a race with its last request while `jax.distributed.shutdown` stops it.
+_SHUTDOWN_CRASH = b"Check failed: queue.Pop() == nullptr"
 
 
 def explain_lost_processes() -> None:
@@ -42,10 +44,17 @@ def _reword_fatal_error(lines: Iterable[bytes]) -> Iterator[bytes]:
                 b"Error: Another process has frozen, died or cannot be reached. JAX reports: %s\n"
                 b"To carry on, end every process and repeat the command with --resume.\n" % reason
             )
-            for _ in lines:
-                pass
-        elif _LINE_BEFORE_FATAL_ERROR not in line:
+            break
+        if _SHUTDOWN_CRASH in line:
+            yield (
+                b"Error: JAX crashed as the processes parted. Every step is saved. To carry on, "
+                b"repeat the command with --resume.\n"
+            )
+            break
+        if _LINE_BEFORE_FATAL_ERROR not in line:
             yield line
+    for _ in lines:  # The run would block if nothing read the rest.
+        pass
 
 
 if __name__ == "__main__":
