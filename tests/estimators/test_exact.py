@@ -24,7 +24,7 @@ NUM_TASKS = 512
 TRUNCATED = [lopt.TruncatedES, lopt.TruncatedBackprop]
 every_window = pytest.mark.parametrize("window", slow_except([3], [1, 3, 7, 16]))
 both_starts = pytest.mark.parametrize(
-    "start", [pytest.param(0.0, marks=pytest.mark.slow), 1.0], ids=["fixed start", "learned start"]
+    "start", slow_except([1.0], [0.0, 1.0]), ids=["fixed start", "learned start"]
 )
 
 

@@ -94,7 +94,6 @@ def test_an_extended_fit_that_cannot_change_its_plan_says_so(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.slow
 @pytest.mark.parametrize("name", ["SIGINT", "SIGTERM"])
 def test_a_signal_saves_and_prints_the_command_that_resumes(tmp_path, unbroken, name):
     flags = ["--out", "an été", "--set", "checkpoints.every=1000", *disturb(step=1, send=name)]

@@ -13,6 +13,7 @@ import lopt
 from lopt.parallel import backend
 from tests.devices import first_devices
 from tests.estimators.support import ALL, exact_gradient, flat, linear, linear_meta, make
+from tests.marks import slow_except
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")  # for optax's Adam
 
@@ -59,9 +60,7 @@ def mixed(devices):
     return trainer, *train(trainer, jnp.array([0.3, -0.2]))
 
 
-@pytest.mark.parametrize(
-    "devices", [pytest.param(2, marks=pytest.mark.slow), None], ids=["2", "all 4"]
-)
+@pytest.mark.parametrize("devices", slow_except([None], [2, None]), ids=["2", "all 4"])
 def test_one_seed_gives_one_result_on_any_number_of_devices(devices):
     (_, state, history), (_, alone, expected) = mixed(devices), mixed(1)
     np.testing.assert_allclose(flat(state), flat(alone), rtol=1e-4, atol=1e-5)

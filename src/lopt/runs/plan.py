@@ -24,6 +24,7 @@ import optax
 import tomli_w
 from jaxtyping import PyTree
 
+from lopt._internal.records import checksum
 from lopt._internal.trees import is_key
 from lopt.evaluation.comparison import Evaluation
 from lopt.evaluation.validation import Validation
@@ -38,6 +39,7 @@ CHANGEABLE_SECTIONS = ("description", "steps", "evaluation", "checkpoints", "cal
 
 # Only the settings of a run from Python have this key, so it also tells them from a recipe.
 _OPTAX_VERSION = "optax_version"
+# Such a run also has a checksum of the arrays that `meta` began with.
 _FIRST_WEIGHTS = "first_weights"
 _ABSENT = object()
 
@@ -134,7 +136,7 @@ def describe_settings(
     weights = "".join(array_checksum(x) for x in jax.tree.leaves(meta) if eqx.is_array(x))
     return _describe(table | {"validation": scoring or False}) | {
         _OPTAX_VERSION: optax.__version__,
-        _FIRST_WEIGHTS: hashlib.sha256(weights.encode()).hexdigest(),
+        _FIRST_WEIGHTS: checksum(weights.encode()),
     }
 
 
