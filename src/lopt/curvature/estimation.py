@@ -131,9 +131,17 @@ def estimate_curvature(
 
 
 def measure(
-    model: TracedModel, layers: Sequence[Layer], mode: str, key: PRNGKeyArray
+    model: TracedModel,
+    layers: Sequence[Layer],
+    mode: str,
+    key: PRNGKeyArray,
+    *,
+    keep_rows: bool = False,
 ) -> list[list[Measurement]]:
-    """What each layer's block keeps of one batch. A tied embedding has a second, for its head."""
+    """What each layer's block keeps of one batch. A tied embedding has a second, for its head.
+
+    With `keep_rows`, the `inputs` are the rows themselves, for the caller to summarise.
+    """
     rows = [weight_rows(model, layer) if layer.block.reads == "rows" else [] for layer in layers]
 
     def summarise(records: PerUse, cotangents: PerUse, gradients: list[Array]) -> list[PyTree]:
@@ -160,9 +168,9 @@ def measure(
             num_rows = jnp.full(stack, count, model.dtype)
         else:
             inputs, num_rows = padding.drop_absent_rows(model, inputs, present)
-        return Measurement(
-            model.shards.mean(layer.block.input_statistics(inputs)), passes, num_rows
-        )
+        if not keep_rows:
+            inputs = model.shards.mean(layer.block.input_statistics(inputs))
+        return Measurement(inputs, passes, num_rows)
 
     return [
         [with_inputs(layer, *pair) for pair in zip(uses, found, strict=True)]
@@ -215,6 +223,31 @@ def sum_over_passes(
         lambda total, i: (jax.tree.map(jnp.add, total, one_pass(i)), None), zeros, indices
     )
     return records, model.shards.mean(total)
+
+
+def exact_diagonals(
+    model: TracedModel, layers: Sequence[Layer], mode: str, key: PRNGKeyArray
+) -> list[Array]:
+    """The diagonals that `Generic` blocks estimate, from backward passes of one example at a time.
+
+    `Generic` squares the sum of a batch's gradients, which is one random draw however large the
+    batch is. This needs to know as little of the model, and costs a pass for each example.
+    """
+    outputs, likelihoods, _, pullback = model.tap([])
+    size = max(len(z) for z in jax.tree.leaves(outputs))
+
+    def add_example(index: Array, totals: list[Array]) -> list[Array]:
+        def alone(v: Array) -> Array:
+            is_chosen = jnp.arange(len(v)) == index % size
+            return jnp.where(jnp.expand_dims(is_chosen, range(1, v.ndim)), v, 0) / len(v) ** 0.5
+
+        v = _output_cotangents(mode, likelihoods, index // size, key, model.shards)
+        gradients = [x.astype(model.dtype) for x in pullback(jax.tree.map(alone, v))[0]]
+        return [total + x.join(gradients) ** 2 for total, x in zip(totals, layers, strict=True)]
+
+    zeros = [jnp.zeros(layer.shape, model.dtype) for layer in layers]
+    count = jnp.int32(size * _count_passes(mode, outputs))
+    return lax.fori_loop(jnp.int32(0), count, add_example, zeros)
 
 
 def invert_blocks(
@@ -283,7 +316,7 @@ def _size(statistics: PyTree) -> Float[Array, ""]:
 def _shrinkage(size: Array, usual: Array, applies: Array) -> Float[Array, ""]:
     """The multiplier that brings `size` down to `_MAX_GROWTH` times the `usual` one, if over it."""
     too_large = applies & (size > _MAX_GROWTH * usual)
-    return lax.stop_gradient(jnp.where(too_large, _MAX_GROWTH * usual / size, 1))
+    return jnp.where(too_large, _MAX_GROWTH * usual / jnp.where(too_large, size, 1), 1)
 
 
 def _count_passes(mode: str, outputs: list[PyTree]) -> int:
@@ -320,8 +353,17 @@ def _output_cotangents(
 
 
 def _loss_gradient(likelihood: AbstractLikelihood) -> PyTree:
-    """The gradient of each example's own loss in its outputs, at the true targets."""
-    return jax.grad(lambda outputs: likelihood.losses(outputs).sum())(likelihood.outputs())
+    """The gradient of each example's own loss in its outputs, at the true targets.
+
+    It is divided by the root of the weight, so that its square counts by the weight, as the loss
+    and every other mode's curvature do.
+    """
+    grads = jax.grad(lambda outputs: likelihood.losses(outputs).sum())(likelihood.outputs())
+
+    def unweigh(grad: Array, weight: Array) -> Array:
+        return grad * lax.rsqrt(jnp.where(weight > 0, weight, 1).astype(grad.dtype))
+
+    return jax.tree.map(unweigh, grads, likelihood.weights_of_outputs())
 
 
 def _basis_vector(outputs: list[PyTree], index: Int[Array, ""]) -> list[PyTree]:

@@ -125,8 +125,8 @@ class AbstractLikelihood(eqx.Module):
     def weights_of_outputs(self) -> PyTree[Array]:
         """Reports the weight of each output's term in the loss.
 
-        K-FAC reads only where it is zero, to leave padding out of its factors. The losses, roots
-        and gradients must apply the weight themselves.
+        K-FAC reads it to leave padding out of its factors, and to tell a mean from a sum. The
+        losses, roots and gradients must apply the weight themselves.
 
         **Returns:**
 
@@ -141,7 +141,7 @@ class AbstractLikelihood(eqx.Module):
 
         **Returns:**
 
-        A scalar. K-FAC's curvature is on this scale, so the gradient given to it must be too.
+        A scalar. K-FAC's curvature is on this scale.
         """
         return jnp.mean(self.losses(self.outputs()))
 
@@ -160,8 +160,9 @@ class Categorical(AbstractLikelihood):
 
     - `logits`: The model's outputs, of shape `(batch, ..., classes)`.
     - `labels`: Integers of shape `(batch, ...)`, or probabilities shaped like `logits`. An integer
-        that is no class makes the loss NaN, unless its weight is zero. They may be left out if only
-        the Fisher information is needed, and not the loss.
+        that is no class makes the loss NaN, unless its weight is zero. A row of probabilities
+        counts by its sum, so one of zeros is padding. They may be left out if only the Fisher
+        information is needed, and not the loss.
     - `weight`: Multiplies each label's loss: a number, or an array that broadcasts to `(batch,
         ...)`, such as a padding mask.
     """
@@ -190,7 +191,7 @@ class Categorical(AbstractLikelihood):
         return self.logits
 
     def weights_of_outputs(self) -> _PerClass:
-        return jnp.broadcast_to(self.weight[..., None], self.logits.shape)
+        return jnp.broadcast_to(self._total_weight(), self.logits.shape)
 
     def losses(self, outputs: _PerClass) -> Float[Array, " batch"]:
         labels, weight = _require_targets("labels", self.labels), self.weight[..., None]
@@ -206,7 +207,7 @@ class Categorical(AbstractLikelihood):
         return _sum_within_examples(terms, self.weight)
 
     def fisher_root(self, noise: _PerClass) -> _PerClass:
-        weight = self.weight[..., None]
+        weight = self._total_weight()
         # The exponential keeps a finite derivative where p underflows; a square root would not.
         root_p = jnp.exp(jax.nn.log_softmax(_fill_absent(self.logits, weight)) / 2)
         scaled = root_p * noise
@@ -214,10 +215,18 @@ class Categorical(AbstractLikelihood):
         return _times_root_weight(centred, weight)
 
     def sample_gradient(self, key: PRNGKeyArray) -> _PerClass:
-        weight = self.weight[..., None]
+        weight = self._total_weight()
         p = jax.nn.softmax(_fill_absent(self.logits, weight))
         drawn = jax.nn.one_hot(jr.categorical(key, self.logits), p.shape[-1], dtype=p.dtype)
         return _times_root_weight(p - drawn, weight)
+
+    def _total_weight(self) -> Float[Array, "batch *positions 1"]:
+        """What multiplies the curvature: the Hessian of -Σ y log p is (Σ y) (diag p - p pᵀ)."""
+        weight = self.weight[..., None]
+        if self.labels is None or self.labels.shape != self.logits.shape:
+            return weight
+        labels = _fill_absent(self.labels.astype(weight.dtype), weight)
+        return weight * jnp.sum(labels, -1, keepdims=True)
 
 
 @final

@@ -14,12 +14,16 @@ import jax
 import jax.numpy as jnp
 import jax.random as jr
 from jax.core import Tracer
-from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, PyTree
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, PyTree
 
 from lopt._internal.checks import check_positive
+from lopt._internal.trees import replace_if
 from lopt.curvature.blocks import PRECISION
 from lopt.curvature.layers import Layer, to_leaves
 from lopt.curvature.parameters import ParameterLayout
+
+# A coordinate must be this many times its rounding error, for an error bar to be right to a few %.
+_MARGIN = 16
 
 
 @final
@@ -40,6 +44,17 @@ class Spectrum(eqx.Module):
         if self.right is not None:
             array = jnp.matmul(array, self.right.mT if back else self.right, precision=PRECISION)
         return array
+
+    def rounding(self) -> Float[Array, "..."]:
+        """How small each eigenvalue can be before rounding spoils a product with its vector.
+
+        A gradient's entries are as large as the roots of the block's diagonal. Rotating it rounds
+        each of their terms, and a small eigenvalue's coordinate is what is left of their sum.
+        """
+        squared = Spectrum(self.values, *jax.tree.map(jnp.square, (self.left, self.right)))
+        noise = squared.rotate(squared.rotate(self.values, back=True))
+        # The eigenvalues themselves were found from a root, in float64.
+        return (_MARGIN * jnp.finfo(self.values.dtype).eps) ** 2 * noise + 1e-28 * self.values.max()
 
 
 class Arrangement:
@@ -87,12 +102,12 @@ class Curvature(eqx.Module):
 
     def solve(self, v: PyTree, damping: ArrayLike) -> PyTree:
         """(F + damping I)⁻¹ v, exactly. The damping must be positive."""
-        shift = self._checked("damping", damping)
+        shift = self._resolvable(damping)
         return self._apply(v, lambda values: 1 / (values + shift))
 
     def log_det(self, damping: ArrayLike) -> Float[Array, ""]:
         """The logarithm of the determinant of F + damping I. The damping must be positive."""
-        shift = self._checked("damping", damping)
+        shift = self._resolvable(damping)
         return jnp.stack([jnp.log(x.values + shift).sum() for x in self._spectra]).sum()
 
     def trace(self) -> Float[Array, ""]:
@@ -101,7 +116,7 @@ class Curvature(eqx.Module):
 
     def sample(self, key: PRNGKeyArray, damping: ArrayLike) -> PyTree:
         """A vector from N(0, (F + damping I)⁻¹). The damping must be positive."""
-        shift, layout = self._checked("damping", damping), self._arrangement.layout
+        shift, layout = self._resolvable(damping), self._arrangement.layout
 
         def draw(block: Spectrum, key: PRNGKeyArray) -> Array:
             noise = jr.normal(key, block.values.shape, block.values.dtype)
@@ -126,6 +141,21 @@ class Curvature(eqx.Module):
         )
         return layout.unflatten(to_leaves(layers, arrays, leaves), like=v)
 
+    def _resolvable(self, damping: ArrayLike) -> Float[Array, ""]:
+        """The damping, once it is known that this precision can invert the damped curvature."""
+        shift = self._checked("damping", damping)
+        is_lost = _is_lost_in_rounding(self._spectra, shift)
+        message = (
+            f"{self._dtype()} cannot hold the inverse of this curvature at so small a `damping`. "
+            "Some of a layer's inputs are nearly constant, or nearly follow from the others. "
+            "Centre and scale them, raise `damping`, or work in float64 with `jax_enable_x64`."
+        )
+        if isinstance(is_lost, Tracer):
+            return eqx.error_if(shift, is_lost, message)
+        if is_lost:
+            raise ValueError(message)
+        return shift
+
     def _checked(self, name: str, value: Any, *, or_zero: bool = False) -> Float[Array, ""]:
         """One positive number. A traced one is checked when the program runs."""
         if jnp.shape(value) != ():
@@ -140,3 +170,18 @@ class Curvature(eqx.Module):
 
     def _dtype(self) -> jnp.dtype:
         return self._spectra[0].values.dtype
+
+
+@jax.jit
+def _is_lost_in_rounding(spectra: list[Spectrum], shift: Float[Array, ""]) -> Bool[Array, ""]:
+    """Whether any damped eigenvalue is below its `rounding`. Only a tiny damping needs the test."""
+    spectra, shift = jax.lax.stop_gradient((spectra, shift))
+    rotated = [x for x in spectra if x.left is not None or x.right is not None]
+
+    def is_lost(block: Spectrum) -> Array:
+        most = 2 * ((_MARGIN * jnp.finfo(shift.dtype).eps) ** 2 + 1e-28) * block.values.max()
+        return replace_if(
+            shift < most, lambda: jnp.any(block.values + shift < block.rounding()), jnp.array(False)
+        )
+
+    return jnp.any(jnp.array(list(map(is_lost, rotated)), bool))

@@ -21,6 +21,8 @@ from jax.core import ShapedArray
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
+from lopt.parallel.problems import DEVICE_AXIS
+
 
 @dataclass(frozen=True)
 class BatchShards:
@@ -34,6 +36,22 @@ class BatchShards:
     @staticmethod
     def along(axis_name: str | tuple[str, ...] | None) -> "BatchShards":
         return BatchShards((axis_name,) if isinstance(axis_name, str) else axis_name or ())
+
+    @staticmethod
+    def check_named(axis_name: str | tuple[str, ...] | None) -> None:
+        """Refuses to guess whether the devices of an enclosing `pmap` or `shard_map` share a model.
+
+        If they do, each would otherwise keep its own curvature, and the copies would drift apart.
+        """
+        mesh = jax.sharding.get_abstract_mesh()
+        axes = [x for x in mesh.manual_axes if mesh.shape[x] > 1 and x != DEVICE_AXIS]
+        if axis_name is None and (axes := [x for x in axes if isinstance(x, str)]):
+            name = axes[0] if len(axes) == 1 else tuple(axes)
+            raise ValueError(
+                f"K-FAC is called under a `pmap` or `shard_map` over {name!r}. If the devices "
+                f"share one model, give K-FAC `axis_name={name!r}`, so that it averages the "
+                "curvature too. If each trains a model of its own, give it `axis_name=()`."
+            )
 
     def check_bound(self) -> None:
         """Raises a `ValueError` unless an enclosing transformation defines each of the axes."""

@@ -1,31 +1,35 @@
 """Estimates a `Curvature` from a stream of batches, and multiplies by the exact curvature of one.
 
 Only running means are kept, so memory does not grow with the number of batches. Each batch counts
-by its examples, and in an input factor by its rows, so the result is that of one large batch.
+by its examples, and in an input factor by its rows, so the result is that of one large batch. The
+means are in float64, for the reason that `spectra.py` gives.
 """
 
 import contextlib
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import jax.random as jr
+import numpy as np
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from lopt._internal.checks import check_choice
 from lopt._internal.trees import all_finite
-from lopt.curvature import estimation
-from lopt.curvature.blocks import PRECISION, Diagonal, Generic, Kronecker, Symmetric
+from lopt.curvature import estimation, inference
+from lopt.curvature.blocks import PRECISION, Diagonal, Generic, Kronecker, Symmetric, Tokens
 from lopt.curvature.estimation import Measurement
+from lopt.curvature.jaxprs.parts import Remainder
 from lopt.curvature.jaxprs.products import NoBlockError
 from lopt.curvature.layers import BlockChoices, Layer, check_choices, parts_of, plan_layers
 from lopt.curvature.likelihoods import MissingTargetsError
 from lopt.curvature.operator import Arrangement, Curvature, Spectrum
-from lopt.curvature.parameters import ParameterLayout
+from lopt.curvature.parameters import ParameterLayout, TrainedParameters
 from lopt.curvature.shards import BatchShards
 from lopt.curvature.signals import PerUse, squared_gradients, tapped_uses
+from lopt.curvature.spectra import decompose
 from lopt.curvature.traced_model import TracedModel
 
 
@@ -42,6 +46,7 @@ def estimate(
     max_factor_size: int = 4096,
     strict: bool = False,
     sharing: str = "expand",
+    training: bool = False,
 ) -> Curvature:
     """Estimates the curvature of a model's loss, as a mean over all the examples in `batches`.
 
@@ -63,6 +68,9 @@ def estimate(
     - `only`: A path such as `"layers[2]"`, or several, in which `*` matches anything. The rest of
         the model is then held fixed.
     - `blocks`, `max_factor_size`, `strict`, `sharing`: As for `KFAC`, among the built-in blocks.
+        A generic block is the diagonal, and takes a backward pass for each example.
+    - `training`: Whether to accept a model that draws random numbers, as dropout does, or that
+        mixes a batch's examples, as BatchNorm does while it trains.
 
     **Returns:**
 
@@ -76,11 +84,11 @@ def estimate(
             "only once. Pass a list, or an object whose `__iter__` starts afresh."
         )
     layout, key = ParameterLayout.of(model, only), jr.key(0) if key is None else key
-    job = _Job(
-        layout.select(model), model, predict, mode, (blocks, max_factor_size, strict, sharing)
-    )
+    plan = blocks, max_factor_size, strict, sharing
+    job = _Job(layout.select(model), model, predict, mode, plan, training)
     layers, measured, count = _stream(job, batches, key, None)
-    spectra = _decompose([estimation.combine(found) for found in measured])
+    dtype = TrainedParameters(job.params).dtype
+    spectra = [_decompose(found, dtype) for found in measured]
     if correct_eigenvalues:
         _, corrected, again = _stream(job, batches, key, spectra)
         if again != count:
@@ -89,7 +97,7 @@ def estimate(
                 "`correct_eigenvalues=True`. It must give the same examples each time."
             )
         spectra = [
-            Spectrum(found[0].passes, block.left, block.right) if found else block
+            Spectrum(_narrow(found[0].passes, dtype), block.left, block.right) if found else block
             for block, found in zip(spectra, corrected, strict=True)
         ]
     return Curvature(
@@ -148,9 +156,18 @@ class _Job(eqx.Module):
     predict: Callable
     mode: str
     plan: tuple[BlockChoices, int, bool, str]
+    training: bool
 
 
 _Measured = list[list[Measurement]]
+
+# A generic block's cost grows as the square of the batch's size.
+_LARGEST_GENERIC_BATCH = 4096
+
+
+class _Faults(NamedTuple):
+    is_not_finite: Array
+    couples_examples: Array | bool
 
 
 def _stream(
@@ -163,11 +180,16 @@ def _stream(
     layers, total, count = None, None, 0
     for index, batch in enumerate(batches):
         try:
-            found, measured, size, is_finite = _measure(job, batch, jr.fold_in(key, index), spectra)
+            found, measured, size, faults = _measure(job, batch, jr.fold_in(key, index), spectra)
         except Exception as error:
             error.add_note(f"It came from item {index} of `batches`. Pass one batch as `[batch]`.")
             raise
-        if not is_finite:
+        if faults.couples_examples:
+            raise ValueError(
+                "One example's outputs depend on the others in its batch, as they do under "
+                f"BatchNorm while it trains. {inference.ADVICE}"
+            )
+        if faults.is_not_finite:
             raise ValueError(
                 f"Batch {index} gives a loss or a curvature that is not finite. Look for NaN or "
                 "infinity in it and in the model, and for labels that are not classes."
@@ -179,8 +201,9 @@ def _stream(
                 "the leaves concerned the generic block; `KFAC.summary` lists each batch's layers."
             )
         count += int(size)
-        share = jnp.asarray(int(size) / max(count, 1))
-        total = measured if total is None else _merge(total, measured, share)
+        with jax.enable_x64(True):
+            measured, share = _widen(layers, measured), jnp.asarray(int(size) / max(count, 1))
+            total = measured if total is None else _merge(total, measured, share)
     if layers is None or total is None or count == 0:
         problem = "is empty" if layers is None else "holds no example with a weight above zero"
         raise ValueError(f"`batches` {problem}. Was it an iterator that had been read already?")
@@ -190,16 +213,18 @@ def _stream(
 @eqx.filter_jit
 def _measure(
     job: _Job, batch: PyTree, key: PRNGKeyArray, spectra: list[Spectrum] | None
-) -> tuple[tuple[Layer, ...], _Measured, Array, Array]:
-    """One batch's layers and statistics, its number of real examples, and whether it is finite."""
+) -> tuple[tuple[Layer, ...], _Measured, Array, _Faults]:
+    """One batch's layers and statistics, its number of real examples, and what is wrong with it."""
     model = TracedModel(job.params, job.predict, batch, key, None, BatchShards(), job.whole)
     layers, sampling_key = plan_layers(model, *job.plan), jr.fold_in(key, 1)
     for layer in layers:
         if not isinstance(layer.block, Kronecker | Diagonal | Generic):
             name = type(layer.block).__name__
             raise ValueError(f"A `Curvature` has only the built-in blocks, and no {name}.")
+    if not job.training and model.is_random():
+        raise ValueError(f"`predict` draws random numbers, as dropout does. {inference.ADVICE}")
     if spectra is None:
-        measured = estimation.measure(model, layers, job.mode, sampling_key)
+        measured = _measure_blocks(model, layers, job.mode, sampling_key)
     else:
         measured = _measure_eigenvalues(model, layers, job.mode, sampling_key, spectra)
     weighted = [jnp.any(x.reshape(len(x), -1) != 0, 1) for x in model.weights()]
@@ -216,7 +241,54 @@ def _measure(
     loss = None
     with contextlib.suppress(MissingTargetsError):
         loss = model.loss(model.likelihoods(model.leaves))
-    return layers, measured, size, all_finite((measured, loss))
+    is_coupled = not job.training and spectra is None and inference.couples_examples(model, layers)
+    return layers, measured, size, _Faults(~all_finite((measured, loss)), is_coupled)
+
+
+def _measure_blocks(
+    model: TracedModel, layers: Sequence[Layer], mode: str, key: Array
+) -> _Measured:
+    """Each block's statistics, with a layer's rows of inputs in place of their factor."""
+    measured = estimation.measure(model, layers, mode, key, keep_rows=True)
+    generic = {
+        index: layer
+        for index, layer in enumerate(layers)
+        if isinstance(layer.block, Generic)
+        and not isinstance(parts_of(layer)[0], Remainder)
+        and any(map(model.reaches_outputs, layer.leaves))
+    }
+    if not generic:
+        return measured
+    if (size := max(map(len, model.weights()))) > _LARGEST_GENERIC_BATCH:
+        raise ValueError(
+            f"`{next(iter(generic.values())).paths[0]}` has a generic block, which takes a pass "
+            f"through the batch for each of its {size:,} examples. Pass batches of at most "
+            f"{_LARGEST_GENERIC_BATCH:,}; the smaller they are, the sooner it ends."
+        )
+    diagonals = estimation.exact_diagonals(model, list(generic.values()), mode, key)
+    for index, diagonal in zip(generic, diagonals, strict=True):
+        measured[index] = [Measurement(None, diagonal)]
+    return measured
+
+
+@eqx.filter_jit
+def _widen(layers: tuple[Layer, ...], measured: _Measured) -> _Measured:
+    """The statistics in float64, with each layer's rows of inputs summed into their factor."""
+
+    def widen(tree: PyTree) -> PyTree:
+        return jax.tree.map(lambda x: x.astype(float) if eqx.is_inexact_array(x) else x, tree)
+
+    def summarise(layer: Layer, found: Measurement) -> Measurement:
+        if isinstance(found.inputs, Tokens):
+            return widen(found._replace(inputs=layer.block.input_statistics(found.inputs)))
+        found = widen(found)
+        has_rows = found.inputs is not None
+        return (
+            found._replace(inputs=layer.block.input_statistics(found.inputs)) if has_rows else found
+        )
+
+    pairs = zip(layers, measured, strict=True)
+    return [[summarise(layer, x) for x in found] for layer, found in pairs]
 
 
 def _measure_eigenvalues(
@@ -271,18 +343,32 @@ def _merge(total: _Measured, batch: _Measured, share: Array) -> _Measured:
     return [list(map(merge, old, new)) for old, new in zip(total, batch, strict=True)]
 
 
-def _decompose(statistics: list[tuple[PyTree, PyTree]]) -> list[Spectrum]:
-    return [Spectrum(g) if a is None else _of_factors(a, g) for a, g in statistics]
+def _decompose(measured: list[Measurement], dtype: jnp.dtype) -> Spectrum:
+    """One layer's block, as arrays of `dtype`."""
+    with jax.enable_x64(True):
+        factors = [
+            np.asarray(factor.dense()) if isinstance(factor, Symmetric) else factor
+            for factor in estimation.combine(measured)
+        ]
+    inputs, passes = jax.tree.map(np.asarray, factors)
+    if inputs is None:
+        return Spectrum(_narrow(passes, dtype))
 
-
-@jax.jit
-def _of_factors(inputs: Symmetric | Array, passes: Symmetric | Array) -> Spectrum:
-    def eigh(factor: Symmetric | Array) -> tuple[Array, Array | None]:
-        if not isinstance(factor, Symmetric):
+    def eigh(factor: np.ndarray, summed_in: Any) -> tuple[np.ndarray, Array | None]:
+        if factor.ndim == 2:
             return factor, None
-        # One matrix at a time, since a batched call to LAPACK can leave a CPU's threads stuck.
-        values, vectors = jax.lax.map(jnp.linalg.eigh, factor.dense())
-        return jnp.maximum(values, 0), vectors
+        found = [decompose(matrix, float(np.finfo(summed_in).eps)) for matrix in factor]
+        values, vectors = map(np.stack, zip(*found, strict=True))
+        return values, _narrow(vectors, dtype)
 
-    (of_inputs, right), (of_passes, left) = eigh(inputs), eigh(passes)
-    return Spectrum(of_passes[:, :, None] * of_inputs[:, None, :], left, right)
+    (of_inputs, right), (of_passes, left) = eigh(inputs, np.float64), eigh(passes, dtype)
+    return Spectrum(_narrow(of_passes[:, :, None] * of_inputs[:, None, :], dtype), left, right)
+
+
+def _narrow(array: Any, dtype: jnp.dtype) -> Array:
+    if (largest := np.abs(np.asarray(array)).max(initial=0)) > np.finfo(dtype).max:
+        raise ValueError(
+            f"The curvature has an eigenvalue of {largest:.3g}, too large for {dtype}. Standardise "
+            "the model's inputs and targets."
+        )
+    return jax.device_put(np.asarray(array).astype(dtype))

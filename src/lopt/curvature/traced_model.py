@@ -94,6 +94,28 @@ class TracedModel:
         outputs = outputs or [likelihood.outputs() for likelihood in likelihoods]
         return jnp.stack(list(map(mean_loss, likelihoods, outputs))).sum()
 
+    def last_leaves(self, size: int) -> list[int]:
+        """The indices of the leaves that are read last, with at least `size` numbers in all.
+
+        Their gradient costs least, since it goes back through the fewest operations.
+        """
+        index_of = {value: index for index, value in enumerate(self._graph.inputs)}
+        read = (x for node in self._graph.nodes for x in node.inputs if x in self._flow.live)
+        order = list(dict.fromkeys(index_of[value] for value in read if value in index_of))
+        chosen: list[int] = []
+        while order and sum(self.leaves[index].size for index in chosen) < size:
+            chosen.append(order.pop())
+        return chosen
+
+    def reaches_outputs(self, index: int) -> bool:
+        """Whether the outputs have a derivative in the leaf at `index`."""
+        return self._graph.inputs[index] in self._flow.live
+
+    def is_random(self) -> bool:
+        """Whether the outputs depend on random numbers, as they do under dropout."""
+        outputs = jax.tree.leaves(self._rebuild(self._graph.outputs)[0])
+        return self._graph.subgraph(outputs).has_primitive("random_bits")
+
     def dtype_of(self, use: ParameterUse) -> jnp.dtype:
         """The working precision, made complex if this use's output is."""
         return jnp.dtype(f"complex{16 * self.dtype.itemsize}") if use.is_complex else self.dtype
