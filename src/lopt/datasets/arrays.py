@@ -4,7 +4,6 @@ Every table and array that a user gives ends up in `from_arrays`, so these rules
 all formats. The work is done in NumPy, and only the result goes to the device.
 """
 
-import warnings
 from numbers import Real
 from typing import Any, Literal, get_args
 
@@ -16,7 +15,7 @@ from lopt._internal.checks import check_choice, check_count
 from lopt.datasets.dataset import Dataset
 from lopt.datasets.file_contents import check_memory
 
-TargetKind = Literal["auto", "classes", "values", "none"]
+TargetKind = Literal["auto", "classes", "values", "none", "guess"]
 
 
 def from_arrays(
@@ -26,6 +25,7 @@ def from_arrays(
     kind: TargetKind = "auto",
     valid: float | int = 0.1,
     test: float | int = 0.1,
+    shuffle: bool = True,
     seed: int = 0,
     standardise: bool = False,
 ) -> Dataset:
@@ -40,9 +40,12 @@ def from_arrays(
     - `x`: The inputs, one per row. They become floating-point numbers.
     - `y`: The targets, one per row, or `None`.
     - `kind`: `"classes"` numbers the distinct targets from 0, in sorted order; `"values"` keeps
-        them as real numbers; `"none"` leaves them out. `"auto"` takes one column of integers,
-        booleans or strings as classes, and anything else as values. It refuses token ids.
+        them as real numbers; `"none"` leaves them out. `"auto"` never changes a number. It takes
+        text, and integers that count from 0 without a gap, as classes, and floats as values. For
+        other integers it asks you to choose, whereas `"guess"` takes them as classes.
     - `valid`, `test`: The share of the rows in each of those splits. The rest are for training.
+    - `shuffle`: With `False`, the rows keep their order and the splits are consecutive stretches,
+        as a time series needs.
     - `seed`: Decides which rows go to which split.
     - `standardise`: Whether to give each input column, and real targets, mean 0 and variance 1
         over the training split. Images are standardised as a whole, not pixel by pixel.
@@ -55,15 +58,15 @@ def from_arrays(
     x = _as_array("x", x)
     sizes = split_sizes(len(x), valid, test)
     x = _as_floats("x", x, standardise)
-    y, classes = _as_targets(y, x, kind, standardise)
+    y, classes = _as_targets(y, len(x), kind, standardise)
     # Unlike `default_rng`, `RandomState` promises the same stream in every version of NumPy.
-    order = np.random.RandomState(seed).permutation(len(x))
+    order = np.random.RandomState(seed).permutation(len(x)) if shuffle else np.arange(len(x))
     x, y = x[order], y[order]
     if standardise:
         x = _standardise(x, sizes[0])
         y = y if classes or not y.size else _standardise(y, sizes[0])
     # `jnp.asarray` would compile a program for each shape.
-    return Dataset(jax.device_put(x), jax.device_put(y), sizes, classes)
+    return Dataset(jax.device_put(x), jax.device_put(y), sizes, classes, is_shuffled=shuffle)
 
 
 def check_options(kind: str, valid: float | int, test: float | int, seed: int) -> None:
@@ -97,9 +100,9 @@ def split_sizes(rows: int, valid: float | int, test: float | int) -> tuple[int, 
 
 
 def look_like_classes(values: np.ndarray) -> bool:
-    """Whether a table's column, which has no type of its own, holds the numbers of classes.
+    """Whether a table's column, which has no type of its own, may hold the numbers of classes.
 
-    It does if it has two whole numbers, or counts up without a gap from 0 or 1, with repeats.
+    It may if it has two whole numbers, or counts up without a gap from 0 or 1, with repeats.
     """
     distinct = np.unique(values).astype(float)
     if len(distinct) == len(values) or not np.all(distinct == np.round(distinct)):
@@ -107,14 +110,42 @@ def look_like_classes(values: np.ndarray) -> bool:
     return len(distinct) == 2 or bool(distinct[0] in (0, 1) and np.all(np.diff(distinct) == 1))
 
 
+def has_masked_entries(value: Any) -> bool:
+    """Whether an array, or any in a list of them, hides entries that `np.asarray` would show."""
+    return any(map(np.ma.is_masked, value if isinstance(value, list | tuple) else [value]))
+
+
+def find_blurred(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """For each column of a matrix, or for any other array, whether rounding loses its differences.
+
+    That is so if its range has few floats in it, unless that range is itself noise. For whole
+    numbers, such as timestamps with 0 for "never", the range of the middle half counts too.
+    """
+    axis = 0 if array.ndim == 2 else None
+
+    def holds_few_floats(low: Any, high: Any) -> np.ndarray:
+        low, high = np.asarray(low, float), np.asarray(high, float)
+        num_floats = (high - low) / np.spacing(np.maximum(-low, high).astype(dtype))
+        return (num_floats > 1e-7) & (num_floats < 2000)
+
+    low, high = array.min(axis), array.max(axis)
+    blurred = holds_few_floats(low, high)
+    if max(-float(np.min(low)), float(np.max(high))) > 1 / np.finfo(dtype).eps:
+        sample = array[:: 1 + len(array) // 10_000].astype(float)
+        is_whole = np.all(sample == np.round(sample), axis)
+        blurred |= is_whole & holds_few_floats(*np.quantile(sample, [0.25, 0.75], axis))
+    return blurred & (array != array.astype(dtype)).any(axis) if blurred.any() else blurred
+
+
 def _as_array(name: str, value: Any) -> np.ndarray:
     """A NumPy array of numbers or of text, with at least one row. `name` is the argument's."""
-    if np.ma.is_masked(value):
-        raise ValueError(f"`{name}` has masked entries. Fill them in, or leave their rows out.")
     try:
-        array = np.asarray(value)
+        array = np.asanyarray(value)
     except ValueError:
         raise ValueError(f"The rows of `{name}` differ in length.") from None
+    if has_masked_entries(value) or has_masked_entries(array):
+        raise ValueError(f"`{name}` has masked entries. Fill them in, or leave their rows out.")
+    array = np.asarray(array)
     if array.ndim == 0 or array.size == 0:
         raise ValueError(f"`{name}` must have a row for each example, got shape {array.shape}.")
     if array.dtype != object:
@@ -140,28 +171,28 @@ def _as_floats(name: str, array: np.ndarray, standardise: bool) -> np.ndarray:
     if not (finite := np.isfinite(floats)).all():
         index = [int(i) for i in np.unravel_index(finite.argmin(), finite.shape)]
         raise ValueError(f"`{name}{index}` is {array[*index]}, which is not a finite {dtype}.")
-    axis = 0 if array.ndim == 2 else None
-    low, high = (np.asarray(end, float) for end in (array.min(axis), array.max(axis)))
-    # Rounding blurs a column whose range has few floats in it, unless that range is itself noise.
-    num_floats = (high - low) / np.spacing(np.maximum(-low, high).astype(dtype))
-    blurred = (num_floats > 1e-7) & (num_floats < 2000)
-    if not blurred.any() or not (blurred := blurred & (array != floats).any(axis)).any():
+    if not (blurred := find_blurred(array, dtype)).any():
         return floats
     if not standardise:
-        warnings.warn(
-            f"Column {blurred.argmax()} of `{name}` varies too little for a {dtype}, as timestamps "
-            "do. Subtract its mean, or pass `standardise=True`.",
-            stacklevel=3,
+        raise ValueError(
+            f"Column {blurred.argmax()} of `{name}` varies too little for its size, as timestamps "
+            f"do, so a {dtype} would lose its differences. Subtract its mean, or pass "
+            "`standardise=True`."
         )
-        return floats
-    return np.where(blurred, (array - low).astype(dtype), floats)
+    lowest = array.min(0 if array.ndim == 2 else None).astype(float)
+    shifted = array - lowest
+    if find_blurred(np.where(blurred, shifted, floats), dtype).any():
+        raise ValueError(
+            f"Column {blurred.argmax()} of `{name}` has some values so far from the rest that a "
+            f"{dtype} would lose the differences among those. Fill in any placeholders, such as 0."
+        )
+    return np.where(blurred, shifted.astype(dtype), floats)
 
 
 def _as_targets(
-    y: Any, x: np.ndarray, kind: TargetKind, standardise: bool
+    y: Any, rows: int, kind: TargetKind, standardise: bool
 ) -> tuple[np.ndarray, tuple[str, ...]]:
     """The targets as they are stored, and the names of their classes if they have any."""
-    rows = len(x)
     if y is None and kind in ("classes", "values"):
         raise ValueError(f"`kind={kind!r}` needs targets, but there are none.")
     if y is None or kind == "none":
@@ -170,40 +201,30 @@ def _as_targets(
     if len(y) != rows:
         raise ValueError(f"`x` has {rows} rows, but `y` has {len(y)}.")
     one_column = y.size == rows
-    if kind == "values" or (kind == "auto" and not (one_column and y.dtype.kind in "biuSUT")):
+    may_be_labels = one_column and y.dtype.kind in "biuSUT"
+    if kind == "values" or (kind != "classes" and not may_be_labels):
         return _as_floats("y", y, standardise), ()
     if not one_column:
         raise ValueError(f"Classes need one label per row, but `y` has shape {y.shape}.")
-    if y.dtype.kind not in "biuSUT":
+    if not may_be_labels:
         _as_floats("y", y, standardise=True)
     labels, indices = np.unique(y.ravel(), return_inverse=True)
     names = tuple(_class_name(label) for label in labels.tolist())
     if "" in names:
         raise ValueError(f"`y[{np.argmax(indices == names.index(''))}]` is an empty label.")
-    if kind == "auto" and y.dtype.kind in "iu":
-        _check_not_tokens(x, y.ravel(), labels)
+    if kind == "auto" and y.dtype.kind in "biu":
+        check_counts_from_zero(labels)
     return indices.astype(np.int32), names
 
 
-def _check_not_tokens(x: np.ndarray, y: np.ndarray, labels: np.ndarray) -> None:
-    """Refuses integer targets that are surely token ids, and warns of those that may be.
-
-    Numbering them as classes from 0 would part them from the same ids in `x`. The signs are that
-    `x` and `y` share most values, and that the ids have gaps or each target ends the next input.
-    """
-    if len(labels) < 3 or labels[0] < 0 or labels[-1] == len(labels) - 1:
-        return
-    has_gaps, ids = labels[-1] - labels[0] >= len(labels), x.flat[: 2**20]
-    follows = x.ndim < 3 and np.array_equal(x.reshape(len(x), -1)[1:, -1], y[:-1])
-    if (follows or has_gaps) and np.isin(ids, labels).mean() > 0.5 and np.isin(y, ids).mean() > 0.5:
-        message = (
-            "`y` seems to hold token ids, which would be renumbered as classes and no longer match "
-            "those in `x`. To keep the ids and their order, use `from_tokens`, or `from_source` "
-            'for pairs of inputs and targets. If they are class labels, pass `kind="classes"`.'
+def check_counts_from_zero(labels: np.ndarray) -> None:
+    """Refuses sorted, distinct whole numbers that would change if they were numbered as classes."""
+    if labels[0] != 0 or labels[-1] != len(labels) - 1:
+        raise ValueError(
+            f"The targets are {len(labels)} distinct whole numbers, from {int(labels[0])} to "
+            f'{int(labels[-1])}. Pass `kind="values"` to keep them as amounts, or `kind="classes"` '
+            "to number them as classes from 0. For token ids, use `from_tokens` or `from_source`."
         )
-        if follows and has_gaps:
-            raise ValueError(message)
-        warnings.warn(message, stacklevel=4)
 
 
 def _class_name(label: object) -> str:

@@ -241,7 +241,8 @@ class CSVTable(NamedTuple):
         self, cells: list[str], lines: list[int], column: int, decimal: str, kind: str
     ) -> np.ndarray:
         """The target column as numbers if it holds amounts, and otherwise as tidied labels."""
-        if kind == "values" or _parse(cells, decimal) or (kind == "auto" and _are_amounts(cells)):
+        is_open = kind in ("auto", "guess")
+        if kind == "values" or _parse(cells, decimal) or (is_open and _are_amounts(cells)):
             return np.array(self._numbers(cells, lines, [column], decimal, _CLASS_ADVICE))
         labels, spellings = {}, {}
         for line, cell in zip(lines, cells, strict=True):
@@ -250,7 +251,7 @@ class CSVTable(NamedTuple):
             if not cell or "\n" in cell:
                 self._refuse(line, column, cell, "which has several lines. Is a quote left open?")
             labels[cell] = label = " ".join(unicodedata.normalize("NFC", cell).split())
-            if kind == "auto" and (slip := _describe_slip(label, spellings, line == lines[-1])):
+            if is_open and (slip := _describe_slip(label, spellings, line == lines[-1])):
                 self._refuse(line, column, cell, f"{slip}. Correct it. {_CLASS_ADVICE}")
         return np.array([labels[cell] for cell in cells], np.dtypes.StringDType())
 

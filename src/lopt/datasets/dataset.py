@@ -40,12 +40,14 @@ class Dataset(eqx.Module):
     - `y`: The targets: indices into `classes`, or real values if there are no classes.
     - `sizes`: The number of rows in `"train"`, `"valid"` and `"test"`.
     - `classes`: The name of each class. For text, these are the characters.
+    - `is_shuffled`: Whether the rows have lost their order, so that none follows from another.
     """
 
     x: Shaped[Array, "..."] | HostColumn | dict[Any, HostColumn]
     y: Shaped[Array, "..."] | HostColumn
     sizes: tuple[int, int, int] = eqx.field(static=True)
     classes: Sequence[str] = eqx.field(static=True, default=())
+    is_shuffled: bool = eqx.field(static=True, default=False)
 
     def __check_init__(self) -> None:
         shapes = [column.shape for column in _columns((self.x, self.y))]
@@ -81,7 +83,7 @@ class Dataset(eqx.Module):
         - `batch_size`: The number of examples.
         - `split`: `"train"`, `"valid"` or `"test"`.
         - `length`: Makes each example a run of this many consecutive rows, such as a passage of
-            text.
+            text. The data set must not have been shuffled.
 
         **Returns:**
 
@@ -91,6 +93,11 @@ class Dataset(eqx.Module):
         check_count("batch_size", batch_size)
         span = 1 if length is None else length
         check_count("length", span)
+        if span > 1 and self.is_shuffled:
+            raise ValueError(
+                f"`length={length}` asks for consecutive rows, but this data set's were shuffled. "
+                "If they are a series, make it with `shuffle=False`."
+            )
         start, stop = self._bounds(split)
         if stop - start < span:
             raise ValueError(

@@ -18,6 +18,7 @@ import numpy as np
 from lopt._internal.checks import check_choice, check_count
 from lopt.datasets.arrays import (
     TargetKind,
+    check_counts_from_zero,
     check_options,
     check_shares,
     from_arrays,
@@ -47,6 +48,7 @@ def from_file(
     kind: TargetKind = "auto",
     valid: float | int = 0.1,
     test: float | int = 0.1,
+    shuffle: bool = True,
     seed: int = 0,
     standardise: bool = False,
     delimiter: str | None = None,
@@ -73,9 +75,9 @@ def from_file(
     - `target_file`: An npy file that holds the targets instead.
     - `inputs`: In an npz file, the array of inputs; by default `"x"`.
     - `ignore`: Columns of a table to leave out, by name or index. Row names always are.
-    - `kind`: As in `from_arrays`. With `"auto"`, a table's target is a class if it is text, has two
-        whole values, or counts up from 0 or 1 with repeats and no gap.
-    - `valid`, `test`, `seed`, `standardise`: As in `from_arrays`.
+    - `kind`: As in `from_arrays`. A table's numbers have no type, so they count as integers if they
+        have two whole values, or count up from 0 or 1 with repeats and no gap.
+    - `valid`, `test`, `shuffle`, `seed`, `standardise`: As in `from_arrays`.
     - `delimiter`, `decimal`, `header`, `encoding`: How a CSV file is written. Each is worked out
         from the file unless it is given.
     - `skip_lines`: Lines to pass over at the top of a CSV file. Plain titles need none.
@@ -107,6 +109,8 @@ def from_file(
         if inputs is not None and not any(arrays):
             raise ValueError("`inputs` names an array of an npz file. For columns, use `ignore`.")
         if arrays:
+            _refuse_csv_options(delimiter=delimiter, decimal=decimal, header=header)
+            _refuse_csv_options(skip_lines=skip_lines or None, encoding=encoding)
             are_apart = len(arrays) > 1
             x = _pick_array(arrays, "inputs", inputs or ("x" if are_apart else 0))
             if are_apart and has_target:
@@ -123,11 +127,19 @@ def from_file(
             x, target_column = table.read(columns, index, decimal, kind)
         if target_column is not None:
             y = target_column
-            if kind == "auto" and y.dtype.kind in "iuf":
-                kind = "classes" if look_like_classes(y) else "values"
-        return from_arrays(
-            x, y, kind=kind, valid=valid, test=test, seed=seed, standardise=standardise
-        )
+            if kind in ("auto", "guess") and y.dtype.kind in "iuf":
+                may_be_classes = look_like_classes(y)
+                if may_be_classes and kind == "auto":
+                    check_counts_from_zero(np.unique(y))
+                kind = "classes" if may_be_classes else "values"
+        options = {"valid": valid, "test": test, "seed": seed, "standardise": standardise}
+        return from_arrays(x, y, kind=kind, shuffle=shuffle, **options)
+
+
+def _refuse_csv_options(**options: object) -> None:
+    for name, value in options.items():
+        if value is not None:
+            raise ValueError(f"It holds NumPy's arrays, and `{name}` is only for CSV files.")
 
 
 def from_text(

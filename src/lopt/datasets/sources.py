@@ -18,7 +18,7 @@ import numpy as np
 from jaxtyping import PyTree
 
 from lopt._internal.checks import UserError, check_count, suggest
-from lopt.datasets.arrays import check_shares, split_sizes
+from lopt.datasets.arrays import check_shares, find_blurred, has_masked_entries, split_sizes
 from lopt.datasets.dataset import Dataset
 from lopt.datasets.host_rows import (
     SMALL_BYTES,
@@ -38,6 +38,7 @@ _SECOND_SOURCE = "`target`"
 _USUAL_TARGETS = ("label", "labels", "target", "y")
 # A source that is not an array is identified by this many rows at most, and by this many bytes.
 _MOST_SAMPLED_ROWS, _MOST_SAMPLED_BYTES = 2048, 2**26
+_ROWS_FOR_ROUNDING = 64
 # A source need not be safe for threads, and each device reads on a thread of its own.
 _ONE_READ_AT_A_TIME = threading.RLock()
 
@@ -67,7 +68,8 @@ def from_source(
     **Arguments:**
 
     - `source`: Anything with `len(source)` and `source[index]`, such as a memmap, or a data set of
-        Grain, Hugging Face or PyTorch. Or an npy file, which is mapped into memory.
+        Grain, Hugging Face or PyTorch. Or an npy file, which is mapped into memory. A table or a
+        column of pandas is read in the order of its rows, whatever its index.
     - `target`: The name or place of the target in a row, or a second source that holds the targets.
         By default it is a tuple's last entry, or one named `label`, `labels`, `target` or `y`.
     - `target_file`: An npy file that holds the targets.
@@ -103,7 +105,9 @@ def from_source(
         return HostColumn(reader, (sum(sizes), *first.shape[1:]), first.dtype)
 
     x, y = jax.tree.map(as_column, reader.read(0, np.zeros(1, np.int64)))
-    return Dataset(x, y, sizes, NumberedClasses(reader.num_classes) if reader.num_classes else ())
+    classes = NumberedClasses(reader.num_classes) if reader.num_classes else ()
+    reader.check_rounding()
+    return Dataset(x, y, sizes, classes, is_shuffled=shuffle)
 
 
 class _ArraySource:
@@ -192,7 +196,10 @@ class _IndexedSource:
             fault = "is a JAX array, and JAX can hang if a compiled step waits on it. Use NumPy"
         else:
             with suppress(ValueError):
-                return np.asarray(value)
+                array = np.asanyarray(value)
+                if not (has_masked_entries(value) or has_masked_entries(array)):
+                    return np.asarray(array)
+                fault = "has masked entries. Fill them in, or leave such rows out"
         raise UserError(f"{_describe_entry(name, index, self.name)} {fault}.")
 
 
@@ -264,6 +271,28 @@ class _SourceReader(AbstractRowReader):
             )
         return max(int(part.take(np.arange(len(part)), [name])[name].max()), 0) + 1
 
+    def check_rounding(self) -> None:
+        """Refuses a column of numbers whose differences JAX's floats would lose, by a sample."""
+        floats = np.dtype(jax.dtypes.canonicalize_dtype(float))
+        first, count = self._take(np.zeros(1, np.int64)), len(self._parts[0])
+        are_joined = len(self._inputs) > 1 and all(first[x].ndim == 1 for x in self._inputs)
+        rounded = [
+            name
+            for name, column in first.items()
+            if column.ndim <= 2
+            and not np.can_cast(column.dtype, floats)
+            and (column.dtype.kind == "f" or (are_joined and name in self._inputs))
+        ]
+        rows = np.unique(np.linspace(0, count - 1, _ROWS_FOR_ROUNDING).astype(np.int64))
+        sample = self._take(np.minimum(rows, count - 1)) if rounded else {}
+        for name in rounded:
+            if np.isfinite(sample[name]).all() and find_blurred(sample[name], floats).any():
+                raise ValueError(
+                    f"{self._describe(name, 0)} holds numbers that vary too little for their size, "
+                    f"as timestamps do, so a {floats} would lose their differences. Subtract "
+                    "their mean, or leave them out with `inputs`."
+                )
+
     def _take(self, indices: np.ndarray) -> _Columns:
         columns = self._parts[0].take(indices, self._names[0])
         for second in self._parts[1:]:
@@ -306,6 +335,8 @@ class _SourceReader(AbstractRowReader):
 def _open_source(argument: str, source: Any) -> _Source:
     if isinstance(source, str | Path):
         source = map_npy(Path(source).expanduser())
+    elif hasattr(source, "iloc"):
+        source = _from_pandas(source)
     kind = type(source).__name__
     if isinstance(source, Mapping):
         raise ValueError(
@@ -326,6 +357,18 @@ def _open_source(argument: str, source: Any) -> _Source:
     if isinstance(source, np.ndarray | jax.Array) and source.dtype != object:
         return _ArraySource(np.asanyarray(source), f"`{argument}`")
     return _IndexedSource(source, f"`{argument}`")
+
+
+def _from_pandas(table: Any) -> np.ndarray:
+    """A column or a table as an array, since pandas itself would look rows up by their labels."""
+    if table.ndim == 1:
+        return table.to_numpy()
+    columns = [column.to_numpy() for _, column in table.items()]
+    # An array of Python objects has no bytes of its own to take a checksum of.
+    columns = [np.array(x.tolist()) if x.dtype == object else x for x in columns]
+    columns = [x.astype(str) if x.dtype == object else x for x in columns]
+    fields = [(str(name), x.dtype, x.shape[1:]) for name, x in zip(table, columns, strict=True)]
+    return np.asarray(np.rec.fromarrays(columns, dtype=fields))
 
 
 def _row_entries(row: Any) -> Mapping[Any, Any]:

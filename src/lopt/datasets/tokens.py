@@ -23,7 +23,8 @@ from lopt.datasets.host_rows import (
     map_npy,
 )
 
-# llm.c and the nanoGPT speedrun begin a file with 256 int32s, the first of which gives its dtype.
+# llm.c and the nanoGPT speedrun begin a file with 256 int32s. The first gives its dtype, and the
+# third its number of tokens.
 _HEADER_BYTES = 1024
 _HEADER_DTYPES = {
     (20240520).to_bytes(4, "little"): np.dtype("uint16"),
@@ -127,7 +128,7 @@ def _map_file(path: Path, dtype: Any) -> np.ndarray:
     """Maps an npy file, a raw file, or a raw file with llm.c's header."""
     check_is_file(path)
     with path.open("rb") as file:
-        start = file.read(8)
+        start = file.read(12)
     if start.startswith(np.lib.format.MAGIC_PREFIX):
         return map_npy(path)
     with naming_file(path):
@@ -138,6 +139,13 @@ def _map_file(path: Path, dtype: Any) -> np.ndarray:
         size = path.stat().st_size - offset
         if size <= 0:
             raise ValueError("It has no tokens.")
+        count = int.from_bytes(start[8:12], "little")
+        if stated is not None and size != count * dtype.itemsize:
+            cause = "was cut short" if size < count * dtype.itemsize else "has been added to"
+            raise ValueError(
+                f"Its header says that it holds {count:,} tokens, but it has "
+                f"{size // dtype.itemsize:,}, so it {cause}. Copy it again."
+            )
         if size % dtype.itemsize:
             raise ValueError(
                 f"Its {size:,} bytes are not a whole number of {dtype}s, which take "
