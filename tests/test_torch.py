@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 import lopt
+from lopt.storage.shipped import shipped_optimizers
 
 torch = pytest.importorskip("torch")
 nn, Pretrained = torch.nn, lopt.torch.Pretrained
@@ -241,7 +242,7 @@ def test_mistakes_get_errors_that_name_them():
     for call, message in [
         (lambda: Pretrained(model, 0), "`num_steps` must be a whole number"),
         (lambda: Pretrained(nn.LazyLinear(2)), "unbuilt lazy layers"),
-        (lambda: Pretrained(model, weights=__file__), "not the .eqx file of a SoapController"),
+        (lambda: Pretrained(model, weights=shipped_optimizers()["v1"]), "file of a SoapController"),
         (lambda: Pretrained(model, 1e-3), "`num_steps` must be a whole number"),
         (lambda: Pretrained(model, weight_decay=-1), "`weight_decay` must be"),
         (lambda: Pretrained(model, axes={"9.weight": "rc"}), "`axes` names '9.weight'"),
@@ -312,3 +313,31 @@ def test_a_rate_that_was_meant_for_adam_gets_a_warning():
         Pretrained([weight], 10, lr=2e-5)
     with pytest.warns(UserWarning, match="`lr` is 0.001"):
         Pretrained([{"params": [weight], "lr": 1e-3}], 10)
+
+
+@pytest.mark.parametrize("as_setting", [float, jax.numpy.float32], ids=["numbers", "arrays"])
+def test_a_saved_optimizer_brings_its_settings(as_setting, tmp_path):
+    settings = {"step_scale": as_setting(0.25), "weight_decay": as_setting(0.5)}
+    lopt.save(file := tmp_path / "mine.eqx", lopt.pretrained("v2", fine_tune=True, **settings))
+
+    def first_step(**options):
+        torch.manual_seed(0)
+        layer = nn.Linear(3, 4, bias=False)
+        before, layer.weight.grad = layer.weight.detach().clone(), torch.randn(4, 3)
+        Pretrained(layer, 100, **options).step()
+        return layer.weight.detach() - before
+
+    expected = first_step(fine_tune=True, step_scale=0.25, weight_decay=0.5)
+    assert torch.equal(first_step(weights=file), expected)
+    assert first_step(weights=file, fine_tune=False).norm() > 30 * expected.norm()
+
+
+def test_a_saved_optimizer_whose_settings_cannot_be_carried_over_is_refused(tmp_path):
+    masked = lopt.pretrained("v2", weight_decay=0.1, mask={"w": True})
+    lopt.save(file := tmp_path / "mine.eqx", masked)
+    with pytest.raises(ValueError, match="`mask`"):
+        Pretrained(network(), weights=file)
+    Pretrained(network(), weights=file, weight_decay=0)
+    file.with_suffix(".json").unlink()
+    with pytest.raises(ValueError, match=r"has no mine\.json with its settings"):
+        Pretrained(network(), weights=file)

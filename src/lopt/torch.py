@@ -5,7 +5,8 @@ package explains the method. Here every tensor has a first axis over a *stack*: 
 the parameters of one group that have one shape, which are updated by batched products.
 """
 
-import contextlib
+import ast
+import io
 import math
 import re
 import warnings
@@ -20,6 +21,7 @@ from torch import Tensor, nn
 
 from lopt._internal.checks import check_count, check_positive
 from lopt._internal.paths import match_path, match_paths
+from lopt._internal.records import MODULE_FORMAT, checksum, read_record
 from lopt.storage.shipped import shipped_optimizers
 
 __all__ = ["Pretrained"]
@@ -41,6 +43,7 @@ class Pretrained(torch.optim.Optimizer):
         scheduler. With `None` the run is open-ended until `cool_down` is called.
     - `axes`: Maps patterns of names to a letter for each axis, as for `lopt.SoapController`.
     - `weights`: The file of a `SoapController` that was meta-trained further. By default, v2's.
+        Its own `axes`, `fine_tune`, `weight_decay` and `step_scale` hold unless you give others.
     - `fine_tune`: Whether the model is already trained, and so needs far shorter steps.
     - `weight_decay`: Decoupled, as in AdamW. It spares vectors, unless their group sets it.
     - `step_scale`, `lr`: Both multiply every update. `lr` is the one that schedulers write.
@@ -53,26 +56,32 @@ class Pretrained(torch.optim.Optimizer):
         *,
         axes: Mapping[str, str] | None = None,
         weights: str | Path | None = None,
-        fine_tune: bool = False,
-        weight_decay: float | int = 0.0,
-        step_scale: float | int = 1.0,
+        fine_tune: bool | None = None,
+        weight_decay: float | int | None = None,
+        step_scale: float | int | None = None,
         lr: float | int = 1.0,
     ):
         if num_steps is not None:
             check_count("num_steps", num_steps)
             num_steps = int(num_steps)  # A NumPy integer would make the saved state unsafe to load.
-        table = _read_weights(Path(weights or shipped_optimizers()["v2"]))
+        table, defaults = _read_optimizer(
+            Path(weights or shipped_optimizers()["v2"]).expanduser(),
+            axes=None if axes is None else dict(axes),
+            fine_tune=fine_tune,
+            weight_decay=weight_decay,
+            step_scale=step_scale,
+        )
         self._holders = {}
         if isinstance(params, nn.Module):
             # An embedding that is tied to a head is still an embedding, so those come last.
             modules = sorted(params.modules(), key=lambda x: isinstance(x, nn.Embedding))
             self._holders = {p: module for module in modules for p in module.parameters(False)}
             params = params.named_parameters()
-        defaults = {"lr": lr, "step_scale": step_scale, "weight_decay": weight_decay}
-        super().__init__(params, defaults | {"fine_tune": fine_tune, "axes": dict(axes or {})})
+        super().__init__(params, defaults | {"lr": lr})
         del self._holders
         names = [name for group in self.param_groups for name in group["param_names"]]
-        match_paths(names, axes or {}, lambda x: f"`axes` names {x!r}, which is not in {names}.")
+        origin = f"The `axes` in {weights}" if axes is None else "`axes`"
+        match_paths(names, defaults["axes"], lambda x: f"{origin} names {x!r}, not in {names}.")
         # What belongs to the whole run is kept with the first group, so that it is saved.
         run = _Timetable(0, num_steps, num_steps or 1000, 1 / (num_steps or 1000))
         self.param_groups[0] |= {"timetable": asdict(run), "weights": table.tolist(), "format": 1}
@@ -201,11 +210,31 @@ class Pretrained(torch.optim.Optimizer):
         return stacks[key]
 
 
-def _read_weights(path: Path) -> np.ndarray:
-    with path.open("rb") as file, contextlib.suppress(ValueError):
-        if (table := np.lib.format.read_array(file)).shape == (6, 16):
-            return table
-    raise ValueError(f"{path} is not the .eqx file of a SoapController.")
+def _read_optimizer(path: Path, **given: Any) -> tuple[np.ndarray, dict[str, Any]]:
+    """A saved `SoapController`'s weights, and its settings wherever none is `given`."""
+    data, manifest = path.read_bytes(), path.with_name(f"{path.name.removesuffix('.eqx')}.json")
+    if not manifest.exists():
+        raise ValueError(f"{path} has no {manifest.name} with its settings. Use `lopt.save`.")
+    types = {"class": str, "settings": dict, "leaves": list, "sha256": str}
+    record = read_record(manifest, *MODULE_FORMAT, types)
+    if record["class"] != "SoapController" or record["sha256"] != checksum(data):
+        raise ValueError(f"{path} is not the .eqx file of a SoapController, or was altered.")
+    file = io.BytesIO(data)
+    arrays = {leaf["path"]: np.lib.format.read_array(file) for leaf in record["leaves"]}
+
+    def saved(name: str) -> Any:
+        """A setting is kept as text, unless it was given as an array."""
+        array = arrays.get(f".array_settings[{name!r}]")
+        return ast.literal_eval(record["settings"][f".{name}"]) if array is None else array.item()
+
+    settings = {name: saved(name) if value is None else value for name, value in given.items()}
+    has_mask = record["settings"].get(".mask") != "None"
+    if has_mask and settings["weight_decay"] and given["weight_decay"] is None:
+        raise ValueError(
+            f"{path} decays the weights that its `mask` chooses in a JAX model. Pass "
+            "`weight_decay=0`, and set it again in the groups of parameters that are to decay."
+        )
+    return arrays[".weights"], settings | {"axes": dict(settings["axes"])}
 
 
 def _read(p: Tensor, name: str, holder: Any, axes: Mapping[str, str]) -> tuple[str, bool]:

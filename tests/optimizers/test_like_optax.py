@@ -159,7 +159,7 @@ def test_the_pretrained_optimizer_fits_a_complex_matrix():
             return jnp.mean(jnp.abs(model - self.init(jr.key(7))) ** 2)
 
     curves = lopt.evaluate(
-        lopt.pretrained(), FitComplexMatrix(), num_steps=300, num_seeds=1, key=jr.key(0)
+        lopt.pretrained("v1"), FitComplexMatrix(), num_steps=300, num_seeds=1, key=jr.key(0)
     )
     loss = np.asarray(curves.loss)[0]
     assert loss[-1] < 1e-3 * loss[0]

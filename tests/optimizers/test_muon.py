@@ -53,7 +53,9 @@ def test_zero_weights_are_the_starting_rule(scale):
 
 
 @pytest.mark.parametrize("num_steps", [10, STEPS, 700, 100_000])
-@pytest.mark.parametrize("make", [lopt.pretrained, lambda: perturb_weights(lopt.pretrained(), 0.2)])
+@pytest.mark.parametrize(
+    "make", [lambda: lopt.pretrained("v1"), lambda: perturb_weights(lopt.pretrained("v1"), 0.2)]
+)
 def test_other_weights_give_the_learned_rule(make, num_steps):
     weights = np.float64(make().weights)
     expected = run_in_numpy(
@@ -64,15 +66,15 @@ def test_other_weights_give_the_learned_rule(make, num_steps):
 
 @pytest.mark.parametrize("scale", [1e-25, 1e-6, 3.0, 1e25])
 def test_the_scale_of_the_loss_changes_nothing(scale):
-    assert_close(run(lopt.pretrained(), recorded(scale)), run(lopt.pretrained()), 1e-3)
+    assert_close(run(lopt.pretrained("v1"), recorded(scale)), run(lopt.pretrained("v1")), 1e-3)
 
 
 def test_a_tensor_without_gradients_stays_where_it_is():
-    assert not any(np.any(update) for update in run(lopt.pretrained(), recorded(0)))
+    assert not any(np.any(update) for update in run(lopt.pretrained("v1"), recorded(0)))
 
 
 def test_past_the_end_the_steps_stay_small_and_go_downhill():
-    for updates, grads in zip(run(lopt.pretrained(), num_steps=8), recorded(), strict=True):
+    for updates, grads in zip(run(lopt.pretrained("v1"), num_steps=8), recorded(), strict=True):
         updates, grads = (np.asarray(x).reshape(STEPS, -1) for x in (updates, grads))
         sizes = np.linalg.norm(updates, axis=1)
         assert (sizes[8:] > sizes[7] / 4).all() and (sizes[8:] < 4 * sizes[7]).all()
@@ -81,7 +83,7 @@ def test_past_the_end_the_steps_stay_small_and_go_downhill():
 
 def test_step_scale_multiplies_the_update_and_weight_decay_is_decoupled():
     params, changed = draw(SHAPES, 0, scale=0.2), lopt.pretrained(step_scale=3, weight_decay=0.5)
-    for param, plain, ours in zip(params, run(lopt.pretrained()), run(changed), strict=True):
+    for param, plain, ours in zip(params, run(lopt.pretrained("v1")), run(changed), strict=True):
         param, plain = np.asarray(param), np.asarray(plain)[0]
         assert_close(ours[0], 3 * (plain - 0.5 * plain_muon.rms(plain) * param), 1e-4)
 
@@ -95,12 +97,12 @@ def test_equinoxs_layouts_and_flaxs_get_the_same_updates():
         return [array(np.transpose(x, order)) for x, order in zip(leaves, orders, strict=True)]
 
     params, grads = draw(shapes, 0, scale=0.2), draw(shapes, 1, STEPS)
-    ours = run(lopt.pretrained(), grads, params=params)
-    theirs = run(lopt.pretrained(), as_flax(grads, [0]), params=as_flax(params))
+    ours = run(lopt.pretrained("v1"), grads, params=params)
+    theirs = run(lopt.pretrained("v1"), as_flax(grads, [0]), params=as_flax(params))
     assert_close(theirs, as_flax(ours, [0]), 1e-3)
 
     # A kernel is one matrix, and each layer of a stack is one.
-    weights = np.float64(lopt.pretrained().weights)
+    weights = np.float64(lopt.pretrained("v1").weights)
     for leaf, pick in (1, lambda x: x.reshape(*x.shape[:-3], 18)), (2, lambda x: x[..., 1, :, :]):
         param, grad = (pick(np.float64(x[leaf])) for x in (params, grads))
         expected = np.stack([*plain_muon.learned_rule(weights, param, grad, STEPS)])
@@ -189,7 +191,7 @@ def test_every_product_asks_for_full_precision_and_so_does_its_derivative():
             yield from products(inner)
 
     found = list(
-        products(jax.make_jaxpr(jax.value_and_grad(size_of_update))(lopt.pretrained()).jaxpr)
+        products(jax.make_jaxpr(jax.value_and_grad(size_of_update))(lopt.pretrained("v1")).jaxpr)
     )
     assert len(found) > 20
     assert {eqn.params["precision"] for eqn in found} == {(jax.lax.Precision.HIGHEST,) * 2}

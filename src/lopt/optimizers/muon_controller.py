@@ -136,8 +136,8 @@ class MuonController(AbstractOptimizer):
         self.weight_decay = static_setting("weight_decay", weight_decay, or_zero=True)
         self.array_settings = array_settings(step_scale=step_scale, weight_decay=weight_decay)
 
-    def init(self, params: PyTree, **extra: Any) -> MuonControllerState:
-        num_steps = require_num_steps(self, extra).astype(jnp.float32)
+    def init(self, params: PyTree, *, num_steps: Any = None) -> MuonControllerState:
+        num_steps = require_num_steps(self, num_steps).astype(jnp.float32)
 
         def init_tensor(param: Array) -> RuleState:
             return features.map_stacks(_init_rule, [param.reshape(as_matrices(param.shape))])[0]
@@ -149,7 +149,7 @@ class MuonController(AbstractOptimizer):
 
     @on_automatic_axes
     def update(
-        self, grads: PyTree, state: MuonControllerState, params: PyTree, **extra: Any
+        self, grads: PyTree, state: MuonControllerState, params: PyTree
     ) -> tuple[PyTree, MuonControllerState]:
         step = state.step.astype(jnp.float32)
         remaining = jnp.maximum(state.num_steps - step, 1) / state.num_steps

@@ -8,8 +8,9 @@ Flax cannot save the Equinox modules that lopt's states are made of until it is 
 `init` of a converted optimizer also registers them with `flax.serialization`.
 """
 
+import difflib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, final
@@ -21,9 +22,9 @@ import optax
 from jax.core import Tracer
 from jaxtyping import Array, Int, PyTree
 
-from lopt._internal.checks import check_count
+from lopt._internal.checks import check_count, suggest
 from lopt._internal.trees import as_arrays
-from lopt.optimizers.optimizer import AbstractOptimizer
+from lopt.optimizers.optimizer import AbstractOptimizer, keywords_of
 
 AnyOptimizer = AbstractOptimizer | optax.GradientTransformation
 
@@ -58,10 +59,19 @@ class FromOptax(AbstractOptimizer):
                 f"got {self.transformation!r}."
             )
 
-    def init(self, params: PyTree, **extra: Any) -> PyTree:
+    def init(
+        self,
+        params: PyTree,
+        *,
+        num_steps: Any = None,
+        key: Any = None,
+        batch: PyTree = None,
+        predict: Any = None,
+    ) -> PyTree:
         params = eqx.filter(as_arrays(params), eqx.is_inexact_array)
         if isinstance(self.transformation, _Converted):
-            return self.transformation.init(params, **_without_none(extra))  # pyright: ignore[reportCallIssue]
+            inputs = {"num_steps": num_steps, "key": key, "batch": batch, "predict": predict}
+            return self.transformation.init(params, **_without_none(inputs))  # pyright: ignore[reportCallIssue]
         return self.transformation.init(params)
 
     def update(
@@ -83,12 +93,15 @@ def to_optax(
 ) -> optax.GradientTransformationExtraArgs:
     """Wraps an optimizer for use in an optax training loop.
 
-    Its `update` needs `params`, takes the loss as optax's `value=`, and passes on other keywords.
+    Its `update` needs `params`, and takes the loss as optax's `value=`. It passes on the other
+    keywords that the optimizer reads. The rest are left for other members of a chain, unless one
+    looks like a misspelling.
+
     It takes the parameters that optax's own optimizers take: Python floats, complex arrays, and in
     `init` the shapes from `jax.eval_shape`. The update of an integer is zero.
 
     ```python
-    optimizer = lopt.to_optax(lopt.pretrained("v2"), num_steps=1000)
+    optimizer = lopt.to_optax(lopt.pretrained(), num_steps=1000)
     params = grads = {"weight": jnp.ones((3, 4))}
     state = optimizer.init(params)
     updates, state = optimizer.update(grads, state, params)
@@ -100,7 +113,8 @@ def to_optax(
     - `optimizer`: Any `AbstractOptimizer`.
     - `num_steps`: The length of the run, for optimizers that plan for it.
     - `**init_extra`: Whatever else `optimizer.init` needs, such as K-FAC's `predict` and `batch`.
-        A `predict` given here also goes to every `update`.
+        A `predict` or a `batch_size` given here also goes to every `update`. The optimizer's own
+        settings go to its constructor, and are refused here.
 
     **Returns:**
 
@@ -108,11 +122,12 @@ def to_optax(
     """
     if not isinstance(optimizer, AbstractOptimizer):
         raise ValueError(
-            "`optimizer` must be an AbstractOptimizer, such as `lopt.pretrained('v2')`, got "
+            "`optimizer` must be an AbstractOptimizer, such as `lopt.pretrained()`, got "
             f"{type(optimizer).__name__}."
         )
     if num_steps is not None and not isinstance(num_steps, Tracer):
         check_count("num_steps", num_steps.item() if isinstance(num_steps, Array) else num_steps)
+    _check_init_reads(optimizer, init_extra)
     methods = _OptaxMethods(optimizer, _without_none({"num_steps": num_steps}) | init_extra)
     return _Converted(methods.init, methods.update)
 
@@ -154,7 +169,8 @@ class _OptaxMethods:
                 "`update(grads, state, params)`."
             )
         extra = {_OUR_NAMES.get(name, name): value for name, value in extra.items()}
-        extra = _without_none({"predict": self.init_extra.get("predict")}) | extra
+        lasting = {name: self.init_extra.get(name) for name in ("predict", "batch_size")}
+        extra = _read_by_update(self.optimizer, _without_none(lasting) | extra)
         params = as_arrays(params)
 
         def zero_if_integer(grad: Any, param: Any) -> Any:
@@ -168,6 +184,36 @@ class _OptaxMethods:
         grads = _map_gradients(lambda grad, zero: grad if zero is None else None, grads, zeros)
         updates, state = self.optimizer.update(grads, state, params, **extra)
         return eqx.combine(updates, zeros), state
+
+
+def _check_init_reads(optimizer: AbstractOptimizer, keywords: Iterable[str]) -> None:
+    """Refuses a keyword of `to_optax` that would have no effect, and says where it belongs."""
+    if (named := keywords_of(optimizer.init)) is None:
+        return
+    allowed, kind = [*named[1:], "num_steps", "key", "batch", "predict"], type(optimizer).__name__
+    for name in keywords:
+        if name in allowed:
+            continue
+        if name in (keywords_of(type(optimizer).__init__) or ()):
+            advice = f"Give it to `{kind}` or `lopt.pretrained`, whichever made the optimizer."
+        elif name in (keywords_of(optimizer.update) or ()):
+            advice = "Give it to `update`."
+        elif name in ("learning_rate", "lr"):
+            advice = "It has no such setting. To scale its steps, chain `optax.scale` after it."
+        else:
+            advice = suggest(name, allowed)
+        raise TypeError(f"`to_optax` takes no `{name}` for a {kind}. {advice}")
+
+
+def _read_by_update(optimizer: AbstractOptimizer, extra: dict[str, Any]) -> dict[str, Any]:
+    """The keywords that `optimizer.update` reads. A chain gives it those of every member."""
+    if (named := keywords_of(optimizer.update)) is None:
+        return extra
+    keywords = named[3:]
+    for name in extra.keys() - set(keywords):
+        if meant := difflib.get_close_matches(name, keywords, n=1, cutoff=0.87):
+            raise TypeError(f"`update` takes no `{name}`. Did you mean `{meant[0]}`?")
+    return {name: value for name, value in extra.items() if name in keywords}
 
 
 def _map_gradients(function: Callable[[Any, Any], Any], grads: PyTree, other: PyTree) -> PyTree:

@@ -1,7 +1,9 @@
 """The base class of optimizers, and how the built-in ones keep their hyperparameters.
 
 An optimizer is called as optax's are, but is a pytree whose arrays meta-training can change.
-Anything that it needs beyond gradients comes in `**extra`, and `require` fetches it.
+Whatever it reads beyond gradients is a keyword parameter of `init` or `update`. A caller may offer
+any of `RUN_INPUTS` to any optimizer, since they are facts about the run and ask for nothing. Every
+other keyword is a setting, so a method that does not name it refuses it.
 
 A hyperparameter that is *meta-learned* is stored as a logarithm if it is positive (`as_log`), and
 as a logit if it is a decay (`as_logit`), so no meta-update can leave the range in which the rule
@@ -14,8 +16,10 @@ finds it in either place.
 """
 
 import abc
-from collections.abc import Mapping
-from typing import Any
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import jax.numpy as jnp
 from jax.core import Tracer
@@ -29,6 +33,14 @@ ScalarSetting = float | int | Float[Array, ""]
 
 InitialValue = float | Float[Array, ""]
 """Where a meta-learned hyperparameter starts. An array lets a sweep compile once."""
+
+RUN_INPUTS = {
+    "init": ("num_steps", "key", "batch", "predict", "l2"),
+    "update": ("loss", "loss_fn", "key", "batch", "predict", "l2"),
+}
+"""What meta-training and evaluation offer to each method."""
+
+_Value = TypeVar("_Value")
 
 # How to supply each keyword that an optimizer may need.
 _HINTS = {
@@ -47,30 +59,40 @@ class AbstractOptimizer(AbstractPicklable):
     while Python numbers and static fields are settings.
 
     `params` is any pytree of arrays and may have `None` leaves. The built-in optimizers also take
-    a whole Equinox model. Both methods must accept, and may ignore, any `**extra`.
+    a whole Equinox model. Give each method a keyword parameter for each thing that it reads. The
+    keywords that are listed below may be passed to any optimizer, and reach it only if it names
+    them. Any other keyword that it does not name is a `TypeError`.
 
     ```python
     class SignDescent(lopt.AbstractOptimizer):
         log_rate: jax.Array  # An array, so it is meta-learned.
 
-        def init(self, params, **extra):
+        def init(self, params):
             return None
 
-        def update(self, grads, state, params, **extra):
+        def update(self, grads, state, params):
             rate = jnp.exp(self.log_rate)
             return jax.tree.map(lambda grad: -rate * jnp.sign(grad), grads), state
     ```
     """
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        for name in RUN_INPUTS.keys() & vars(cls).keys():
+            method = getattr(cls, name)
+            if (named := keywords_of(method)) is not None:
+                setattr(cls, name, _without_keywords(method, set(RUN_INPUTS[name]) - set(named)))
+
     @abc.abstractmethod
-    def init(self, params: PyTree, **extra: Any) -> PyTree:
+    def init(self, params: PyTree) -> PyTree:
         """Makes the state that precedes the first update.
 
         **Arguments:**
 
         - `params`: The parameters to be trained.
-        - `**extra`: `num_steps`, the length of the run (`None` if it has no end); `key`; a `batch`;
-            and `predict(params, batch, key)` if the task defines it.
+
+        It may also take `num_steps`, the length of the run (`None` if it has no end); `key`; a
+        `batch`; and `predict(params, batch, key)` if the task defines it.
 
         **Returns:**
 
@@ -79,9 +101,7 @@ class AbstractOptimizer(AbstractPicklable):
         """
 
     @abc.abstractmethod
-    def update(
-        self, grads: PyTree, state: PyTree, params: PyTree, **extra: Any
-    ) -> tuple[PyTree, PyTree]:
+    def update(self, grads: PyTree, state: PyTree, params: PyTree) -> tuple[PyTree, PyTree]:
         """Computes one update.
 
         **Arguments:**
@@ -90,9 +110,10 @@ class AbstractOptimizer(AbstractPicklable):
             of what `jax.grad` gives, as in optax.
         - `state`: What `init` or the last `update` returned.
         - `params`: The current parameters.
-        - `**extra`: `loss`, its value at `params`; `loss_fn(params)`, the loss on the same batch;
-            `key`; the `batch`; and `predict(params, batch, key)` if the task defines it, with the
-            task's `l2` if it has one.
+
+        It may also take `loss`, its value at `params`; `loss_fn(params)`, the loss on the same
+        batch; `key`; the `batch`; and `predict(params, batch, key)` if the task defines it, with
+        the task's `l2` if it has one.
 
         **Returns:**
 
@@ -114,16 +135,31 @@ class AbstractOptimizer(AbstractPicklable):
         return {}
 
 
-def require_extra(optimizer: AbstractOptimizer, extra: Mapping[str, Any], name: str) -> Any:
-    """Returns `extra[name]`, or raises an error that says how to supply it."""
-    if extra.get(name) is None:
-        raise ValueError(f"{type(optimizer).__name__} needs `{name}`. {_HINTS.get(name, '')}")
-    return extra[name]
+def keywords_of(method: Callable[..., Any]) -> list[str] | None:
+    """The names of a method's parameters, or `None` if it takes any keyword."""
+    parameters = inspect.signature(method).parameters
+    is_open = any(x.kind is x.VAR_KEYWORD for x in parameters.values())
+    return None if is_open else list(parameters)
 
 
-def require_num_steps(optimizer: AbstractOptimizer, extra: Mapping[str, Any]) -> Int[Array, ""]:
+def _without_keywords(method: Callable[..., Any], unread: set[str]) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def call(*arguments: Any, **keywords: Any) -> Any:
+        return method(*arguments, **{k: x for k, x in keywords.items() if k not in unread})
+
+    return call
+
+
+def require(optimizer: AbstractOptimizer, name: str, value: _Value | None) -> _Value:
+    """Returns the keyword's `value`. If that is `None`, an error says how to supply it."""
+    if value is None:
+        raise ValueError(f"{type(optimizer).__name__} needs `{name}`. {_HINTS[name]}")
+    return value
+
+
+def require_num_steps(optimizer: AbstractOptimizer, num_steps: Any) -> Int[Array, ""]:
     """The length of the run. It is checked only if it is a number: meta-training traces it."""
-    num_steps = require_extra(optimizer, extra, "num_steps")
+    require(optimizer, "num_steps", num_steps)
     if not isinstance(num_steps, Array):
         check_count("num_steps", num_steps)
     return jnp.array(num_steps, jnp.int32)

@@ -128,3 +128,27 @@ def test_load_sends_a_published_file_to_load_published():
     for like in None, lopt.LearnableSGD():
         with pytest.raises(ValueError, match=r"read it with `lopt\.load_published`"):
             lopt.load(FOLDER / "celo.state", like)
+
+
+@every_optimizer
+@pytest.mark.parametrize("bad_step", [0, 3])
+def test_a_step_that_is_not_finite_is_as_good_as_one_with_no_gradient(name, bad_step):
+    optimizer = load(name)
+
+    @jax.jit
+    def last_update(bad_grad, bad_loss):
+        def step(state, t):
+            grads = jnp.where(t == bad_step, bad_grad, jnp.cos(params + t))
+            loss = jnp.where(t == bad_step, bad_loss, 2.0)
+            update, state = optimizer.update(grads, state, params, loss=loss)
+            return state, update
+
+        params = jnp.arange(12.0).reshape(3, 4) / 9
+        return jax.lax.scan(step, optimizer.init(params, num_steps=50), jnp.arange(12.0))[1]
+
+    found = last_update(np.nan, np.nan)
+    assert np.isfinite(found).all()
+    # A level loss has no trend, so rounding alone decides the features of the trend.
+    assert (
+        optax.losses.cosine_similarity(found[-1].ravel(), last_update(0.0, 2.0)[-1].ravel()) > 0.9
+    )

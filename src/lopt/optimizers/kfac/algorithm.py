@@ -1,6 +1,6 @@
 """The K-FAC optimizer (Martens and Grosse 2015).
 
-One update, in `KFAC._update`, goes as follows.
+One update, in `KFAC._step`, goes as follows.
 
 1. Trace `predict` on the batch, and find the model's layers and their blocks.
 2. Every `curvature_period` steps, add the batch's statistics to their moving average.
@@ -15,7 +15,7 @@ decision is made on a counter in the state, never in Python, so that K-FAC works
 
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, final
 
 import equinox as eqx
@@ -34,13 +34,16 @@ from lopt.curvature.parameters import TrainedParameters
 from lopt.curvature.shards import BatchShards, shard_automatically, vary, varying_axes
 from lopt.curvature.traced_model import TracedModel
 from lopt.optimizers.kfac import safeguards, step_size
+from lopt.optimizers.kfac.loss_scale import read_gradient
 from lopt.optimizers.kfac.settings import (
+    LEAST_DAMPING,
+    NOT_GIVEN,
+    ModelInputs,
     Setting,
     check_damping_limits,
     check_given_once,
     check_setting,
     is_adaptive,
-    model_inputs,
     trace_model,
     value_at,
 )
@@ -100,7 +103,8 @@ class KFAC(AbstractOptimizer):
     - `curvature_period`, `inverse_period`: The steps between estimates, and between inversions.
     - `burn_in`: How many calls only gather curvature, and return zeros, before step 0.
     - `axis_name`: The axis or axes of a `shard_map`, `pmap` or `vmap` over which the batch is
-        split. A sharded batch under `jit` needs none.
+        split. It is `()` if each device trains a model of its own. A sharded batch under `jit`
+        needs none.
     - `blocks`: Overrides the choice of blocks. `"kronecker"`, `"diagonal"`, `"generic"` or an
         `AbstractBlock`, for all leaves or in a mapping from leaf paths (which may hold `*`) and
         kinds of layer.
@@ -116,7 +120,7 @@ class KFAC(AbstractOptimizer):
     momentum: Setting = None
     damping: Setting = None
     adapt_damping: bool = eqx.field(static=True, default=False, kw_only=True)
-    min_damping: float | int = eqx.field(static=True, default=1e-8, kw_only=True)
+    min_damping: float | int = eqx.field(static=True, default=LEAST_DAMPING, kw_only=True)
     max_damping: float | int = eqx.field(static=True, default=math.inf, kw_only=True)
     l2: float | int = eqx.field(static=True, default=0.0, kw_only=True)
     norm_constraint: float | int | None = eqx.field(static=True, default=None, kw_only=True)
@@ -150,22 +154,32 @@ class KFAC(AbstractOptimizer):
                 raise ValueError(_BOUND_UNDONE)
         check_damping_limits(self.damping, self.adapt_damping, self.min_damping, self.max_damping)
 
-    def init(self, params: PyTree, **extra: Any) -> KFACState:
+    def init(
+        self,
+        params: PyTree,
+        *,
+        predict: Callable[..., Any] | None = None,
+        batch: PyTree = NOT_GIVEN,
+        key: Any = None,
+        batch_size: int | None = None,
+        all_params: PyTree = None,
+    ) -> KFACState:
         """Finds the model's layers, and makes a state that has gathered no curvature yet.
 
         **Arguments:**
 
         - `params`: The model, as `predict` takes it. Its floating-point arrays are trained.
-        - `**extra`: `predict`, and a `batch`, whose size need not be that of later batches. If
-            `params` has gaps that `predict` does not fill, `all_params` is needed too. `key` and
-            `batch_size` are optional, and mean what they do in `update`.
+        - `predict`, `batch`: Both are needed. The batch's size need not be that of later batches.
+        - `all_params`: Needed if `params` has gaps that `predict` does not fill.
+        - `key`, `batch_size`: As for `update`.
 
         **Returns:**
 
         The state for the first `update`.
         """
-        model = TrainedParameters(params, extra.get("all_params"))
-        layers = self._find_layers(params, extra, BatchShards.along(self.axis_name))
+        inputs = ModelInputs(predict, batch, key, batch_size, all_params)
+        model = TrainedParameters(params, all_params)
+        layers = self._find_layers(params, inputs, BatchShards.along(self.axis_name))
         average, inverses = estimation.empty_curvature(layers, model.dtype)
         velocity = [jnp.zeros(leaf.shape, model.dtype) for leaf in model.leaves]
         # No two leaves share a buffer, so that the state can be donated.
@@ -178,19 +192,32 @@ class KFAC(AbstractOptimizer):
         return vary(state, varying_axes(*map(jax.typeof, model.leaves)))
 
     def update(
-        self, grads: PyTree, state: KFACState, params: PyTree, **extra: Any
+        self,
+        grads: PyTree,
+        state: KFACState,
+        params: PyTree,
+        *,
+        predict: Callable[..., Any] | None = None,
+        batch: PyTree = NOT_GIVEN,
+        key: Any = None,
+        batch_size: int | None = None,
+        all_params: PyTree = None,
+        rate: Any = None,
+        momentum: Any = None,
+        damping: Any = None,
+        norm_constraint: Any = None,
+        loss: Any = None,
+        loss_fn: Callable[[PyTree], Array] | None = None,
     ) -> tuple[PyTree, KFACState]:
         """Gathers curvature from the batch, and computes one update.
 
         **Arguments:**
 
-        - `grads`: The gradient of the loss at `params`, on the scale of the likelihoods' `loss()`.
+        - `grads`: The gradient of the loss at `params`. The loss may be the likelihoods' `loss()`,
+            or the mean or the sum of all their terms.
         - `state`: What `init` or the last `update` returned.
         - `params`: The model, as `predict` takes it.
-        - `**extra`: `predict` and the `batch` that `grads` was computed on.
-
-        `extra` may also hold any of these:
-
+        - `predict`, `batch`: Both are needed. The batch is the one that `grads` was computed on.
         - `key`: Goes to `predict` as it is, so that dropout matches, and seeds the sampling.
         - `rate`, `momentum`, `damping`: The value, for this call, of a setting left as `None`.
         - `norm_constraint`: The bound for this call, in place of the constructor's.
@@ -205,37 +232,47 @@ class KFAC(AbstractOptimizer):
         The updates to add to `params`, and the next state. The updates are zero during the burn-in,
         and in a step that is dropped.
         """
-        inputs = model_inputs(extra)
-        if self.adapt_damping and extra.get("loss_fn") is not None:
-            loss = None if extra.get("loss") is None else jnp.asarray(extra["loss"])
-            inputs |= {"loss_fn": extra["loss_fn"], "loss": loss}
+        BatchShards.check_named(self.axis_name)
+        inputs = ModelInputs(predict, batch, key, batch_size, all_params)
+        given = {"rate": rate, "momentum": momentum, "damping": damping}
         for name, setting in self._settings().items():
-            check_given_once(name, setting, extra.get(name), or_zero=self._may_be_zero(name))
-            if setting is None:
-                inputs[name] = jnp.asarray(extra[name])
-        if extra.get("norm_constraint") is not None:
-            check_given_once("norm_constraint", None, extra["norm_constraint"], or_zero=False)
-            inputs["norm_constraint"] = jnp.asarray(extra["norm_constraint"])
+            check_given_once(name, setting, given[name], or_zero=self._may_be_zero(name))
+        if norm_constraint is not None:
+            check_given_once("norm_constraint", None, norm_constraint, or_zero=False)
+        given["norm_constraint"] = norm_constraint
+        extra: dict[str, Any] = {k: jnp.asarray(x) for k, x in given.items() if x is not None}
+        if self.adapt_damping and loss_fn is not None:
+            extra |= {"loss_fn": loss_fn, "loss": None if loss is None else jnp.asarray(loss)}
         # Outside `jit`, each call would otherwise trace the model and compile its branches anew.
-        return _compiled_update(self, grads, state, params, inputs)
+        return _compiled_update(self, grads, state, params, inputs, extra)
 
     def metrics(self, state: KFACState) -> dict[str, Shaped[Array, ""]]:
         names = ["rate", "momentum", "damping", *(["rho"] if self.adapt_damping else [])]
         return {name: getattr(state.stats, name) for name in names}
 
-    def layers(self, params: PyTree, **extra: Any) -> tuple[Layer, ...]:
+    def layers(
+        self,
+        params: PyTree,
+        *,
+        predict: Callable[..., Any] | None = None,
+        batch: PyTree = NOT_GIVEN,
+        key: Any = None,
+        batch_size: int | None = None,
+        all_params: PyTree = None,
+    ) -> tuple[Layer, ...]:
         """Finds the model's layers, and the block that each one gets.
 
         **Arguments:**
 
         - `params`: The model, as `predict` takes it.
-        - `**extra`: `predict` and a `batch`, and anything else that `init` takes.
+        - `predict`, `batch`, `key`, `batch_size`, `all_params`: As for `init`.
 
         **Returns:**
 
         A tuple of `Layer`s, in the order of the model's leaves.
         """
-        return self._find_layers(params, extra, BatchShards())
+        inputs = ModelInputs(predict, batch, key, batch_size, all_params)
+        return self._find_layers(params, inputs, BatchShards())
 
     def summary(self, params: PyTree, **extra: Any) -> str:
         """Describes which block each leaf gets, and why.
@@ -252,17 +289,37 @@ class KFAC(AbstractOptimizer):
         return tabulate_layers(self.layers(params, **extra))
 
     def _update(
-        self, grads: PyTree, state: KFACState, params: PyTree, extra: dict[str, Any]
+        self,
+        grads: PyTree,
+        state: KFACState,
+        params: PyTree,
+        inputs: ModelInputs,
+        extra: dict[str, Any],
     ) -> tuple[PyTree, KFACState]:
-        """The compiled part of `update`, which takes the steps listed at the top of this file.
+        """The compiled part of `update`.
+
+        `extra` holds the settings that were given to this call, and the loss to watch.
+        """
+        model = trace_model(self, params, inputs, BatchShards.along(self.axis_name))
+        gradient, scale = read_gradient(model, grads)
+        updates, state = self._step(model, gradient, scale, state, extra)
+        return model.parameters.unflatten_updates(updates, grads), state
+
+    def _step(
+        self,
+        model: TracedModel,
+        gradient: list[Array],
+        scale: Array | float,
+        state: KFACState,
+        extra: Mapping[str, Any],
+    ) -> tuple[list[Array], KFACState]:
+        """Takes the steps listed at the top of this file, from what `read_gradient` gave.
 
         During the burn-in the step number t stays at 0, and the update is computed but dropped.
         """
-        model = trace_model(self, params, extra, BatchShards.along(self.axis_name))
-        model.shards.check_bound()
         layers = self._plan_layers(model)
         estimation.check_state_fits(layers, state.average, model.dtype)
-        gradient = model.shards.mean(model.parameters.flatten_gradient(grads, model.dtype))
+        l2 = self.l2 / scale
         t, started = jnp.maximum(state.calls - self.burn_in, 0), state.calls >= self.burn_in
         rate, momentum, damping = (
             None
@@ -273,7 +330,7 @@ class KFAC(AbstractOptimizer):
         if self.adapt_damping or damping is None:
             damping = state.stats.damping
 
-        total_damping = damping + self.l2
+        total_damping = damping + l2
         average = self._update_average(model, layers, state, t, total_damping)
         inverses = replace_if(
             started & (t % self.inverse_period == 0),
@@ -291,7 +348,7 @@ class KFAC(AbstractOptimizer):
         )
         step, trusted = proposed, jnp.array(True)
         if self.safeguards:
-            step, trusted = safeguards.guard(model, step, gradient, state.velocity, t == 0, self.l2)
+            step, trusted = safeguards.guard(model, step, gradient, state.velocity, t == 0, l2)
 
         updates = [x.astype(p.dtype) for x, p in zip(step.delta, model.leaves, strict=True)]
         finite = all_finite(([x.astype(model.dtype) for x in updates], step.rate, step.momentum))
@@ -304,28 +361,29 @@ class KFAC(AbstractOptimizer):
         rho = old.rho
         if self.adapt_damping:
             is_due = started & ((t + 1) % step_size.DAMPING_PERIOD == 0) & padding.has_weight(model)
-            damping, rho = self._adapt_damping(model, proposed, gradient, old, is_due, extra)
+            damping, rho = self._adapt_damping(model, proposed, gradient, scale, old, is_due, extra)
         steps = t + started.astype(t.dtype)
         skipped = old.skipped + (started & ~taken).astype(t.dtype)
         stats = KFACStats(steps, rate, momentum, damping, rho, skipped)
-        state = KFACState(state.calls + 1, average, inverses, velocity, stats)
-        return model.parameters.unflatten_updates(updates, grads), state
+        return updates, KFACState(state.calls + 1, average, inverses, velocity, stats)
 
     def _adapt_damping(
         self,
         model: TracedModel,
         step: step_size.ChosenStep,
         gradient: list[Array],
+        scale: Array | float,
         old: KFACStats,
         is_due: Array,
         extra: Mapping[str, Any],
     ) -> tuple[Array, Array]:
         """The next damping and rho, which change only if an adjustment is due."""
-        watch = step_size.watch_loss(model, self.l2, extra.get("loss_fn"), extra.get("loss"))
+        l2 = self.l2 / scale
+        watch = step_size.watch_loss(model, l2, extra.get("loss_fn"), extra.get("loss"), scale)
 
         def adapt() -> tuple[Array, Array]:
             before, after = watch(step.delta)
-            predicted = step_size.predicted_change(model, self.mode, gradient, step, self.l2)
+            predicted = step_size.predicted_change(model, self.mode, gradient, step, l2)
             rho = verdict = step_size.reduction_ratio(after - before, predicted)
             if self.safeguards:
                 verdict = jnp.where(safeguards.overfits(step, predicted, before, old.step), 0, rho)
@@ -365,15 +423,15 @@ class KFAC(AbstractOptimizer):
         return plan_layers(model, self.blocks, self.max_factor_size, self.strict, self.sharing)
 
     def _find_layers(
-        self, params: PyTree, extra: Mapping[str, Any], shards: BatchShards
+        self, params: PyTree, inputs: ModelInputs, shards: BatchShards
     ) -> tuple[Layer, ...]:
         """The layers as `update` finds them, which is with no array's value in sight."""
         found = []
 
-        def find(params: PyTree, extra: dict[str, Any]) -> None:
-            found.extend(self._plan_layers(trace_model(self, params, extra, shards)))
+        def find(params: PyTree, inputs: ModelInputs) -> None:
+            found.extend(self._plan_layers(trace_model(self, params, inputs, shards)))
 
-        eqx.filter_make_jaxpr(find)(params, model_inputs(extra))
+        eqx.filter_make_jaxpr(find)(params, inputs)
         return tuple(found)
 
     def _settings(self) -> dict[str, Setting]:

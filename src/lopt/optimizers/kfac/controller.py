@@ -2,7 +2,8 @@
 
 Each setting is a multiple of something that has its units, so that one controller suits any model:
 
-- The rate has no units. It warms up, and falls linearly to zero if the run's length is known.
+- The rate has no units. It warms up, and falls linearly to zero if the run's length is known. If
+  training goes on from there, it rises again.
 - The damping is a multiple of the curvature's mean eigenvalue.
 - The bound on a step's squared length in the curvature's metric is a multiple of the *misfit*: the
   part of the loss that a model could remove. Both are in nats for each example.
@@ -15,6 +16,7 @@ which has units either. That function's weights are all that is meta-learned.
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any, final
 
 import equinox as eqx
@@ -30,7 +32,8 @@ from lopt.curvature.likelihoods import MissingTargetsError, Normal
 from lopt.curvature.shards import BatchShards, shard_automatically, vary, varying_axes
 from lopt.curvature.traced_model import TracedModel
 from lopt.optimizers.kfac.algorithm import KFAC
-from lopt.optimizers.kfac.settings import model_inputs, trace_model
+from lopt.optimizers.kfac.loss_scale import read_gradient
+from lopt.optimizers.kfac.settings import NOT_GIVEN, ModelInputs, trace_model
 from lopt.optimizers.kfac.state import KFACState
 from lopt.optimizers.kfac.step_size import dot
 from lopt.optimizers.optimizer import AbstractOptimizer, require_num_steps
@@ -127,22 +130,41 @@ class KFACController(AbstractOptimizer):
         self.max_factor_size, self.strict, self.sharing = max_factor_size, strict, sharing
         self._kfac()
 
-    def init(self, params: PyTree, **extra: Any) -> KFACControllerState:
-        kfac = self._kfac().init(params, **extra)
+    def init(
+        self,
+        params: PyTree,
+        *,
+        num_steps: Any = None,
+        predict: Callable[..., Any] | None = None,
+        batch: PyTree = NOT_GIVEN,
+        key: Any = None,
+        batch_size: int | None = None,
+        all_params: PyTree = None,
+    ) -> KFACControllerState:
+        inputs = ModelInputs(predict, batch, key, batch_size, all_params)
+        kfac = self._kfac().init(params, **inputs._asdict())
         zero = kfac.average.weight
-        has_end = extra.get("num_steps") is not None
-        num_steps = require_num_steps(self, extra) if has_end else jnp.zeros((), jnp.int32)
+        has_end = num_steps is not None
+        num_steps = require_num_steps(self, num_steps) if has_end else jnp.zeros((), jnp.int32)
         readings = _Readings(*(jnp.zeros((), zero.dtype) for _ in range(5)))
         state = KFACControllerState(kfac, num_steps, readings, jnp.zeros(2, zero.dtype))
         return vary(state, varying_axes(jax.typeof(zero)))
 
     def update(
-        self, grads: PyTree, state: KFACControllerState, params: PyTree, **extra: Any
+        self,
+        grads: PyTree,
+        state: KFACControllerState,
+        params: PyTree,
+        *,
+        predict: Callable[..., Any] | None = None,
+        batch: PyTree = NOT_GIVEN,
+        key: Any = None,
+        batch_size: int | None = None,
+        all_params: PyTree = None,
     ) -> tuple[PyTree, KFACControllerState]:
-        for name in "rate", "momentum", "damping", "norm_constraint":
-            if extra.get(name) is not None:
-                raise ValueError(f"KFACController sets `{name}` itself. `lopt.KFAC` takes one.")
-        return _compiled_update(self, grads, state, params, model_inputs(extra))
+        BatchShards.check_named(self.axis_name)
+        inputs = ModelInputs(predict, batch, key, batch_size, all_params)
+        return _compiled_update(self, grads, state, params, inputs)
 
     def metrics(self, state: KFACControllerState) -> dict[str, Shaped[Array, ""]]:
         stats = state.kfac.stats
@@ -158,20 +180,18 @@ class KFACController(AbstractOptimizer):
         return KFAC(momentum=_MOMENTUM, burn_in=_BURN_IN, **settings)
 
     def _update(
-        self, grads: PyTree, state: KFACControllerState, params: PyTree, extra: dict[str, Any]
+        self, grads: PyTree, state: KFACControllerState, params: PyTree, inputs: ModelInputs
     ) -> tuple[PyTree, KFACControllerState]:
-        model = trace_model(self, params, extra, BatchShards.along(self.axis_name))
-        model.shards.check_bound()
+        model = trace_model(self, params, inputs, BatchShards.along(self.axis_name))
+        gradient, loss_scale = read_gradient(model, grads)
         old, eigenvalue = state.readings, _mean_eigenvalue(state.kfac)
         warming = state.kfac.calls <= _BURN_IN
         is_unset = warming | (state.first <= 0)  # The burn-in may have had nothing but padding.
         first = jnp.where(is_unset, jnp.stack([old.misfit, eigenvalue]), state.first)
         rate, damping, bound, reach = self._settings(state, first, eigenvalue)
-        updates, kfac = self._kfac().update(
-            grads, state.kfac, params, rate=rate, damping=damping, norm_constraint=bound, **extra
-        )
+        settings = {"rate": rate, "damping": damping, "norm_constraint": bound}
+        updates, kfac = self._kfac()._step(model, gradient, loss_scale, state.kfac, settings)
 
-        gradient = model.shards.mean(model.parameters.flatten_gradient(grads, model.dtype))
         descent = jnp.where(warming, 0, -dot(gradient, state.kfac.velocity))
         gain = jnp.abs(dot(gradient, kfac.velocity) + kfac.stats.momentum * descent)
         gain = jnp.where(kfac.stats.step > 0, gain, 0)
@@ -179,10 +199,9 @@ class KFACController(AbstractOptimizer):
         seen = _Readings(_misfit(model), descent, gain, gain / (rate + _TINY), clipped)
         scale = jnp.where(kfac.stats.step > 0, _within_reach(kfac.velocity, model, reach), 1)
         kfac = eqx.tree_at(lambda kfac: kfac.velocity, kfac, [scale * x for x in kfac.velocity])
-        updates = jax.tree.map(lambda x: (scale * x.astype(scale.dtype)).astype(x.dtype), updates)
-        return updates, KFACControllerState(
-            kfac, state.num_steps, _blend(old, seen, warming), first
-        )
+        updates = [(scale * x.astype(scale.dtype)).astype(x.dtype) for x in updates]
+        state = KFACControllerState(kfac, state.num_steps, _blend(old, seen, warming), first)
+        return model.parameters.unflatten_updates(updates, grads), state
 
     def _settings(
         self, state: KFACControllerState, first: Array, eigenvalue: Array
@@ -190,9 +209,11 @@ class KFACController(AbstractOptimizer):
         """The rate, the damping, the bound and the reach for the next step."""
         seen, dtype = state.readings, eigenvalue.dtype
         t, length = state.kfac.stats.step.astype(dtype), state.num_steps.astype(dtype)
-        progress = jnp.where(length > 0, jnp.minimum(t / jnp.maximum(length - _BURN_IN, 1), 1), 0)
+        passed = t / jnp.maximum(length - _BURN_IN, 1)
+        # Past its end, a run warms up again as slowly as it cooled down, to where it was halfway.
+        progress = jnp.where(length > 0, jnp.minimum(passed, jnp.maximum(2 - passed, 0.5)), 0)
         # A run with no end behaves as if it were halfway.
-        horizon = jnp.where(length > 0, length, jnp.maximum(2 * t, _LONGEST))
+        horizon = jnp.where(length > 0, jnp.maximum(length, t), jnp.maximum(2 * t, _LONGEST))
 
         def log_ratio(numerator: Array, denominator: Array | float, span: int) -> Array:
             return jnp.tanh(jnp.log((numerator + _TINY) / (denominator + _TINY)) / span)

@@ -12,7 +12,7 @@ No test keeps a state of its own. `Average.add` bounds what an outlier does to t
 
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, ArrayLike, Bool, Int
 
 from lopt._internal.trees import replace_if
 from lopt.curvature.traced_model import TracedModel
@@ -33,7 +33,7 @@ def guard(
     gradient: Vector,
     last: Vector,
     is_first: Bool[Array, ""],
-    l2: float | int,
+    l2: ArrayLike,
 ) -> tuple[ChosenStep, Bool[Array, ""]]:
     """The step, shortened if need be, and whether it may be taken.
 
@@ -42,7 +42,7 @@ def guard(
     """
     slope = dot(gradient, step.delta)
     square = jnp.where(is_first, dot(gradient, gradient), dot(step.delta, step.delta))
-    scale = _limit_jump(*lax.stop_gradient((square, dot(last, last), slope)))
+    scale = _limit_jump(square, dot(last, last), slope)
     trusted = jnp.array(True)
     if step.slope is not None:
         scale, trusted = _backtrack(
@@ -70,12 +70,16 @@ def overfits(
 def _limit_jump(square: Scalar, last_square: Scalar, slope: Scalar) -> Scalar:
     """What to multiply a step by, given its squared length, the last one's, and ∇ᵀδ."""
     jumps = (last_square > 0) & (square > _MAX_JUMP**2 * last_square)
-    scale = jnp.maximum(_REGROWTH * jnp.sqrt(last_square / square), _HARMLESS / jnp.abs(slope))
+    # Where there is no jump, a zero among these would make the derivative NaN.
+    square, last_square, slope = (jnp.where(jumps, x, 1) for x in (square, last_square, slope))
+    scale = jnp.maximum(
+        _REGROWTH * jnp.sqrt(last_square / square), _HARMLESS / (jnp.abs(slope) + 1e-15)
+    )
     return jnp.where(jumps, jnp.minimum(scale, 1), 1)
 
 
 def _backtrack(
-    model: TracedModel, step: ChosenStep, slope: Scalar, scale: Scalar, l2: float | int
+    model: TracedModel, step: ChosenStep, slope: Scalar, scale: Scalar, l2: ArrayLike
 ) -> tuple[Scalar, Bool[Array, ""]]:
     """Shrinks `scale` until the loss bears the step out, and says whether it ever did.
 

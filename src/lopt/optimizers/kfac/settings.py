@@ -9,9 +9,9 @@ values, since an array may be traced.
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from numbers import Real
-from typing import Any, final
+from typing import Any, NamedTuple, final
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -21,9 +21,11 @@ from jaxtyping import Array, ArrayLike, Float, Int, PyTree
 from lopt._internal.checks import check_count, check_positive
 from lopt.curvature.shards import BatchShards
 from lopt.curvature.traced_model import TracedModel
-from lopt.optimizers.optimizer import AbstractOptimizer, require_extra
+from lopt.optimizers.optimizer import AbstractOptimizer, require
 
 Setting = float | int | ArrayLike | Callable[..., Any] | str | None
+
+LEAST_DAMPING = 1e-8
 
 
 @final
@@ -103,6 +105,8 @@ def check_damping_limits(
     check_positive("min_damping", low, or_zero=True)
     if not low <= high:
         raise ValueError(f"`max_damping` must be at least `min_damping`, {low!r}, got {high!r}.")
+    if not adapts and (low, high) != (LEAST_DAMPING, math.inf):
+        raise ValueError("`min_damping` and `max_damping` have no effect without `adapt_damping`.")
     if adapts and (damping is None or callable(damping)):
         raise ValueError(
             "`adapt_damping=True` takes over the damping, so `damping` must be a number to start "
@@ -139,19 +143,29 @@ def value_at(
     return value
 
 
-def model_inputs(extra: Mapping[str, Any]) -> dict[str, Any]:
-    """Those of a call's arguments that `trace_model` reads."""
-    names = ("predict", "batch", "key", "batch_size", "all_params")
-    return {name: extra[name] for name in names if name in extra}
+class ModelInputs(NamedTuple):
+    """The keywords of a call that describe the model and its batch."""
+
+    predict: Callable[..., Any] | None
+    batch: PyTree
+    key: Any
+    batch_size: int | None
+    all_params: PyTree
+
+
+NOT_GIVEN: Any = object()
+"""The default of `batch`, which may well be `None` for a model that has no data."""
 
 
 def trace_model(
-    optimizer: AbstractOptimizer, params: PyTree, extra: Mapping[str, Any], shards: BatchShards
+    optimizer: AbstractOptimizer, params: PyTree, inputs: ModelInputs, shards: BatchShards
 ) -> TracedModel:
     """Traces the call's `predict` on its batch, or raises an error that says what is missing."""
-    predict = require_extra(optimizer, extra, "predict")
-    batch = extra["batch"] if "batch" in extra else require_extra(optimizer, extra, "batch")
-    key = jr.key(0) if extra.get("key") is None else extra["key"]
-    if (size := extra.get("batch_size")) is not None:
-        check_count("batch_size", size)
-    return TracedModel(params, predict, batch, key, size, shards, extra.get("all_params"))
+    predict, batch, key, batch_size, all_params = inputs
+    predict = require(optimizer, "predict", predict)
+    if batch is NOT_GIVEN:
+        require(optimizer, "batch", None)
+    if batch_size is not None:
+        check_count("batch_size", batch_size)
+    key = jr.key(0) if key is None else key
+    return TracedModel(params, predict, batch, key, batch_size, shards, all_params)

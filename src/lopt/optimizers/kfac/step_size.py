@@ -92,14 +92,15 @@ def constrain_norm(direction: Vector, gradient: Vector, rate: Scalar, limit: Arr
 
 def watch_loss(
     model: TracedModel,
-    l2: float | int,
+    l2: ArrayLike,
     loss_fn: Callable[[PyTree], Float[Array, ""]] | None,
     loss: ArrayLike | None,
+    scale: ArrayLike,
 ) -> Callable[[Vector], tuple[Scalar, Scalar]]:
     """Returns a function that takes an update δ, and gives this batch's loss before and after.
 
-    The loss is `loss_fn` if that is given, and then `loss` may give its present value. Otherwise it
-    is the likelihoods' loss plus the L2 term.
+    The loss is `loss_fn` if that is given, and then `loss` may give its present value. Both are
+    divided by `scale`. Otherwise it is the likelihoods' loss plus the L2 term.
 
     Call `watch_loss` outside any `cond`, so that the compiler can merge its forward pass with the
     gradient's. The function that it returns may be called inside one.
@@ -107,7 +108,7 @@ def watch_loss(
 
     def objective(likelihoods: Likelihoods, leaves: Vector) -> Scalar:
         wide = [leaf.astype(model.dtype) for leaf in leaves]
-        return model.loss(likelihoods) + (l2 / 2 * dot(wide, wide) if l2 else 0)
+        return model.loss(likelihoods) + l2 / 2 * dot(wide, wide)
 
     def losses(delta: Vector) -> tuple[Scalar, Scalar]:
         moved = [p + x.astype(p.dtype) for p, x in zip(model.leaves, delta, strict=True)]
@@ -115,14 +116,14 @@ def watch_loss(
             return objective(current, model.leaves), objective(model.likelihoods(moved), moved)
         before = loss_fn(model.parameters.with_leaves(model.leaves)) if loss is None else loss
         after = loss_fn(model.parameters.with_leaves(moved))
-        return jnp.asarray(before, model.dtype), jnp.asarray(after, model.dtype)
+        return jnp.asarray(before, model.dtype) / scale, jnp.asarray(after, model.dtype) / scale
 
     current = model.likelihoods(model.leaves) if loss_fn is None else ()
     return lambda delta: model.shards.mean(losses(delta))
 
 
 def predicted_change(
-    model: TracedModel, mode: str, gradient: Vector, step: ChosenStep, l2: float | int
+    model: TracedModel, mode: str, gradient: Vector, step: ChosenStep, l2: ArrayLike
 ) -> Scalar:
     """The change in this batch's loss according to the quadratic model, with L2 but no damping."""
     curvature = step.curvature

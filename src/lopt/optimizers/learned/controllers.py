@@ -33,7 +33,7 @@ from lopt.optimizers.optimizer import (
     ScalarSetting,
     array_settings,
     read_setting,
-    require_extra,
+    require,
     static_setting,
 )
 
@@ -80,14 +80,14 @@ class RateController(AbstractOptimizer):
         self.width, self.rate = width, static_setting("rate", rate)
         self.array_settings = array_settings(rate=rate)
 
-    def init(self, params: PyTree, **extra: Any) -> RateControllerState:
+    def init(self, params: PyTree) -> RateControllerState:
         rate = jnp.array(read_setting(self, "rate"), jnp.float32)
         return RateControllerState(self.lstm.init(), rate)
 
     def update(
-        self, grads: PyTree, state: RateControllerState, params: PyTree, **extra: Any
+        self, grads: PyTree, state: RateControllerState, params: PyTree, *, loss: Any = None
     ) -> tuple[PyTree, RateControllerState]:
-        loss = scalar_loss(require_extra(self, extra, "loss"))
+        loss = scalar_loss(require(self, "loss", loss))
         squashed_loss = jnp.arcsinh(jnp.where(jnp.isfinite(loss), loss, 0))
         output, memory = self.lstm.update(state.memory, squashed_loss[None])
         rate = read_setting(self, "rate") * jnp.exp(output[0])
@@ -137,17 +137,15 @@ class AdamController(AbstractOptimizer):
         """The learning rate that the LSTM's output multiplies."""
         return self.base.rate
 
-    def init(self, params: PyTree, **extra: Any) -> AdamControllerState:
+    def init(self, params: PyTree) -> AdamControllerState:
         step, memories = jnp.zeros((), jnp.int32), init_memories(self.lstm, params)
         moments = features.map_stacks(init_moments, features.stack(params, params))
         return AdamControllerState(step, _LOSS_FEATURES.init(), memories, moments)
 
     def update(
-        self, grads: PyTree, state: AdamControllerState, params: PyTree, **extra: Any
+        self, grads: PyTree, state: AdamControllerState, params: PyTree, *, loss: Any = None
     ) -> tuple[PyTree, AdamControllerState]:
-        loss_inputs, history = _LOSS_FEATURES.update(
-            state.losses, require_extra(self, extra, "loss")
-        )
+        loss_inputs, history = _LOSS_FEATURES.update(state.losses, require(self, "loss", loss))
         stacks, param_stacks = features.stack(grads, params), features.stack(params, params)
         rows = features.map_stacks(_describe_tensor, stacks, state.moments, param_stacks)
         time_inputs = features.time_features(state.step)

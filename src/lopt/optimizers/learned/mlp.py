@@ -77,8 +77,8 @@ class MLPOptimizer(AbstractOptimizer):
         self,
         width: int = 32,
         depth: int = 2,
-        step_scale: ScalarSetting = 1e-3,
-        exp_scale: ScalarSetting = 1e-3,
+        step_scale: ScalarSetting = 0.01,
+        exp_scale: ScalarSetting = 0.01,
         *,
         key: PRNGKeyArray,
     ):
@@ -86,12 +86,10 @@ class MLPOptimizer(AbstractOptimizer):
         self.width, self.depth = width, depth
         self.step_scale, self.exp_scale, self.array_settings = scale_fields(step_scale, exp_scale)
 
-    def init(self, params: PyTree, **extra: Any) -> MLPState:
+    def init(self, params: PyTree) -> MLPState:
         return MLPState(jnp.zeros((), jnp.int32), features.init_tensors(_MOMENTA.init, params))
 
-    def update(
-        self, grads: PyTree, state: MLPState, params: PyTree, **extra: Any
-    ) -> tuple[PyTree, MLPState]:
+    def update(self, grads: PyTree, state: MLPState, params: PyTree) -> tuple[PyTree, MLPState]:
         context = features.time_features(state.step)
         head = make_head(self)
 
@@ -146,8 +144,8 @@ class AdafactorMLPOptimizer(AbstractOptimizer):
         self,
         width: int = 4,
         depth: int = 2,
-        step_scale: ScalarSetting = 1e-3,
-        exp_scale: ScalarSetting = 1e-3,
+        step_scale: ScalarSetting = 0.01,
+        exp_scale: ScalarSetting = 0.01,
         *,
         key: PRNGKeyArray,
     ):
@@ -158,7 +156,7 @@ class AdafactorMLPOptimizer(AbstractOptimizer):
         self.width, self.depth = width, depth
         self.step_scale, self.exp_scale, self.array_settings = scale_fields(step_scale, exp_scale)
 
-    def init(self, params: PyTree, **extra: Any) -> MLPState:
+    def init(self, params: PyTree) -> MLPState:
         def rule(param: Array) -> _Averages:
             return _Averages(
                 self.momenta.init(param), self.second_moment.init(param), self.factored.init(param)
@@ -166,9 +164,7 @@ class AdafactorMLPOptimizer(AbstractOptimizer):
 
         return MLPState(jnp.zeros((), jnp.int32), features.init_tensors(rule, params))
 
-    def update(
-        self, grads: PyTree, state: MLPState, params: PyTree, **extra: Any
-    ) -> tuple[PyTree, MLPState]:
+    def update(self, grads: PyTree, state: MLPState, params: PyTree) -> tuple[PyTree, MLPState]:
         context = features.time_features(state.step)
         head = make_head(self)
 

@@ -25,7 +25,7 @@ from lopt.optimizers.optimizer import (
     ScalarSetting,
     array_settings,
     read_setting,
-    require_extra,
+    require,
     require_num_steps,
     static_setting,
 )
@@ -64,18 +64,18 @@ class CoordinateRNN(AbstractOptimizer):
     step_scale: float | None = eqx.field(static=True)
     array_settings: dict[str, Float[Array, ""]]
 
-    def __init__(self, width: int = 16, step_scale: ScalarSetting = 1e-3, *, key: PRNGKeyArray):
+    def __init__(self, width: int = 16, step_scale: ScalarSetting = 0.1, *, key: PRNGKeyArray):
         check_count("width", width)
         self.cell = eqx.nn.GRUCell(2, width, dtype=jnp.float32, key=key)
         self.readout = jnp.zeros(width, jnp.float32)
         self.width, self.step_scale = width, static_setting("step_scale", step_scale)
         self.array_settings = array_settings(step_scale=step_scale)
 
-    def init(self, params: PyTree, **extra: Any) -> list[Array]:
+    def init(self, params: PyTree) -> list[Array]:
         return features.init_tensors(lambda p: jnp.zeros((self.width, p.size), p.dtype), params)
 
     def update(
-        self, grads: PyTree, state: list[Array], params: PyTree, **extra: Any
+        self, grads: PyTree, state: list[Array], params: PyTree
     ) -> tuple[PyTree, list[Array]]:
         def rule(grad: Array, hidden: Array, param: Array) -> tuple[Array, Array]:
             # Parameters go on the last axis, where the processor's vectors run.
@@ -139,8 +139,8 @@ class HierarchicalOptimizer(AbstractOptimizer):
         self,
         width: int = 16,
         depth: int = 2,
-        step_scale: ScalarSetting = 1e-3,
-        exp_scale: ScalarSetting = 1e-3,
+        step_scale: ScalarSetting = 0.01,
+        exp_scale: ScalarSetting = 0.01,
         *,
         lstm_width: int = 32,
         key: PRNGKeyArray,
@@ -156,18 +156,16 @@ class HierarchicalOptimizer(AbstractOptimizer):
         self.width, self.depth, self.lstm_width = width, depth, lstm_width
         self.step_scale, self.exp_scale, self.array_settings = scale_fields(step_scale, exp_scale)
 
-    def init(self, params: PyTree, **extra: Any) -> HierarchicalState:
-        step, num_steps = jnp.zeros((), jnp.int32), require_num_steps(self, extra)
+    def init(self, params: PyTree, *, num_steps: Any = None) -> HierarchicalState:
+        step, num_steps = jnp.zeros((), jnp.int32), require_num_steps(self, num_steps)
         memories = init_memories(self.lstm, params)
         averages = features.map_stacks(_init_averages, features.stack(params, params))
         return HierarchicalState(step, num_steps, _LOSS_FEATURES.init(), memories, averages)
 
     def update(
-        self, grads: PyTree, state: HierarchicalState, params: PyTree, **extra: Any
+        self, grads: PyTree, state: HierarchicalState, params: PyTree, *, loss: Any = None
     ) -> tuple[PyTree, HierarchicalState]:
-        loss_inputs, history = _LOSS_FEATURES.update(
-            state.losses, require_extra(self, extra, "loss")
-        )
+        loss_inputs, history = _LOSS_FEATURES.update(state.losses, require(self, "loss", loss))
         grad_stacks, param_stacks = features.stack(grads, params), features.stack(params, params)
         averages = features.map_stacks(_update_averages, grad_stacks, state.averages)
         tensors = grad_stacks, averages, param_stacks

@@ -46,12 +46,10 @@ class LearnableSGD(AbstractOptimizer):
         """The weight decay, if there is one."""
         return None if self.log_weight_decay is None else jnp.exp(self.log_weight_decay)
 
-    def init(self, params: PyTree, **extra: Any) -> None:
+    def init(self, params: PyTree) -> None:
         return None
 
-    def update(
-        self, grads: PyTree, state: None, params: PyTree, **extra: Any
-    ) -> tuple[PyTree, None]:
+    def update(self, grads: PyTree, state: None, params: PyTree) -> tuple[PyTree, None]:
         return sgd_updates(grads, params, self.rate, self.weight_decay), None
 
 
@@ -82,11 +80,11 @@ class LearnableMomentum(AbstractOptimizer):
         """The velocity's decay."""
         return jax.nn.sigmoid(self.logit_momentum)
 
-    def init(self, params: PyTree, **extra: Any) -> list[Array]:
+    def init(self, params: PyTree) -> list[Array]:
         return features.init_tensors(jnp.zeros_like, params)
 
     def update(
-        self, grads: PyTree, state: list[Array], params: PyTree, **extra: Any
+        self, grads: PyTree, state: list[Array], params: PyTree
     ) -> tuple[PyTree, list[Array]]:
         rate, momentum = self.rate, self.momentum
 
@@ -165,11 +163,11 @@ class LearnableAdam(AbstractOptimizer):
         """What is added to the root of the second moment."""
         return jnp.exp(self.log_eps)
 
-    def init(self, params: PyTree, **extra: Any) -> list[AdamMoments]:
+    def init(self, params: PyTree) -> list[AdamMoments]:
         return features.init_tensors(init_moments, params)
 
     def update(
-        self, grads: PyTree, state: list[AdamMoments], params: PyTree, **extra: Any
+        self, grads: PyTree, state: list[AdamMoments], params: PyTree
     ) -> tuple[PyTree, list[AdamMoments]]:
         def rule(grad: Array, moments_and_magnitude: tuple, _: Array) -> tuple[Array, AdamMoments]:
             return adam_update(self, grad, *moments_and_magnitude)

@@ -17,7 +17,7 @@ from lopt.optimizers.optimizer import (
     static_setting,
 )
 from lopt.optimizers.published.haiku_layout import HaikuLayout
-from lopt.optimizers.published.update_rule import Averages, UpdateRule, make_mlp
+from lopt.optimizers.published.update_rule import Averages, UpdateRule, finite_part, make_mlp
 
 _RULE = UpdateRule(decay=0.95, epsilon=1e-8, norm_epsilon=1e-9, by_matrix=True)
 _NEWTON_SCHULZ = 3.4445, -4.7750, 2.0315
@@ -68,16 +68,14 @@ class Celo2(AbstractOptimizer):
         self.weight_decay = static_setting("weight_decay", weight_decay, or_zero=True)
         self.array_settings = array_settings(rate=rate, weight_decay=weight_decay)
 
-    def init(self, params: PyTree, **extra: Any) -> Celo2State:
+    def init(self, params: PyTree) -> Celo2State:
         matrices, vectors = _divide(HaikuLayout(params), params)
         return Celo2State(
             features.init_tensors(_RULE.init, matrices),
             features.init_tensors(lambda p: (jnp.zeros_like(p), jnp.zeros_like(p)), vectors),
         )
 
-    def update(
-        self, grads: PyTree, state: Celo2State, params: PyTree, **extra: Any
-    ) -> tuple[PyTree, Celo2State]:
+    def update(self, grads: PyTree, state: Celo2State, params: PyTree) -> tuple[PyTree, Celo2State]:
         rate, decay = read_setting(self, "rate"), read_setting(self, "weight_decay")
 
         def learned(grad: Array, past: Averages, param: Array) -> tuple[Array, Averages]:
@@ -89,6 +87,7 @@ class Celo2(AbstractOptimizer):
             return -rate * (step + decay * param), averages
 
         def adam(grad: Array, past: tuple[Array, Array], param: Array) -> tuple[Array, PyTree]:
+            grad = finite_part(grad)
             mean, square = 0.9 * past[0] + 0.1 * grad, 0.95 * past[1] + 0.05 * jnp.square(grad)
             step = mean * lax.rsqrt(square + 1e-8)
             return -rate * self.adam_scale * (step + decay * param), (mean, square)

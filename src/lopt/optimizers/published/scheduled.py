@@ -18,7 +18,7 @@ from lopt import features
 from lopt._internal.checks import check_count, check_positive
 from lopt.features.descriptors import scalar_loss
 from lopt.optimizers.learned.controllers import append_to_rows, join_rows, split_rows
-from lopt.optimizers.optimizer import AbstractOptimizer, require_extra, require_num_steps
+from lopt.optimizers.optimizer import AbstractOptimizer, require, require_num_steps
 from lopt.optimizers.published.haiku_layout import HaikuLayout
 from lopt.optimizers.published.update_rule import Averages, UpdateRule, make_mlp
 
@@ -45,14 +45,20 @@ class RunHistory(NamedTuple):
         step, length = self.step.astype(jnp.float32), self.num_steps.astype(jnp.float32)
         decays = jnp.exp(-1 / jnp.logspace(1, jnp.log10(length), 10, dtype=jnp.float32))
         weights = 1 - decays ** (step + 1)
-        usual = jnp.where(step == 0, loss, jnp.max(self.means / weights))
+        has_history = jnp.any(self.means != 0)
+        usual = jnp.max(self.means / weights)
         means = self.means * decays + jnp.minimum(2 * jnp.abs(usual), loss) * (1 - decays)
+        means = jnp.where(has_history, means, loss * weights)
+        # A loss that is not finite leaves each level where it was.
+        unchanged = self.means * weights / (1 - decays ** jnp.maximum(step, 1))
+        means = jnp.where(jnp.isfinite(loss), means, unchanged)
         levels = means / weights
-        least = jnp.minimum(self.least, levels)
+        least = jnp.where(jnp.isfinite(loss), jnp.minimum(self.least, levels), self.least)
         # Where each mean stands, from its own least value (-1) to the next slower mean (0).
         places = (levels - least)[:-1] / jnp.maximum(levels[1:] - least[:-1], 1e-8) - 1
+        is_known = (step >= 2) & has_history
         progress = jnp.tanh(10 * (step / length - jnp.asarray(_MILESTONES, jnp.float32)))
-        inputs = jnp.concatenate([progress, jnp.where(step < 2, 0, jnp.clip(places, -1, 1))])
+        inputs = jnp.concatenate([progress, jnp.where(is_known, jnp.clip(places, -1, 1), 0)])
         return inputs, RunHistory(self.step + 1, self.num_steps, means, least)
 
 
@@ -109,15 +115,15 @@ class Celo(AbstractOptimizer):
         self.mlp, self.width, self.lstm_width = make_mlp(2, width, mlp_key), width, lstm_width
         self.scheduler = Scheduler(_NUM_RUN_FEATURES, 1, lstm_width, scheduler_key)
 
-    def init(self, params: PyTree, **extra: Any) -> ScheduledState:
+    def init(self, params: PyTree, *, num_steps: Any = None) -> ScheduledState:
         averages = features.init_tensors(_RULE.init, HaikuLayout(params).tensors(params))
-        history = RunHistory.start(require_num_steps(self, extra))
+        history = RunHistory.start(require_num_steps(self, num_steps))
         return ScheduledState(history, self.scheduler.init(1), averages)
 
     def update(
-        self, grads: PyTree, state: ScheduledState, params: PyTree, **extra: Any
+        self, grads: PyTree, state: ScheduledState, params: PyTree, *, loss: Any = None
     ) -> tuple[PyTree, ScheduledState]:
-        inputs, history = state.history.observe(scalar_loss(require_extra(self, extra, "loss")))
+        inputs, history = state.history.observe(scalar_loss(require(self, "loss", loss)))
         outputs, memories = self.scheduler.update(state.memories, inputs[None])
 
         def rule(grad: Array, past: Averages, param: Array) -> tuple[Array, Averages]:
@@ -171,16 +177,16 @@ class VeLO(AbstractOptimizer):
         self.width, self.lstm_width = width, lstm_width
         self.bank_size, self.bank_scale = bank_size, float(bank_scale)
 
-    def init(self, params: PyTree, **extra: Any) -> ScheduledState:
+    def init(self, params: PyTree, *, num_steps: Any = None) -> ScheduledState:
         tensors = HaikuLayout(params).tensors(params)
         averages = features.map_stacks(_RULE.init, features.stack(tensors, tensors))
-        history = RunHistory.start(require_num_steps(self, extra))
+        history = RunHistory.start(require_num_steps(self, num_steps))
         return ScheduledState(history, self.scheduler.init(len(tensors)), averages)
 
     def update(
-        self, grads: PyTree, state: ScheduledState, params: PyTree, **extra: Any
+        self, grads: PyTree, state: ScheduledState, params: PyTree, *, loss: Any = None
     ) -> tuple[PyTree, ScheduledState]:
-        inputs, history = state.history.observe(scalar_loss(require_extra(self, extra, "loss")))
+        inputs, history = state.history.observe(scalar_loss(require(self, "loss", loss)))
         layout = HaikuLayout(params)
         tensors = layout.tensors(params)
         grad_stacks, stacks = (features.stack(x, tensors) for x in (layout.tensors(grads), tensors))

@@ -51,7 +51,7 @@ class UpdateRule(NamedTuple):
         param: Array,
     ) -> tuple[Array, Averages]:
         """`head` of the MLP's outputs for each parameter of one tensor, and the next averages."""
-        grad = jnp.clip(grad, -1000, 1000)
+        grad = jnp.clip(finite_part(grad), -1000, 1000)
         averages = Averages(
             _MOMENTA.update(past.momenta, grad),
             features.Momenta((self.decay,)).update(past.second_moment, jnp.square(grad)),
@@ -75,6 +75,11 @@ class UpdateRule(NamedTuple):
             )
 
         return run(grad, param, blocks), averages
+
+
+def finite_part(grad: Array) -> Array:
+    """Zeroes the entries whose squares are not finite, which would spoil an average for good."""
+    return jnp.where(jnp.abs(grad) < 1e18, grad, 0)
 
 
 def make_mlp(out_size: int, width: int, key: PRNGKeyArray) -> eqx.nn.MLP:

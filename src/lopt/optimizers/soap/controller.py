@@ -125,18 +125,18 @@ class SoapController(AbstractOptimizer):
         self.mask, self.fine_tune, self.axes = mask, fine_tune, check_axes(axes)
         self.array_settings = array_settings(step_scale=step_scale, weight_decay=weight_decay)
 
-    def init(self, params: PyTree, **extra: Any) -> SoapControllerState:
-        num_steps = None if extra.get("num_steps") is None else require_num_steps(self, extra)
+    def init(self, params: PyTree, *, num_steps: Any = None) -> SoapControllerState:
+        num_steps = None if num_steps is None else require_num_steps(self, num_steps)
         stacks = init_stacks(_init_matrix, params, dict(self.axes))
         return SoapControllerState(start_timetable(num_steps), stacks)
 
     @on_automatic_axes
     def update(
-        self, grads: PyTree, state: SoapControllerState, params: PyTree, **extra: Any
+        self, grads: PyTree, state: SoapControllerState, params: PyTree, *, steps_left: Any = None
     ) -> tuple[PyTree, SoapControllerState]:
         timetable = state.timetable
-        if extra.get("steps_left") is not None:
-            timetable = timetable.ending_in(extra["steps_left"])
+        if steps_left is not None:
+            timetable = timetable.ending_in(steps_left)
         schedule = RATE * timetable.remaining() * jax.lax.rsqrt(timetable.horizon / 1000)
         schedule *= read_setting(self, "step_scale")
 

@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import jax.scipy.linalg
 from jaxtyping import Array, Bool, Float, Int
 
 from lopt._internal.trees import replace_if
@@ -148,19 +149,37 @@ def _turn(side: Side, shift: Scalar) -> tuple[Side, Array | None]:
     """The side after Q ← qr((L + shift) Q), with the largest eigenvalues first, and its T."""
     if side.basis is None:
         return side, None
-    # Eigenvectors have no derivative where eigenvalues meet, so meta-gradients take them as given.
-    covariance = jax.lax.stop_gradient(side.covariance)
+    covariance = side.covariance
     values = jnp.diagonal(covariance)
     identity = jnp.eye(len(values), dtype=values.dtype)
     shifted = covariance / (jnp.mean(values) + 1e-30) + shift * identity
     # Close eigenvalues keep their order, or rounding would swap them and change the result.
     order = jnp.argsort(-jnp.round(4 * jnp.log(jnp.diagonal(shifted))))
     product = side.basis @ shifted[:, order]
-    basis = backend.unbatched(lambda matrix: jnp.linalg.qr(matrix).Q)(product)
+    basis = _orthonormalise(product)
     turn = side.basis.T @ basis
     turned = turn.T @ side.covariance @ turn
     # Rounding, or a gradient that stood for several, can leave an eigenvalue below zero.
     return Side(basis, jnp.where(identity == 1, jnp.abs(turned), turned)), turn
+
+
+@jax.custom_jvp
+def _orthonormalise(matrix: Float[Array, "size size"]) -> Float[Array, "size size"]:
+    """The Q of a QR decomposition. The derivative is written out, since `unbatched` has none."""
+    return backend.unbatched(lambda matrix: jnp.linalg.qr(matrix).Q)(matrix)
+
+
+@_orthonormalise.defjvp
+def _orthonormalise_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    """Qᵀ dA R⁻¹ is Qᵀ dQ, which is antisymmetric, plus dR R⁻¹, which is upper triangular."""
+
+    def factorise(matrix: Array) -> tuple[Array, Array]:
+        q, r = jnp.linalg.qr(matrix)
+        return q, jax.scipy.linalg.solve_triangular(r, jnp.eye(len(r), dtype=r.dtype))
+
+    q, r_inverse = backend.unbatched(factorise)(*primals)
+    lower = jnp.tril(q.T @ tangents[0] @ r_inverse, -1)
+    return q, q @ (lower - lower.T)
 
 
 def _scale_off_diagonal(matrix: Array, factor: Int[Array, ""]) -> Array:

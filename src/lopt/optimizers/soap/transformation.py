@@ -82,7 +82,7 @@ class _SoapDirection(AbstractOptimizer):
     max_side: int
     axes: tuple[tuple[str, str], ...]
 
-    def init(self, params: PyTree, **extra: Any) -> SoapState:
+    def init(self, params: PyTree) -> SoapState:
         def init_matrix(reading: Reading) -> Moments:
             _, rows, columns = reading.stack_shape
             is_rotated = rows <= self.max_side, columns <= self.max_side
@@ -93,9 +93,7 @@ class _SoapDirection(AbstractOptimizer):
         )
 
     @on_automatic_axes
-    def update(
-        self, grads: PyTree, state: SoapState, params: PyTree, **extra: Any
-    ) -> tuple[PyTree, SoapState]:
+    def update(self, grads: PyTree, state: SoapState, params: PyTree) -> tuple[PyTree, SoapState]:
         b1, b2, eps = (jnp.asarray(x, jnp.float32) for x in (self.b1, self.b2, self.eps))
         count = state.step.astype(jnp.float32) + 1
 
