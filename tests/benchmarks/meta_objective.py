@@ -8,10 +8,11 @@ import lopt
 from lopt.parallel.problems import use_mesh
 
 
-def scorer(trainer, num_problems=16):
+def scorer(trainer, num_problems=16, divergence_loss=np.inf):
     """A function from `meta` to its mean loss over the trainer's unrolls, in whole episodes.
 
-    Every call meets the same problems, which no run trains on. A divergence scores infinity.
+    Every call meets the same problems, which no run trains on. One that diverges scores
+    `divergence_loss`.
     """
     estimators = [_whole_episodes(each.unroll, num_problems) for each in trainer.estimators]
 
@@ -24,7 +25,8 @@ def scorer(trainer, num_problems=16):
 
     def score(meta):
         loss, diverged = np.array(losses(estimators, meta)).T
-        return np.inf if diverged.any() else float(loss.mean())
+        share = diverged.mean() / num_problems
+        return float((1 - share) * np.nan_to_num(loss).mean() + (share and share * divergence_loss))
 
     return score
 

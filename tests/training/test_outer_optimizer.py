@@ -1,4 +1,4 @@
-"""The default outer optimizer, against a plain form of its rule and on a problem that is solved."""
+"""The default outer optimizer, on problems whose answers are known."""
 
 import jax
 import jax.numpy as jnp
@@ -26,39 +26,68 @@ def follow(params, grads):
     return jax.lax.scan(step, (params, optimizer.init(params)), grads)[1]
 
 
-def plainly(params, grads):
-    """The rule in float64, with each mean as a weighted sum, and both sequences of iterates."""
-
-    def mean(values, decay):
-        return np.average(values, 0, decay ** np.arange(len(values))[::-1])
-
-    sizes = np.cumsum([np.size(x) for x in params])[:-1]
-    weights = iterate = average = np.concatenate([np.ravel(x) for x in params]).astype(float)
-    usual, seen, squares = None, [], []
-    for t, grad in enumerate(np.concatenate([np.reshape(x, (len(x), -1)) for x in grads], 1), 1):
-        norm = np.linalg.norm(grad)
-        cut = norm if t == 1 else min(norm, 2 * usual)
-        usual = cut if t == 1 else usual + max(0.1, 1 / t) * (cut - usual)
-        seen.append(grad * cut / norm / usual)
-        squares.append(mean(seen, 0.5) ** 2)
-        r = np.concatenate(
-            [np.full(len(x), np.mean(x**2) ** 0.5) for x in np.split(weights, sizes)]
-        )
-        rate = 0.5 * 0.033 * min(t / 20, 1) * np.sqrt((r**2 + r + 0.01) / (1 + t / 100))
-        iterate = iterate - rate * mean(seen, 0.5) / np.sqrt(mean(squares, 0.99))
-        average = average + 6 / (t + 5) * (iterate - average)
-        weights = 0.3 * iterate + 0.7 * average
-    return [x.reshape(shape) for x, shape in zip(np.split(weights, sizes), SHAPES, strict=True)]
-
-
-@pytest.mark.parametrize("scale", [1e-12, 1.0, 1e12])
-def test_it_follows_its_rule_through_a_spike_whatever_the_scale_of_the_loss(scale):
+@pytest.mark.parametrize("scale", [1e-12, 1e12])
+def test_neither_the_scale_of_the_loss_nor_the_height_of_a_spike_matters(scale):
     params, grads = draw(SHAPES, 0), [np.array(x) for x in draw(SHAPES, 1, 40)]
-    grads[1][25] *= 1e4
-    found = follow(params, [array(scale * x) for x in grads])
-    moved = [after[-1] - before for after, before in zip(found, params, strict=True)]
-    expected = [x - np.asarray(p) for x, p in zip(plainly(params, grads), params, strict=True)]
-    assert_close(moved, expected, 1e-3)
+    for x in grads:
+        x[25] *= 10
+    expected = follow(params, list(map(array, grads)))
+    for x in grads:
+        x[25] *= 1e3
+    assert_close(follow(params, [array(scale * x) for x in grads]), expected, 1e-3)
+
+
+def minimise(loss, first, num_steps, calls_per_episode=1):
+    """`meta` after each step of a `Learner` on `loss(meta, step)`, and the last state."""
+    learner = lopt.Learner()
+
+    def step(state, _):
+        value, grad = jax.value_and_grad(loss)(state.meta, state.step.astype(jnp.float32))
+        estimate = lopt.Estimate(grad, value, 1.0, calls_per_episode=calls_per_episode)
+        state = learner.update(state, [estimate])
+        return state, state.meta
+
+    last, path = jax.lax.scan(step, learner.init(first), length=num_steps)
+    return jax.tree.map(np.asarray, path), last.outer_state
+
+
+@pytest.mark.parametrize(
+    ("first", "best"), [(0.5, -1 / 6), (1e-4, 3e-4), (300.0, 2000.0), (-7.0, -3.0), (0.0, 20.0)]
+)
+def test_a_plain_number_of_any_size_settles_to_high_precision(first, best):
+    path, _ = minimise(lambda x, _: (x / best - 1) ** 2, jnp.float32(first), 1000)
+    assert path[-1] == pytest.approx(best, rel=1e-5)
+
+
+def test_a_logarithm_that_falls_for_ever_does_not_lengthen_the_steps_of_its_leaf():
+    def loss(
+        logs, step
+    ):  # The last is best at minus infinity, and the others' gradients are noisy.
+        noise = jr.normal(jr.fold_in(jr.key(0), step.astype(jnp.int32)), (7,))
+        return jnp.sum((logs[:-1] + 4) ** 2 + 4 * noise * (logs[:-1] + 4)) + 0.5 * logs[-1]
+
+    path, _ = minimise(loss, jnp.full(8, -7.0, jnp.float32), 2000)
+    assert np.abs(path[-500:, :-1] + 4).max() < 0.5
+
+
+@pytest.mark.parametrize("beyond", [100.0, np.nan], ids=["a plateau", "divergence"])
+def test_it_comes_back_from_over_a_cliff_and_ends_near_its_edge(beyond):
+    """Past the cliff there is no gradient, so only the loss can tell that something is wrong."""
+    path, _ = minimise(lambda x, _: jnp.where(x < 2, 3 - x, beyond), jnp.float32(1), 600)
+    assert path.max() > 2 and 1.9 < np.median(path[-50:]) < 2
+
+
+def test_a_loss_that_rises_and_falls_with_the_episodes_is_no_collapse():
+    def loss(x, step):
+        return (x - 50) ** 2 * 1e-6 + jnp.exp(-(step % 40) / 10)
+
+    assert minimise(loss, jnp.float32(1), 200, 40)[1].control.log_caution_limit == 0
+    assert minimise(loss, jnp.float32(1), 200, 1)[1].control.log_caution_limit < 0
+
+
+def test_a_loss_that_rises_for_good_does_not_stop_it():
+    path, _ = minimise(lambda x, step: (x - 3) ** 2 + 99 * (step > 15), jnp.float32(1), 600)
+    assert path[-1] == pytest.approx(3, abs=1e-3)
 
 
 def test_it_rests_until_there_is_a_gradient_and_then_moves():
@@ -84,8 +113,10 @@ def test_a_trainer_with_no_outer_optimizer_finds_the_best_rate():
     assert state.meta.rate == pytest.approx(0.5, abs=0.02)
 
 
-def test_the_layout_of_its_state_is_the_one_that_checkpoints_hold():
-    state = lopt.Learner().init({"a": jnp.zeros(3)}).outer_state
-    vectors = dict.fromkeys(["mean", "square", "lead"], "float32(3,)")
-    expected = {"num_updates": "int32()", "usual_norm": "float32()", **vectors}
-    assert list(signature(state)._asdict().items()) == list(expected.items())
+@pytest.mark.slow
+def test_it_keeps_a_rate_below_the_one_at_which_the_problems_diverge():
+    """The problems that diverge are left out, so the others' gradient leads on over the edge."""
+    unroll = lopt.InnerTraining(lopt.tasks.Rosenbrock(), lopt.ConstantSchedule(100))
+    trainer = lopt.Trainer(lopt.FullBackprop(unroll, num_tasks=16))
+    metrics = lopt.run(trainer, lopt.LearnableMomentum(1e-4), steps=300, progress=False).metrics
+    assert metrics["diverged"][-30:].mean() < 0.5 and metrics["loss"][-30:].mean() < 0.9

@@ -36,6 +36,13 @@ def trainable_mask(meta: PyTree, trainable: PyTree) -> TrainableMask:
             f"`meta` ({type(meta).__name__}) has nothing to train. Meta-parameters are its "
             "floating-point arrays (not Python numbers) that `trainable` selects."
         )
+    for path, leaf in jax.tree.leaves_with_path(chosen):
+        if eqx.is_inexact_array(leaf) and jnp.finfo(leaf.dtype).bits < 32:
+            raise ValueError(
+                f"`meta{jax.tree_util.keystr(path)}` is {leaf.dtype}, which would round away the "
+                "noise and the steps of meta-training. Keep it in float32, and cast it to "
+                f"{leaf.dtype} where it is used."
+            )
     return mask
 
 

@@ -25,6 +25,7 @@ from lopt.estimators.estimator import (
     AbstractProblemEstimator,
     ProblemOutcome,
     Remat,
+    backpropagate,
     check_noise,
     check_remat,
     rematerialise,
@@ -208,7 +209,7 @@ class FullES(AbstractEpisodeEstimator):
     unroll: AbstractUnroll
     _: KW_ONLY
     num_tasks: int = eqx.field(static=True)
-    sigma: Sigma = 0.01
+    sigma: Sigma = 0.03
     meta_loss: MetaLoss = eqx.field(static=True, default="mean")
     relative: bool = eqx.field(static=True, default=False)
     divergence_loss: float | None = eqx.field(static=True, default=None)
@@ -274,5 +275,5 @@ class FullBackprop(AbstractEpisodeEstimator):
             )
             return outcome.loss[0], outcome
 
-        grad, outcome = jax.grad(meta_loss, has_aux=True)(bound.weights)
+        grad, outcome = backpropagate(meta_loss, bound.weights)
         return grad, outcome if first_pass is None else first_pass, None

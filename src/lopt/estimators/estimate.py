@@ -42,6 +42,8 @@ class Estimate(eqx.Module):
     - `weight`: The number of problems that counted.
     - `metrics`: Scalars by name. Integers are counts, and floats are means.
     - `trace`: The `Trace`, from an estimator built with `trace=True`.
+    - `calls_per_episode`: The estimator's. The loss may rise and fall over that many calls although
+        `meta` stands still.
     """
 
     grad: PyTree
@@ -49,6 +51,7 @@ class Estimate(eqx.Module):
     weight: Float[Array, "*batch"] = eqx.field(converter=lambda x: jnp.asarray(x, jnp.float32))
     metrics: dict[str, Shaped[Array, "..."]] = eqx.field(default_factory=dict)
     trace: Trace | None = None
+    calls_per_episode: int = eqx.field(static=True, default=1)
 
     @staticmethod
     def combine(estimates: Sequence["Estimate"]) -> "Estimate":
@@ -90,6 +93,7 @@ class Estimate(eqx.Module):
             loss=_weighted_mean([e.loss for e in estimates], weights, empty=jnp.nan),
             weight=sum(weights),
             metrics={name: merge(name) for name in names},
+            calls_per_episode=max(estimate.calls_per_episode for estimate in estimates),
         )
 
 

@@ -13,6 +13,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import jax.random as jr
+from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, PyTree, UInt32
 
 from lopt._internal.checks import check_count
@@ -41,6 +42,35 @@ def rematerialise(step: Callable[..., Any], remat: Remat) -> Callable[..., Any]:
     return jax.checkpoint(step, prevent_cse=False) if remat else step  # pyright: ignore[reportPrivateImportUsage]
 
 
+def backpropagate(
+    objective: Callable[[Array], tuple[Array, PyTree]], weights: Array
+) -> tuple[Array, PyTree]:
+    """`jax.grad(objective, has_aux=True)(weights)`, or an error if no gradient can reach them.
+
+    JAX would give zeros, and meta-training would stand still without a word. While it traces the
+    backward pass, JAX knows whether they are zeros whatever the weights are.
+    """
+    reached = []
+
+    @jax.custom_vjp
+    def watch(weights: Array) -> Array:
+        return weights
+
+    def backward(_: None, grad: Any) -> tuple[Any]:
+        reached.append(not isinstance(grad, SymbolicZero))
+        return (grad,)
+
+    watch.defvjp(lambda weights: (weights.value, None), backward, symbolic_zeros=True)
+    result = jax.grad(lambda weights: objective(watch(weights)), has_aux=True)(weights)
+    if not any(reached):
+        raise ValueError(
+            "The meta-loss has no gradient in `meta`, so backpropagation cannot train it. That is "
+            "so of accuracy, of a count, and of whatever is rounded or behind `stop_gradient`. Use "
+            "an ES estimator, such as NRES or FullES, or lower a smooth loss."
+        )
+    return result
+
+
 def check_remat(remat: object) -> None:
     """Refuses a `remat` that is neither a flag nor a function."""
     if not (isinstance(remat, bool) or callable(remat)):
@@ -61,6 +91,11 @@ class AbstractEstimator(eqx.Module):
     an estimator, start from `AbstractWindowEstimator` or `AbstractEpisodeEstimator`, which do most
     of the work. Subclass this one to wrap another estimator, or if there is no unroll.
     """
+
+    @property
+    def calls_per_episode(self) -> int:
+        """How many calls of `estimate` the longest episode lasts. It is 1 if none has an end."""
+        return 1
 
     @abc.abstractmethod
     def init(self, meta: PyTree, key: PRNGKeyArray, trainable: PyTree = None) -> PyTree:
@@ -266,7 +301,8 @@ def _estimate(
     metrics = {name: total / count for name, (total, count) in means.items()}
     metrics |= {name: count.astype(jnp.int32) for name, count in counts.items()}
     unravel = ravel_weights(partition_meta(meta, state.mask)[0])[1]
-    estimate = Estimate(unravel(grad), metrics.pop("loss"), weight, metrics, trace)
+    loss = metrics.pop("loss")
+    estimate = Estimate(unravel(grad), loss, weight, metrics, trace, estimator.calls_per_episode)
     return estimate, ProblemsState(problems, state.seed, state.mask)
 
 

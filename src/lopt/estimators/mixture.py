@@ -11,6 +11,7 @@ dividing by their sum changes nothing, until a problem diverges and is to be lef
 """
 
 import dataclasses
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, final
 
@@ -100,6 +101,11 @@ class Mixture(AbstractEstimator):
         """The number of problems in all the members. A `Trainer` weighs the mixture by it."""
         return sum(getattr(member, "num_tasks", 1) for member in self.estimators)
 
+    @property
+    def calls_per_episode(self) -> int:
+        members = zip(self.estimators, self.chances, strict=True)
+        return max(math.ceil(x.calls_per_episode / chance) for x, chance in members if chance)
+
     def init(self, meta: PyTree, key: PRNGKeyArray, trainable: PyTree = None) -> MixtureState:
         seed_key, *keys = jr.split(key, 1 + len(self.estimators))
         members = zip(self.estimators, keys, strict=True)
@@ -139,7 +145,9 @@ class Mixture(AbstractEstimator):
             weighted.append(Estimate(estimate.grad, estimate.loss, weight, own))
         mean = Estimate.combine(weighted)
         members, sizes = zip(*states, strict=True)
-        estimate = dataclasses.replace(mean, metrics=mean.metrics | metrics)
+        estimate = dataclasses.replace(
+            mean, metrics=mean.metrics | metrics, calls_per_episode=self.calls_per_episode
+        )
         return estimate, MixtureState(members, sizes, state.seed)
 
     def _run_if(

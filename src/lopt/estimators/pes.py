@@ -71,7 +71,7 @@ class PES(AbstractWindowEstimator):
     _: KW_ONLY
     num_tasks: int = eqx.field(static=True)
     window: int = eqx.field(static=True)
-    sigma: Sigma = 0.01
+    sigma: Sigma = 0.03
     stagger: bool = eqx.field(static=True, default=True)
     divergence_loss: float | None = eqx.field(static=True, default=None)
     trace: bool = eqx.field(static=True, default=False)
@@ -128,7 +128,7 @@ class NRES(AbstractWindowEstimator):
     _: KW_ONLY
     num_tasks: int = eqx.field(static=True)
     window: int = eqx.field(static=True)
-    sigma: Sigma = 0.01
+    sigma: Sigma = 0.03
     stagger: bool = eqx.field(static=True, default=True)
     divergence_loss: float | None = eqx.field(static=True, default=None)
     trace: bool = eqx.field(static=True, default=False)

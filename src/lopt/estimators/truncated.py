@@ -4,13 +4,12 @@ from dataclasses import KW_ONLY
 from typing import final
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import jax.random as jr
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from lopt.estimators.bound_unroll import BoundUnroll
-from lopt.estimators.estimator import ProblemOutcome, Remat, check_noise, check_remat
+from lopt.estimators.estimator import ProblemOutcome, Remat, backpropagate, check_noise, check_remat
 from lopt.estimators.sigma import Sigma
 from lopt.estimators.windows import AbstractWindowEstimator, Episode
 from lopt.unrolls.unroll import AbstractUnroll
@@ -37,7 +36,7 @@ class TruncatedES(AbstractWindowEstimator):
     _: KW_ONLY
     num_tasks: int = eqx.field(static=True)
     window: int = eqx.field(static=True)
-    sigma: Sigma = 0.01
+    sigma: Sigma = 0.03
     stagger: bool = eqx.field(static=True, default=True)
     divergence_loss: float | None = eqx.field(static=True, default=None)
     trace: bool = eqx.field(static=True, default=False)
@@ -105,5 +104,5 @@ class TruncatedBackprop(AbstractWindowEstimator):
             steps, episode = self.advance(bound, particle_weights, state, key, remat=self.remat)
             return jnp.mean(steps.losses), (steps.outcome, episode)
 
-        grad, (outcome, episode) = jax.grad(mean_loss, has_aux=True)(bound.weights)
+        grad, (outcome, episode) = backpropagate(mean_loss, bound.weights)
         return grad, outcome, episode

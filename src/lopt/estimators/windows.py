@@ -4,6 +4,7 @@ An episode may end anywhere in a window, and several may end in one. The restart
 its own: it happens just before the next step, under that step's weights.
 """
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -74,6 +75,10 @@ class AbstractWindowEstimator(AbstractProblemEstimator):
 
     def __check_init__(self) -> None:
         check_count("window", self.window)
+
+    @property
+    def calls_per_episode(self) -> int:
+        return math.ceil((self.unroll.schedule.max_length or 1) / self.window)
 
     def blank_episode(self, bound: BoundUnroll, num_particles: int) -> Episode:
         """An episode that is over, so that the first step starts one under that step's weights.

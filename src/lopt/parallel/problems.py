@@ -22,13 +22,13 @@ from jaxtyping import Array, Bool, Key, PRNGKeyArray, PyTree
 from lopt.parallel import backend
 from lopt.parallel.rewriting import adapt_to_cpu
 
-_DEVICE_AXIS = "lopt_devices"
+DEVICE_AXIS = "lopt_devices"
 _BLOCK_AXIS = "lopt_block"
 
 
 def make_mesh(devices: Sequence[Any]) -> Mesh:
     """A mesh with one axis, along which problems are spread."""
-    return Mesh(np.array(devices), (_DEVICE_AXIS,))
+    return Mesh(np.array(devices), (DEVICE_AXIS,))
 
 
 def use_mesh(mesh: Mesh) -> AbstractContextManager[Any]:
@@ -45,7 +45,7 @@ def sharded_by_problem(mesh: Mesh, num_problems: int) -> NamedSharding:
     """The leading axis cut among the devices, if they divide it; otherwise a copy on each."""
     if mesh.size == 1 or num_problems % mesh.size:
         return replicated(mesh)
-    return NamedSharding(mesh, PartitionSpec(_DEVICE_AXIS))
+    return NamedSharding(mesh, PartitionSpec(DEVICE_AXIS))
 
 
 def place(array: Any, sharding: jax.sharding.Sharding) -> Array:
@@ -116,7 +116,7 @@ def map_problems(
 
         vectors, results = adapt_to_cpu(_map_blocks)(run_and_pack, problems, vectorise)
         total = jnp.sum(vectors, axis=0, where=is_real[:, None])
-        total = lax.psum(total, _DEVICE_AXIS) if devices > 1 and total.size else total
+        total = lax.psum(total, DEVICE_AXIS) if devices > 1 and total.size else total
         return unravels[0](total), results
 
     if devices == 1:
@@ -126,7 +126,7 @@ def map_problems(
     indices = np.arange(-(-count // devices) * devices)
     if len(indices) > count:
         problems = jax.tree.map(lambda x: x[indices % count], problems)
-    whole, cut = PartitionSpec(), PartitionSpec(_DEVICE_AXIS)
+    whole, cut = PartitionSpec(), PartitionSpec(DEVICE_AXIS)
     # With `check_vma`, a user's `scan` over a constant carry would raise.
     totals, results = jax.shard_map(
         on_device, in_specs=(whole, cut, cut), out_specs=(whole, cut), check_vma=False
@@ -136,7 +136,7 @@ def map_problems(
 
 def _count_devices() -> int:
     """How many devices `use_mesh` has given to the problems."""
-    return jax.sharding.get_abstract_mesh().shape.get(_DEVICE_AXIS, 1)
+    return jax.sharding.get_abstract_mesh().shape.get(DEVICE_AXIS, 1)
 
 
 def _map_blocks(run: Callable[[PyTree], PyTree], problems: PyTree, vectorise: bool) -> PyTree:

@@ -15,7 +15,7 @@ from jaxtyping import PyTree
 
 from lopt._internal.checks import DamagedFile, UserError, check_count, check_positive
 from lopt.reports.run_files import OPTIMIZER
-from lopt.storage.leaves import leaf_difference, list_leaves
+from lopt.storage.leaves import leaf_difference, list_leaves, list_settings, setting_difference
 from lopt.storage.migration import migrate
 from lopt.storage.modules import save
 from lopt.storage.pairs import manifest_path, read_pair, remove_pair
@@ -123,6 +123,13 @@ class Checkpoints:
             raise DamagedFile(f"{manifest_path(path)} is missing.")
         if manifest.notes.get("step") != step:
             raise DamagedFile(f"{path} was renamed: it is of step {manifest.notes.get('step')}.")
+        # A default may have changed since, within code that no recipe shows.
+        of_meta = [
+            {name: text for name, text in settings.items() if name.startswith(".meta.")}
+            for settings in (manifest.settings, list_settings(like))
+        ]
+        if difference := setting_difference(*of_meta):
+            raise UserError(f"{path} is of another `meta`: {difference}. Give it the file's value.")
         if migrated := migrate(path, data, manifest, like, start, warn):
             return migrated
         if difference := leaf_difference(manifest.leaves, list_leaves(like)):

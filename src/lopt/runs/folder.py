@@ -24,7 +24,7 @@ from lopt.runs.checkpoints import Checkpoints, new_run_advice
 from lopt.runs.plan import CHANGEABLE_SECTIONS, RunIdentity, RunPlan
 from lopt.storage.pairs import finish_interrupted_writes, manifest_path, read_pair
 
-FORMAT, VERSION = "lopt.run", 1
+FORMAT, VERSION = run_files.RUN_FORMAT
 
 _RECORD_TYPES = {"name": str, "recipe": str, "data": dict, "init": str | None}
 
@@ -81,6 +81,8 @@ class RunFolder:
         if self.record is None:
             return
         began = RunIdentity(self.record["recipe"], self.record["data"])
+        if self.record["version"] == 1:
+            began = began.of_version_1()
         if differences := began.differences(identity):
             changeable = ", ".join(CHANGEABLE_SECTIONS)
             more = f"; and {len(differences) - 5} more" if len(differences) > 5 else ""
@@ -109,7 +111,7 @@ class RunFolder:
         if self.record is None:
             fields = {"name": plan.name, **vars(identity), "init": init}
             write_atomically(self.path / RECORD, encode_record(FORMAT, VERSION, fields))
-            self.record = fields
+            self.record = fields | {"version": VERSION}
         file = RECIPE if plan.is_recipe else run_files.SETTINGS
         write_atomically(self.path / file, identity.recipe.encode())
 

@@ -28,7 +28,7 @@ from lopt.runs.callbacks import AbstractCallback
 from lopt.runs.checkpoints import CheckpointPolicy
 from lopt.runs.compiled import CompiledTrainer, MemoryBudget
 from lopt.runs.folder import RunFolder, keep_copies
-from lopt.runs.loop import RunRecorder, Stopped, StopRequest, on_device, train
+from lopt.runs.loop import Diverged, RunRecorder, Stopped, StopRequest, on_device, train
 from lopt.runs.plan import RunPlan, describe_settings
 from lopt.runs.progress import PartDisplay, ProgressDisplay
 from lopt.runs.resuming import ResumePoint
@@ -123,7 +123,8 @@ def run(
 
     A `RunResult`. Ctrl-C or SIGTERM ends the current steps, saves a checkpoint, and raises a
     `KeyboardInterrupt` whose `result` is the `RunResult` so far. That is `None` if training had not
-    begun, or if a second Ctrl-C cut the saving short.
+    begun, or if a second Ctrl-C cut the saving short. A run that ends far worse than it has been
+    raises a `ValueError`, whose `result.meta` is its good weights. So is its `optimizer.eqx`.
     """
     if not isinstance(trainer, Trainer):
         raise ValueError(f"`trainer` must be a `lopt.Trainer`, got a {type(trainer).__name__}.")
@@ -204,7 +205,13 @@ def launch(
 
         recorder = RunRecorder(plan, folder, is_leader, _warn, notes)
         with stop.deferred(), recorder.recording(compiled.step), display.showing(compiled.step):
-            signal = train(plan, compiled, recorder, stop, display.show)
+            try:
+                signal = train(plan, compiled, recorder, stop, display.show)
+            except Diverged as error:
+                result = _result_so_far(plan, compiled, recorder, folder)
+                meta = result.meta if error.good is None else error.good
+                error.result = dataclasses.replace(result, meta=meta)
+                raise
             result = _result_so_far(plan, compiled, recorder, folder)
             on_trained()
         del compiled  # The comparison may need its memory.

@@ -16,7 +16,9 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from types import FrameType
 
+import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PyTree
 
@@ -26,11 +28,13 @@ from lopt.reports.run_files import MetricsLog, MetricsRow, MetricsTable, read_me
 from lopt.runs import hosts
 from lopt.runs.compiled import CompiledTrainer
 from lopt.runs.folder import RunFolder
+from lopt.runs.good_weights import GoodWeights
 from lopt.runs.plan import RunPlan
 from lopt.storage.leaves import is_array
 from lopt.storage.modules import load, save
 from lopt.storage.pairs import read_pair
 from lopt.training.fitter import Fitter
+from lopt.training.trainer import Trainer
 
 # A run gives up after this many steps in a row on which every problem diverged.
 _PATIENCE = 100
@@ -47,7 +51,15 @@ class Stopped(KeyboardInterrupt):
 
 
 class Diverged(UserError):
-    """Every problem diverged for so long that the run gave up."""
+    """A run ended far worse than it had been, or gave up since every problem diverged.
+
+    `result` is its `RunResult`, whose `meta` is the good weights if it ever had any.
+    """
+
+    def __init__(self, message: str, good: PyTree = None):
+        super().__init__(message)
+        self.good = good
+        self.result: object = None
 
 
 class StopRequest:
@@ -116,6 +128,7 @@ class RunRecorder:
     **Attributes:**
 
     - `best`: `meta` at its best validation score so far, or `None`.
+    - `good_weights`: Watches meta-training's own loss. A fit has none.
     """
 
     def __init__(
@@ -132,6 +145,10 @@ class RunRecorder:
         self.warn = warn if is_leader else lambda _: None
         self._log: MetricsLog | MetricsTable = MetricsTable()
         self.best, self._best_score = None, math.inf
+        self.good_weights = None
+        if isinstance(plan.trainer, Trainer):
+            file = None if folder is None else folder.path / run_files.GOOD_WEIGHTS
+            self.good_weights = GoodWeights(plan.trainer, plan.meta, file)
 
     @contextmanager
     def recording(self, step: int) -> Iterator[None]:
@@ -162,6 +179,8 @@ class RunRecorder:
                 if self._folder is not None:
                     notes = {"step": compiled.step, "validation/loss": score}
                     save(self._folder.path / run_files.BEST, meta, notes=notes)
+        if self.good_weights is not None:
+            self.good_weights.observe(rows, compiled)
         self._log.append(rows)
         for callback in self._callbacks:
             for row in rows:
@@ -172,6 +191,8 @@ class RunRecorder:
         if self._folder is not None and isinstance(self._log, MetricsLog):
             self._log.sync()
             self._folder.checkpoints.save(step, state, self._plan.checkpoints.keep, self._notes)
+            if self.good_weights is not None:
+                self.good_weights.save()
             self.publish(step, state)
 
     def publish(self, step: int, state: PyTree) -> None:
@@ -180,6 +201,24 @@ class RunRecorder:
             save(self._folder.path / run_files.OPTIMIZER, state.meta, notes={"step": step})
             if isinstance(fitter := self._plan.trainer, Fitter):
                 save(self._folder.path / run_files.MODEL, fitter.model(state), notes={"step": step})
+
+    def check_not_ruined(self, compiled: CompiledTrainer) -> None:
+        """Raises `Diverged` if the run has lost its good weights, after making them its result."""
+        read_metrics = self.metrics_up_to(compiled.step)
+        ruin = self.good_weights and self.good_weights.find_ruin(compiled, read_metrics)
+        if not ruin:
+            return
+        good, place = ruin.good, "this error's `result.meta`"
+        if self._folder is not None:
+            place = self._folder.path / run_files.OPTIMIZER
+            save(place, good.meta, notes={"step": good.step})
+        last = f"have a loss of {ruin.last_loss:.4g}" if ruin.last_loss < math.inf else "diverge"
+        raise Diverged(
+            f"Meta-training has ruined `meta`. The weights of step {compiled.step} {last}, where "
+            f"those of step {good.step} have {good.loss:.4g} on the same problems. The good ones "
+            f"are kept as {place}. Try shorter steps for the outer optimizer, or more problems.",
+            on_device(good.meta),
+        )
 
     def metrics_up_to(self, step: int) -> Callable[[], dict[str, np.ndarray]]:
         """A function that gives the metrics, so that a long log is read only if it is wanted."""
@@ -222,14 +261,32 @@ def train(
     if compiled.step == plan.steps:
         # The run may have been killed between its last checkpoint and its weights.
         recorder.publish(compiled.step, hosts.fetch_to_host(compiled.state))
+    if recorder.good_weights is not None:
+        recorder.good_weights.observe([], compiled)
     burst, wasted, saved_at = 1, 0, time.monotonic()
+    # A run that resumes may have converged, so only a new one must show that it has a gradient.
+    has_gradient = compiled.step > 0 or isinstance(plan.trainer, Fitter)
     while compiled.step < plan.steps:
-        count, began = min(burst, _steps_to_next_event(plan, compiled.step)), time.monotonic()
+        count, began = (
+            min(burst, _steps_to_next_event(plan, recorder, compiled.step)),
+            time.monotonic(),
+        )
         rows = compiled.advance(count)
         microseconds = min(int(1e6 * (time.monotonic() - began) / count), 10**9)
         recorder.record(rows, compiled)
         show(rows)
-        wasted = _count_wasted_steps(rows, wasted, plan.steps)
+        for row in rows:
+            wasted = wasted + 1 if row["weight"] == 0 else 0
+            has_gradient = has_gradient or row["grad_norm"] != 0
+        if wasted >= min(_PATIENCE, plan.steps):
+            recorder.check_not_ruined(compiled)
+            raise _all_diverged(compiled.step - wasted + 1, compiled.step)
+        if not has_gradient and compiled.step >= _PATIENCE:
+            raise UserError(
+                f"The meta-gradient was exactly zero on all of the first {compiled.step} steps, so "
+                "nothing is being learned. Check that the loss depends on `meta`. For ES, try a "
+                "larger `sigma`."
+            )
 
         is_overdue = int(time.monotonic() - saved_at >= plan.checkpoints.seconds)
         agreed = hosts.max_over_hosts(stop.signal_number, is_overdue, microseconds)
@@ -241,28 +298,26 @@ def train(
             saved_at = time.monotonic()
         if stop_signal:
             return stop_signal
-    if wasted:
-        recorder.warn(f"Everything diverged from step {plan.steps - wasted + 1} to the end.")
+    recorder.check_not_ruined(compiled)
+    if isinstance(fitter := plan.trainer, Fitter) and _has_nan(fitter.model(compiled.state)):
+        raise Diverged("The run diverged, and its model holds NaN. Try a smaller rate.")
     return 0
 
 
-def _steps_to_next_event(plan: RunPlan, step: int) -> int:
-    """The steps until a checkpoint, a validation or the end is due, where a burst must stop."""
+def _steps_to_next_event(plan: RunPlan, recorder: RunRecorder, step: int) -> int:
+    """The steps until a checkpoint, a validation, a snapshot or the end, where a burst stops."""
     periods = [plan.checkpoints.every, *([plan.validation.every] if plan.validation else [])]
+    periods += [recorder.good_weights.period] if recorder.good_weights else []
     return min(plan.steps - step, *(period - step % period for period in periods))
 
 
-def _count_wasted_steps(rows: list[MetricsRow], wasted: int, steps: int) -> int:
-    """Extends `wasted`, the count of the latest steps in a row that taught nothing, by `rows`.
+def _all_diverged(first: int, last: int) -> Diverged:
+    return Diverged(
+        f"Everything diverged on every step from {first} to {last}, so nothing is being learned. "
+        "Try a smaller rate, step scale or `sigma`, or shorter episodes."
+    )
 
-    It raises once the count shows that the run is learning nothing at all.
-    """
-    for row in rows:
-        wasted = wasted + 1 if row["weight"] == 0 else 0
-    if wasted >= min(_PATIENCE, steps):
-        last = int(rows[-1]["step"])
-        raise Diverged(
-            f"Everything diverged on every step from {last - wasted + 1} to {last}, so nothing is "
-            "being learned. Try a smaller rate, step scale or `sigma`, or shorter episodes."
-        )
-    return wasted
+
+def _has_nan(model: PyTree) -> bool:
+    arrays = jax.tree.leaves(eqx.filter(model, eqx.is_inexact_array))
+    return any(jnp.isnan(array).any() for array in arrays)

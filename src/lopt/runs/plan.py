@@ -31,6 +31,7 @@ from lopt.evaluation.validation import Validation
 from lopt.parallel.host_reads import is_reader
 from lopt.runs.callbacks import AbstractCallback
 from lopt.runs.checkpoints import CheckpointPolicy
+from lopt.storage.earlier_defaults import with_earlier_defaults
 from lopt.training.fitter import Fitter
 from lopt.training.trainer import Trainer
 
@@ -101,6 +102,11 @@ class RunIdentity:
                     checksums[id(leaf)] = array_checksum(leaf)
                 data[jax.tree_util.keystr(path, simple=True, separator=".")] = checksums[id(leaf)]
         return RunIdentity(tomli_w.dumps(plan.table), data)
+
+    def of_version_1(self) -> "RunIdentity":
+        """What this identity means in a record of version 1, when some defaults were others."""
+        table = with_earlier_defaults(tomllib.loads(self.recipe))
+        return RunIdentity(tomli_w.dumps(table), self.data)
 
     def differences(self, now: "RunIdentity") -> list[str]:
         """What keeps `now` from carrying on this run, in words."""

@@ -18,7 +18,7 @@ from lopt._internal.pickling import AbstractPicklable
 from lopt._internal.trees import all_finite, select
 from lopt.estimators.bound_unroll import global_norm, partition_meta, trainable_mask
 from lopt.estimators.estimate import Estimate
-from lopt.training.outer_optimizer import default_outer_optimizer
+from lopt.training.outer_optimizer import can_go_back, default_outer_optimizer
 
 # One object for all learners, since another would be traced anew.
 _DEFAULT = default_outer_optimizer()
@@ -99,7 +99,8 @@ class Learner(AbstractPicklable):
         """Takes one step along the estimates' weighted mean.
 
         Estimates that are not finite are left out. If that leaves none, or the step would make
-        `meta` non-finite, only `step` changes.
+        `meta` non-finite, the step is skipped. After a few steps with none, the default outer
+        optimizer goes back to the last good weights.
 
         **Arguments:**
 
@@ -133,17 +134,31 @@ class Learner(AbstractPicklable):
             norm = global_norm(weights)
             pull = jnp.where(norm > 0, self.l2 / norm, 0)
             grad = jax.tree.map(lambda g, w: g + pull.astype(w.dtype) * w, grad, weights)
+        # A finite gradient whose square overflows would leave Adam's moments infinite for good.
+        is_usable = (estimate.weight > 0) & all_finite(global_norm(grad))
+        grad = select(is_usable, grad, optax.tree.zeros_like(grad))
         updates, outer_state = optax.with_extra_args_support(self.outer_optimizer).update(
-            grad, state.outer_state, weights, value=estimate.loss
+            grad,
+            state.outer_state,
+            weights,
+            value=jnp.where(is_usable, estimate.loss, jnp.nan),
+            diverged=_share_diverged(estimate),
+            calls_per_episode=estimate.calls_per_episode,
         )
         updated = optax.apply_updates(weights, updates)
-        # A finite gradient whose square overflows would leave Adam's moments infinite for good.
-        is_usable = (estimate.weight > 0) & all_finite((global_norm(grad), updated))
+        # Any other optimizer would take the zeros for a gradient.
+        is_taken = (is_usable | can_go_back(outer_state)) & all_finite(updated)
         weights, outer_state = select(
-            is_usable, (updated, outer_state), (weights, state.outer_state)
+            is_taken, (updated, outer_state), (weights, state.outer_state)
         )
-        followed = select(is_usable, grad, optax.tree.zeros_like(grad))
+        followed = select(is_taken, grad, optax.tree.zeros_like(grad))
         return LearnerState(eqx.combine(weights, frozen), outer_state, state.step + 1), followed
+
+
+def _share_diverged(estimate: Estimate) -> Array:
+    """The share of the estimate's problems that diverged."""
+    diverged = jnp.asarray(estimate.metrics.get("diverged", 0)).astype(jnp.float32)
+    return diverged / jnp.maximum(estimate.weight + diverged, 1)
 
 
 def _strongly_typed(tree: PyTree) -> PyTree:

@@ -3,28 +3,29 @@
 It is Adam, changed in four ways to suit meta-gradients.
 
 - They have rare spikes, so each is cut to twice the usual norm.
-- Some estimators repeat their noise for several steps, and early gradients all agree. A step that
-  is too long is hard to undo, since an optimizer that diverges gives no useful gradient. So a step
-  is divided by the size of the gradients' running mean, where Adam takes that of one gradient. It
-  is then no longer where they agree than where they do not.
-- `meta` may hold both small weights and large logarithms, so a leaf's rate grows with its size.
+- Some estimators repeat their noise for several steps, and early gradients all agree. So a step is
+  divided by the size of the gradients' running mean, where Adam takes that of one gradient. A step
+  is then no larger when successive gradients agree than when they disagree.
 - A run may be extended, so no schedule can count on its end. An average of the iterates removes
   noise in place of a decay to zero.
+- `step_control.py` sets the length of each leaf's step, and goes back if the loss collapses.
 
 It works on all the weights as one vector, so that it adds little to compile.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array, Float, Int, PyTree
+from jaxtyping import Array, ArrayLike, Float, Int, PyTree
 
 from lopt._internal.checks import check_positive
+from lopt._internal.trees import select
 from lopt.estimators.bound_unroll import ravel_weights
+from lopt.training.step_control import Leaves, StepControl
 
-_RATE, _WARM_UP, _DECAY_STEPS = 0.033, 20, 100
+_RATE, _WARM_UP, _DECAY_STEPS = 0.045, 20, 100
 _MEAN_DECAY, _SQUARE_DECAY = 0.5, 0.99
 # A gradient's norm is cut to this many times the running mean of the norms.
 _SPIKE = 2.0
@@ -43,18 +44,20 @@ class OuterState(NamedTuple):
     mean: Float[Array, " size"]
     square: Float[Array, " size"]
     lead: Float[Array, " size"]
+    control: StepControl
 
 
 def default_outer_optimizer(step_scale: float = 1.0) -> optax.GradientTransformation:
     """Adam, made fit for meta-gradients: there is no rate to choose, and no length to declare.
 
-    At step t, a leaf moves by about 0.033 √(r² + r + 0.01) / √(1 + t / 100), where r is its root
-    mean square, after 20 steps of warm-up. The scale of the loss does not matter, and a spike in
-    the gradient is cut. The weights stay close to an average of the recent iterates, as in Defazio
-    et al. 2024, "The road less scheduled", so a run can be stopped or extended at any step.
+    It suits the weights of a network, logarithms, and plain numbers of any size. A leaf's steps
+    start from the size of its first values. They grow while the loss falls steadily along them, and
+    shrink while the weights swing about a minimum. If the loss collapses or the problems start to
+    diverge, it returns to the last good weights, and goes on with steps half as long.
 
-    It suits weights of a network, logarithms and logits. Keep a small positive number, such as a
-    learning rate, as its logarithm.
+    The scale of the loss does not matter, and a spike in the gradient is cut. The weights stay
+    close to an average of the recent iterates, as in Defazio et al. 2024, "The road less
+    scheduled", so a run can be stopped or extended at any step.
 
     ```python
     unroll = lopt.InnerTraining(task, lopt.ConstantSchedule(100))
@@ -64,38 +67,83 @@ def default_outer_optimizer(step_scale: float = 1.0) -> optax.GradientTransforma
 
     **Arguments:**
 
-    - `step_scale`: Multiplies every step. Lower it if meta-training diverges, or if `meta` is
-        already trained.
+    - `step_scale`: Multiplies every step.
 
     **Returns:**
 
-    An optax transformation, whose `update` needs `params`.
+    An optax transformation, whose `update` needs `params`. To see a collapse it needs the loss too,
+    as `value`, which a `Trainer` and a `Learner` give it.
     """
     check_positive("step_scale", step_scale)
 
     def init(params: PyTree) -> OuterState:
         vector = ravel_weights(params)[0]
         vectors = (jnp.zeros_like(vector) for _ in range(3))
-        return OuterState(jnp.zeros((), jnp.int32), jnp.zeros((), vector.dtype), *vectors)
+        counters = jnp.zeros((), jnp.int32), jnp.zeros((), vector.dtype)
+        return OuterState(*counters, *vectors, control=StepControl.start(params))
 
-    def update(updates: PyTree, state: PyTree, params: PyTree = None) -> tuple[PyTree, PyTree]:
+    def update(
+        updates: PyTree,
+        state: PyTree,
+        params: PyTree = None,
+        *,
+        value: ArrayLike = 0.0,
+        diverged: ArrayLike = 0.0,
+        calls_per_episode: int = 1,
+        **_: Any,
+    ) -> tuple[PyTree, PyTree]:
+        """`value` is NaN if nothing was estimated, and `diverged` is a share of the problems."""
         if params is None:
             raise ValueError("The `update` of `default_outer_optimizer` needs `params`.")
         grad, unravel = ravel_weights(updates)
-        t = state.num_updates.astype(grad.dtype) + 1
-        grad, usual_norm = _in_usual_units(grad, state.usual_norm, t)
-        mean = _running_mean(state.mean, grad, _MEAN_DECAY, t)
-        square = _running_mean(state.square, mean**2, _SQUARE_DECAY, t)
-        direction = mean / (jnp.sqrt(square) + 1e-8)
+        seen = jnp.stack([jnp.asarray(x, grad.dtype) for x in (value, diverged)])
+        has_collapsed, watch = state.control.watch.observe(seen, calls_per_episode)
+        state = state._replace(control=state.control._replace(watch=watch))
+        stepped = _step(grad, state, Leaves(params), step_scale, calls_per_episode)
+        result = select(jnp.isfinite(seen[0]), stepped, (jnp.zeros_like(grad), state))
+        step, state = select(has_collapsed, _go_back(state), result)
+        return unravel(step), state
 
-        rate = step_scale * _RATE * jnp.minimum(t / _WARM_UP, 1) / jnp.sqrt(1 + t / _DECAY_STEPS)
-        step = -rate * ravel_weights(jax.tree.map(_leaf_scale, params))[0] * direction
-        catching_up = (_RECENCY + 1) / (_RECENCY + t) * (state.lead + step)
-        updates = unravel((1 - _AVERAGED_SHARE) * step + _AVERAGED_SHARE * catching_up)
-        lead = state.lead + step - catching_up
-        return updates, OuterState(state.num_updates + 1, usual_norm, mean, square, lead)
+    return optax.GradientTransformationExtraArgs(init, update)
 
-    return optax.GradientTransformation(init, update)
+
+def can_go_back(outer_state: PyTree) -> bool:
+    """Whether this is the state of the default optimizer, or of a chain that has it."""
+    nodes = jax.tree.leaves(outer_state, is_leaf=lambda node: isinstance(node, OuterState))
+    return any(isinstance(node, OuterState) for node in nodes)
+
+
+def _step(
+    grad: Array, state: OuterState, leaves: Leaves, step_scale: Any, calls_per_episode: int
+) -> tuple[Array, OuterState]:
+    """An ordinary step of the weights, and the state after it."""
+    t = state.num_updates.astype(grad.dtype) + 1
+    grad, usual_norm = _in_usual_units(grad, state.usual_norm, t)
+    mean = _running_mean(state.mean, grad, _MEAN_DECAY, t)
+    square = _running_mean(state.square, mean**2, _SQUARE_DECAY, t)
+    root = jnp.sqrt(square) + 1e-8
+
+    control = state.control.adapt(leaves, grad / root, usual_norm, t)
+    rate = step_scale * _RATE * jnp.minimum(t / _WARM_UP, 1) / jnp.sqrt(1 + t / _DECAY_STEPS)
+    adams_step = (
+        -rate * leaves.spread(control.scales * jnp.exp(control.log_factors())) * mean / root
+    )
+
+    # The average would otherwise go on catching up at the old speed, however short the steps
+    # became.
+    slowing = jnp.exp(jnp.minimum(control.log_factors() - state.control.log_factors(), 0))
+    lead = leaves.spread(slowing) * state.lead + adams_step
+    catching_up = (_RECENCY + 1) / (_RECENCY + t) * lead
+    step = (1 - _AVERAGED_SHARE) * adams_step + _AVERAGED_SHARE * catching_up
+    control = control.after_step(step, calls_per_episode)
+    moments = usual_norm, mean, square, lead - catching_up
+    return step, OuterState(state.num_updates + 1, *moments, control)
+
+
+def _go_back(state: OuterState) -> tuple[Array, OuterState]:
+    """The step to the last good weights, and a state that is at rest there."""
+    zeros, control = jnp.zeros_like(state.mean), state.control.after_going_back()
+    return -state.control.travelled, state._replace(mean=zeros, lead=zeros, control=control)
 
 
 def _running_mean(mean: Array, latest: Array, decay: float, t: Array) -> Array:
@@ -110,10 +158,3 @@ def _in_usual_units(grad: Array, usual_norm: Array, t: Array) -> tuple[Array, Ar
     usual_norm += jnp.maximum(0.1, 1 / t) * (cut - usual_norm)
     scaled = jnp.where(jnp.minimum(norm, usual_norm) > 0, grad / norm * (cut / usual_norm), 0)
     return scaled, usual_norm
-
-
-def _leaf_scale(leaf: Array) -> Array:
-    """√(r² + r + 0.01), in the shape of the leaf, and for both parts of a complex one."""
-    vector, unravel = ravel_weights(leaf)
-    rms = jnp.sqrt(jnp.sum(vector**2) / max(len(vector), 1))
-    return unravel(jnp.full_like(vector, jnp.sqrt(rms**2 + rms + 0.01)))

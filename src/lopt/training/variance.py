@@ -13,8 +13,6 @@ from jaxtyping import PRNGKeyArray, PyTree
 from lopt._internal.checks import check_count
 from lopt.estimators.bound_unroll import ravel_weights
 from lopt.estimators.estimator import AbstractEstimator
-from lopt.estimators.mixture import Mixture
-from lopt.estimators.windows import AbstractWindowEstimator
 from lopt.training.trainer import Trainer
 
 
@@ -73,7 +71,7 @@ def gradient_variance(
     """
     check_count("num_seeds", num_seeds, minimum=2)
     check_count("num_calls", num_calls)
-    burn_in = _calls_per_episode(estimator) if burn_in is None else burn_in
+    burn_in = estimator.calls_per_episode if burn_in is None else burn_in
     check_count("burn_in", burn_in, minimum=0)
     trainer = Trainer(estimator, optax.set_to_zero(), trainable=trainable)
 
@@ -104,13 +102,3 @@ def gradient_variance(
         signal_to_noise=signal / variance if variance else math.inf,
         diverged=float(np.mean(diverged)),
     )
-
-
-def _calls_per_episode(estimator: AbstractEstimator) -> int:
-    """How many calls cover the longest episode. It is 0 for an estimator without windows."""
-    if isinstance(estimator, Mixture):
-        members = zip(estimator.estimators, estimator.chances, strict=True)
-        return max(math.ceil(_calls_per_episode(x) / chance) for x, chance in members if chance)
-    if not isinstance(estimator, AbstractWindowEstimator):
-        return 0
-    return math.ceil((estimator.unroll.schedule.max_length or 0) / estimator.window)

@@ -34,10 +34,10 @@ class InnerTraining(AbstractUnroll):
     - `tasks`: A task, or a family of them.
     - `schedule`: The lengths of the episodes.
     - `split`: Score by the loss after the update instead, on a fresh batch of this split.
-    - `metric`: Score by this metric of the task's `forward`, in place of the loss. Backprop needs
-        one that is differentiable, which accuracy is not.
+    - `metric`: Score by this metric of the task's `forward`, in place of the loss. Backprop refuses
+        one that has no gradient, such as accuracy.
     - `maximise`: Whether more of `metric` is better, which makes the score one minus the metric.
-        By default, true of `"accuracy"` alone.
+        A `metric` needs it.
     """
 
     tasks: AbstractTaskFamily
@@ -62,8 +62,13 @@ class InnerTraining(AbstractUnroll):
             )
         if maximise and metric is None:
             raise ValueError("`maximise` needs a `metric`: a loss is always minimised.")
+        if metric is not None and not isinstance(maximise, bool):
+            raise ValueError(
+                f"`metric` is {metric!r}, but nothing says which way is better. Pass "
+                "`maximise=True` if more of it is, or else `maximise=False`."
+            )
         self.tasks, self.schedule, self.split, self.metric = tasks, schedule, split, metric
-        self.maximise = metric == "accuracy" if maximise is None else maximise
+        self.maximise = bool(maximise)
 
     def __check_init__(self) -> None:
         if self.split is not None:
