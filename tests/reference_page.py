@@ -61,9 +61,9 @@ SECTIONS = {
 INTRODUCTION = """\
 # API reference
 
-Everything on this page keeps working in every later release. A class whose name has no `lopt.` in
-front is one that lopt returns to you: read its attributes, but do not import or build it. The page
-is written from the docstrings, so `help` shows the same text, with the arguments' types.
+A class whose name has no `lopt.` in front is one that lopt returns to you: read its attributes, but
+do not import or build it. The page is written from the docstrings, so `help` shows the same text,
+with the arguments' types.
 """
 
 

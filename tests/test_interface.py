@@ -1,51 +1,10 @@
-"""The public interface is the one that was released, and all of it is documented."""
+"""All of the public interface is documented."""
 
 import ast
 import inspect
-import pkgutil
 import re
-from pathlib import Path
-
-import pytest
 
 from tests import interface, reference_page
-
-ROOT = Path(__file__).parents[1]
-
-
-def test_whatever_was_pinned_still_works_and_whatever_is_new_is_pinned():
-    now = list(interface.qualified(interface.listing()))
-    pinned = list(interface.qualified(interface.PINNED.read_text().splitlines()))
-    assert [old for old in pinned if not any(interface.accepts(new, old) for new in now)] == []
-    assert [line for line in now if line not in pinned] == []
-
-
-def test_the_pinned_interface_has_every_line_of_the_first_release():
-    released = (ROOT / "tests/fixtures/v1/interface.txt").read_text().splitlines()
-    pinned = interface.PINNED.read_text().splitlines()
-    assert set(interface.qualified(released)) <= set(interface.qualified(pinned))
-
-
-@pytest.mark.parametrize(
-    ("now", "works"),
-    [
-        ("f(a, b=1, d=3, *, c=2, e=4)", True),
-        ("f(a=0, b=1, *, c=2)", True),
-        ("f(a, b, *, c=2)", False),
-        ("f(a, b=1, *, c=2, d)", False),
-        ("f(a, d=3, b=1, *, c=2)", False),
-        ("f(a, b=0, *, c=2)", False),
-        ("f(a, b=1)", False),
-        ("g(a, b=1, *, c=2)", False),
-    ],
-)
-def test_a_signature_may_only_gain_arguments_with_defaults(now, works):
-    assert interface.accepts(now, "f(a, b=1, *, c=2)") == works
-
-
-def test_the_paths_in_the_first_release_s_reference_still_import():
-    for path in (ROOT / "tests/fixtures/v1/reference.txt").read_text().split():
-        assert callable(pkgutil.resolve_name(path))
 
 
 def test_every_export_and_method_has_a_docstring_of_its_own():

@@ -3,12 +3,16 @@
 import json
 import shutil
 
+import jax.random as jr
 import numpy as np
 import pytest
 
 import lopt
+from lopt._internal.records import encode_record
+from lopt.recipes.reading import read_recipe
 from lopt.reports.run_files import read_metrics, read_records
 from lopt.storage.built_ins import BUILT_INS
+from lopt.storage.earlier_defaults import with_earlier_defaults
 from tests.fixtures.stored import FIXTURES, VERSIONS, checkpoint_leaves, third_update
 from tests.optimizers.support import assert_close
 from tests.runs.processes import Run
@@ -38,6 +42,49 @@ def test_a_run_resumes(version, tmp_path):
     before, after = (lopt.load(x / "optimizer.eqx").mlp.layers[1].bias for x in (saved, folder))
     # One step of Adam at a rate of 0.01.
     assert 0 < np.abs(np.subtract(after, before)).max() < 0.02
+
+
+def test_a_run_goes_on_with_the_defaults_that_it_began_with(tmp_path):
+    folder = shutil.copytree(FIXTURES / "v2/run", tmp_path / "old")
+    options = {"steps": 6, "devices": 1, "progress": False}
+    resumed = lopt.run_recipe(folder / "recipe.toml", {"evaluation": False}, resume=True, **options)
+    then = {"meta.step_scale": 1e-3, "meta.exp_scale": 1e-3, "evaluation": False}
+    then["trainer.estimators.quadratics.sigma"] = 0.01
+    whole = lopt.run_recipe(FIXTURES / "recipe.toml", then, folder=tmp_path / "new", **options)
+    assert resumed.meta.step_scale == 1e-3 != lopt.MLPOptimizer(key=jr.key(0)).step_scale
+    assert_close(resumed.meta.mlp.layers[0].weight, whole.meta.mlp.layers[0].weight, 1e-3)
+
+
+def test_a_stored_recipe_keeps_the_meaning_that_it_had():
+    data = {"type": "datasets.from_file", "path": "prices.csv"}
+    unroll = {"type": "lopt.InnerTraining", "metric": "accuracy", "tasks": [{"data": data}]}
+    stored = {"meta": {"type": "pretrained", "name": "default"}, "unroll": unroll}
+    meant = with_earlier_defaults(stored | {"own": {"type": "PES", "sigma": 0.5}})
+    assert meant["meta"]["name"] == with_earlier_defaults({"type": "pretrained"})["name"] == "v1"
+    assert meant["unroll"]["maximise"] and meant["unroll"]["tasks"][0]["data"]["kind"] == "guess"
+    assert meant["own"]["sigma"] == 0.5
+
+
+def test_a_run_of_a_bundled_recipe_that_has_since_changed_resumes_by_that_name(tmp_path):
+    folder = shutil.copytree(FIXTURES / "v2/run", tmp_path / "run")
+    fields = json.loads((folder / "run.json").read_text())
+    fields = {name: fields[name] for name in ("recipe", "data", "init")} | {"name": "quickstart"}
+    (folder / "run.json").write_bytes(encode_record("lopt.run", 1, fields))
+    options = {"steps": 5, "devices": 1, "progress": False, "folder": folder}
+    resumed = lopt.run_recipe("quickstart", {"evaluation": False}, resume=True, **options)
+    assert (resumed.meta.width, resumed.meta.step_scale) == (2, 1e-3)
+
+
+def test_setting_an_outer_optimizer_changes_nothing_else_in_a_bundled_recipe():
+    plain = read_recipe("quickstart").table
+    changed = read_recipe("quickstart", ["trainer.outer_optimizer.type=optax.sgd"]).table
+    assert changed["trainer"].pop("outer_optimizer") == {"type": "optax.sgd"} and changed == plain
+
+
+@pytest.mark.parametrize("version", VERSIONS[2:])
+def test_a_sweep_opens(version):
+    [row] = lopt.read_runs(FIXTURES / f"v{version}" / "sweep")
+    assert (row["status"], row["step"]) == ("finished", 4)
 
 
 @pytest.mark.parametrize("version", VERSIONS)

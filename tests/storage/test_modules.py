@@ -229,8 +229,26 @@ def test_nothing_is_unpickled(tmp_path):
         lopt.load(tmp_path / "a.eqx", like=np.zeros(1))
 
 
-def test_a_json_file_of_the_users_is_not_replaced(tmp_path):
-    (tmp_path / "model.json").write_text('{"width": 3}')
+@pytest.mark.parametrize(
+    "text",
+    [
+        '{"width": 3}',
+        '{"epoch": 1}\n{"epoch": 2}\n',
+        '// Mine\n{"width": 3}',
+        '{"leaves": 31}',
+        "é",
+    ],
+)
+def test_a_json_file_of_the_users_is_not_replaced(text, tmp_path):
+    (tmp_path / "model.json").write_bytes(content := text.encode("latin-1"))
     with pytest.raises(UserError, match=r"model\.json is not lopt's"):
         lopt.save(tmp_path / "model.eqx", mlp())
-    assert [file.read_text() for file in tmp_path.iterdir()] == ['{"width": 3}']
+    assert [file.read_bytes() for file in tmp_path.iterdir()] == [content]
+
+
+def test_a_manifest_that_was_cut_short_is_replaced(tmp_path):
+    lopt.save(tmp_path / "model.eqx", mlp())
+    manifest = tmp_path / "model.json"
+    manifest.write_bytes(manifest.read_bytes()[:60])
+    lopt.save(tmp_path / "model.eqx", mlp())
+    lopt.load(tmp_path / "model.eqx")

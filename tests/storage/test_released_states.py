@@ -39,7 +39,8 @@ def resume(version, name):
     ("name", "first_version"),
     [
         *((name, 1) for name in ("trainer", "pretrained", "kfac", "flax-trainer")),
-        *((name, 2) for name in ("default-trainer", "pretrained-v2", "soap")),
+        *((name, 2) for name in ("pretrained-v2", "soap")),
+        ("default-trainer", 3),
     ],
 )
 def test_a_state_gives_the_losses_that_the_release_went_on_to(name, first_version):
@@ -48,6 +49,16 @@ def test_a_state_gives_the_losses_that_the_release_went_on_to(name, first_versio
             warnings.simplefilter("error", UserWarning)
             trainer, state, _, losses = resume(version, name)
         assert_allclose(advance(trainer, state, 2)[1], losses, rtol=1e-3)
+
+
+def test_the_default_outer_optimizer_keeps_all_its_state_and_gains_its_control():
+    trainer, state, saved, losses = resume(2, "default-trainer")
+    found = {jax.tree_util.keystr(path): leaf for path, leaf in jax.tree.leaves_with_path(state)}
+    for path, array in saved.items():
+        leaf = found.pop(path)
+        assert_array_equal(jr.key_data(leaf) if "key" in str(leaf.dtype) else leaf, array)
+    assert found and all(".control" in path for path in found)
+    assert_allclose(advance(trainer, state, 2)[1], losses, rtol=0.01)
 
 
 @pytest.mark.parametrize("name", ["delayed-trainer", "batch-norm-trainer"])

@@ -12,6 +12,9 @@ from typing import Any
 
 from lopt._internal.checks import DamagedFile, UserError
 
+MODULE_FORMAT = "lopt.module", 3
+"""The name and version of a saved module's manifest, which is read with and without JAX."""
+
 
 def checksum(data: bytes) -> str:
     """The SHA-256 digest, in hexadecimal."""

@@ -96,7 +96,8 @@ def run(
     init: Annotated[
         Path | None,
         typer.Option(
-            metavar="FILE", help="Start from saved weights, another run's, or pretrained ones: v2."
+            metavar="FILE",
+            help="Start from saved weights, another run's, or `pretrained` ones.",
         ),
     ] = None,
     coordinator: Annotated[
@@ -124,12 +125,13 @@ def run(
         parsed = read_recipe(recipe, overrides or (), steps=steps, seed=seed)
         # Imported late, so that a mistyped recipe is refused without the wait for JAX.
         from lopt.recipes.running import check_runs_on_several_hosts, launch_recipe, prepare_plan
+        from lopt.recipes.stored_recipes import as_meant
         from lopt.reports.table import print_comparison
         from lopt.runs.folder import default_folder
         from lopt.runs.hosts import ClusterSettings
 
-        if resume:
-            parsed = parsed.for_resuming(out or default_folder(parsed.file, resume=True))
+        resumed = (out or default_folder(parsed.file, resume=True)) if resume else None
+        parsed = as_meant(parsed, resumed)
         cluster = ClusterSettings(coordinator, num_processes, process_id, detect_cluster)
         if cluster.is_requested:
             check_runs_on_several_hosts(parsed)
@@ -202,8 +204,7 @@ def evaluate(
         list[Path] | None,
         typer.Argument(
             metavar="RUN_OR_FILE",
-            help="Run folders, saved optimizers, or pretrained ones: v1, v2. With none, the "
-            "baselines alone.",
+            help="Run folders, saved optimizers, or `pretrained`. With none, the baselines alone.",
         ),
     ] = None,
     tasks: Annotated[

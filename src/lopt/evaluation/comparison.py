@@ -39,6 +39,8 @@ _RunFunction = Callable[..., Curves]
 
 # Folded into the key, so that tuning, reporting, validation and meta-training share no seeds.
 _TUNING_SALT, _REPORTING_SALT = 0x74756E65, 0x72657074
+# Six decades past either end of a baseline's own grid.
+_MOST_ADDED_RATES = 12
 
 
 def compare(
@@ -234,8 +236,8 @@ class Evaluation:
 
     def _tune_and_run(self, baseline: Baseline, runner: MultiSeedRunner) -> OptimizerRuns:
         sweep = SettingSweep(runner, eqx.Partial(baseline.make, self.num_steps))
-        grid = self.rates or baseline.rates
-        tuned = sweep.tune(grid, self._key(_TUNING_SALT), self.measure, self.refine)
+        grid, widen = (self.rates, 0) if self.rates else (baseline.rates, _MOST_ADDED_RATES)
+        tuned = sweep.tune(grid, self._key(_TUNING_SALT), self.measure, self.refine, widen)
         scores = [score if math.isfinite(score) else math.nan for score in tuned.scores]
         tuning = TuningResult(baseline.description, tuned.best, list(tuned.grid), scores)
         return self._run_and_time(baseline.label, tuning, partial(sweep.run, tuning.rate), runner)

@@ -52,7 +52,8 @@ def tune(
 ) -> Tuned:
     """Finds the value of `grid` for which `make_optimizer(value)` trains `task` best.
 
-    It warns if that is at the edge of the grid, where a wider grid may do better. Report the
+    It warns if that is at the edge of the grid, where a wider grid may do better. If every value
+    diverges, it raises a `ValueError`. Report the
     winner's figures from another `key`: those it was chosen on flatter it.
 
     ```python
@@ -78,8 +79,8 @@ def tune(
     sweep = SettingSweep(MultiSeedRunner(task, num_steps, num_seeds), make_optimizer)
     tuned = sweep.tune(grid, key, measure, refine)
     if min(tuned.scores) == math.inf:
-        warnings.warn("With every value of `grid`, some seed diverged.", stacklevel=2)
-    elif tuned.at_edge and len(tuned.grid) > 1:
+        raise ValueError("With every value of `grid`, some seed diverged, so none is the best.")
+    if tuned.at_edge and len(tuned.grid) > 1:
         warnings.warn(f"The best value, {tuned.best:g}, is at the edge of `grid`.", stacklevel=2)
     return tuned
 
@@ -102,9 +103,14 @@ class SettingSweep:
         return self._runner.run(self._make(value), key, score=score)
 
     def tune(
-        self, grid: Sequence[Any] | np.ndarray | Array, key: PRNGKeyArray, measure: str, refine: int
+        self,
+        grid: Sequence[Any] | np.ndarray | Array,
+        key: PRNGKeyArray,
+        measure: str,
+        refine: int,
+        widen: int = 0,
     ) -> Tuned:
-        """As `tune`, without its warnings."""
+        """As `tune`. While the best is at an edge, the grid gains up to `widen` values there."""
         check_choice("measure", measure, ["mean", "final"])
         check_count("refine", refine, 0)
         values = list(grid if isinstance(grid, Sequence) else grid.tolist())
@@ -115,21 +121,34 @@ class SettingSweep:
             raise ValueError(f"`refine` needs a `grid` of positive numbers, got {values}.")
 
         scores, best, best_curves = [], None, None
-        for remaining in range(refine, -1, -1):
+        rounds_left = refine
+        while len(scores) < len(values):
             for value in values[len(scores) :]:
                 curves = self.run(value, key, score=False)
                 loss = np.asarray(curves.loss, np.float64)
                 scores.append(math.inf if has_diverged(loss).any() else measure_loss(loss, measure))
                 if np.argmin(scores) == len(scores) - 1:
                     best, best_curves = value, curves
-            if remaining:
+            if widen and (beyond := _beyond_the_edge(values, scores)):
+                values, widen = [*values, beyond], widen - 1
+            elif rounds_left:
                 values += _means_with_neighbours(best, values)
+                rounds_left, widen = rounds_left - 1, 0
         assert best_curves is not None
-        if refine:
+        if refine or len(values) > len(grid):
             values, scores = zip(*sorted(zip(values, scores, strict=True)), strict=True)
         at_edge = numeric and best in (min(values), max(values))
         optimizer = as_optimizer(self._make(best))
         return Tuned(best, optimizer, best_curves, tuple(values), tuple(scores), at_edge)
+
+
+def _beyond_the_edge(values: Sequence[Any], scores: Sequence[float]) -> float | None:
+    """The next value of a geometric grid, on the side where its best is; if all diverged, below."""
+    ordered = sorted(values)
+    best = values[np.argmin(scores)] if min(scores) < math.inf else ordered[0]
+    if best == ordered[0]:
+        return best**2 / ordered[1]
+    return best**2 / ordered[-2] if best == ordered[-1] else None
 
 
 def _means_with_neighbours(best: Any, values: Sequence[Any]) -> list[float]:

@@ -15,6 +15,7 @@ from lopt.recipes.building import RecipeBuilder
 from lopt.recipes.reading import Recipe, announce_code, read_recipe
 from lopt.recipes.saved_runs import recipe_of
 from lopt.recipes.sections import META_KEYS, build_evaluation, build_meta, evaluation_keys
+from lopt.recipes.stored_recipes import as_meant
 from lopt.reports.page import write_report
 from lopt.reports.results import Comparison
 from lopt.reports.run_files import REPORT, TASKS
@@ -64,7 +65,7 @@ def _template_recipe(file: Path, tasks: Recipe) -> Recipe | None:
     if manifest is not None and manifest.arguments is not None:
         return None
     run_recipe_file = recipe_of(file)
-    recipe = tasks if run_recipe_file is None else read_recipe(run_recipe_file)
+    recipe = tasks if run_recipe_file is None else as_meant(read_recipe(run_recipe_file))
     if "meta" not in recipe.table:
         raise UserError(
             f"{file} is not a built-in optimizer with its manifest, so it needs a template. "

@@ -31,7 +31,6 @@ SECTIONS = (
     *("evaluation", "validation", "checkpoints", "callbacks"),
 )
 _MAX_BYTES = 2**24
-_OUTER_OPTIMIZER = ["trainer", "outer_optimizer"]
 
 
 USER_CODE_NAME = re.compile(r"(?P<source>.*\.py|\w[\w.-]*):(?P<attribute>[\w.]+)", re.DOTALL)
@@ -62,31 +61,14 @@ class Recipe:
 
     def with_overrides(self, overrides: Iterable[str]) -> "Recipe":
         """A copy with each `KEY=VALUE` applied."""
-        overrides = tuple(overrides)
-        names = [_key_parts(override.partition("=")[0])[:2] for override in overrides]
-        base = self.with_adam() if _OUTER_OPTIMIZER in names else self
-        table = copy.deepcopy(base.table)
+        overrides, table = tuple(overrides), copy.deepcopy(self.table)
         keys = [key for override in overrides for key in _apply_override(table, override)]
-        history = base.overrides + overrides, (*base.overridden, *keys)
-        recipe = Recipe(base.name, base.file, base.text, table, *history)
+        history = self.overrides + overrides, (*self.overridden, *keys)
+        recipe = Recipe(self.name, self.file, self.text, table, *history)
         for name in table:
             if name not in SECTIONS:
                 raise recipe.error((name,), f"A recipe has no such key. {suggest(name, SECTIONS)}")
         return recipe
-
-    def for_resuming(self, folder: Path) -> "Recipe":
-        """The recipe as it was when the run in `folder` began, if it is a bundled one."""
-        with suppress(OSError, ValueError, KeyError):
-            if "outer_optimizer" in tomllib.loads(_read_text(folder / RECIPE))["trainer"]:
-                return self.with_adam()
-        return self
-
-    def with_adam(self) -> "Recipe":
-        """The version of a bundled recipe that names its outer optimizer, with these overrides."""
-        earlier = self.file.parent / "with-adam" / self.file.name
-        if self.file == bundled_recipes().get(self.name) and earlier.exists():
-            return read_recipe(earlier, self.overrides)
-        return self
 
     def _is_overridden(self, key: RecipeKey) -> bool:
         return any(key[: len(prefix)] == prefix for prefix in self.overridden)

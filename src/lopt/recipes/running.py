@@ -12,6 +12,7 @@ from lopt._internal.checks import check_count
 from lopt.recipes.building import RecipeBuilder
 from lopt.recipes.reading import Recipe, announce_code, read_recipe
 from lopt.recipes.sections import build_plan, plan_keys
+from lopt.recipes.stored_recipes import as_meant
 from lopt.runs import hosts
 from lopt.runs.folder import is_recipe_of_a_run
 from lopt.runs.launch import RunResult, launch
@@ -51,7 +52,7 @@ def run_recipe(
     - `folder`, `resume`, `progress`: As for `run`. To resume from a run's own `recipe.toml`, you
         need not give its folder.
     - `init`: The weights to start from: a saved optimizer, a run's folder, or the name of a
-        pretrained one, such as `"v2"`.
+        pretrained one: `"v2"`, say, or `"pretrained"` for the newest.
     - `devices`: How many devices to use. By default, all.
 
     **Returns:**
@@ -61,8 +62,7 @@ def run_recipe(
     parsed = read_recipe(recipe, overrides or {}, steps=steps, seed=seed)
     if resume and folder is None and is_recipe_of_a_run(parsed.file):
         folder = parsed.file.parent
-    if resume and folder is not None:
-        parsed = parsed.for_resuming(Path(folder))
+    parsed = as_meant(parsed, Path(folder) if resume and folder is not None else None)
     if devices is not None:
         check_count("devices", devices)
     if hosts.is_multihost():
@@ -125,7 +125,7 @@ def launch_recipe(
 
 def trace_one_step(recipe: Recipe) -> RunPlan:
     """Builds a recipe's plan and traces a step, which finds the faults between its parts."""
-    plan = prepare_plan(recipe)
+    plan = prepare_plan(as_meant(recipe))
 
     def first_step() -> PyTree:
         state = plan.trainer.init(plan.meta, jr.key(0))

@@ -7,6 +7,7 @@ from typing import Any
 
 from lopt._internal.checks import UserError
 from lopt.recipes.reading import Recipe, bundled_recipes, read_recipe
+from lopt.recipes.stored_recipes import as_meant
 from lopt.reports.run_files import OPTIMIZER, RECIPE, short_names, suggest_inner_run
 from lopt.storage.shipped import resolve_weights
 
@@ -41,7 +42,7 @@ def find_tasks(
         source = Path(given) / RECIPE
     else:
         source = given
-    recipe = read_recipe(source, overrides)
+    recipe = as_meant(read_recipe(source, overrides))
     evaluation = recipe.table.get("evaluation", {})
     evaluation = {} if isinstance(evaluation, bool) else evaluation
     if not isinstance(evaluation, dict):

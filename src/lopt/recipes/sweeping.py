@@ -15,9 +15,10 @@ from lopt._internal.checks import UserError, check_count
 from lopt.recipes.reading import Recipe, announce_code, read_grid, read_recipe
 from lopt.recipes.running import blaming_the_trainer
 from lopt.recipes.sections import build_plan, plan_keys
+from lopt.recipes.stored_recipes import as_it_was_bundled, as_meant, with_defaults_of_version_1
 from lopt.reports.page import write_report
 from lopt.reports.run_files import REPORT
-from lopt.reports.sweep_files import SweepRecord, SweepRun
+from lopt.reports.sweep_files import SWEEP, VERSION, SweepRecord, SweepRun
 from lopt.reports.sweep_results import SweepResults
 from lopt.runs import hosts
 from lopt.runs.plan import RunPlan
@@ -88,17 +89,21 @@ def sweep(
         )
     if (count := seeds * math.prod(map(len, grid.values()))) > _MOST_RUNS:
         raise UserError(f"The sweep would have {count:,} runs, and the limit is {_MOST_RUNS:,}.")
+    version = VERSION
+    if resume and (folder / SWEEP).exists() and (begun := SweepRecord.read(folder)).version == 1:
+        recipe, version = as_it_was_bundled(recipe, begun.name, begun.recipe), 1
     if type(first := recipe.table.get("seed", 0)) is not int:
         raise recipe.error(("seed",), f"It must be a whole number, got {first!r}.")
     text = tomli_w.dumps(recipe.table)
-    record = SweepRecord(recipe.name, text, grid, list(range(first, first + seeds)))
+    record = SweepRecord(recipe.name, text, grid, list(range(first, first + seeds)), version)
     check_sweep_folder(folder, record, resume=resume)
 
     built: dict[Any, Any] = {}
 
     def recipe_of(run: SweepRun) -> Recipe:
         values = (f"{key}={value}" for key, value in zip(grid, run.point, strict=True))
-        return recipe.with_overrides([*values, f"seed={run.seed}"])
+        point = recipe.with_overrides([*values, f"seed={run.seed}"])
+        return with_defaults_of_version_1(point) if version == 1 else as_meant(point)
 
     def prepare(run: SweepRun) -> tuple[RunPlan, Any]:
         return build_plan(recipe_of(run), devices, built), blaming_the_trainer(recipe_of(run))

@@ -23,9 +23,13 @@ from lopt._internal.atomic import naming_path_in_errors
 from lopt._internal.checks import DamagedFile, UserError
 from lopt.reports.results import Comparison
 
+RUN_FORMAT = "lopt.run", 2
+"""The name and version of the format of `run.json`."""
+
 OPTIMIZER = "optimizer.eqx"
 BEST = "best.eqx"
 MODEL = "model.eqx"
+GOOD_WEIGHTS = "checkpoints/good.eqx"
 INITIAL = "initial.eqx"
 RECORD = "run.json"
 LOCK = ".lock"

@@ -16,7 +16,8 @@ from typing import Any
 from lopt._internal.atomic import write_atomically
 from lopt._internal.records import encode_record, read_record
 
-FORMAT, OUTCOME_FORMAT, VERSION = "lopt.sweep", "lopt.sweep.outcome", 1
+FORMAT, VERSION = "lopt.sweep", 2
+OUTCOME_FORMAT = "lopt.sweep.outcome", 1
 
 SWEEP = "sweep.json"
 OUTCOMES = "outcomes"
@@ -48,12 +49,15 @@ class SweepRecord:
 
     - `recipe`: The recipe as TOML text, before the grid's values are put in.
     - `grid`: The values of each key, as TOML text.
+    - `version`: That of the format in which it was begun, which decides what the recipe's defaults
+        are.
     """
 
     name: str
     recipe: str
     grid: dict[str, list[str]]
     seeds: list[int]
+    version: int = VERSION
 
     def labels(self) -> list[str]:
         """For each key, the fewest last parts that tell it from the others. An index is no name."""
@@ -87,14 +91,15 @@ class SweepRecord:
     def write(self, folder: Path) -> None:
         """Writes `sweep.json`. The grid goes as pairs, since the order of its keys matters."""
         fields = asdict(self) | {"grid": [list(pair) for pair in self.grid.items()]}
-        write_atomically(folder / SWEEP, encode_record(FORMAT, VERSION, fields))
+        write_atomically(folder / SWEEP, encode_record(FORMAT, fields.pop("version"), fields))
 
     @staticmethod
     def read(folder: Path) -> "SweepRecord":
         """Reads what `write` wrote."""
         types = {"name": str, "recipe": str, "grid": list, "seeds": list}
         record = read_record(folder / SWEEP, FORMAT, VERSION, types)
-        return SweepRecord(record["name"], record["recipe"], dict(record["grid"]), record["seeds"])
+        grid, seeds = dict(record["grid"]), record["seeds"]
+        return SweepRecord(record["name"], record["recipe"], grid, seeds, record["version"])
 
 
 @dataclass(frozen=True)
@@ -115,7 +120,7 @@ class RunOutcome:
 
     def write(self, folder: Path, run: SweepRun) -> None:
         """Records this in the sweep's folder, in place of any earlier outcome of `run`."""
-        data = encode_record(OUTCOME_FORMAT, VERSION, asdict(self))
+        data = encode_record(*OUTCOME_FORMAT, asdict(self))
         write_atomically(folder / OUTCOMES / f"{run.name}.json", data)
 
     @staticmethod
@@ -124,7 +129,7 @@ class RunOutcome:
         if not (path := folder / OUTCOMES / f"{run.name}.json").exists():
             return None
         types = {"status": str, "message": str, "steps": int, "time": float}
-        record = read_record(path, OUTCOME_FORMAT, VERSION, types)
+        record = read_record(path, *OUTCOME_FORMAT, types)
         return RunOutcome(**{name: record[name] for name in types})
 
 

@@ -4,7 +4,6 @@ That release gave the generic block to tied embeddings, and to weights that are 
 Their statistics cannot become Kronecker factors, so those layers start afresh. All else is kept.
 """
 
-import io
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -15,7 +14,7 @@ import numpy as np
 from jaxtyping import PyTree
 
 from lopt.optimizers.kfac.state import KFACState
-from lopt.storage.leaves import StoredLeaf, leaf_difference, list_leaves
+from lopt.storage.leaves import StoredLeaf, leaf_difference, list_leaves, read_unlabelled
 
 _LAYER = r"\.(?:average\.statistics|inverses)\[(\d+)\]"
 
@@ -57,12 +56,8 @@ def renew_unlabelled(data: bytes, like: PyTree) -> list[np.ndarray] | None:
     starts = f"{prefixes[0]}.average", f"{prefixes[0]}.inverses"
     inside = [i for i, leaf in enumerate(wanted) if leaf.path.startswith(starts)]
     before, after = wanted[: inside[0]], wanted[inside[-1] + 1 :]
-    file, arrays = io.BytesIO(data), []
-    try:
-        while file.tell() < len(data):
-            arrays.append(np.lib.format.read_array(file, allow_pickle=False))
-    except (ValueError, MemoryError):
-        return None  # Reading it in the usual way will say how it is damaged.
+    if (arrays := read_unlabelled(data)) is None:
+        return None
 
     def fit(arrays: list[np.ndarray], leaves: Sequence[StoredLeaf]) -> bool:
         return [x.shape for x in arrays] == [leaf.shape for leaf in leaves]

@@ -200,6 +200,17 @@ def decode_leaves(path: Path, data: bytes, like: PyTree, *, on_host: bool = Fals
     return tree
 
 
+def read_unlabelled(data: bytes) -> list[np.ndarray] | None:
+    """The arrays of a file that has no manifest; `None` if it is damaged, which `load` reports."""
+    file, arrays = io.BytesIO(data), []
+    try:
+        while file.tell() < len(data):
+            arrays.append(np.lib.format.read_array(file, allow_pickle=False))
+    except (ValueError, MemoryError):
+        return None
+    return arrays
+
+
 def read_array(path: Path, file: io.BytesIO, leaf: StoredLeaf) -> np.ndarray:
     """The next array in `file`, which must be as `leaf` describes it."""
     try:

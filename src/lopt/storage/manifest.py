@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from lopt._internal.checks import DamagedFile
-from lopt._internal.records import checksum, encode_record, read_record
+from lopt._internal.records import MODULE_FORMAT, checksum, encode_record, read_record
 from lopt.storage.leaves import StoredLeaf
 
-FORMAT, VERSION = "lopt.module", 2
+FORMAT, VERSION = MODULE_FORMAT
 _FIELD_TYPES = {
     "class": str,
     "arguments": dict | None,

@@ -1,8 +1,10 @@
-"""Opens the states of training that were saved in version 1 of the format.
+"""Opens the states of training that were saved in earlier versions of the format.
 
-Nearly all of them fit as they are. The exceptions are runs whose inner state was then carried
-wrongly: a leaf that first changes after the first step was left out, and the statistics of a Flax
-NNX model were given to the optimizer as if they were parameters. `kfac_migration` deals with
+In version 2, the default outer optimizer's state lacks its `control`, which starts from zeros.
+
+Nearly all states of version 1 fit as they are. The exceptions are runs whose inner state was then
+carried wrongly: a leaf that first changes after the first step was left out, and the statistics of
+a Flax NNX model were given to the optimizer as if they were parameters. `kfac_migration` deals with
 K-FAC's layers that have gained a better block.
 """
 
@@ -19,9 +21,17 @@ from jaxtyping import PyTree
 from lopt.estimators.estimator import ProblemsState
 from lopt.optimizers.kfac.algorithm import KFAC
 from lopt.storage import kfac_migration
-from lopt.storage.leaves import StoredLeaf, encode_leaves, leaf_difference, list_leaves, read_array
+from lopt.storage.leaves import (
+    StoredLeaf,
+    encode_leaves,
+    leaf_difference,
+    list_leaves,
+    read_array,
+    read_unlabelled,
+)
 from lopt.storage.manifest import Manifest
 from lopt.training.fitter import FitterState
+from lopt.training.step_control import StepControl
 
 
 class _StateRepair(NamedTuple):
@@ -45,6 +55,8 @@ def migrate(
     `like` may hold shapes in place of arrays. `start()` gives it as it is before the first step.
     """
     wanted = list_leaves(like)
+    if completed := _add_step_control(data, manifest, like):
+        return completed
     other_blocks = f"{path} was saved when K-FAC gave this model other blocks."
     if manifest is None:
         if (leaves := kfac_migration.renew_unlabelled(data, like)) is None:
@@ -73,6 +85,25 @@ def migrate(
         f"else the run's code has changed. {repair.consequence}"
     )
     return encode_leaves([arrays[leaf.path] for leaf in wanted])
+
+
+def _add_step_control(data: bytes, manifest: Manifest | None, like: PyTree) -> bytes | None:
+    """The file's leaves with a new `StepControl` for each in `like`, if it lacks only those."""
+    nodes = jax.tree.leaves_with_path(like, is_leaf=lambda node: isinstance(node, StepControl))
+    prefixes = tuple(jax.tree_util.keystr(at) for at, x in nodes if isinstance(x, StepControl))
+    if not prefixes or (manifest is not None and manifest.version > 2):
+        return None
+    wanted = list_leaves(like)
+    kept = [leaf for leaf in wanted if not leaf.path.startswith(prefixes)]
+    if manifest is not None and leaf_difference(manifest.leaves, kept):
+        return None
+    arrays = read_unlabelled(data) or []
+    if [array.shape for array in arrays] != [leaf.shape for leaf in kept]:
+        return None
+    saved = dict(zip(kept, arrays, strict=True))
+    return encode_leaves(
+        [saved[leaf] if leaf in saved else np.zeros(leaf.shape, leaf.dtype) for leaf in wanted]
+    )
 
 
 def _restart_episodes(saved: Sequence[StoredLeaf], like: PyTree) -> _StateRepair:

@@ -15,6 +15,8 @@ from lopt._internal.atomic import PARTIAL_FILE_PATTERN, move, staged, write_atom
 from lopt._internal.checks import DamagedFile, UserError
 from lopt.storage.manifest import FORMAT, Manifest
 
+_MANIFEST_START = f'{{\n  "format": "{FORMAT}"'.encode()
+
 
 def leaves_path(path: str | Path) -> Path:
     """`path`, with the suffix `.eqx` if it has none, as in Equinox."""
@@ -90,11 +92,14 @@ def _finish_or_undo_write(path: Path) -> None:
 
 def _check_manifest_is_ours(path: Path) -> None:
     """Refuses to replace a user's own `model.json`, which may well lie beside `model.eqx`."""
+    content = path.read_bytes() if path.exists() else b""
     try:
-        found = json.loads(path.read_bytes())
-    except (FileNotFoundError, ValueError):
-        return
-    if not (isinstance(found, dict) and (found.get("format") == FORMAT or "leaves" in found)):
+        found = json.loads(content)
+        is_ours = isinstance(found, dict) and found.get("format") == FORMAT
+    except (ValueError, RecursionError):
+        # A manifest that was damaged still begins as one, and an empty file holds nothing to lose.
+        is_ours = _MANIFEST_START.startswith(content[: len(_MANIFEST_START)])
+    if not is_ours:
         raise UserError(f"{path} is not lopt's, and saving would replace it. Choose another name.")
 
 

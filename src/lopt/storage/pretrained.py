@@ -11,11 +11,11 @@ from lopt.optimizers.muon_controller import MuonController
 from lopt.optimizers.optimizer import ScalarSetting
 from lopt.optimizers.soap.controller import SoapController
 from lopt.storage.modules import load
-from lopt.storage.shipped import shipped_optimizers
+from lopt.storage.shipped import NEWEST, shipped_optimizers
 
 
 def pretrained(
-    name: str = "default",
+    name: str = NEWEST,
     *,
     step_scale: ScalarSetting = 1.0,
     weight_decay: ScalarSetting = 0.0,
@@ -27,13 +27,13 @@ def pretrained(
     """A meta-trained optimizer that needs no tuning. Its weights are part of the package.
 
     ```python
-    optimizer = lopt.to_optax(lopt.pretrained("v2"), num_steps=10_000)
+    optimizer = lopt.to_optax(lopt.pretrained(), num_steps=10_000)
     ```
 
     **Arguments:**
 
-    - `name`: `"v2"` is the one to use. `"v1"`, also called `"default"`, is the first, whose saved
-        states and recipes go on working. `"kfac"` is K-FAC with meta-learned settings.
+    - `name`: By default the newest version, which is `"v2"`. Name it if you store its state, which
+        fits that version alone. `"v1"` is the first. `"kfac"` is K-FAC with meta-learned settings.
     - `step_scale`, `weight_decay`: As for `SoapController`, or for v1 as for `MuonController`.
     - `mask`, `fine_tune`, `axes`: As for `SoapController`. Only v2 has them.
     - `**kfac_settings`: For `"kfac"`, the other arguments of `KFACController`, such as `strict`.

@@ -2,26 +2,20 @@
 
 from pathlib import Path
 
-from lopt._internal.checks import UserError, suggest
+NEWEST = "v2"
+"""The version that `lopt.pretrained()` gives."""
 
 
 def shipped_optimizers() -> dict[str, Path]:
-    """Each pretrained optimizer's file, by name. The first one has two names."""
-    files = sorted((Path(__file__).parent / "weights").glob("*.eqx"))
-    found = {file.stem: file for file in files}
-    return found | {"v1": found["default"]}
+    """Each pretrained optimizer's file, by name."""
+    return {file.stem: file for file in sorted((Path(__file__).parent / "weights").glob("*.eqx"))}
 
 
 def resolve_weights(given: Path) -> Path:
     """`given`, unless it names pretrained weights and no file or folder has that name.
 
-    The names are `pretrained`, for the first; `pretrained:v2`; and `v2` for short.
+    The names are those that `lopt.pretrained` takes, and `pretrained` for the newest.
     """
-    files, (prefix, colon, name) = shipped_optimizers(), str(given).partition(":")
     if given.exists():
         return given
-    if prefix == "pretrained" and colon:
-        if name not in files:
-            raise UserError(f"No pretrained optimizer is called {name!r}. {suggest(name, files)}")
-        return files[name]
-    return {"pretrained": files["v1"], "v1": files["v1"], "v2": files["v2"]}.get(str(given), given)
+    return shipped_optimizers().get(NEWEST if str(given) == "pretrained" else str(given), given)
