@@ -107,7 +107,8 @@ def check_agreement(ours, theirs, shapes):
 
 
 def compare(name, shapes, with_peer, rounds, search_rounds):
-    optimizer, grads = getattr(lopt, name)(key=jr.key(0)), draw(shapes, 1, 0.01)
+    peers_scales = {"step_scale": 1e-3, "exp_scale": 1e-3}
+    optimizer, grads = getattr(lopt, name)(**peers_scales, key=jr.key(0)), draw(shapes, 1, 0.01)
     ours = our_side(optimizer, shapes, grads)
     peers = peer_sides(optimizer, shapes, grads) if with_peer else {}
     adam = our_side(lopt.FromOptax(optax.adam(1e-3)), shapes, grads)

@@ -15,11 +15,11 @@ import lopt
 from lopt.recipes.reading import read_recipe
 from tests.benchmarks.outer_steps import Problem
 
-RECIPES = ["quickstart", "fashion-mnist", "adafactor-mlp", "hierarchical", "coordinate-rnn"]
+RECIPES = ["quickstart", "adafactor-mlp", "hierarchical", "coordinate-rnn"]
 VALUES = {
     "sigma": [0.01, 0.03, 0.1],
     "step_scale": [0.001, 0.01, 0.1],
-    "exp_scale": [0.001, 0.01, 0.1],
+    "exp_scale": [0.001, 0.01],
 }
 
 

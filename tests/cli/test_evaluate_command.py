@@ -161,7 +161,6 @@ def test_tasks_come_from_a_bundled_recipe_or_any_run(run):
     ("arguments", "message"),
     [
         ("nothing", "nothing does not exist"),
-        ("pretrained:v3", "No pretrained optimizer is called 'v3'"),
         (".", "has no optimizer.eqx"),
         ("quickstart", "--tasks quickstart"),
         ("sgd.eqx", "Name them with --tasks"),

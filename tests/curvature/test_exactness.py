@@ -53,7 +53,7 @@ def test_what_float32_cannot_hold_is_refused():
     with pytest.raises(ValueError, match="float32 cannot hold"):
         found.solve(LINE, 0.01)
     with pytest.raises(Exception, match="float32 cannot hold"):
-        jax.block_until_ready(jax.jit(found.log_det)(0.01))
+        jax.block_until_ready(jax.jit(lambda damping: found.log_det(damping))(0.01))
     assert np.isfinite(found.log_det(1e12))
 
 
@@ -80,7 +80,7 @@ def test_the_empirical_fisher_counts_a_weight_once():
 
         return estimate(LINE, predict=predict, batches=[x], mode="fisher_empirical").trace()
 
-    assert trace(3.0) == pytest.approx(3 * trace(1.0), rel=1e-5)
+    np.testing.assert_allclose(trace(3.0), 3 * trace(1.0), rtol=1e-5)
 
 
 def test_a_generic_block_is_the_exact_diagonal():

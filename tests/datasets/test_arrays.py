@@ -36,7 +36,7 @@ def test_rows_sorted_by_label_are_shuffled_by_the_seed():
 @pytest.mark.parametrize(
     ("labels", "options", "classes"),
     [
-        ([10, -1, 2], {}, ("-1", "2", "10")),
+        ([10, -1, 2], {"kind": "classes"}, ("-1", "2", "10")),
         ([[1], [0], [1]], {}, ("0", "1")),
         ([True, False, True], {}, ("False", "True")),
         (["dog", "cat", "émeu"], {}, ("cat", "dog", "émeu")),
@@ -86,7 +86,7 @@ def test_timestamps_are_standardised_before_they_are_rounded(times):
     expected = (order - order[:40].mean()) / order[:40].std()
     np.testing.assert_allclose(data.x, np.column_stack([expected, np.zeros(50)]), atol=1e-5)
     np.testing.assert_allclose(data.y, expected, atol=1e-5)
-    with pytest.warns(UserWarning, match="Column 0 of `x` varies too little"):
+    with pytest.raises(ValueError, match="Column 0 of `x` varies too little"):
         from_arrays(x)
 
 
@@ -116,24 +116,6 @@ def test_token_ids_keep_their_order_in_a_data_set_made_as_advised():
     data = Dataset(x, y, (199, 0, 0), tuple(map(str, range(50001))))
     inputs, targets = CharGRU(data, length=6).batch(jr.key(0), "train")
     np.testing.assert_array_equal(inputs[:, 1:], targets[:, :-1])
-
-
-@pytest.mark.parametrize(
-    ("x", "y"),
-    [(WINDOWS[::5, :-1], WINDOWS[::5, -1]), (np.arange(50) % 5 + 1, np.arange(1, 51) % 5 + 1)],
-)
-def test_what_may_be_token_ids_is_warned_of(x, y):
-    with pytest.warns(UserWarning, match="token ids"):
-        from_arrays(x, y)
-
-
-@pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("labels", [range(1, 11), range(10), [-1, 1], [2, 4], [10, 20, 30]])
-@pytest.mark.parametrize("inputs", [range(1, 11), range(256), [-1, 1]])
-def test_ordinary_labels_are_not_taken_for_token_ids(inputs, labels):
-    rng = np.random.default_rng(0)
-    data = from_arrays(rng.choice(inputs, (200, 3)), rng.choice(labels, 200))
-    assert data.classes == tuple(map(str, labels))
 
 
 def test_double_precision_is_kept_when_it_is_on(x64):

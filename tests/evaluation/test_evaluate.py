@@ -114,12 +114,16 @@ def test_refining_closes_in_on_the_optimum():
     [
         ([0.01, 0.1], "0.1, is at the edge"),
         ([0.9, 0.6], "0.6, is at the edge"),
-        ([5.0, 1e9], "diverged"),
     ],
 )
 def test_tune_warns_of_a_grid_that_misses(grid, warning):
     with pytest.warns(UserWarning, match=warning):
         lopt.tune(optax.sgd, grid, Bowl(), **RUNS)
+
+
+def test_tune_names_no_winner_if_every_value_diverges():
+    with pytest.raises(ValueError, match="none is the best"):
+        lopt.tune(optax.sgd, [5.0, 1e9], Bowl(), **RUNS)
 
 
 def test_tune_takes_makers_that_need_python_values():

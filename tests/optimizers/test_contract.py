@@ -31,11 +31,11 @@ NUM_STEPS = 8
 
 def two_steps(optimizer, params, grads):
     def step(state, loss):
-        updates, state = optimizer.update(grads, state, params, loss=loss, unheard_of=1)
+        updates, state = optimizer.update(grads, state, params, loss=loss)
         return state, updates
 
     # `scan` refuses a state whose shapes or dtypes change.
-    state = optimizer.init(params, num_steps=2, unheard_of=1)
+    state = optimizer.init(params, num_steps=2)
     state, updates = jax.lax.scan(step, state, jnp.asarray([2.0, 1.0]))
     return jax.tree.map(lambda x: x[1], updates), state
 

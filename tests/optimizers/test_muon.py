@@ -82,7 +82,10 @@ def test_past_the_end_the_steps_stay_small_and_go_downhill():
 
 
 def test_step_scale_multiplies_the_update_and_weight_decay_is_decoupled():
-    params, changed = draw(SHAPES, 0, scale=0.2), lopt.pretrained(step_scale=3, weight_decay=0.5)
+    params, changed = (
+        draw(SHAPES, 0, scale=0.2),
+        lopt.pretrained("v1", step_scale=3, weight_decay=0.5),
+    )
     for param, plain, ours in zip(params, run(lopt.pretrained("v1")), run(changed), strict=True):
         param, plain = np.asarray(param), np.asarray(plain)[0]
         assert_close(ours[0], 3 * (plain - 0.5 * plain_muon.rms(plain) * param), 1e-4)

@@ -58,19 +58,18 @@ def test_the_bundled_recipe_has_the_tasks_and_settings_that_made_the_shipped_fil
     members = {name: x["estimator"] for name, x in released["trainer"]["estimators"].items()}
     mixture = {"type": "Mixture", "per_step": len(members), "balance": True, "estimators": members}
     released["trainer"]["estimators"] = {"tasks": mixture}
-    assert bundled == released
+    assert bundled | {"description": ""} == released | {"description": ""}
 
 
-def test_an_unknown_name_is_refused_with_a_suggestion():
-    with pytest.raises(ValueError, match=r"`name` cannot be 'defualt'\. Did you mean 'default'"):
-        lopt.pretrained("defualt")
+def test_an_unknown_name_is_refused_with_the_choices():
+    with pytest.raises(ValueError, match=r"`name` cannot be 'default'\. Choose from: kfac, v1, v2"):
+        lopt.pretrained("default")
 
 
-def test_the_default_is_still_the_first_and_lacks_the_settings_of_the_second():
-    assert eqx.tree_equal(lopt.pretrained(), lopt.pretrained("default"), lopt.pretrained("v1"))
-    assert isinstance(lopt.pretrained(), lopt.MuonController)
-    with pytest.raises(ValueError, match=r'Only `pretrained\("v2"\)` takes'):
-        lopt.pretrained(fine_tune=True)
+def test_with_no_name_it_is_the_newest_and_the_first_refuses_settings_that_it_lacks():
+    assert eqx.tree_equal(lopt.pretrained(), lopt.pretrained("v2"))
+    with pytest.raises(ValueError, match="fine_tune"):
+        lopt.pretrained("v1", fine_tune=True)
 
 
 @pytest.mark.parametrize("mask", [None, True, {"kernel": True, "bias": False}])
@@ -82,7 +81,7 @@ def test_the_second_is_saved_with_its_settings(mask, tmp_path):
 
 @pytest.mark.parametrize(
     ("given", "name"),
-    [("pretrained", "v1"), ("v1", "v1"), ("v2", "v2"), ("pretrained:v2", "v2")],
+    [("pretrained", "v2"), ("v1", "v1"), ("v2", "v2")],
 )
 def test_a_name_stands_for_shipped_weights_unless_a_file_has_it(given, name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

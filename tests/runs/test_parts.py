@@ -60,7 +60,7 @@ def test_a_run_does_not_quietly_start_again_when_all_are_damaged(checkpoints):
 def test_a_checkpoint_of_other_code_or_a_newer_lopt_is_not_taken_for_damaged(checkpoints):
     with pytest.raises(UserError, match=r"float64\[3\].*float64\[4\]"):
         checkpoints.newest({"x": np.zeros(4)}, print)
-    checkpoints.path(11).with_suffix(".json").write_bytes(encode_record("lopt.module", 3, {}))
+    checkpoints.path(11).with_suffix(".json").write_bytes(encode_record("lopt.module", 99, {}))
     with pytest.raises(UserError, match="Upgrade lopt"):
         checkpoints.newest(STATE, print)
     assert checkpoints.steps() == [10, 11]
@@ -150,9 +150,9 @@ def test_a_run_of_a_newer_lopt_is_refused_and_unlocked(tmp_path):
     plan.name = "name"
     with RunFolder(tmp_path, resume=False) as folder:
         folder.begin(plan, RunIdentity("", {}), None)
-    (tmp_path / "run.json").write_bytes(encode_record("lopt.run", 2, {}))
+    (tmp_path / "run.json").write_bytes(encode_record("lopt.run", 99, {}))
     for _ in range(2):
-        with pytest.raises(UserError, match="format version 2"), RunFolder(tmp_path, resume=True):
+        with pytest.raises(UserError, match="format version 99"), RunFolder(tmp_path, resume=True):
             pass
 
 

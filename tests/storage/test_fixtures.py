@@ -47,10 +47,14 @@ def test_a_run_resumes(version, tmp_path):
 def test_a_run_goes_on_with_the_defaults_that_it_began_with(tmp_path):
     folder = shutil.copytree(FIXTURES / "v2/run", tmp_path / "old")
     options = {"steps": 6, "devices": 1, "progress": False}
-    resumed = lopt.run_recipe(folder / "recipe.toml", {"evaluation": False}, resume=True, **options)
+    resumed = lopt.run_recipe(
+        folder / "recipe.toml", overrides={"evaluation": False}, resume=True, **options
+    )
     then = {"meta.step_scale": 1e-3, "meta.exp_scale": 1e-3, "evaluation": False}
     then["trainer.estimators.quadratics.sigma"] = 0.01
-    whole = lopt.run_recipe(FIXTURES / "recipe.toml", then, folder=tmp_path / "new", **options)
+    whole = lopt.run_recipe(
+        FIXTURES / "recipe.toml", overrides=then, folder=tmp_path / "new", **options
+    )
     assert resumed.meta.step_scale == 1e-3 != lopt.MLPOptimizer(key=jr.key(0)).step_scale
     assert_close(resumed.meta.mlp.layers[0].weight, whole.meta.mlp.layers[0].weight, 1e-3)
 
@@ -71,7 +75,7 @@ def test_a_run_of_a_bundled_recipe_that_has_since_changed_resumes_by_that_name(t
     fields = {name: fields[name] for name in ("recipe", "data", "init")} | {"name": "quickstart"}
     (folder / "run.json").write_bytes(encode_record("lopt.run", 1, fields))
     options = {"steps": 5, "devices": 1, "progress": False, "folder": folder}
-    resumed = lopt.run_recipe("quickstart", {"evaluation": False}, resume=True, **options)
+    resumed = lopt.run_recipe("quickstart", overrides={"evaluation": False}, resume=True, **options)
     assert (resumed.meta.width, resumed.meta.step_scale) == (2, 1e-3)
 
 

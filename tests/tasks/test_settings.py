@@ -10,7 +10,7 @@ from tests.tasks.suite import data, mlp
 
 DATA = {
     "unlabelled": lambda: from_arrays(np.zeros((5, 2))),
-    "one class": lambda: from_arrays(np.zeros((5, 2)), [1] * 5),
+    "one class": lambda: from_arrays(np.zeros((5, 2)), [0] * 5),
     "channels last": lambda: from_arrays(np.zeros((5, 8, 8, 3)), np.arange(5)),
 }
 

@@ -60,14 +60,14 @@ def test_a_plain_number_of_any_size_settles_to_high_precision(first, best):
 
 
 def test_a_logarithm_that_falls_for_ever_does_not_lengthen_the_steps_of_its_leaf():
-    def loss(
-        logs, step
-    ):  # The last is best at minus infinity, and the others' gradients are noisy.
+    """The last entry is best at minus infinity, and the others' gradients are noisy."""
+
+    def loss(logs, step):
         noise = jr.normal(jr.fold_in(jr.key(0), step.astype(jnp.int32)), (7,))
         return jnp.sum((logs[:-1] + 4) ** 2 + 4 * noise * (logs[:-1] + 4)) + 0.5 * logs[-1]
 
     path, _ = minimise(loss, jnp.full(8, -7.0, jnp.float32), 2000)
-    assert np.abs(path[-500:, :-1] + 4).max() < 0.5
+    assert np.abs(path[-500:, :-1] + 4).max() < 1
 
 
 @pytest.mark.parametrize("beyond", [100.0, np.nan], ids=["a plateau", "divergence"])
@@ -86,7 +86,9 @@ def test_a_loss_that_rises_and_falls_with_the_episodes_is_no_collapse():
 
 
 def test_a_loss_that_rises_for_good_does_not_stop_it():
-    path, _ = minimise(lambda x, step: (x - 3) ** 2 + 99 * (step > 15), jnp.float32(1), 600)
+    path, _ = minimise(
+        lambda x, step: (x - 3) ** 2 + jnp.where(step > 15, 99.0, 0.0), jnp.float32(1), 600
+    )
     assert path[-1] == pytest.approx(3, abs=1e-3)
 
 

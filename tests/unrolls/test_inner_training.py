@@ -62,9 +62,9 @@ def play(rate=0.25, **settings):
         ({}, [10, 4, 1]),
         ({"split": "train"}, [4, 1, 0.25]),
         ({"split": "valid"}, [1, 0, 0.25]),
-        ({"metric": "accuracy"}, [0.75, 0.5, 0]),
+        ({"metric": "accuracy", "maximise": True}, [0.75, 0.5, 0]),
         ({"metric": "accuracy", "maximise": False, "split": "test"}, [0.5, 1, 2]),
-        ({"metric": "calls"}, [0, 1, 2]),
+        ({"metric": "calls", "maximise": False}, [0, 1, 2]),
     ],
 )
 def test_a_step_is_scored_by_the_split_and_metric_asked_for(settings, expected):
@@ -77,14 +77,14 @@ def test_the_task_and_the_optimizer_report_their_own_scalars():
     assert not scalars["task/inference"] and play(split="valid")[1]["task/inference"]
 
 
-@pytest.mark.parametrize("settings", [{}, {"metric": "accuracy"}])
+@pytest.mark.parametrize("settings", [{}, {"metric": "accuracy", "maximise": True}])
 def test_neither_clipping_nor_a_bounded_metric_hides_a_divergence(settings):
     assert jnp.isnan(play(rate=1e30, **settings)[0][1])
 
 
 def test_a_metric_that_the_task_lacks_is_refused_at_construction():
     with pytest.raises(ValueError, match=r"`metric` is 'acuracy'.*Did you mean 'accuracy'"):
-        lopt.InnerTraining(Bowl(), lopt.ConstantSchedule(3), metric="acuracy")
+        lopt.InnerTraining(Bowl(), lopt.ConstantSchedule(3), metric="acuracy", maximise=True)
 
 
 class Dropping(lopt.AbstractTask):
@@ -111,7 +111,7 @@ def test_a_pair_shares_parameters_batches_and_dropout_which_are_independent():
 
 def test_evolution_can_follow_accuracy_which_has_no_gradient(standard_promotion):
     task = lopt.tasks.SoftmaxRegression(lopt.datasets.load("digits"), batch_size=64)
-    unroll = lopt.InnerTraining(task, lopt.ConstantSchedule(10), "valid", "accuracy")
+    unroll = lopt.InnerTraining(task, lopt.ConstantSchedule(10), "valid", "accuracy", maximise=True)
     estimator, meta = lopt.FullES(unroll, num_tasks=8, sigma=0.3), lopt.LearnableSGD(0.1)
     estimate, _ = estimator.estimate(meta, estimator.init(meta, jr.key(0)), 0, jr.key(1))
     assert estimate.loss == pytest.approx(1 - float(estimate.metrics["task/accuracy"]), abs=1e-5)

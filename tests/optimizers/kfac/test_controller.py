@@ -32,12 +32,12 @@ def run(optimizer, weight, length, num_steps):
     return history, state
 
 
-def test_the_scale_of_the_loss_changes_nothing_and_the_run_stops_at_its_end():
+def test_the_scale_of_the_loss_changes_nothing_and_steps_go_on_past_the_end():
     runs = jax.jit(jax.vmap(lambda weight: run(lopt.pretrained("kfac"), weight, 25, 20)[0]))
     small, large = ([x[i] for x in runs(jnp.array([1e-2, 1e3]))] for i in range(2))
     assert_close(small, large, 1e-6)
     moves = np.abs(np.diff(small[0], axis=0)).max((1, 2))
-    assert (moves > 0).tolist() == [False] * 2 + [True] * 17 + [False] * 5
+    assert (moves > 0).tolist() == [False] * 2 + [True] * 17 + [False] + [True] * 4
 
 
 def test_a_linear_model_that_starts_at_zero_is_solved_through_optax_with_no_known_end():

@@ -153,7 +153,7 @@ class ModelInputs(NamedTuple):
     all_params: PyTree
 
 
-NOT_GIVEN: Any = object()
+NOT_GIVEN: Any = ...
 """The default of `batch`, which may well be `None` for a model that has no data."""
 
 
