@@ -30,6 +30,8 @@ nav:
       - Meta-training: estimators.md
       - Examples: examples.md
       - Learned optimizers: optimizers.md
+      - Tuning an optax optimizer: hyperparameters.md
+      - Transfer over width: width.md
       - Tasks: tasks.md
       - Data: data.md
   - Experiments:

@@ -23,6 +23,7 @@ if jax.__version_info__ < (0, 11):
 os.environ["XLA_FLAGS"] = " ".join([*CHEAP_FLAGS, os.environ.get("XLA_FLAGS", "")])
 # LAPACK's spare threads spin after each small call, and take the other worker's core.
 os.environ["OPENBLAS_NUM_THREADS"] = "1"
+os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 # The workers share an accelerator, so none may reserve most of its memory.
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 if jax.default_backend() != "cpu":

@@ -53,7 +53,7 @@ def methods(cls):
     return {
         name: value
         for name, value in sorted(own.items())
-        if not name.startswith("_") and name not in fields and name != "reads"
+        if not name.startswith("_") and name not in fields and name not in ("meta_every", "reads")
     }
 
 

@@ -14,14 +14,15 @@ SECTIONS = {
         pretrained torch.Pretrained load_published SoapController MuonController soap to_optax
     """,
     "Optimizers": """
-        AbstractOptimizer FromOptax LearnableSGD LearnableMomentum LearnableAdam RateController
+        AbstractOptimizer FromOptax Hyperparameters LearnableSGD LearnableMomentum LearnableAdam
+        RateController
         AdamController MLPOptimizer AdafactorMLPOptimizer HierarchicalOptimizer CoordinateRNN
     """,
     "Parts of optimizers": """
         features.init_tensors features.update_tensors features.stack features.map_stacks
         features.unstack features.per_parameter features.Momenta features.FactoredMoments
         features.LossFeatures features.LSTM features.tensor_statistics features.time_features
-        features.progress_features
+        features.progress_features features.tensor_roles features.TensorRole features.by_path
     """,
     "K-FAC": """
         KFAC KFACController kfac.estimate kfac.Curvature kfac.ggn_product KFACStats Layer
@@ -32,7 +33,7 @@ SECTIONS = {
         AbstractTask AbstractTaskFamily tasks.Quadratics tasks.Rosenbrock
         tasks.LogisticRegression tasks.SoftmaxRegression tasks.ImageMLP tasks.ConvNet
         tasks.RegressionMLP tasks.Autoencoder tasks.GPT tasks.CharTransformer tasks.CharGRU
-        tasks.FlaxTask tasks.SampledInitScale tasks.SampledActivation tasks.Rescaled
+        tasks.FlaxTask tasks.SampledInitScale tasks.SampledActivation tasks.Rescaled tasks.MuP
     """,
     "Data": """
         datasets.Dataset datasets.load datasets.from_arrays datasets.from_file
@@ -55,7 +56,7 @@ SECTIONS = {
         run run_recipe RunResult check_recipe sweep_recipe SweepResults read_runs Validation
         AbstractCallback TensorBoard report
     """,
-    "Comparing": "compare Comparison evaluate Curves tune Tuned",
+    "Comparing": "compare Baseline Comparison evaluate Curves tune Tuned",
     "Files": "save load",
 }
 INTRODUCTION = """\

@@ -21,10 +21,12 @@ from .estimators.pes import PES as PES
 from .estimators.truncated import TruncatedBackprop as TruncatedBackprop
 from .estimators.truncated import TruncatedES as TruncatedES
 from .estimators.windows import AbstractWindowEstimator as AbstractWindowEstimator
+from .evaluation.baselines import Baseline as Baseline
 from .evaluation.comparison import compare as compare
 from .evaluation.seeds import evaluate as evaluate
 from .evaluation.tuning import tune as tune
 from .evaluation.validation import Validation as Validation
+from .optimizers.hyperparameters import Hyperparameters as Hyperparameters
 from .optimizers.kfac.algorithm import KFAC as KFAC
 from .optimizers.kfac.controller import KFACController as KFACController
 from .optimizers.learned.controllers import AdamController as AdamController

@@ -63,6 +63,7 @@ def one_of_each():
         *(features.LSTM(1, 1, 1, key=jr.key(0)), lopt.Estimate(x, 1.0, 1.0)),
         *(lopt.FromOptax(optax.adam(0.1)), lopt.Learner(optax.adam(0.1))),
         *(lopt.Trainer(estimators, optax.adam(0.1)), lopt.Mixture(estimators)),
+        tasks.MuP(mlp),
         tasks.FlaxTask(linen.Dense(1), mean_output, values),
     ]
 

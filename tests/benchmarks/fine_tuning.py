@@ -16,6 +16,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import optax
 import torch
 import transformers
 from huggingface_hub import hf_hub_download
@@ -23,9 +24,8 @@ from safetensors.torch import load_file
 from torch.nn import functional
 
 import lopt
-from lopt.evaluation.baselines import BASELINES
 from tests.benchmarks.transfer import dictionary
-from tests.benchmarks.transfer.runs import TUNING_SEED
+from tests.benchmarks.transfer.runs import TUNING_SEED, warm_cosine
 
 BATCH_SIZE, HELD_OUT = 16, 2000
 
@@ -143,7 +143,7 @@ def compare(name, arguments):
         return known[key]
 
     def adamw(rate):
-        return f"AdamW at {rate:g}", BASELINES["adamw"].make(num_steps, rate)
+        return f"AdamW at {rate:g}", optax.adamw(warm_cosine(num_steps, rate))
 
     lowest = 3e-5 if MODELS[name] is TextClassifier else 2.5e-4
     sweep = {rate: run(*adamw(rate), TUNING_SEED) for rate in lowest * 2.5 ** np.arange(5)}

@@ -34,7 +34,9 @@ CHOSEN_ON = [
     *("quickstart", "learnable-adam", "rosenbrock", "lorenz", "influence-balancing-endless"),
     *("plain-rate", "log-schedule", "backprop", "controller-gains", "adafactor-mlp"),
 ]
-RECIPES = [name for name in bundled_recipes() if not name.startswith(("pretrain", "kfac-auto"))]
+# These make shipped weights, do not meta-train, or have benchmarks of their own.
+_LEFT_OUT = "pretrain", "kfac-autoencoder", "adamw-schedule", "width-transfer"
+RECIPES = [name for name in bundled_recipes() if not name.startswith(_LEFT_OUT)]
 NUM_SCORES = 20
 
 

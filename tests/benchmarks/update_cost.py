@@ -11,10 +11,10 @@ import jax
 import optax
 
 import lopt
-from lopt.evaluation.baselines import BASELINES
 from lopt.optimizers.soap.rule import SETTLING_STEPS
 from tests.benchmarks.apply import MODELS, draw
 from tests.benchmarks.timing import interleave, machine
+from tests.benchmarks.transfer.runs import TUNED
 
 _BLOCK = [*[(384, 384)] * 4, (1536, 384), (384, 1536), (1536,), *[(384,)] * 9]
 TRANSFORMERS = {
@@ -46,7 +46,10 @@ def make_turn(optimizer, shapes, updates_before=0):
 
 def main():
     optimizers = {name: lopt.to_optax(lopt.pretrained(name), 1000) for name in ("v2", "v1")}
-    optimizers |= {name: BASELINES[name].make(1000, 1e-3) for name in ("adamw", "muon", "soap")}
+    optimizers |= {
+        name.lower(): TUNED[name](1000, 1e-3).transformation for name in ("Muon", "SOAP")
+    }
+    optimizers["adamw"] = optax.adamw(1e-3)
     for model, shapes in TRANSFORMERS.items():
         made = {name: make_turn(optimizer, shapes) for name, optimizer in optimizers.items()}
         made["v2, later"] = make_turn(optimizers["v2"], shapes, SETTLING_STEPS)

@@ -67,7 +67,7 @@ def test_a_run_ends_with_the_table_the_plot_and_the_report(run):
     folder, output = run
     (task,) = Comparison.load(folder / "evaluation.json").tasks
     learned, adam = task.results
-    assert (task.name, learned.name, adam.name) == ("bowl", "Descent", "Adam")
+    assert (task.name, learned.name, adam.name) == ("bowl", "Descent", "AdamW")
     rate = float(lopt.load(folder / "optimizer.eqx", Descent(0.0)).rate)
     assert rate > 0.1
     assert_allclose(
@@ -91,11 +91,11 @@ def test_validation_reaches_the_best_file_and_tensorboard(run):
 def test_a_run_is_evaluated_on_its_own_tasks_and_left_as_it_was(run):
     folder, _ = run
     before = {file: file.read_bytes() for file in folder.rglob("*") if file.is_file()}
-    result = invoke("evaluate", folder, folder / "best.eqx", "--baselines", "adam")
+    result = invoke("evaluate", folder, folder / "best.eqx", "--baselines", "AdamW")
     assert result.exit_code == 0, result.output
     again = Comparison.load(Path("runs/evaluation/evaluation.json")).tasks[0].results
     learned, adam = Comparison.load(folder / "evaluation.json").tasks[0].results
-    assert [result.name for result in again] == ["toy", "toy/best.eqx", "Adam"]
+    assert [result.name for result in again] == ["toy", "toy/best.eqx", "AdamW"]
     assert (again[0].curves, again[2].curves) == (learned.curves, adam.curves)
     assert "toys:Bowl" in Path("runs/evaluation/report.html").read_text(encoding="utf-8")
     assert before == {file: file.read_bytes() for file in folder.rglob("*") if file.is_file()}
@@ -115,6 +115,16 @@ def test_a_report_on_several_runs_does_not_replace_that_of_one(run, monkeypatch)
     monkeypatch.chdir(shutil.copytree(run[0], Path("copy")))
     assert "Name another file (`--out`)" in invoke("report", ".", run[0]).output
     assert Path("report.html").read_bytes() == (run[0] / "report.html").read_bytes()
+
+
+def test_the_command_judges_by_held_out_loss_and_measures_speed_up():
+    lopt.save("sgd.eqx", lopt.LearnableSGD(0.125))
+    flags = "--tasks tasks.toml --steps 4 --seeds 2 --baselines schedulefree --out here --devices 1"
+    result = invoke("evaluate", "sgd.eqx", *flags.split(), "--measure", "valid", "--speed-up")
+    assert result.exit_code == 0, result.output
+    ours, *_, theirs = Comparison.load(Path("here/evaluation.json")).rows()
+    assert theirs["optimizer"] == "Schedule-Free AdamW" and ours["speed_up"] > 0
+    assert theirs["tuned_setting"] == theirs["held_out_setting"] and "Mean" not in result.output
 
 
 def test_two_evaluations_cannot_write_one_folder():

@@ -1,7 +1,10 @@
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import jax.random as jr
 import numpy as np
+import optax
+import pytest
 from jax import lax
 from numpy.testing import assert_allclose
 
@@ -9,18 +12,20 @@ import lopt
 from lopt.evaluation.baselines import BASELINES
 from lopt.evaluation.comparison import Evaluation
 from lopt.optimizers.optax_bridge import as_optimizer
+from lopt.tasks.networks import Transformer
 from lopt.tasks.task import find_l2
 from tests.evaluation.toys import Bowl
 from tests.optimizers.soap import plain_soap
 
 
-def updates_of(name, grads, num_steps):
-    """The updates, at rate 0.1, for a gradient that never changes and parameters of zero."""
+def updates_of(name, grads, num_steps, start=0.0, **changes):
+    """The updates, at rate 0.1 and unclipped, for a gradient and parameters that never change."""
 
     @jax.jit
     def run(rate):
-        optimizer = as_optimizer(BASELINES[name].make(num_steps, rate))
-        params = jax.tree.map(jnp.zeros_like, grads)
+        setting = BASELINES[name].setting(rate) | {"clip": np.inf} | changes
+        optimizer = as_optimizer(BASELINES[name].make(setting, num_steps))
+        params = jax.tree.map(lambda grad: jnp.full_like(grad, start), grads)
 
         def step(state, _):
             return optimizer.update(grads, state, params)[::-1]
@@ -30,20 +35,59 @@ def updates_of(name, grads, num_steps):
     return jax.tree.map(np.asarray, run(0.1))
 
 
-def test_sgd_has_momentum():
-    expected = -0.1 * 3 * np.cumsum(0.9 ** np.arange(5))
-    assert_allclose(updates_of("sgd", jnp.asarray(3.0), 5), expected, rtol=1e-5)
+def test_sgd_has_momentum_and_clips():
+    expected = -0.1 * np.cumsum(0.9 ** np.arange(5)) * np.arange(5, 0, -1) / 5
+    assert_allclose(updates_of("sgd", jnp.asarray(3.0), 5), 3 * expected, rtol=1e-5)
+    assert_allclose(updates_of("sgd", jnp.asarray(3.0), 5, clip=1.0), expected, rtol=1e-5)
 
 
-def test_adam_has_a_constant_rate():
-    assert_allclose(updates_of("adam", jnp.asarray(3.0), 5), -0.1, rtol=1e-4)
-
-
-def test_adamw_warms_up_then_decays_and_wastes_no_step():
-    rates = -updates_of("adamw", jnp.asarray(3.0), 100)
+@pytest.mark.parametrize("name", ["adam", "adamw"])
+def test_adam_warms_up_then_decays_linearly_and_wastes_no_step(name):
+    rates = -updates_of(name, jnp.asarray(3.0), 100)
     assert_allclose(rates[:5], [0.02, 0.04, 0.06, 0.08, 0.1], rtol=1e-4)
-    assert_allclose(rates[4:], 0.1 * np.cos(np.linspace(0, np.pi / 2, 97)[:-1]) ** 2, atol=1e-5)
-    assert rates[-1] > 0
+    assert_allclose(rates[4:], np.linspace(0.1, 0, 97)[:-1], rtol=1e-4)
+    late = -updates_of(name, jnp.asarray(3.0), 100, decay_share=0.25)
+    assert_allclose(late[4:], np.minimum(0.1, 4 * rates[4:]), rtol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["sgd", "adamw", "muon", "soap"])
+def test_weight_decay_shrinks_matrices_and_not_biases(name):
+    zeros = {"bias": jnp.zeros(3), "kernel": jnp.zeros((2, 3))}
+    updates = updates_of(name, zeros, 1, start=2.0, weight_decay=0.5)
+    assert_allclose(updates["kernel"], -0.1 * 0.5 * 2, rtol=1e-5)
+    assert not updates["bias"].any()
+
+
+def test_muon_leaves_embeddings_and_the_head_to_adam():
+    model = Transformer(11, 5, width=8, depth=1, heads=2, activation="relu", key=jr.key(0))
+    updates = updates_of("muon", eqx.filter(model, eqx.is_array), 1)
+    # Adam's first step is the same for every entry, but for its sign.
+    for layer in updates.embedding, updates.positions, updates.head:
+        assert_allclose(np.abs(layer.weight), np.abs(layer.weight).max(), rtol=1e-2)
+    assert np.abs(updates.blocks[0].down.weight).std() > 0.005
+
+
+def test_schedule_free_ends_at_its_average_and_prodigy_is_optaxs():
+    def by_hand(optimizer):
+        x = lopt.evaluate(optax.identity(), Bowl(), **runs, record=lambda p, *_: p).records[0, 0]
+        state = optimizer.init(x)
+        for _ in range(20):
+            update, state = optimizer.update(2 * x, state, x)
+            x += update
+        return x, state
+
+    def as_baseline(name, rate):
+        setting = BASELINES[name].setting(rate) | {"clip": np.inf}
+        return lopt.evaluate(BASELINES[name].make(setting, 20), Bowl(), **runs).params[0]
+
+    runs = {"num_steps": 20, "num_seeds": 1, "key": jr.key(0)}
+    with jax.numpy_dtype_promotion("standard"):
+        last, state = by_hand(optax.contrib.schedule_free_adamw(0.1, warmup_steps=1))
+        average = optax.contrib.schedule_free_eval_params(state, last)
+        prodigy = optax.contrib.prodigy(optax.linear_schedule(30, 0, 20), safeguard_warmup=True)
+        assert_allclose(as_baseline("prodigy", 30.0), by_hand(prodigy)[0], rtol=1e-3)
+    assert_allclose(as_baseline("schedule-free", 0.1), average, rtol=1e-4)
+    assert abs(average - last) > 0.01
 
 
 def test_muon_orthogonalises_matrices_and_kernels_but_not_biases():
@@ -52,11 +96,12 @@ def test_muon_orthogonalises_matrices_and_kernels_but_not_biases():
     matrix = (left @ np.diag([10.0, 1.0, 0.3]) @ right.T).astype(np.float32)
     bias = np.array([5.0, -0.01, 1.0], np.float32).reshape(3, 1, 1)
     grads = {"matrix": matrix, "kernel": matrix.reshape(3, 2, 2, 2), "bias": bias, "none": None}
+    grads["head"] = np.ones((8, 2), np.float32)
     updates = updates_of("muon", jax.device_put(grads), 1)
     # Five Newton-Schulz steps take every singular value to within about a third of 1.
     singular = -left.T @ updates["matrix"][0] @ right / (0.1 * 0.2 * np.sqrt(8))
     assert_allclose(singular, np.eye(3), atol=0.35)
-    assert_allclose(updates["kernel"].reshape(1, 3, 8), updates["matrix"], rtol=1e-5)
+    assert_allclose(updates["kernel"].reshape(1, 3, 8), updates["matrix"], atol=1e-6)
     assert_allclose(updates["bias"][0] / updates["bias"].flat[0], np.sign(bias), rtol=1e-3)
 
 
@@ -127,7 +172,8 @@ def test_a_penalty_is_found_through_every_wrapper():
 
 
 def test_kfac_is_told_of_the_penalty_of_a_task_in_a_family():
-    family, optimizer = lopt.tasks.Rescaled(Ridge(), (0.5, 2.0)), BASELINES["kfac"].make(1, 1e-4)
+    kfac = BASELINES["kfac"]
+    family, optimizer = lopt.tasks.Rescaled(Ridge(), (0.5, 2.0)), kfac.make(kfac.setting(1e-4), 1)
     curves = lopt.evaluate(
         optimizer, family, num_steps=1, num_seeds=2, key=jr.key(0), record=lambda p, *_: p
     )
@@ -145,6 +191,7 @@ def test_muon_takes_flax_kernels_and_stacked_layers_along_their_own_axes():
         "conv": {"kernel": window},
         "stack": {"kernel": layers, "bias": biases},
         "apart": [window.reshape(18, 5), layers[4]],
+        "head": layers[0],
     }
     updates = jax.tree.map(lambda x: x[0], updates_of("muon", jax.device_put(grads), 1))
     assert_allclose(updates["conv"]["kernel"].reshape(18, 5), updates["apart"][0], atol=1e-6)

@@ -1,24 +1,28 @@
+import itertools
+
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from numpy.testing import assert_allclose
 
 import lopt
 from lopt._internal.checks import UserError
-from lopt.evaluation import comparison
+from lopt.evaluation import task_comparison
 from lopt.evaluation.comparison import Evaluation, name_tasks
 from lopt.evaluation.validation import Validation
 from tests.evaluation.toys import Bowl, Bowls, Descent, Shrink
 
 
-def heavy_ball(rate, num_steps=20):
-    """The loss of SGD with momentum on the bowl, as a share of the first."""
-    x, velocity, losses = 1.0, 0.0, []
-    for _ in range(num_steps):
+def heavy_ball(setting, first_losses, num_steps=20):
+    """The losses of the baseline SGD on the bowl, for each seed."""
+    x, velocity, losses = np.sqrt(first_losses), 0.0, []
+    for step in range(num_steps):
         losses.append(x**2)
-        velocity = 0.9 * velocity + 2 * x
-        x -= rate * velocity
-    return np.array(losses)
+        velocity = 0.9 * velocity + np.clip(2 * x, -float(setting["clip"]), float(setting["clip"]))
+        fall = (num_steps - step) / num_steps / setting["decay_share"]
+        x = x - setting["rate"] * min(1, fall) * velocity
+    return np.transpose(losses)
 
 
 def compare(optimizers=None, task=None, **settings):
@@ -30,32 +34,47 @@ def test_every_figure_matches_the_closed_form():
     task = compare({"mine": Descent(0.2)})
     mine, sgd = task.results
     first = np.array(mine.curves)[:, 0]
-    ours, theirs = 0.36 ** np.arange(21), heavy_ball(sgd.tuning.rate)
+    ours, theirs = 0.36 ** np.arange(21), heavy_ball(sgd.tuning.setting, first)
     assert_allclose(mine.mean_loss, first * ours[:20].mean(), rtol=1e-4)
     assert_allclose(mine.final_loss, first * ours[18:20].mean(), rtol=1e-4)
     assert_allclose(mine.test["loss"], first * ours[20] + 2, rtol=1e-5)
-    assert_allclose(sgd.curves, np.outer(first, theirs), rtol=1e-3, atol=1e-6)
+    assert_allclose(sgd.curves, theirs, rtol=1e-3, atol=1e-6)
     assert (task.reference, task.warnings) == ("SGD", [])
-    assert task.target == pytest.approx(first.mean() * theirs[18:].mean(), rel=1e-3)
-    assert mine.steps_to_target == 1 + np.argmax(ours <= theirs[18:].mean())
+    assert task.target == pytest.approx(theirs[:, 18:].mean(), rel=1e-3)
+    assert mine.steps_to_target == 1 + np.argmax(first.mean() * ours <= theirs[:, 18:].mean())
     assert mine.diverged == sgd.diverged == [False] * 3
 
 
-def test_the_default_search_comes_close_to_the_best_rate_there_is():
-    tuning = compare().results[0].tuning
-    best = min(heavy_ball(rate).mean() for rate in np.geomspace(1e-3, 3, 500))
-    assert heavy_ball(tuning.rate).mean() < 1.02 * best
-    index = tuning.rates.index(tuning.rate)
-    assert_allclose(np.diff(np.log10(tuning.rates[index - 1 : index + 2])), 1 / 8)
+def test_the_search_comes_close_to_the_best_of_every_combination():
+    sgd = compare(task=Bowl(splits=("train",))).results[0]
+    grid = itertools.product(np.geomspace(1e-3, 3, 100), [1, np.inf], [1, 0.3])
+    settings = [dict(zip(["rate", "clip", "decay_share"], x, strict=True)) for x in grid]
+    best = min(heavy_ball(setting, np.array(sgd.curves)[:, 0]).mean() for setting in settings)
+    assert np.mean(sgd.mean_loss) < 1.1 * best
+    index = sgd.tuning.rates.index(sgd.tuning.rate)
+    assert_allclose(np.diff(np.log10(sgd.tuning.rates[index - 1 : index + 2])), 1 / 8)
+
+
+@pytest.mark.parametrize("scale", [1e-5, 1e5])
+def test_the_rates_go_on_past_the_edge_of_a_baselines_own(scale):
+    class Scaled(Bowl):
+        def init(self, key):
+            return scale * Bowl.init(self, key)
+
+    task = compare(task=Scaled(splits=("train",)), baselines=["adam"])
+    assert 0.01 < task.results[0].tuning.rate / scale < 3 and not task.warnings
 
 
 def test_the_measure_that_is_asked_for_is_tuned():
-    rates = [0.02, 0.03, 0.1, 0.2, 0.4, 0.8]
-    by_mean = min(rates, key=lambda rate: heavy_ball(rate).mean())
-    by_final = min(rates, key=lambda rate: heavy_ball(rate)[18:].mean())
-    assert by_mean != by_final
-    for measure, best in {"mean": by_mean, "final": by_final}.items():
-        assert compare(rates=rates, refine=0, measure=measure).results[0].tuning.rate == best
+    # A factor of 0.5 a step from the start, or of 0.1 after a wait.
+    def make(waits, num_steps):
+        return optax.sgd((lambda step: jnp.where(step < 5, 0, 0.45)) if waits else 0.25)
+
+    for measure, waits in {"mean": "False", "final": "True"}.items():
+        own = lopt.Baseline("own", make, [False, True])
+        assert compare(baselines=[own], measure=measure).results[0].tuning.setting == {
+            "setting": waits
+        }
 
 
 def test_tuning_reporting_and_validation_share_no_seeds():
@@ -72,13 +91,13 @@ def test_tuning_reporting_and_validation_share_no_seeds():
     ("rates", "warning"),
     [
         ([1e-5, 1e-4], "best rate, 0.0001, is at the edge of its grid. A higher one"),
-        ([1.7, 1.85], "best rate, 1.7, is at the edge of its grid. A lower one"),
-        ([50, 100], "diverged on some seed at every rate"),
+        ([3, 4], "best rate, 3, is at the edge of its grid. A lower one"),
+        ([1e5, 1e6], "diverged on some seed at every rate"),
         ([0.1], "single rate"),
     ],
 )
 def test_a_baseline_that_may_not_be_tuned_comes_with_a_warning(rates, warning):
-    (found,) = compare(rates=rates).warnings
+    (found,) = compare(task=Bowl(splits=("train",)), rates=rates).warnings
     assert warning in found
 
 
@@ -92,7 +111,7 @@ def test_divergence_is_counted_whether_or_not_it_overflows():
 
 def test_time_is_per_step_of_one_device(monkeypatch):
     clock = iter(range(100))
-    monkeypatch.setattr(comparison, "perf_counter", lambda: float(next(clock)))
+    monkeypatch.setattr(task_comparison, "perf_counter", lambda: float(next(clock)))
     evaluation = Evaluation([Bowl()], 20, 7, [])
     (result,) = evaluation.compare({"mine": Descent(0.2)}).tasks[0].results
     # A second for seven seeds on four devices: two runs of 20 steps, one after the other.

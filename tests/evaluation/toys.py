@@ -68,11 +68,11 @@ class Shrink(lopt.AbstractOptimizer):
 
 def trial(name, loss, *, rate=None, test=None, seconds=1e-3):
     """Made-up runs: of a tuned baseline, if it has a `rate`."""
-    tuning = rate and TuningResult(
-        "constant rate", rate, [rate / 3, rate, rate * 3], [2.0, 1.0, np.nan]
-    )
+    rates = rate and [rate / 3, rate, rate * 3]
+    tuning = rate and TuningResult("constant rate", rate, rates, [2.0, 1.0, np.nan], {"rate": rate})
     test = {metric: np.array(values, float) for metric, values in (test or {}).items()}
-    return OptimizerRuns(name, tuning, np.array(loss, float), test, seconds)
+    held_out = {"test": test} if test else {}
+    return OptimizerRuns(name, tuning, np.array(loss, float), held_out, seconds, tuning)
 
 
 def comparison_of(tasks, warnings=(), measure="mean"):

@@ -8,7 +8,7 @@ import jax.random as jr
 import pytest
 from flax import nnx
 
-from lopt.optimizers.axes import read_leaves, read_matrices
+from lopt.features.axes import read_leaves, read_matrices
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 

@@ -1,50 +1,116 @@
-"""The learnable forms of SGD, momentum and Adam, against optax's."""
+"""`Hyperparameters` takes the steps of the optax optimizer that it wraps."""
 
+import pickle
+
+import equinox as eqx
 import jax
+import jax.numpy as jnp
+import jax.random as jr
 import numpy as np
 import optax
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import lopt
-from tests.optimizers.support import array, assert_close, draw, replay
+from tests.evaluation.toys import Bowl
+from tests.optimizers.support import assert_close
 
-SHAPES = [(), (3, 4)]
-
-PAIRS = {
-    "sgd": lambda: (lopt.LearnableSGD(0.3), optax.sgd(0.3)),
-    "weight decay": lambda: (
-        lopt.LearnableSGD(0.3, weight_decay=0.06),
-        optax.chain(optax.sgd(0.3), optax.add_decayed_weights(-0.06)),
-    ),
-    "momentum": lambda: (lopt.LearnableMomentum(0.3, 0.7), optax.sgd(0.3, momentum=0.7)),
-    "default adam": lambda: (lopt.LearnableAdam(), optax.adam(1e-3)),
-    "adam": lambda: (lopt.LearnableAdam(0.3, 0.6, 0.8, 0.1), optax.adam(0.3, 0.6, 0.8, 0.1)),
-}
+pytestmark = pytest.mark.usefixtures("standard_promotion")
+PARAMS = {"a": jnp.array([1.0, -2.0]), "b": jnp.array([[0.5, 3.0]])}
 
 
-@pytest.mark.parametrize("name", PAIRS)
-def test_the_initial_hyperparameters_give_optaxs_updates(name):
-    ours, theirs = PAIRS[name]()
-    run = draw(SHAPES, 0), draw(SHAPES, 1, 30)
-    assert_close(replay(ours, *run), replay(lopt.FromOptax(theirs), *run), 3e-5)
+def train(optimizer, params=PARAMS):
+    def step(carry, _):
+        params, state = carry
+        updates, state = optimizer.update(jax.tree.map(jnp.sin, params), state, params)
+        return (optax.apply_updates(params, updates), state), None
+
+    return jax.lax.scan(step, (params, optimizer.init(params)), length=9)[0][0]
 
 
-def test_adams_epsilon_is_optaxs_for_tiny_gradients():
-    run = draw(SHAPES, 0), draw(SHAPES, 1, 30, scale=1e-8)
-    expected = replay(lopt.FromOptax(optax.adam(1e-3)), *run)
-    assert_close(replay(lopt.LearnableAdam(), *run), expected, 3e-5)
+@pytest.mark.parametrize(
+    ("make", "arguments"),
+    [
+        (optax.adamw, {"learning_rate": 0.1, "b1": 0.5, "weight_decay": 1, "nesterov": True}),
+        (optax.sgd, {"learning_rate": 0.1, "momentum": 0.8}),
+        (optax.contrib.prodigy, {"betas": (0.5, 0.9), "estim_lr0": 0.01}),
+        (optax.contrib.schedule_free_adamw, {"learning_rate": 0.1, "warmup_steps": 3}),
+    ],
+)
+def test_it_takes_optaxs_steps_and_gives_its_arguments_back(make, arguments, tmp_path):
+    meta = lopt.Hyperparameters(make, **arguments)
+    assert_close(train(lopt.to_optax(meta)), train(make(**arguments)), 1e-4)
+    assert_close(meta.values(), arguments, 1e-5)
+    lopt.save(tmp_path / "saved", meta)
+    assert eqx.tree_equal(lopt.load(tmp_path / "saved.eqx"), meta)
+    assert pickle.loads(pickle.dumps(meta)).values() == meta.values()
 
 
-def test_values_are_stored_as_logarithms_and_logits_and_read_back():
-    adam = lopt.LearnableAdam(0.5, b1=0.75, b2=0.2, eps=1e-6)
-    np.testing.assert_allclose(jax.tree.leaves(adam), np.log([0.5, 3, 0.25, 1e-6]), rtol=1e-6)
-    np.testing.assert_allclose(
-        [adam.rate, adam.b1, adam.b2, adam.eps], [0.5, 0.75, 0.2, 1e-6], 1e-5
+def test_knots_make_a_schedule_over_the_run():
+    meta = lopt.Hyperparameters(optax.adam, learning_rate=0.1, knots={"learning_rate": 3})
+    meta = eqx.tree_at(lambda x: x.weights["learning_rate"], meta, jnp.log(np.r_[0.1, 0.3, 0.02]))
+    pieces = [optax.linear_schedule(0.1, 0.3, 4), optax.linear_schedule(0.3, 0.02, 4)]
+    expected = train(optax.adam(optax.join_schedules(pieces, [4])))
+    assert_close(train(lopt.to_optax(meta, 9)), expected, 1e-4)
+    assert_close(train(optax.adam(**meta.values(9))), expected, 1e-4)
+    assert meta.values()["learning_rate"].knots == pytest.approx((0.1, 0.3, 0.02))
+    with pytest.raises(ValueError, match=r"values\(num_steps="):
+        train(optax.adam(**meta.values()))
+
+
+def test_each_tensor_can_have_its_own_value():
+    meta = lopt.Hyperparameters(
+        optax.sgd, learning_rate=0.1, momentum=0.5, per_tensor={"learning_rate": PARAMS}
     )
-    assert lopt.LearnableSGD().weight_decay is None
+    meta = eqx.tree_at(lambda x: x.weights["learning_rate"]["['b']"], meta, jnp.log(np.r_[0.3]))
+    by_pattern = lopt.Hyperparameters(optax.sgd, learning_rate={"*": 0.1, "*b*": 0.3}, momentum=0.5)
+    expected = {k: train(optax.sgd(x, 0.5), PARAMS[k]) for k, x in {"a": 0.1, "b": 0.3}.items()}
+    for optimizer in meta, by_pattern:
+        assert_close(train(lopt.to_optax(optimizer)), expected, 1e-5)
+    with pytest.raises(ValueError, match=r"no value for \['a'\]"):
+        lopt.Hyperparameters(optax.sgd, learning_rate={"['b']": 0.1}).init(PARAMS)
 
 
-def test_hyperparameters_may_be_arrays_so_that_a_sweep_compiles_once():
-    swept = jax.jit(jax.vmap(lopt.LearnableMomentum))(array([0.1, 0.2]), array([0.5, 0.9]))
-    np.testing.assert_allclose([swept.rate, swept.momentum], [[0.1, 0.2], [0.5, 0.9]], rtol=1e-6)
-    np.testing.assert_allclose(lopt.LearnableSGD(array(0.25)).rate, 0.25, rtol=1e-6)
+@given(st.floats(width=32, allow_nan=False))
+def test_no_weight_takes_a_value_out_of_its_range(weight):
+    meta = lopt.Hyperparameters(
+        optax.adam, learning_rate=0.1, b2=0.9, b1=0.5, ranges={"b1": (0, 0.6)}
+    )
+    values = jax.tree.map(lambda x: jnp.full_like(x, weight), meta).values()
+    assert 0 < values["learning_rate"] < np.inf and 0 < values["b2"] < 1 and 0 < values["b1"] < 0.6
+
+
+def test_meta_training_finds_the_best_rate():
+    unroll = lopt.InnerTraining(Bowl(splits=("train",)), lopt.ConstantSchedule(2))
+    trainer = lopt.Trainer(lopt.FullBackprop(unroll, num_tasks=1, meta_loss="final"))
+    meta = lopt.Hyperparameters(optax.sgd, learning_rate=0.05)
+    learned = lopt.run(trainer, meta, steps=200, progress=False).meta
+    assert learned.values()["learning_rate"] == pytest.approx(0.5, rel=0.01)
+
+
+def test_it_trains_an_equinox_model_tensor_by_tensor():
+    task = lopt.tasks.ImageMLP(lopt.datasets.load("digits"), hidden=(4,), batch_size=8)
+    meta = lopt.Hyperparameters(
+        optax.adam, learning_rate=0.01, per_tensor={"learning_rate": task.init(jr.key(0))}
+    )
+    assert list(meta.values()["learning_rate"])[:2] == ["layers[0].bias", "layers[0].weight"]
+    runs = {"num_steps": 3, "num_seeds": 1, "key": jr.key(0)}
+    found, expected = (lopt.evaluate(x, task, **runs).loss for x in (meta, optax.adam(0.01)))
+    assert_close(found, expected, 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"lr": 0.1}, "`lr` is no argument of adamw. Choose from: learning_rate, b1"),
+        ({"b1": 0.9}, "adamw needs `learning_rate`"),
+        ({"learning_rate": 0.1, "weight_decay": 0.0}, "strictly between 0 and inf"),
+        ({"learning_rate": 0.1, "b1": 1.5}, "strictly between 0 and 1"),
+        ({"learning_rate": 0.1, "knots": {"b1": 3}}, "`knots` names 'b1', which is not learned"),
+        ({"fixed": {"learning_rate": 0.1}}, "at least one number"),
+    ],
+)
+def test_a_bad_argument_is_named(arguments, message):
+    with pytest.raises(ValueError, match=message):
+        lopt.Hyperparameters(optax.adamw, **arguments)

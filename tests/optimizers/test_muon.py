@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import lopt
-from lopt.optimizers.axes import as_matrices
+from lopt.features.axes import as_matrices
 from lopt.optimizers.muon_controller import (
     init_factors,
     normalise,

@@ -124,5 +124,5 @@ def test_evaluate_finds_the_tasks_that_the_run_does(write, monkeypatch, override
     file.with_name("factory.py").write_text(FACTORY)
     recipe = read_recipe(file, [override])
     alone, whole = build_evaluation(recipe), build_plan(recipe).evaluation
-    assert (list(alone.tasks), alone.num_steps) == (names, num_steps)
-    assert (alone.tasks, alone.num_steps) == (whole.tasks, whole.num_steps)
+    assert (list(alone.tasks), alone.protocol.num_steps) == (names, num_steps)
+    assert (alone.tasks, alone.protocol.num_steps) == (whole.tasks, whole.protocol.num_steps)

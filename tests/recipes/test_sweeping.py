@@ -92,7 +92,7 @@ def test_the_floats_of_meta_a_task_and_a_chain_are_swept_and_counts_compiled(
     last = swept.rows()[-1]
     lopt.run_recipe(f"{last['folder']}/recipe.toml", folder=tmp_path / "alone", **options)
     (alone,) = lopt.read_runs(tmp_path / "alone")
-    for name in "loss", "grad_norm", "evaluation/bowl/mean_loss", "evaluation/bowl/Adam/mean_loss":
+    for name in "loss", "grad_norm", "evaluation/bowl/mean_loss", "evaluation/bowl/AdamW/mean_loss":
         assert last[name] == pytest.approx(alone[name], rel=1e-3)
     assert lopt.load(f"{last['folder']}/optimizer.eqx").step_scale == 0.1
 

@@ -4,6 +4,7 @@ import re
 
 import numpy as np
 import pytest
+import scipy.stats
 from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
@@ -18,9 +19,9 @@ from lopt.evaluation.summaries import (
     summarise_task,
     thin_curves,
 )
-from lopt.reports import table
+from lopt.reports import findings, table
+from lopt.reports.findings import print_comparison
 from lopt.reports.results import Comparison
-from lopt.reports.table import print_comparison
 from tests.evaluation.toys import comparison_of, falling, trial
 
 TEST = {"loss": [0.5, 0.7], "accuracy": [0.9, 0.8]}
@@ -66,13 +67,17 @@ def test_long_curves_are_thinned_without_changing_their_mean():
 
 
 def test_the_table_holds_the_figures():
-    cells = {column.heading: column.cells for column in table.table_columns(example().tasks[0])}
+    training, held_out = findings.tables(example(), example().tasks[0])
+    cells = {column.heading: column.cells for column in held_out + training}
     texts = {heading: [cell.text for cell in column] for heading, column in cells.items()}
     assert texts["Tuned rate"] == ["-", "1.0", "0.030", "0.10"]
     # Starts of 1 and 3, times a geometric series over 20 steps.
     assert texts["Mean loss"] == ["0.200", "0.0556", "0.494", "0.878"]
     assert cells["Mean loss"][0].error == "±0.100"
-    assert texts["Test accuracy"] == ["0.850", "0.900", "0.850", "0.850"]
+    assert texts["Test accuracy"] == ["0.850"] * 4
+    # Each seed's mean loss less Adam's: -0.147 and -0.441 for the first row.
+    assert texts["Paired difference"] == ["-0.29", "-", "-", "0.38"]
+    assert cells["Paired difference"][0].error == "±0.15"
     # Adam ends at a mean of 0.8¹⁸ and 0.8¹⁹ = 0.0162 of its start, and 0.5⁶ is the first below.
     assert texts["Steps to target"] == ["7", "-", "20", "never"]
     assert texts["Time to target"] == ["1.8 s", "-", "20 ms", "-"]
@@ -92,12 +97,28 @@ def test_a_lucky_dip_of_a_noisy_curve_does_not_reach_the_target():
 def test_an_optimizer_that_diverged_on_any_seed_wins_nothing():
     comparison = example()
     (task,) = comparison.tasks
-    assert [cell.best for cell in table.table_columns(task)[2].cells] == [True, False, False, False]
-    assert table.describe_findings(comparison, task) == [
-        "mine: mean loss 59.5% below tuned Adam's.",
+    assert not findings.tables(comparison, task)[0][2].cells[1].best
+    assert findings.describe_findings(comparison, task) == [
+        "mine: mean training loss 59.5% below that of tuned Adam (constant rate), which is within "
+        "noise.",
+        "mine: test loss equal to that of tuned SGD (constant rate).",
         "SGD diverged on 1 of 2 seeds; its losses are those of the rest.",
         "The target is Adam's final loss, 0.0324.",
     ]
+
+
+@given(st.lists(st.integers(-40, 10), min_size=2, max_size=8).filter(lambda x: len(set(x)) > 1))
+def test_a_win_is_what_a_paired_t_test_calls_one(differences):
+    theirs = 100.0 * np.arange(1, len(differences) + 1)  # The seeds differ far more than that.
+    ours = theirs + differences
+    comparison = comparison_of(
+        {"t": [trial("a", ours[:, None]), trial("b", theirs[:, None], rate=1.0)]}
+    )
+    is_clear = scipy.stats.ttest_rel(ours, theirs).pvalue < 0.05 or not sum(differences)
+    sentence = findings.describe_findings(comparison, comparison.tasks[0])[0]
+    assert ("within noise" not in sentence) == is_clear
+    is_marked = findings.tables(comparison, comparison.tasks[0])[0][2].cells[0].best
+    assert is_marked == (is_clear and sum(differences) < 0)
 
 
 def test_the_reference_can_be_chosen():
@@ -115,17 +136,19 @@ def test_the_reference_can_be_chosen():
 )
 def test_the_gap_is_put_in_words(ours, theirs, words):
     comparison = comparison_of({"t": [trial("a", [[ours]]), trial("Adam", [[theirs]], rate=0.1)]})
-    assert (
-        table.describe_findings(comparison, comparison.tasks[0])[0]
-        == f"a: mean loss {words} tuned Adam's."
-    )
+    sentence = findings.describe_findings(comparison, comparison.tasks[0])[0]
+    assert sentence.startswith(f"a: mean training loss {words} that of tuned Adam (constant rate)")
 
 
 def test_wins_are_counted_over_tasks():
-    adam = trial("Adam", falling(0.8), rate=0.1)
-    tasks = {str(factor): [trial("a", falling(factor)), adam] for factor in (0.5, 0.7, 0.9, np.inf)}
-    (sentence,) = table.count_wins(comparison_of(tasks))
-    assert sentence == "a has a lower mean loss than every baseline on 2 of 4 tasks."
+    starts = 1.0, 1.1, 1.2
+    adam = trial("Adam", falling(0.8, starts), rate=0.1)
+    tasks = {str(x): [trial("a", falling(x, starts)), adam] for x in (0.5, 0.7, 0.9, np.inf)}
+    tasks["lucky"] = [trial("a", falling(0.8, (0.3, 1.2, 1.3))), adam]
+    (sentence,) = findings.sum_up(comparison_of(tasks))
+    assert sentence.endswith(
+        "mean training loss than every baseline, beyond noise, on 2 of 5 tasks."
+    )
 
 
 @given(st.floats(allow_nan=False, min_value=-1e300, max_value=1e300, allow_subnormal=False))
@@ -141,12 +164,14 @@ def test_no_figure_is_lost_to_a_narrow_terminal(name, width):
     comparison = example(name)
     text = printed(comparison, width)
     assert max(map(cell_len, text.splitlines())) <= width
-    for column in table.table_columns(comparison.tasks[0])[1:]:
+    for column in [
+        x for found in findings.tables(comparison, comparison.tasks[0]) for x in found[1:]
+    ]:
         for cell in [] if column.optional else column.cells:
             assert cell.text in text
             assert cell.error in text
     assert "Warning: Mind the grid." in text
-    assert "Tuned for mean loss, on other seeds" in re.sub(r"\s+", " ", text)
+    assert "Tuned on other seeds for mean training loss" in re.sub(r"\s+", " ", text)
 
 
 def test_names_are_neither_markup_nor_escape_codes():
@@ -163,7 +188,7 @@ def test_the_file_is_strict_json_and_reads_back(tmp_path):
     path = tmp_path / "evaluation.json"
     example().write_json(path)
     data = json.loads(path.read_text(), parse_constant=pytest.fail)
-    assert (data["format"], data["version"]) == ("lopt.evaluation", 1)
+    assert (data["format"], data["version"]) == ("lopt.evaluation", 2)
     assert data["tasks"][0]["results"][1]["mean_loss"][1] is None
     assert repr(Comparison.load(path)) == repr(example())
 
@@ -175,7 +200,7 @@ def test_the_file_is_strict_json_and_reads_back(tmp_path):
         (lambda text: "[]", "is damaged"),
         (lambda text: text.replace('"mean_loss"', '"mean"'), "is damaged"),
         (lambda text: text.replace('"num_seeds": 2', '"num_seeds": 3'), "expected 3 numbers"),
-        (lambda text: text.replace('"version": 1', '"version": 2'), "version 2, newer"),
+        (lambda text: text.replace('"version": 2', '"version": 9'), "version 9, newer"),
         (lambda text: text.replace("lopt.evaluation", "other"), "its format is 'other'"),
     ],
 )

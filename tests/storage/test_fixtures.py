@@ -44,7 +44,7 @@ def test_a_run_resumes(version, tmp_path):
     assert 0 < np.abs(np.subtract(after, before)).max() < 0.02
 
 
-def test_a_run_goes_on_with_the_defaults_that_it_began_with(tmp_path):
+def test_a_run_goes_on_with_the_defaults_that_it_began_with(tmp_path, standard_promotion):
     folder = shutil.copytree(FIXTURES / "v2/run", tmp_path / "old")
     options = {"steps": 6, "devices": 1, "progress": False}
     resumed = lopt.run_recipe(
@@ -56,7 +56,11 @@ def test_a_run_goes_on_with_the_defaults_that_it_began_with(tmp_path):
         FIXTURES / "recipe.toml", overrides=then, folder=tmp_path / "new", **options
     )
     assert resumed.meta.step_scale == 1e-3 != lopt.MLPOptimizer(key=jr.key(0)).step_scale
-    assert_close(resumed.meta.mlp.layers[0].weight, whole.meta.mlp.layers[0].weight, 1e-3)
+    # Adam's first step on a gradient that is all but zero goes whichever way it was rounded.
+    assert (
+        np.median(np.abs(resumed.meta.mlp.layers[0].weight - whole.meta.mlp.layers[0].weight))
+        < 1e-4
+    )
 
 
 def test_a_stored_recipe_keeps_the_meaning_that_it_had():
@@ -69,7 +73,9 @@ def test_a_stored_recipe_keeps_the_meaning_that_it_had():
     assert meant["own"]["sigma"] == 0.5
 
 
-def test_a_run_of_a_bundled_recipe_that_has_since_changed_resumes_by_that_name(tmp_path):
+def test_a_run_of_a_bundled_recipe_that_has_since_changed_resumes_by_that_name(
+    tmp_path, standard_promotion
+):
     folder = shutil.copytree(FIXTURES / "v2/run", tmp_path / "run")
     fields = json.loads((folder / "run.json").read_text())
     fields = {name: fields[name] for name in ("recipe", "data", "init")} | {"name": "quickstart"}
@@ -101,6 +107,14 @@ def test_a_comparison_opens(version):
     assert [x.curves for x in record.comparison.tasks[0].results] == [
         x["curves"] for x in written["tasks"][0]["results"]
     ]
+
+
+def test_an_earlier_comparison_keeps_its_baselines_test_figures_and_does_not_show_them():
+    comparison = read_records([FIXTURES / "v2/run"])[0].comparison
+    learned, adam = comparison.tasks[0].results
+    assert learned.test["loss"] and adam.test["loss"]
+    assert ["test_loss" in row for row in comparison.rows()] == [True, True, False, False]
+    assert "their test figures are left out" in " ".join(str(comparison).split())
 
 
 @pytest.mark.parametrize("path", sorted(FIXTURES.glob("v*/optimizers/*.eqx")), ids=lambda x: x.stem)

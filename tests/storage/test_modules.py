@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import jax.random as jr
 import numpy as np
+import optax
 import pytest
 
 import lopt
@@ -55,6 +56,7 @@ def path(tmp_path):
 
 
 MAKERS = [
+    lambda: lopt.Hyperparameters(optax.adam, learning_rate={"*": 0.1}, knots={"learning_rate": 2}),
     lambda: Celo(2, 3, key=jr.key(0)),
     lambda: Celo2(0.1, 0.2, 1, 3, key=jr.key(0)),
     lambda: VeLO(2, 3, 4, 5, key=jr.key(0)),
@@ -156,7 +158,7 @@ def test_a_file_without_a_manifest_is_still_checked(tmp_path):
         (".eqx", lambda data: data[:-1] + bytes([data[-1] ^ 1]), "optimizer.eqx was altered"),
         (".eqx", lambda data: data + b"\0", "optimizer.eqx was altered"),
         (".json", lambda data: data[:-9], "optimizer.json is damaged"),
-        (".json", lambda data: data.replace(b"0.001", b"0.002"), "optimizer.json was altered"),
+        (".json", lambda data: data.replace(b"0.01", b"0.02"), "optimizer.json was altered"),
         (".json", lambda data: re.sub(rb'(?<="version": )\d+', b"7", data), "format version 7"),
     ],
 )
@@ -184,7 +186,7 @@ def test_a_newer_format_is_refused(path):
 @pytest.mark.parametrize(
     ("make", "reason"),
     [
-        (lambda: mlp(step_scale=0.5), r"`\.step_scale` is 0.001 in the file, and 0.5 in the"),
+        (lambda: mlp(step_scale=0.5), r"`\.step_scale` is 0.01 in the file, and 0.5 in the"),
         (lambda: mlp(4), r"`\.width` is 3 in the file, and 4 in the template"),
         (lambda: eqx.tree_at(lambda x: x.mlp.activation, mlp(), jnp.tanh), "is relu in.*and tanh"),
         (lambda: mlp().mlp, "the class is MLPOptimizer in the file, and MLP in the template"),

@@ -16,7 +16,7 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Key, PRNGKeyArray, PyTree, UInt32
 
 # Far from the counters that splitting a key or drawing from it reaches.
-_SIDE_KEY_COUNTERS = {"restart": 0xFFFF_FFFF, "step": 0xFFFF_FFFE}
+_SIDE_KEY_COUNTERS = {"restart": 0xFFFF_FFFF, "step": 0xFFFF_FFFE, "lengths": 0xFFFF_FFFD}
 
 
 def as_key(seed: UInt32[Array, "*batch 2"]) -> Key[Array, "*batch"]:
@@ -34,12 +34,18 @@ def as_threefry(key: PRNGKeyArray) -> PRNGKeyArray:
     return key if jr.key_impl(key) == "threefry2x32" else as_key(jr.bits(key, (2,), jnp.uint32))
 
 
-def side_key(key: PRNGKeyArray, purpose: Literal["restart", "step"]) -> PRNGKeyArray:
+def side_key(key: PRNGKeyArray, purpose: Literal["restart", "step", "lengths"]) -> PRNGKeyArray:
     """A key for `purpose` that is independent of `key`, and leaves `key` usable.
 
     If nothing draws from it the compiler drops it, whereas a split would hash on every step.
     """
     return jr.fold_in(key, _SIDE_KEY_COUNTERS[purpose])
+
+
+def leaf_paths(tree: PyTree, is_leaf: Callable[[Any], bool] | None = None) -> list[str]:
+    """The path of each leaf, in order, as in `layers[0].weight`."""
+    leaves = jax.tree.leaves_with_path(tree, is_leaf)
+    return [jax.tree_util.keystr(path).removeprefix(".") for path, _ in leaves]
 
 
 def copy_containers(tree: PyTree) -> PyTree:

@@ -126,7 +126,7 @@ def run(
         # Imported late, so that a mistyped recipe is refused without the wait for JAX.
         from lopt.recipes.running import check_runs_on_several_hosts, launch_recipe, prepare_plan
         from lopt.recipes.stored_recipes import as_meant
-        from lopt.reports.table import print_comparison
+        from lopt.reports.findings import print_comparison
         from lopt.runs.folder import default_folder
         from lopt.runs.hosts import ClusterSettings
 
@@ -218,16 +218,20 @@ def evaluate(
         str | None,
         typer.Option(
             metavar="A,B",
-            help="From sgd, adam, adamw, muon, soap, kfac; or none. By default, the first four.",
+            help="From sgd, adam, adamw, muon, soap, schedule-free, prodigy, kfac; or none. "
+            "By default, the first four.",
         ),
     ] = None,
     steps: Annotated[int | None, typer.Option(min=1, help="The length of each run.")] = None,
     seeds: Annotated[int | None, typer.Option(min=1, help="How many runs of each.")] = None,
     seed: Annotated[int | None, typer.Option(min=0, help="Chooses other seeds.")] = None,
     measure: Annotated[
-        Literal["mean", "final"] | None,
-        typer.Option(help="Tune for the loss over the whole run, or over its last tenth."),
+        Literal["mean", "final", "valid"] | None,
+        typer.Option(help="Judge by the whole run's training loss, its end's, or held-out loss."),
     ] = None,
+    speed_up: Annotated[
+        bool, typer.Option("--speed-up", help="Measure the speed-up in steps. It takes more runs.")
+    ] = False,
     rates: Annotated[
         str | None, typer.Option(metavar="X,Y,Z", help="A grid in place of each baseline's own.")
     ] = None,
@@ -251,6 +255,7 @@ def evaluate(
             "num_seeds": seeds,
             "seed": seed,
             "measure": measure,
+            "speed_up": speed_up or None,
             "rates": None if rates is None else _parse_rates(rates),
         }
         settings = {name: value for name, value in settings.items() if value is not None}
@@ -261,7 +266,7 @@ def evaluate(
         # Started late, so that a mistyped name is refused without the wait for JAX.
         start_jax(devices)
         from lopt.recipes.evaluating import compare_saved
-        from lopt.reports.table import print_comparison
+        from lopt.reports.findings import print_comparison
         from lopt.runs.folder import default_folder
 
         out = out or default_folder(Path("evaluation"), resume=False)
@@ -292,7 +297,7 @@ def report(
 
 
 def _parse_names(text: str) -> list[str]:
-    names = text.lower().replace("-", "").replace(",", " ").split()
+    names = text.lower().replace(",", " ").split()
     return [] if names == ["none"] else names
 
 

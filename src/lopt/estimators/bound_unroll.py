@@ -196,6 +196,12 @@ class BoundUnroll:
         """Zeros in the shape of what `start` returns."""
         return Particles(self._problem_layout.zeros(), self._state_layout.zeros(num_particles))
 
+    def drawn_problem(self, particles: Particles) -> PyTree:
+        """The problem of some particles, with `None` for all that is the same in every draw."""
+        layout = self._problem_layout
+        arrays = dict(zip(layout.slots, particles.problem, strict=True))
+        return layout.structure.unflatten(map(arrays.get, range(len(layout.leaves))))
+
     def draw_length(self, key: PRNGKeyArray) -> Int[Array, ""]:
         """The length of an episode; if it is endless, one that is never reached."""
         length = self.unroll.schedule.sample(self.outer_step, key)

@@ -162,6 +162,7 @@ class AbstractEpisodeEstimator(AbstractProblemEstimator):
                 jnp.where((steps < end)[:, None], curves, jnp.nan),
                 jnp.where(steps < end, steps, -1),
                 steps == end - 1,
+                bound.drawn_problem(particles),
             ),
             steps_before_divergence=summary.steps_before_divergence,
         )

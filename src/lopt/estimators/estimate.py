@@ -21,11 +21,15 @@ class Trace(eqx.Module):
     - `steps`: Each step's number within its episode, from 0. Past the end of a full episode it is
         -1, and the loss is NaN.
     - `ends`: Whether the step was its episode's last.
+    - `problem`: What the unroll's `sample` drew for the step's episode, such as a task. Its arrays
+        have a leading axis for the problems and, if the estimator has a window, one for the steps.
+        Those that every draw shares, such as a data set, are `None`.
     """
 
     losses: Float[Array, "*problems steps particles"]
     steps: Int[Array, "*problems steps"]
     ends: Bool[Array, "*problems steps"]
+    problem: PyTree = None
 
 
 @final

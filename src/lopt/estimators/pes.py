@@ -8,29 +8,26 @@ began. Crediting Dₜ to all of that noise is what removes the bias of truncatio
 If σ follows a schedule, each ε is divided by the σ² that it was drawn with. To keep its state in
 the units of ε, an estimator does that by a *credit* ε σ₀² / σ², where σ₀ is the first σ.
 
-`windows.py` runs the particles, and `estimator.py` averages over the problems.
+`final_loss.py` scores the steps if only an episode's final loss counts, `windows.py` runs the
+particles, and `estimator.py` averages over the problems.
 """
 
 from dataclasses import KW_ONLY
-from typing import Any, final
+from typing import Any, Literal, final
 
 import equinox as eqx
 import jax.numpy as jnp
 import jax.random as jr
 from jax import lax
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from lopt._internal.trees import as_key
 from lopt.estimators.bound_unroll import BoundUnroll
 from lopt.estimators.estimator import ProblemOutcome, check_noise
+from lopt.estimators.final_loss import StepScorer, check_meta_loss
 from lopt.estimators.sigma import Sigma
 from lopt.estimators.windows import AbstractWindowEstimator, Episode
 from lopt.unrolls.unroll import AbstractUnroll
-
-# The episode under way, and the summed credits of the noise that it has seen in earlier windows.
-_PESState = tuple[Episode, Float[Array, " size"]]
-# The episode under way; and, if σ follows a schedule, the outer step at which it began.
-_NRESState = Episode | tuple[Episode, Int[Array, ""]]
 
 
 @final
@@ -60,6 +57,8 @@ class PES(AbstractWindowEstimator):
         the outer step such as optax's. It may differ by leaf: `{"mlp.layers.2": 0.1, "*": 0.01}`
         gives numbers or schedules to the parts of `meta` by their dotted names, and `"*"` to the
         rest. A pytree of numbers that is shaped like `meta` serves too.
+    - `meta_loss`: What to lower: the `"mean"` loss per step, or each episode's `"final"` loss. The
+        loss that is reported is then that of each problem's last finished episode.
     - `stagger`: Cut each problem's first episode at a random step, so that the problems do not all
         sit at one stage of their episodes.
     - `divergence_loss`: What a particle scores from a non-finite loss to the end of the window.
@@ -72,24 +71,30 @@ class PES(AbstractWindowEstimator):
     num_tasks: int = eqx.field(static=True)
     window: int = eqx.field(static=True)
     sigma: Sigma = 0.03
+    meta_loss: Literal["mean", "final"] = eqx.field(static=True, default="mean")
     stagger: bool = eqx.field(static=True, default=True)
     divergence_loss: float | None = eqx.field(static=True, default=None)
     trace: bool = eqx.field(static=True, default=False)
 
     def __check_init__(self) -> None:
         check_noise(self.sigma, self.divergence_loss)
+        check_meta_loss(self.meta_loss, self.unroll)
 
-    def init_problem(self, bound: BoundUnroll) -> _PESState:
-        return self.blank_episode(bound, 2), jnp.zeros_like(bound.weights)
+    def init_problem(self, bound: BoundUnroll) -> PyTree:
+        # The episode under way, and the summed credits of the noise of its earlier windows.
+        state = self.blank_episode(bound, 2), jnp.zeros_like(bound.weights)
+        return StepScorer(self.meta_loss, bound).start(state)
 
     def estimate_problem(
-        self, bound: BoundUnroll, state: _PESState, key: PRNGKeyArray
-    ) -> tuple[Float[Array, " size"], ProblemOutcome, _PESState]:
-        episode, earlier_noise = state
+        self, bound: BoundUnroll, state: PyTree, key: PRNGKeyArray
+    ) -> tuple[Float[Array, " size"], ProblemOutcome, PyTree]:
+        scorer = StepScorer(self.meta_loss, bound)
+        (episode, earlier_noise), memory = scorer.split(state)
         noise_key, key = jr.split(key)
         sigma, first_sigma = bound.sigma(self.sigma), bound.sigma(self.sigma, 0)
         noise = bound.noise(sigma, noise_key)
         steps, episode = self.advance(bound, bound.pair(noise), episode, key)
+        steps, memory = scorer.score(steps, memory, key)
         noise *= (first_sigma / sigma) ** 2
         # ξₜ is this window's noise, plus the earlier noise at the steps of the episode that was
         # already under way. An episode that began in this window has seen none of that.
@@ -97,7 +102,11 @@ class PES(AbstractWindowEstimator):
         grad = noise * jnp.mean(steps.differences)
         grad += earlier_noise * jnp.mean(jnp.where(continued, steps.differences, 0))
         noise_so_far = noise + jnp.where(continued[-1], earlier_noise, 0)
-        return grad / (2 * first_sigma**2), steps.outcome, (episode, noise_so_far)
+        return (
+            grad / (2 * first_sigma**2),
+            steps.outcome,
+            scorer.join((episode, noise_so_far), memory),
+        )
 
 
 @final
@@ -121,7 +130,8 @@ class NRES(AbstractWindowEstimator):
 
     **Arguments:**
 
-    - `unroll`, `num_tasks`, `window`, `sigma`, `stagger`, `divergence_loss`, `trace`: As for `PES`.
+    - `unroll`, `num_tasks`, `window`, `sigma`, `meta_loss`, `stagger`, `divergence_loss`, `trace`:
+      As for `PES`.
     """
 
     unroll: AbstractUnroll
@@ -129,20 +139,26 @@ class NRES(AbstractWindowEstimator):
     num_tasks: int = eqx.field(static=True)
     window: int = eqx.field(static=True)
     sigma: Sigma = 0.03
+    meta_loss: Literal["mean", "final"] = eqx.field(static=True, default="mean")
     stagger: bool = eqx.field(static=True, default=True)
     divergence_loss: float | None = eqx.field(static=True, default=None)
     trace: bool = eqx.field(static=True, default=False)
 
     def __check_init__(self) -> None:
         check_noise(self.sigma, self.divergence_loss)
+        check_meta_loss(self.meta_loss, self.unroll)
 
-    def init_problem(self, bound: BoundUnroll) -> _NRESState:
+    def init_problem(self, bound: BoundUnroll) -> PyTree:
+        # The episode under way; and, if σ follows a schedule, the outer step at which it began.
         episode = self.blank_episode(bound, 2)
-        return (episode, jnp.zeros((), jnp.int32)) if bound.has_schedule(self.sigma) else episode
+        state = (episode, jnp.zeros((), jnp.int32)) if bound.has_schedule(self.sigma) else episode
+        return StepScorer(self.meta_loss, bound).start(state)
 
     def estimate_problem(
-        self, bound: BoundUnroll, state: _NRESState, key: PRNGKeyArray
-    ) -> tuple[Float[Array, " size"], ProblemOutcome, _NRESState]:
+        self, bound: BoundUnroll, state: PyTree, key: PRNGKeyArray
+    ) -> tuple[Float[Array, " size"], ProblemOutcome, PyTree]:
+        scorer = StepScorer(self.meta_loss, bound)
+        state, memory = scorer.split(state)
         under_way, began = (state, None) if isinstance(state, Episode) else state
         sigma_now, first_sigma = bound.sigma(self.sigma), bound.sigma(self.sigma, 0)
         sigma_then = None if began is None else bound.sigma(self.sigma, began)
@@ -159,6 +175,7 @@ class NRES(AbstractWindowEstimator):
         steps, episode = self.advance(
             bound, lambda seed: bound.pair(noise(seed)), under_way, key, per_episode=True
         )
+        steps, memory = scorer.score(steps, memory, key)
 
         # The noise is drawn again from each episode's seed, so that it need not be kept.
         def add_episode(index: Array, grad: Array) -> Array:
@@ -172,4 +189,4 @@ class NRES(AbstractWindowEstimator):
         after = (
             episode if began is None else (episode, jnp.where(last > 0, bound.outer_step, began))
         )
-        return grad / (2 * first_sigma**2), steps.outcome, after
+        return grad / (2 * first_sigma**2), steps.outcome, scorer.join(after, memory)

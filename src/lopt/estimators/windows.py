@@ -125,6 +125,7 @@ class AbstractWindowEstimator(AbstractProblemEstimator):
         """
         stagger = getattr(self, "stagger", True)
         divergence_loss = getattr(self, "divergence_loss", None)
+        is_traced = getattr(self, "trace", False)
 
         def restart(carry: PyTree, key: PRNGKeyArray) -> PyTree:
             episode, _ = carry
@@ -149,7 +150,8 @@ class AbstractWindowEstimator(AbstractProblemEstimator):
             weights = episode_weights if per_episode else particle_weights
             particles, losses, scalars = reader.step((weights, episode.particles), key, batches)
             stepped = episode._replace(particles=particles, step=episode.step + 1)
-            trace = losses, episode.step, stepped.step == episode.end
+            problem = bound.drawn_problem(particles) if is_traced else None
+            trace = losses, episode.step, stepped.step == episode.end, problem
             return (stepped, episode_weights), (trace, is_over, episode.seed, scalars)
 
         carry = episode, particle_weights(episode.seed) if per_episode else None

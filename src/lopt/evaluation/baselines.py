@@ -1,43 +1,102 @@
-"""The hand-designed optimizers that a comparison tunes.
+"""The hand-designed optimizers that a comparison tunes, and the class for a user's own.
 
-Each has a single rate to tune, and its other settings fixed, so that one sweep serves them all.
-`BASELINES`, at the end, lists them.
+A built-in baseline has a rate, and a few choices for each of its other settings. Every one of those
+is a float, so that a baseline is compiled once however many of them are tried.
 """
 
-from collections.abc import Callable
+import itertools
+import math
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, final
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 import optax.contrib
 from jaxtyping import Array, PyTree
 
-from lopt.optimizers.axes import read_matrices
+from lopt.features.axes import read_matrices
+from lopt.features.roles import TensorRole, tensor_roles
 from lopt.optimizers.kfac.algorithm import KFAC
 from lopt.optimizers.optax_bridge import AnyOptimizer
 from lopt.optimizers.optimizer import AbstractOptimizer
 from lopt.optimizers.soap.transformation import soap
 
+Setting = Mapping[str, Any]
+
+
+@final
+class Baseline:
+    """An optimizer of your own for `compare` to tune, as it tunes its built-in baselines.
+
+    ```python
+    def make(setting, num_steps):
+        schedule = optax.linear_schedule(setting["rate"], 0, num_steps)
+        return optax.lion(schedule, weight_decay=setting["decay"])
+
+
+    lion = lopt.Baseline("Lion", make, {"rate": [1e-3, 1e-2, 1e-1], "decay": [0.0, 1.0]})
+    ```
+
+    **Arguments:**
+
+    - `name`: What the tables call it.
+    - `make`: `make(setting, num_steps)` gives one of lopt's optimizers or of optax's. If it can
+        take traced numbers in place of floats, it is compiled only once.
+    - `grid`: A list of settings, which may be anything. Or a dictionary of lists, of which every
+        combination is tried; a setting is then a dictionary too.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        make: Callable[[Any, int], AnyOptimizer],
+        grid: Mapping[str, Any] | Sequence[Any] | np.ndarray | Array,
+    ):
+        if not isinstance(name, str) or not callable(make):
+            raise ValueError("A baseline is `Baseline(name, make, grid)`, with a function `make`.")
+        self.name, self.make = name, make
+        if isinstance(grid, Mapping):
+            lists = [list_settings(f"grid[{key!r}]", values) for key, values in grid.items()]
+            grid = [dict(zip(grid, values, strict=True)) for values in itertools.product(*lists)]
+        self.settings = list_settings("grid", grid)
+
+
+def list_settings(name: str, grid: Any) -> list[Any]:
+    """The values of the argument called `name`, which must be a list or an array of some."""
+    values = grid.tolist() if isinstance(grid, np.ndarray | Array) else grid
+    if isinstance(values, str) or not isinstance(values, Sequence):
+        raise ValueError(f"`{name}` must be a list of the values to try, got {grid!r}.")
+    if not values:
+        raise ValueError(f"`{name}` is empty. Give at least one value to try.")
+    return [value.item() if isinstance(value, np.generic) else value for value in values]
+
 
 @dataclass(frozen=True)
-class Baseline:
-    """An optimizer with one rate to tune.
+class BuiltInBaseline:
+    """An optimizer with a rate and some other settings to tune.
 
     **Attributes:**
 
-    - `label`, `description`: Its name in a table, and what a note says of it.
-    - `make`: Takes the length of the run and the rate, which may be traced.
-    - `rates`: The grid that the search starts from.
+    - `name`, `description`: Its name in a table, and what a sentence says of it.
+    - `make`: Takes a setting, whose values may be traced, and the length of the run.
+    - `rates`: The rates that the search starts with.
+    - `choices`: The values of each other setting. The search starts from the first.
     - `needs_predict`: Whether it can only train tasks that define `predict`.
     """
 
-    label: str
+    name: str
     description: str
-    make: Callable[[int, Any], AnyOptimizer]
+    make: Callable[[Setting, int], AnyOptimizer]
     rates: tuple[float, ...]
+    choices: Mapping[str, tuple[float, ...]]
     needs_predict: bool = False
+
+    def setting(self, rate: Any) -> dict[str, Any]:
+        """The setting with this rate, and the first choice of everything else."""
+        return {"rate": rate} | {name: values[0] for name, values in self.choices.items()}
 
 
 def _half_decades(lowest: int, highest: int) -> tuple[float, ...]:
@@ -45,60 +104,88 @@ def _half_decades(lowest: int, highest: int) -> tuple[float, ...]:
     return tuple(10 ** (power / 2) for power in range(2 * lowest, 2 * highest + 1))
 
 
-def warm_cosine(num_steps: int, rate: Any) -> Callable[[Any], Array]:
-    """A rate that rises linearly over the first twentieth of a run, and then falls as a cosine.
+def _warm_up_steps(num_steps: int) -> int:
+    return max(1, num_steps // 20)
 
-    Neither the first step nor the last is wasted on a rate of 0.
+
+def _schedule(setting: Setting, num_steps: int) -> Callable[[Any], Array]:
+    """A rate that rises over the first twentieth of a run, and falls linearly at its end.
+
+    The fall takes the share `decay_share` of the steps after the rise. Neither the first step nor
+    the last is wasted on a rate of 0.
     """
-    warm_up = max(1, num_steps // 20)
+    warm_up = _warm_up_steps(num_steps)
 
     def schedule(count: Any) -> Array:
         step = jnp.asarray(count).astype(float) + 1
-        fall = (1 + jnp.cos(jnp.pi * (step - warm_up) / (num_steps - warm_up + 1))) / 2
-        return rate * jnp.where(step < warm_up, step / warm_up, fall)
+        fall = (num_steps + 1 - step) / (setting["decay_share"] * (num_steps + 1 - warm_up))
+        return setting["rate"] * jnp.clip(jnp.minimum(step / warm_up, fall), 0, 1)
 
     return schedule
 
 
-def _sgd(num_steps: int, rate: Any) -> AnyOptimizer:
-    return optax.sgd(rate, momentum=0.9)
+def _clipped(setting: Setting, *rest: optax.GradientTransformation) -> optax.GradientTransformation:
+    return optax.chain(optax.clip_by_global_norm(setting["clip"]), *rest)
 
 
-def _adam(num_steps: int, rate: Any) -> AnyOptimizer:
-    return optax.adam(rate)
+def _is_matrix(params: PyTree) -> PyTree:
+    """Where weight decay applies: not to biases and gains."""
+    flags = [min(rows, columns) > 1 for _, rows, columns in read_matrices(params)]
+    return jax.tree.unflatten(jax.tree.structure(params), flags)
 
 
-def _adamw(num_steps: int, rate: Any) -> AnyOptimizer:
-    return optax.adamw(warm_cosine(num_steps, rate), weight_decay=1e-4)
+def _sgd(setting: Setting, num_steps: int) -> AnyOptimizer:
+    decay = optax.add_decayed_weights(setting["weight_decay"], _is_matrix)
+    return _clipped(setting, decay, optax.sgd(_schedule(setting, num_steps), momentum=0.9))
 
 
-def _muon(num_steps: int, rate: Any) -> AnyOptimizer:
-    """Optax's Muon, given each parameter as the matrices that `read_matrices` finds in it."""
+def _adam(setting: Setting, num_steps: int) -> AnyOptimizer:
+    return _clipped(setting, optax.adam(_schedule(setting, num_steps), b2=setting["b2"]))
+
+
+def _adamw(setting: Setting, num_steps: int) -> AnyOptimizer:
+    decay = {"weight_decay": setting["weight_decay"], "mask": _is_matrix}
+    return _clipped(setting, optax.adamw(_schedule(setting, num_steps), b2=setting["b2"], **decay))
+
+
+def _muon(setting: Setting, num_steps: int) -> AnyOptimizer:
+    def is_for_adam(role: TensorRole) -> bool:
+        return bool(role.is_embedding or role.is_output)
+
+    rate, b2, decay = _schedule(setting, num_steps), setting["b2"], setting["weight_decay"]
+    shrink = optax.chain(
+        optax.add_decayed_weights(decay, _is_matrix), optax.scale_by_learning_rate(rate)
+    )
+    return _clipped(setting, muon_direction(b2, is_for_adam), shrink)
+
+
+def muon_direction(b2: Any, is_for_adam: Callable[[TensorRole], bool]) -> Any:
+    """Optax's Muon with no rate, given each parameter as the matrices that are found in it.
+
+    Vectors, and the tensors that `is_for_adam` picks, get Nesterov Adam.
+    """
     # Matching Adam's size of update lets one rate serve the matrices and the other parameters.
     muon = optax.contrib.muon(
-        warm_cosine(num_steps, rate),
-        consistent_rms=0.2,
-        muon_weight_dimension_numbers=_last_two_axes,
+        -1.0, adam_b2=b2, consistent_rms=0.2, muon_weight_dimension_numbers=_last_two_axes
     )
 
+    def as_matrices(tree: PyTree) -> list[Array]:
+        """Each leaf as a matrix or a stack of them, for Muon, or else flat, for Adam."""
+        leaves, structure = jax.tree.flatten(tree)
+        roles = structure.flatten_up_to(tensor_roles(tree))
+        return [
+            leaf.ravel()
+            if min(shape[1:]) <= 1 or is_for_adam(role)
+            else leaf.reshape(shape[shape[0] == 1 :])
+            for leaf, shape, role in zip(leaves, read_matrices(tree), roles, strict=True)
+        ]
+
     def update(grads: PyTree, state: PyTree, params: PyTree = None) -> tuple[PyTree, PyTree]:
-        updates, state = muon.update(_as_matrices(grads), state, _as_matrices(params))
+        updates, state = muon.update(as_matrices(grads), state, as_matrices(params))
         updates = jax.tree.unflatten(jax.tree.structure(grads), jax.tree.leaves(updates))
         return jax.tree.map(lambda u, g: u.reshape(g.shape), updates, grads), state
 
-    return optax.GradientTransformation(lambda params: muon.init(_as_matrices(params)), update)  # pyright: ignore[reportArgumentType]
-
-
-def _as_matrices(tree: PyTree) -> list[Array]:
-    """Each leaf as a matrix or a stack of them, for Muon, or else flat, for Adam."""
-
-    def reshape(leaf: Array, count: int, rows: int, columns: int) -> Array:
-        if min(rows, columns) <= 1:
-            return leaf.ravel()
-        return leaf.reshape((rows, columns) if count == 1 else (count, rows, columns))
-
-    readings = zip(jax.tree.leaves(tree), read_matrices(tree), strict=True)
-    return [reshape(leaf, *reading) for leaf, reading in readings]
+    return optax.GradientTransformation(lambda params: muon.init(as_matrices(params)), update)  # pyright: ignore[reportArgumentType]
 
 
 def _last_two_axes(leaves: PyTree) -> PyTree:
@@ -111,18 +198,50 @@ def _last_two_axes(leaves: PyTree) -> PyTree:
     return jax.tree.map(axes, leaves)
 
 
-def _soap(num_steps: int, rate: Any) -> AnyOptimizer:
-    return soap(warm_cosine(num_steps, rate))
+def _soap(setting: Setting, num_steps: int) -> AnyOptimizer:
+    decay = {"weight_decay": setting["weight_decay"], "mask": _is_matrix}
+    return _clipped(setting, soap(_schedule(setting, num_steps), b2=setting["b2"], **decay))
+
+
+def _prodigy(setting: Setting, num_steps: int) -> AnyOptimizer:
+    prodigy = optax.contrib.prodigy(
+        _schedule(setting, num_steps),
+        betas=(0.9, setting["b2"]),
+        weight_decay=setting["weight_decay"],
+        safeguard_warmup=True,
+    )
+    return _clipped(setting, prodigy)
+
+
+def _schedule_free(setting: Setting, num_steps: int) -> AnyOptimizer:
+    """Its result is an average of its iterates, so the last update moves the model there."""
+    inner = optax.contrib.schedule_free_adamw(
+        setting["rate"],
+        _warm_up_steps(num_steps),
+        b2=setting["b2"],
+        weight_decay=setting["weight_decay"],
+    )
+
+    def update(grads: PyTree, state: PyTree, params: PyTree = None) -> tuple[PyTree, PyTree]:
+        updates, state = inner.update(grads, state, params)
+        moved = optax.apply_updates(params, updates)
+        average = optax.contrib.schedule_free_eval_params(state, moved)
+        is_last = state.step_count > num_steps  # pyright: ignore[reportAttributeAccessIssue]
+        to_average = optax.tree.sub(average, params)
+        return optax.tree.where(is_last, to_average, updates), state
+
+    return _clipped(setting, optax.GradientTransformation(inner.init, update))
 
 
 @final
 class _PenalisedKFAC(AbstractOptimizer):
-    """K-FAC at a damping of 0.01, with the curvature of the task's L2 penalty added to that.
+    """K-FAC, with the curvature of the task's L2 penalty added to its damping.
 
     A family may draw another penalty for each task, so it cannot be `KFAC`'s own fixed `l2`.
     """
 
     kfac: KFAC
+    damping: Any
 
     def init(self, params: PyTree, **extra: Any) -> PyTree:
         return self.kfac.init(params, **extra)
@@ -130,21 +249,35 @@ class _PenalisedKFAC(AbstractOptimizer):
     def update(
         self, grads: PyTree, state: PyTree, params: PyTree, **extra: Any
     ) -> tuple[PyTree, PyTree]:
-        return self.kfac.update(grads, state, params, damping=1e-2 + extra.get("l2", 0), **extra)
+        damping = self.damping + extra.get("l2", 0)
+        return self.kfac.update(grads, state, params, damping=damping, **extra)
 
 
-def _kfac(num_steps: int, rate: Any) -> AnyOptimizer:
+def _kfac(setting: Setting, num_steps: int) -> AnyOptimizer:
     # With no burn-in, it sees no more batches than the others do.
-    return _PenalisedKFAC(KFAC(rate, 0.9, norm_constraint=1e-2, burn_in=0))
+    kfac = KFAC(_schedule(setting, num_steps), 0.9, norm_constraint=1e-2, burn_in=0)
+    return _PenalisedKFAC(kfac, setting["damping"])
 
+
+_DECAYING, _RATES = "warm-up and linear decay", _half_decades(-4, 1)
+_WEIGHT_DECAY = {"weight_decay": (0.0, 0.01, 0.1, 1.0, 10.0)}
+_CLIP, _B2, _SHARE = {"clip": (1.0, math.inf)}, {"b2": (0.999, 0.95)}, {"decay_share": (1.0, 0.3)}
+_OF_ADAMW = _WEIGHT_DECAY | _B2 | _CLIP | _SHARE
+_OF_SGD = {"weight_decay": (0.0, 1e-4, 1e-3, 1e-2, 0.1)} | _CLIP | _SHARE
 
 BASELINES = {
-    "sgd": Baseline("SGD", "momentum 0.9, constant rate", _sgd, _half_decades(-5, 1)),
-    "adam": Baseline("Adam", "constant rate", _adam, _half_decades(-4, 1)),
-    "adamw": Baseline("AdamW", "warm-up and cosine decay", _adamw, _half_decades(-4, 1)),
-    "muon": Baseline("Muon", "warm-up and cosine decay", _muon, _half_decades(-4, 1)),
-    "soap": Baseline("SOAP", "warm-up and cosine decay", _soap, _half_decades(-4, 1)),
-    "kfac": Baseline(
-        "K-FAC", "constant rate and damping", _kfac, _half_decades(-4, 1), needs_predict=True
+    "sgd": BuiltInBaseline("SGD", f"momentum, {_DECAYING}", _sgd, _half_decades(-5, 1), _OF_SGD),
+    "adam": BuiltInBaseline("Adam", _DECAYING, _adam, _RATES, _B2 | _CLIP | _SHARE),
+    "adamw": BuiltInBaseline("AdamW", _DECAYING, _adamw, _RATES, _OF_ADAMW),
+    "muon": BuiltInBaseline("Muon", _DECAYING, _muon, _RATES, _OF_ADAMW),
+    "soap": BuiltInBaseline(
+        "SOAP", _DECAYING, _soap, _RATES, _OF_ADAMW | {"b2": (0.98, 0.95, 0.999)}
+    ),
+    "schedule-free": BuiltInBaseline(
+        "Schedule-Free AdamW", "warm-up", _schedule_free, _RATES, _WEIGHT_DECAY | _B2 | _CLIP
+    ),
+    "prodigy": BuiltInBaseline("Prodigy", _DECAYING, _prodigy, _half_decades(-1, 1), _OF_ADAMW),
+    "kfac": BuiltInBaseline(
+        "K-FAC", _DECAYING, _kfac, _RATES, {"damping": (1e-2, 1e-3, 0.1)} | _SHARE, True
     ),
 }

@@ -5,7 +5,8 @@ task, first model and batches, so optimizers that are given one key face the sam
 `MultiSeedRunner` keeps the task on the devices, for tuning and validation to run again and again.
 """
 
-from collections.abc import Callable, Sequence
+import inspect
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, final
 
@@ -29,7 +30,7 @@ from lopt.unrolls import descent
 from lopt.unrolls.purity import check_pure
 
 OptimizerFactory = Callable[[Any], AnyOptimizer]
-RecordFunction = Callable[[PyTree, PyTree, PyTree], PyTree]
+RecordFunction = Callable[..., PyTree]
 
 # How many batches a final model is scored on.
 _SCORING_BATCHES = 32
@@ -84,18 +85,26 @@ class MultiSeedRunner(eqx.Module):
         self.tasks = replicate(task, self.mesh)
         self.num_steps, self.num_seeds, self.record = num_steps, num_seeds, record
 
-    def run(self, optimizer: AnyOptimizer, key: PRNGKeyArray, *, score: bool = True) -> Curves:
-        """Trains from every seed. Without `score`, `final` is left as zeros.
+    def run(
+        self, optimizer: AnyOptimizer, key: PRNGKeyArray, *, scored: Sequence[str] | None = None
+    ) -> Curves:
+        """Trains from every seed. If the `scored` splits are named, the others' scores are zeros.
 
-        `score` is a traced flag, so that turning it off compiles nothing new.
+        They are chosen by traced flags, so that leaving one out compiles nothing new.
         """
-        return self.run_with_factory(as_optimizer, as_optimizer(optimizer), key, score=score)
+        return self.run_with_factory(as_optimizer, as_optimizer(optimizer), key, scored=scored)
 
     def run_with_factory(
-        self, make: OptimizerFactory, argument: PyTree, key: PRNGKeyArray, *, score: bool = True
+        self,
+        make: OptimizerFactory,
+        argument: PyTree,
+        key: PRNGKeyArray,
+        *,
+        scored: Sequence[str] | None = None,
     ) -> Curves:
         """Trains with `make(argument)`, called under `jit` so that all values compile once."""
-        curves = self._run(make, *replicate((argument, key, np.asarray(score)), self.mesh))
+        flags = {x: np.asarray(scored is None or x in scored) for x in self.splits}
+        curves = self._run(make, *replicate((argument, key, flags), self.mesh))
         # CPU devices deadlock once a few dozen computations that exchange data are queued.
         return jax.block_until_ready(curves)
 
@@ -112,7 +121,7 @@ class MultiSeedRunner(eqx.Module):
 
     @raising_read_errors
     @eqx.filter_jit
-    def _run(self, make: Callable, argument: PyTree, key: PRNGKeyArray, score: Array) -> Curves:
+    def _run(self, make: Callable, argument: PyTree, key: PRNGKeyArray, score: PyTree) -> Curves:
         def prepare(shared: PyTree) -> PyTree:
             runner, make, argument, score = shared
             optimizer = as_optimizer(make(argument))
@@ -125,7 +134,7 @@ class MultiSeedRunner(eqx.Module):
     def _seed_keys(self, key: PRNGKeyArray) -> Key[Array, " seeds"]:
         return jr.split(as_threefry(key), self.num_seeds)
 
-    def _train(self, optimizer: AbstractOptimizer, key: PRNGKeyArray, score: Array) -> PyTree:
+    def _train(self, optimizer: AbstractOptimizer, key: PRNGKeyArray, score: PyTree) -> PyTree:
         """One seed's run, as the fields of `Curves`. `normalise` splits `key` in the same way."""
         task_key, start_key, step_key, score_key = jr.split(key, 4)
         descent.check_start(optimizer, self.tasks, self.num_steps)
@@ -135,10 +144,13 @@ class MultiSeedRunner(eqx.Module):
 
         def step(arrays: list[Array], key: PRNGKeyArray) -> PyTree:
             before = layout.unpack(arrays)
-            after, loss, grads, _ = descent.step(optimizer, task, before, key)
-            params = before.partition()[0]
-            recorded = self.record and self.record(params, grads, before.optimizer_state)
-            return layout.pack(after), (loss, eqx.filter(recorded, eqx.is_array_like))
+            after, report = descent.step(optimizer, task, before, key)
+            recorded = None
+            if self.record is not None:
+                arguments = before.partition()[0], report.grads, before.optimizer_state
+                extra = [report.updates] if _takes_updates(self.record) else []
+                recorded = self.record(*arguments, *extra)
+            return layout.pack(after), (report.loss, eqx.filter(recorded, eqx.is_array_like))
 
         arrays = layout.pack(state)
         reader = ReadAhead(step, arrays, jr.split(step_key, self.num_steps), task)
@@ -146,8 +158,46 @@ class MultiSeedRunner(eqx.Module):
         state = layout.unpack(arrays)
         for split in self.splits:
             check_pure(type(task).__name__, partial(task.batch, score_key, split))
-        final = {split: _score(task, state, split, score_key, score) for split in self.splits}
+        final = {
+            split: _score(task, state, split, score_key, score[split]) for split in self.splits
+        }
         return losses, eqx.filter(state.model, eqx.is_inexact_array), records, final
+
+
+def held_out_splits(tasks: AbstractTaskFamily) -> list[str]:
+    """Those of `"valid"` and `"test"` from which a task can draw a batch that has any data."""
+
+    def has_data(split: str) -> bool:
+        try:
+            batch = eqx.filter_eval_shape(
+                lambda x: x.sample(jr.key(0)).batch(jr.key(0), split), tasks
+            )
+        except (ValueError, KeyError):  # A user's data may have left the split empty.
+            return False
+        return batch is not None
+
+    return list(filter(has_data, ["valid", "test"]))
+
+
+def check_measure(measure: str, tasks: Mapping[str, AbstractTaskFamily]) -> None:
+    """Refuses a `measure` that is unknown, or that one of the named tasks cannot supply."""
+    check_choice("measure", measure, ["mean", "final", "valid"])
+    for name, task in tasks.items() if measure == "valid" else ():
+        if "valid" not in held_out_splits(task):
+            raise ValueError(
+                f"`measure` is 'valid', but the task {name!r} has no such split. Give it one, "
+                "or choose from: final, mean."
+            )
+
+
+def _takes_updates(record: RecordFunction) -> bool:
+    """Whether `record` has a fourth parameter for the updates."""
+    parameters = list(inspect.signature(record).parameters.values())[3:4]
+    return any(
+        x.kind in (x.POSITIONAL_ONLY, x.POSITIONAL_OR_KEYWORD)
+        and (x.default is x.empty or x.name in ("update", "updates"))
+        for x in parameters
+    )
 
 
 def _score(
@@ -189,8 +239,10 @@ def evaluate(
     - `task`: A task, or a family from which each seed draws one.
     - `num_steps`, `num_seeds`: The length and the number of the runs.
     - `key`: The randomness of all the runs.
-    - `record`: `record(params, grads, state)` is kept from every step. It is given the parameters
-        and the optimizer's state before the update, and the gradient at those parameters.
+    - `record`: `record(params, grads, state, updates)` is kept from every step. It is given the
+        parameters and the optimizer's state before the update, the gradient at those parameters,
+        and the update, which it may leave out. The optimizer's `state_by_path` finds one
+        parameter's part of the state.
     - `splits`: The splits to score the final models on: in inference mode, over 32 batches.
 
     **Returns:**

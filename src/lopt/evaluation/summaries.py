@@ -5,6 +5,7 @@ measures each optimizer of a comparison by the steps that it needs to reach a ba
 It all runs on the host, in NumPy.
 """
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -48,33 +49,44 @@ def final_loss_so_far(loss: Float[np.ndarray, " steps"]) -> Float[np.ndarray, " 
 
 
 class OptimizerRuns(NamedTuple):
-    """One optimizer's runs on one task, with the seeds on each array's leading axis."""
+    """One optimizer's runs on one task, with the seeds on each array's leading axis.
+
+    `held_out` has the final models' figures by split and by name. A baseline's are from the setting
+    of `held_out_tuning`. `speed_up` comes with its standard error.
+    """
 
     name: str
     tuning: TuningResult | None
     loss: np.ndarray
-    test: dict[str, np.ndarray]
+    held_out: dict[str, dict[str, np.ndarray]]
     seconds_per_step: float
+    held_out_tuning: TuningResult | None = None
+    speed_up: tuple[float, float] | None = None
 
 
 def summarise_task(
-    name: str, all_runs: Sequence[OptimizerRuns], warnings: list[str], reference: str | None = None
+    name: str,
+    all_runs: Sequence[OptimizerRuns],
+    warnings: list[str],
+    reference: str | None = None,
+    has_target: bool = True,
+    speed_up_reference: str | None = None,
 ) -> TaskResults:
     """Measures every optimizer against the final loss of a baseline that did not diverge.
 
     That baseline is `reference`. If none is named, or it diverged, it is the one that ended lowest.
-    If every baseline diverged there is no target.
+    There is no target if every baseline diverged, or if they were not tuned for training loss.
     """
     final_losses = {
         runs.name: float(final_loss_so_far(runs.loss.mean(axis=0))[-1])
         for runs in all_runs
-        if runs.tuning is not None and not has_diverged(runs.loss).any()
+        if has_target and runs.tuning is not None and not has_diverged(runs.loss).any()
     }
     if reference not in final_losses:
         reference = min(final_losses, key=final_losses.__getitem__, default=None)
     target = None if reference is None else final_losses[reference]
     results = [_summarise_optimizer(runs, target) for runs in all_runs]
-    return TaskResults(name, results, reference, target, warnings)
+    return TaskResults(name, results, reference, target, warnings, speed_up_reference)
 
 
 def thin_curves(loss: Float[np.ndarray, "seeds steps"]) -> list[list[float]]:
@@ -89,16 +101,24 @@ def _summarise_optimizer(runs: OptimizerRuns, target: float | None) -> Optimizer
     loss = np.where(diverged[:, None], np.nan, runs.loss)
     mean = loss.mean(axis=0)
     steps = None if target is None or diverged.any() else _steps_to_target(mean, target)
+
+    def as_lists(figures: dict[str, np.ndarray]) -> dict[str, list[float]]:
+        return {name: values.tolist() for name, values in figures.items()}
+
     return OptimizerResult(
         name=runs.name,
         tuning=runs.tuning,
         diverged=diverged.tolist(),
         mean_loss=loss.mean(axis=1).tolist(),
         final_loss=final_loss(loss).tolist(),
-        test={name: np.where(diverged, np.nan, x).tolist() for name, x in runs.test.items()},
+        test=as_lists(runs.held_out.get("test", {})),
         steps_to_target=steps,
         seconds_per_step=runs.seconds_per_step,
         curves=thin_curves(np.where(np.isfinite(runs.loss), runs.loss, np.nan)),
+        valid=as_lists(runs.held_out.get("valid", {})),
+        held_out_tuning=runs.held_out_tuning,
+        speed_up=runs.speed_up[0] if runs.speed_up else None,
+        speed_up_error=runs.speed_up[1] if runs.speed_up else math.nan,
     )
 
 

@@ -1,4 +1,4 @@
-"""Sweeps a baseline's setting, so that a comparison with it is fair."""
+"""Tries an optimizer's settings on a task, so that a comparison with it is fair."""
 
 import math
 import warnings
@@ -11,8 +11,9 @@ import jax
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
-from lopt._internal.checks import check_choice, check_count
-from lopt.evaluation.seeds import Curves, MultiSeedRunner, OptimizerFactory
+from lopt._internal.checks import check_count
+from lopt.evaluation.baselines import list_settings
+from lopt.evaluation.seeds import Curves, MultiSeedRunner, OptimizerFactory, check_measure
 from lopt.evaluation.summaries import has_diverged, measure_loss
 from lopt.optimizers.optax_bridge import AnyOptimizer, as_optimizer
 from lopt.optimizers.optimizer import AbstractOptimizer
@@ -47,7 +48,7 @@ def tune(
     num_steps: int,
     num_seeds: int = 8,
     key: PRNGKeyArray,
-    measure: Literal["mean", "final"] = "mean",
+    measure: Literal["mean", "final", "valid"] = "mean",
     refine: int = 0,
 ) -> Tuned:
     """Finds the value of `grid` for which `make_optimizer(value)` trains `task` best.
@@ -67,7 +68,9 @@ def tune(
     - `make_optimizer`: For example `optax.adam`. If it can take a traced number, a grid of floats
         is compiled only once.
     - `grid`: The values to try. They need not be numbers.
-    - `measure`: The mean training loss over the whole run, or over its final tenth.
+    - `measure`: The mean training loss over the whole run (`"mean"`) or over its final tenth
+        (`"final"`), or the final model's loss on the validation split (`"valid"`). Use the last if
+        you will report a held-out figure.
     - `refine`: How many times to go on to try the geometric means of the best value and its two
         neighbours. The grid must then be of positive numbers.
     - `task`, `num_steps`, `num_seeds`, `key`: As for `evaluate`.
@@ -76,82 +79,83 @@ def tune(
 
     A `Tuned`, with the best value, its optimizer and its runs, and the score of every value.
     """
-    sweep = SettingSweep(MultiSeedRunner(task, num_steps, num_seeds), make_optimizer)
-    tuned = sweep.tune(grid, key, measure, refine)
-    if min(tuned.scores) == math.inf:
+    check_count("refine", refine, 0)
+    values = list_settings("grid", grid)
+    is_numeric = all(isinstance(value, Real) for value in values)
+    if refine and not (is_numeric and min(values) > 0):
+        raise ValueError(f"`refine` needs a `grid` of positive numbers, got {values}.")
+    runner = MultiSeedRunner(task, num_steps, num_seeds, splits=["valid"] * (measure == "valid"))
+    check_measure(measure, {type(task).__name__: task})
+    trials = Trials(runner, make_optimizer, key)
+
+    def best_so_far() -> Any:
+        return min(values, key=lambda value: trials.score(value, measure))
+
+    for _ in range(refine):
+        values = sorted([*values, *means_with_neighbours(best_so_far(), values)])
+    best, scores = best_so_far(), tuple(trials.score(value, measure) for value in values)
+    if min(scores) == math.inf:
         raise ValueError("With every value of `grid`, some seed diverged, so none is the best.")
-    if tuned.at_edge and len(tuned.grid) > 1:
-        warnings.warn(f"The best value, {tuned.best:g}, is at the edge of `grid`.", stacklevel=2)
-    return tuned
+    at_edge = is_numeric and best in (min(values), max(values))
+    if at_edge and len(values) > 1:
+        warnings.warn(f"The best value, {best:g}, is at the edge of `grid`.", stacklevel=2)
+    optimizer = as_optimizer(make_optimizer(best))
+    return Tuned(best, optimizer, trials.run(best, key), tuple(values), scores, at_edge)
 
 
-class SettingSweep:
-    """Runs `make(value)` for many values, compiling only once if `make` can take a tracer."""
+class Trials:
+    """Runs `make(setting)` for many settings, each once, and scores each run by every measure.
 
-    def __init__(self, runner: MultiSeedRunner, make: OptimizerFactory):
-        self._runner, self._make, self._traceable = runner, make, True
+    It compiles only once for all the settings that differ in floats, if `make` can take tracers.
 
-    def run(self, value: Any, key: PRNGKeyArray, *, score: bool = True) -> Curves:
-        """As `MultiSeedRunner.run`, with the optimizer that `value` makes."""
-        if self._traceable and isinstance(value, float):
+    **Attributes:**
+
+    - `settings`: Those that have been scored, in order.
+    """
+
+    def __init__(self, runner: MultiSeedRunner, make: OptimizerFactory, key: PRNGKeyArray):
+        self._runner, self._make, self._key, self._traceable = runner, make, key, True
+        self.settings: list[Any] = []
+        self._scores: list[dict[str, float]] = []
+
+    def run(self, setting: Any, key: PRNGKeyArray, scored: Sequence[str] | None = None) -> Curves:
+        """As `MultiSeedRunner.run`, with the optimizer that `setting` makes."""
+        if self._traceable and any(isinstance(x, float) for x in jax.tree.leaves(setting)):
             try:
-                array = jax.device_put(value)
-                return self._runner.run_with_factory(self._make, array, key, score=score)
+                traced = jax.tree.map(_as_array_if_float, setting)
+                return self._runner.run_with_factory(self._make, traced, key, scored=scored)
             except (TypeError, ValueError):
                 # Either it needs a Python number, or the same error is about to come up again.
                 self._traceable = False
-        return self._runner.run(self._make(value), key, score=score)
+        return self._runner.run(self._make(setting), key, scored=scored)
 
-    def tune(
-        self,
-        grid: Sequence[Any] | np.ndarray | Array,
-        key: PRNGKeyArray,
-        measure: str,
-        refine: int,
-        widen: int = 0,
-    ) -> Tuned:
-        """As `tune`. While the best is at an edge, the grid gains up to `widen` values there."""
-        check_choice("measure", measure, ["mean", "final"])
-        check_count("refine", refine, 0)
-        values = list(grid if isinstance(grid, Sequence) else grid.tolist())
-        numeric = all(isinstance(value, Real) for value in values)
-        if not values:
-            raise ValueError("`grid` is empty. Give at least one value to try.")
-        if refine and not (numeric and min(values) > 0):
-            raise ValueError(f"`refine` needs a `grid` of positive numbers, got {values}.")
+    def score(self, setting: Any, measure: str) -> float:
+        """The mean of `measure` over the tuning seeds. It is infinite if any of them diverged."""
+        for earlier, scores in zip(self.settings, self._scores, strict=True):
+            if earlier is setting or eqx.tree_equal(earlier, setting):
+                return scores[measure]
+        curves = self.run(setting, self._key, scored=["valid"])
+        loss = np.asarray(curves.loss, np.float64)
+        has_failed = has_diverged(loss).any()
+        scores = {x: math.inf if has_failed else measure_loss(loss, x) for x in ("mean", "final")}
+        if "valid" in curves.final:
+            valid = np.asarray(curves.final["valid"]["loss"], np.float64)
+            is_finite = np.isfinite(valid).all() and not has_failed
+            scores["valid"] = float(valid.mean()) if is_finite else math.inf
+        self.settings.append(setting)
+        self._scores.append(scores)
+        return scores[measure]
 
-        scores, best, best_curves = [], None, None
-        rounds_left = refine
-        while len(scores) < len(values):
-            for value in values[len(scores) :]:
-                curves = self.run(value, key, score=False)
-                loss = np.asarray(curves.loss, np.float64)
-                scores.append(math.inf if has_diverged(loss).any() else measure_loss(loss, measure))
-                if np.argmin(scores) == len(scores) - 1:
-                    best, best_curves = value, curves
-            if widen and (beyond := _beyond_the_edge(values, scores)):
-                values, widen = [*values, beyond], widen - 1
-            elif rounds_left:
-                values += _means_with_neighbours(best, values)
-                rounds_left, widen = rounds_left - 1, 0
-        assert best_curves is not None
-        if refine or len(values) > len(grid):
-            values, scores = zip(*sorted(zip(values, scores, strict=True)), strict=True)
-        at_edge = numeric and best in (min(values), max(values))
-        optimizer = as_optimizer(self._make(best))
-        return Tuned(best, optimizer, best_curves, tuple(values), tuple(scores), at_edge)
+    def best(self, measure: str) -> Any:
+        """The first of the settings so far with the lowest score."""
+        return self.settings[np.argmin([scores[measure] for scores in self._scores])]
 
 
-def _beyond_the_edge(values: Sequence[Any], scores: Sequence[float]) -> float | None:
-    """The next value of a geometric grid, on the side where its best is; if all diverged, below."""
-    ordered = sorted(values)
-    best = values[np.argmin(scores)] if min(scores) < math.inf else ordered[0]
-    if best == ordered[0]:
-        return best**2 / ordered[1]
-    return best**2 / ordered[-2] if best == ordered[-1] else None
+def _as_array_if_float(value: Any) -> Any:
+    return jax.device_put(value) if isinstance(value, float) else value
 
 
-def _means_with_neighbours(best: Any, values: Sequence[Any]) -> list[float]:
+def means_with_neighbours(best: Any, values: Sequence[Any]) -> list[float]:
     """The geometric means of `best` and the nearest value on each side of it."""
     below = max((value for value in values if value < best), default=None)
     above = min((value for value in values if value > best), default=None)

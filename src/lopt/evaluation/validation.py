@@ -1,15 +1,16 @@
-"""Scores an optimizer during meta-training, so that the best so far can be kept."""
+"""Scores `meta` during meta-training, so that the best so far can be kept."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, final
 
 import jax.random as jr
 import numpy as np
+from jaxtyping import PRNGKeyArray, PyTree
 
-from lopt._internal.checks import check_choice, check_count
-from lopt.evaluation.comparison import has_split, name_tasks
-from lopt.evaluation.seeds import MultiSeedRunner
+from lopt._internal.checks import check_count
+from lopt.evaluation.comparison import name_tasks
+from lopt.evaluation.seeds import MultiSeedRunner, check_measure
 from lopt.evaluation.summaries import has_diverged, measure_loss
 from lopt.optimizers.optax_bridge import AnyOptimizer
 from lopt.tasks.task import AbstractTaskFamily
@@ -20,69 +21,96 @@ _VALIDATION_SALT = 0x76616C69
 
 @final
 class Validation:
-    """Tasks on which the optimizer is scored at intervals, always from the same seeds.
+    """Scores `meta` at intervals, always with the same random numbers.
 
-    A run logs the score as `validation/loss`, and keeps the optimizer with the lowest.
+    A run logs the score as `validation/loss`, and keeps the `meta` with the lowest. An optimizer is
+    scored by training `tasks`. Anything else is scored by a function of your own.
 
     ```python
     validation = lopt.Validation([task], every=100, num_steps=300)
     best = lopt.run(trainer, meta, steps=2000, validation=validation).best
+
+    validation = lopt.Validation(score=lambda meta, key: (meta["rate"] - 0.1) ** 2, every=100)
     ```
 
     **Arguments:**
 
     - `tasks`: A task or a family, a list of them, or a dictionary that names them.
     - `every`: The outer steps between scores.
-    - `num_steps`, `num_seeds`: The length and the number of each task's runs.
-    - `measure`: The training loss over the whole run (`"mean"`) or its last tenth (`"final"`), or
-        the final model's loss on the validation split (`"valid"`).
-    - `seed`: Chooses the seeds.
+    - `num_steps`, `num_seeds`: The length and the number of each task's runs. There are 4 seeds by
+        default.
+    - `measure`: The training loss over the whole run (`"mean"`, the default) or its last tenth
+        (`"final"`), or the final model's loss on the validation split (`"valid"`).
+    - `score`: In place of `tasks`, a function `score(meta, key)` that returns a number, of which
+        lower is better. It is called as it is, so compile it yourself if that helps.
+    - `seed`: Chooses the seeds, or the key.
     """
 
     def __init__(
         self,
-        tasks: Sequence[AbstractTaskFamily] | Mapping[str, AbstractTaskFamily] | AbstractTaskFamily,
-        every: int,
-        num_steps: int,
+        tasks: Sequence[AbstractTaskFamily]
+        | Mapping[str, AbstractTaskFamily]
+        | AbstractTaskFamily
+        | None = None,
+        every: int = 100,
+        num_steps: int | None = None,
         *,
-        num_seeds: int = 4,
-        measure: Literal["mean", "final", "valid"] = "mean",
+        num_seeds: int | None = None,
+        measure: Literal["mean", "final", "valid"] | None = None,
+        score: Callable[[Any, Any], Any] | None = None,
         seed: int = 0,
     ):
         check_count("every", every)
-        check_count("num_steps", num_steps)
-        check_count("num_seeds", num_seeds)
         check_count("seed", seed, 0)
-        check_choice("measure", measure, ["mean", "final", "valid"])
-        self.tasks, self.every, self.measure, self.seed = name_tasks(tasks), every, measure, seed
-        self.num_steps, self.num_seeds = num_steps, num_seeds
-        self._splits = ["valid"] if measure == "valid" else []
+        if (tasks is None) == (score is None):
+            raise ValueError("A `Validation` needs either `tasks` or a function `score`.")
+        self.every, self.seed, self.tasks = every, seed, {}
+        if tasks is None:
+            for_tasks = {"num_steps": num_steps, "num_seeds": num_seeds, "measure": measure}
+            for name in [name for name, value in for_tasks.items() if value is not None]:
+                raise ValueError(f"`{name}` is for `tasks`, and has no effect on your `score`.")
+            if not callable(score):
+                raise ValueError(f"`score` must be a function of `meta` and a key, got {score!r}.")
+            self.scorer = score
+            return
+        self.tasks, self.measure = name_tasks(tasks), measure or "mean"
+        self.num_steps, self.num_seeds = num_steps or 0, 4 if num_seeds is None else num_seeds
+        check_count("num_steps", num_steps)
+        check_count("num_seeds", self.num_seeds)
+        check_measure(self.measure, self.tasks)
         self._runners: dict[tuple[Any, ...], list[MultiSeedRunner]] = {}
-        for name, task in self.tasks.items():
-            if self._splits and not has_split(task, "valid"):
-                raise ValueError(f"`measure` is 'valid', but the task {name!r} has no such split.")
 
-    def score(self, meta: AnyOptimizer, devices: Sequence[Any] = ()) -> float:
-        """Trains every task with an optimizer.
+    def score(self, meta: PyTree, devices: Sequence[Any] = ()) -> float:
+        """Scores `meta` once.
 
         **Arguments:**
 
-        - `meta`: The optimizer.
+        - `meta`: What is being learned.
         - `devices`: The devices to spread the seeds over. By default, all of this process's.
 
         **Returns:**
 
-        The mean over tasks and seeds of the normalised loss. It is infinite if any run diverged.
+        The function's score, or the mean over tasks and seeds of the normalised loss. It is
+        infinite if it is not a number, or if any run diverged.
         """
+        if not self.tasks:
+            score = np.asarray(self.scorer(meta, self._key()))
+            if score.shape != () or score.dtype.kind not in "iufV":
+                raise ValueError(f"`score` must return one real number, got {score!r}.")
+            return float(score) if math.isfinite(score) else math.inf
         if (devices := tuple(devices)) not in self._runners:
+            splits = ["valid"] if self.measure == "valid" else []
             self._runners[devices] = [
-                MultiSeedRunner(task, self.num_steps, self.num_seeds, None, self._splits, devices)
+                MultiSeedRunner(task, self.num_steps, self.num_seeds, None, splits, devices)
                 for task in self.tasks.values()
             ]
         return float(np.mean([self._score_task(runner, meta) for runner in self._runners[devices]]))
 
+    def _key(self) -> PRNGKeyArray:
+        return jr.fold_in(jr.key(self.seed), _VALIDATION_SALT)
+
     def _score_task(self, runner: MultiSeedRunner, meta: AnyOptimizer) -> float:
-        key = jr.fold_in(jr.key(self.seed), _VALIDATION_SALT)
+        key = self._key()
         curves = runner.run(meta, key)
         scored = curves.final["valid"]["loss"][:, None] if self.measure == "valid" else curves.loss
         loss = np.asarray(runner.normalise(scored, key), np.float64)

@@ -16,7 +16,7 @@ import jax
 import jax.numpy as jnp
 import jax.random as jr
 from jax import lax
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from lopt._internal.checks import check_count, check_positive
 from lopt.parallel import backend
@@ -98,10 +98,11 @@ def per_parameter(
     inputs: Sequence[Float[Array, "..."]],
     *,
     context: Float[Array, " context"],
-    head: Callable[[Float[Array, "outputs n"]], Float[Array, " n"]],
+    head: Callable[[Float[Array, "outputs n"]], PyTree],
     epsilon: float = 1e-5,
-) -> Float[Array, "*shape"]:
-    """Computes `head(mlp([*normalised features, *context]))` for each parameter of one tensor.
+    unnormalised: Sequence[Float[Array, "..."]] = (),
+) -> PyTree:
+    """Computes `head(mlp([*features, *unnormalised, *context]))` for each parameter of one tensor.
 
     Each feature is normalised by (`epsilon` + its mean square over the tensor)^(-1/2). A large
     tensor is worked through in tiles, so the memory needed does not grow with it.
@@ -125,19 +126,23 @@ def per_parameter(
         feature, or several along an extra first axis, and may broadcast over the tensor's axes.
     - `inputs`: The first has the tensor's shape. The others are shaped like the features.
     - `context`: Inputs that all the parameters share, such as `time_features`. Not normalised.
-    - `head`: Maps the outputs, of shape `(mlp.out_size, n)`, to one number for each parameter.
+    - `head`: Maps the outputs, of shape `(mlp.out_size, n)`, to one number for each parameter. It
+        may return a tuple instead, such as an update of shape `(n,)` and a hidden state of shape
+        `(size, n)`.
     - `epsilon`: Keeps a feature that is all zero from being divided by zero.
+    - `unnormalised`: More features, which reach the network as they are, such as the hidden state
+        of the last step.
 
     **Returns:**
 
-    An array of the tensor's shape.
+    What `head` returns, with the tensor's shape in place of each array's last axis.
     """
     shape = inputs[0].shape
     tile_size = backend.tile_size(math.prod(shape), max(len(layer.weight) for layer in mlp.layers))
     tiled = math.prod(shape) > tile_size
 
-    def rows(pieces: Sequence[Array]) -> Float[Array, "features n"]:
-        return _as_rows(features(*pieces), pieces[0].shape)
+    def rows(pieces: Sequence[Array], others: Sequence[Array] = ()) -> Float[Array, "features n"]:
+        return _as_rows([*features(*pieces), *others], pieces[0].shape)
 
     def squares(pieces: Sequence[Array]) -> list[Array]:
         return [jnp.square(_with_feature_axis(block, len(shape))) for block in features(*pieces)]
@@ -147,16 +152,20 @@ def per_parameter(
         mean_squares = _means_by_tiles(squares, inputs, 4 * tile_size)
     else:
         mean_squares = jnp.mean(jnp.square(rows(inputs)), axis=1)
-    layers = _fold_into_first_layer(mlp, lax.rsqrt(epsilon + mean_squares), context)
+    ones = [jnp.ones(len(_with_feature_axis(x, len(shape))), jnp.float32) for x in unnormalised]
+    scales = jnp.concatenate([lax.rsqrt(epsilon + mean_squares), *ones])
+    layers = _fold_into_first_layer(mlp, scales, context)
 
-    def apply(pieces: Sequence[Array]) -> Array:
-        hidden = rows(pieces)
+    def apply(pieces: Sequence[Array]) -> PyTree:
+        hidden = rows(pieces[: len(inputs)], pieces[len(inputs) :])
         for weight, bias in layers[:-1]:
             hidden = mlp.activation(weight @ hidden + bias[:, None])
         weight, bias = layers[-1]
-        return head(mlp.final_activation(weight @ hidden + bias[:, None])).reshape(pieces[0].shape)
+        results = head(mlp.final_activation(weight @ hidden + bias[:, None]))
+        return jax.tree.map(lambda x: x.reshape(x.shape[:-1] + pieces[0].shape), results)
 
-    return _fill_by_tiles(apply, inputs, tile_size) if tiled else apply(inputs)
+    arrays = [*inputs, *unnormalised]
+    return _fill_by_tiles(apply, arrays, tile_size) if tiled else apply(arrays)
 
 
 def _with_feature_axis(feature: Array, rank: int) -> Array:
@@ -194,22 +203,33 @@ def _fold_into_first_layer(
 
 
 def _fill_by_tiles(
-    function: Callable[[Sequence[Array]], Array], inputs: Sequence[Array], tile_size: int
-) -> Float[Array, "..."]:
-    """Computes an elementwise `function(inputs)`, which has the tensor's shape, a tile at a time.
+    function: Callable[[Sequence[Array]], PyTree], inputs: Sequence[Array], tile_size: int
+) -> PyTree:
+    """Computes an elementwise `function(inputs)` a tile at a time.
 
-    The first of `inputs` has the tensor's shape. The others broadcast to it, and may have an extra
-    first axis. Each tile is rematerialised, so that backpropagation does not keep its hidden
-    layers.
+    The first of `inputs` has the tensor's shape. The others broadcast to it. They, and the arrays
+    of the result, may have an extra first axis. Each tile is rematerialised, so that
+    backpropagation does not keep its hidden layers.
     """
     shape = inputs[0].shape
     tiling = _OverlappingTiles(shape, tile_size)
+    rematerialised = jax.checkpoint(function)  # pyright: ignore[reportPrivateImportUsage]
 
-    def write(index: Array, result: Array) -> Array:
-        piece = jax.checkpoint(function)(tiling.pieces(inputs, index))  # pyright: ignore[reportPrivateImportUsage]
-        return lax.dynamic_update_slice_in_dim(result, piece, tiling.start(index), tiling.axis)
+    def compute(index: Array) -> PyTree:
+        return rematerialised(tiling.pieces(inputs, index))
 
-    return lax.fori_loop(0, tiling.count, write, jnp.zeros(shape, jnp.float32))
+    def write(index: Array, results: PyTree) -> PyTree:
+        def put(result: Array, piece: Array) -> Array:
+            axis = tiling.axis + result.ndim - len(shape)
+            return lax.dynamic_update_slice_in_dim(result, piece, tiling.start(index), axis)
+
+        return jax.tree.map(put, results, compute(index))
+
+    def blank(piece: jax.ShapeDtypeStruct) -> Array:
+        return jnp.zeros(piece.shape[: -len(shape)] + shape, piece.dtype)
+
+    blanks = jax.tree.map(blank, jax.eval_shape(compute, jnp.zeros((), jnp.int32)))
+    return lax.fori_loop(0, tiling.count, write, blanks)
 
 
 def _means_by_tiles(

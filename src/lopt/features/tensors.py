@@ -11,6 +11,7 @@ convention, which are the conjugates of those of `jax.grad`.
 """
 
 import math
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -19,7 +20,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PyTree
 
-from lopt._internal.trees import as_arrays
+from lopt._internal.trees import as_arrays, leaf_paths
 
 Tensor = Float[Array, "..."]
 
@@ -52,10 +53,11 @@ def init_tensors(rule: Callable[[Tensor], PyTree], params: PyTree) -> list[PyTre
 
 
 def update_tensors(
-    rule: Callable[[Tensor, PyTree, Tensor], tuple[Tensor, PyTree]],
+    rule: Callable[..., tuple[Tensor, PyTree]],
     grads: PyTree,
     states: Sequence[PyTree],
     params: PyTree,
+    roles: PyTree = None,
 ) -> tuple[PyTree, list[PyTree]]:
     """Calls `update, state = rule(grad, state, param)` for every floating-point tensor.
 
@@ -78,25 +80,62 @@ def update_tensors(
     - `grads`: The gradients, in the structure of `params`. A leaf that is `None` gets no update.
     - `states`: What `init_tensors` or the last call returned, for parameters of the same shapes.
     - `params`: The current parameters.
+    - `roles`: What `tensor_roles(params)` gave. The rule then gets the tensor's `TensorRole` as a
+        fourth argument.
 
     **Returns:**
 
     The updates, in the structure of `grads` and the dtypes of `params`, and the next states.
     """
 
-    def update_stack(grads: Array, state: PyTree, tensors: Array) -> tuple[Array, PyTree]:
-        if len(tensors) > 1:
-            return jax.vmap(rule)(grads, state, tensors)
+    def update_stack(grads: Array, state: PyTree, *others: PyTree) -> tuple[Array, PyTree]:
+        if len(grads) > 1:
+            return jax.vmap(rule)(grads, state, *others)
         # A lone tensor's state has no axis for the stack, or XLA would not update it in place.
-        update, state = rule(jnp.squeeze(grads, 0), state, jnp.squeeze(tensors, 0))
+        grad, others = jax.tree.map(lambda x: jnp.squeeze(x, 0), (grads, others))
+        update, state = rule(grad, state, *others)
         return update[None], state
 
-    if len(states) != len(_stack_indices(params)):
+    groups = _stack_indices(params)
+    if len(states) != len(groups):
         raise ValueError(OTHER_PARAMETERS)
-    stacks = zip(stack(grads, params), states, stack(params, params), strict=True)
-    results = [update_stack(*arguments) for arguments in stacks]
+    stacks: list[Sequence[PyTree]] = [stack(grads, params), states, stack(params, params)]
+    if roles is not None:
+        each = _flatten_tensors(params)[1].flatten_up_to(roles)
+        stacks.append([_stack_trees([each[index] for index in group]) for group in groups])
+    results = [update_stack(*arguments) for arguments in zip(*stacks, strict=True)]
     updates = unstack([update for update, _ in results], grads, params)
     return updates, [state for _, state in results]
+
+
+def by_path(
+    states: Sequence[PyTree], params: PyTree, *, stacked: bool = False
+) -> dict[str, PyTree]:
+    """Takes the stacks of a state apart, so that each tensor's can be found by its path.
+
+    ```python
+    params = {"weight": jnp.ones((3, 4)), "bias": jnp.ones(3)}
+    states = lopt.features.init_tensors(jnp.zeros_like, params)
+    assert lopt.features.by_path(states, params)["['bias']"].shape == (3,)
+    ```
+
+    **Arguments:**
+
+    - `states`: What `init_tensors` or `update_tensors` returned.
+    - `params`: The parameters.
+    - `stacked`: Whether `states` is from `map_stacks` instead.
+
+    **Returns:**
+
+    Each tensor's state, by a path such as `"layers[0].weight"`.
+    """
+    found = {}
+    for group, state in zip(_stack_indices(params), states, strict=True):
+        for place, index in enumerate(group):
+            has_axis = stacked or len(group) > 1
+            found[index] = jax.tree.map(operator.itemgetter(place), state) if has_axis else state
+    paths = leaf_paths(params, is_leaf=lambda leaf: leaf is None)
+    return {paths[index]: found[index] for index in sorted(found)}
 
 
 def map_stacks(rule: Callable[..., PyTree], *stacks: Sequence[PyTree]) -> list[PyTree]:
@@ -222,6 +261,10 @@ def _stack_indices(params: PyTree) -> list[list[int]]:
             groups.append(group)
         group.append(index)
     return groups
+
+
+def _stack_trees(trees: Sequence[PyTree]) -> PyTree:
+    return jax.tree.map(lambda *leaves: jnp.stack(leaves), *trees)
 
 
 def _map_stack(rule: Callable[..., PyTree], arguments: tuple[PyTree, ...]) -> PyTree:

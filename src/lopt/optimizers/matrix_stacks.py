@@ -8,6 +8,7 @@ does not depend on that split, so a state can be restored on any mesh.
 
 import functools
 import math
+import operator
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar, cast
@@ -20,8 +21,8 @@ from jax.core import Tracer
 from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array, Float, PyTree
 
+from lopt.features.axes import Reading, read_leaves
 from lopt.features.tensors import OTHER_PARAMETERS, as_real_tensors, as_updates, real_shapes
-from lopt.optimizers.axes import Reading, read_leaves
 
 Stack = Float[Array, "count rows columns"]
 Update = TypeVar("Update", bound=Callable[..., Any])
@@ -128,6 +129,18 @@ def update_stacks(
         updates |= plan.split(stack)
         next_states.append(state)
     return as_updates(updates, grads, params), next_states
+
+
+def stacks_by_path(
+    states: Sequence[PyTree], params: PyTree, axes: Mapping[str, str]
+) -> dict[str, PyTree]:
+    """Each tensor's state by its path. Its arrays have a first axis over the tensor's matrices."""
+    found = {}
+    for plan, state in zip(plan_stacks(params, axes), states, strict=True):
+        for place, index in enumerate(plan.indices):
+            own_matrices = operator.itemgetter(slice(place, None, len(plan.indices)))
+            found[index] = jax.tree.map(own_matrices, state)
+    return {path: found[index] for index, (path, _) in read_parameters(params, axes).items()}
 
 
 def _warn_of_guesses(readings: Mapping[str, Reading]) -> None:

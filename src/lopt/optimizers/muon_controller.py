@@ -22,8 +22,8 @@ from jax import lax
 from jaxtyping import Array, Float, Int, PyTree
 
 from lopt import features
+from lopt.features.axes import as_matrices
 from lopt.features.tensors import real_shapes
-from lopt.optimizers.axes import as_matrices
 from lopt.optimizers.matrix_stacks import on_automatic_axes
 from lopt.optimizers.optimizer import (
     AbstractOptimizer,

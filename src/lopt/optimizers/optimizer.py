@@ -18,15 +18,19 @@ finds it in either place.
 import abc
 import functools
 import inspect
+import operator
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import equinox as eqx
+import jax
 import jax.numpy as jnp
 from jax.core import Tracer
 from jaxtyping import Array, Float, Int, PyTree, Shaped
 
 from lopt._internal.checks import check_count, check_positive
 from lopt._internal.pickling import AbstractPicklable
+from lopt._internal.trees import leaf_paths
 
 ScalarSetting = float | int | Float[Array, ""]
 """A fixed setting: a number, or an array from a schedule."""
@@ -133,6 +137,38 @@ class AbstractOptimizer(AbstractPicklable):
         Scalars by name. By default there are none.
         """
         return {}
+
+    def state_by_path(self, state: PyTree, params: PyTree) -> dict[str, PyTree]:
+        """Finds what the state holds for each parameter.
+
+        By default it looks for parts of the state that are shaped like `params`, as optax's are.
+        An optimizer that uses `features.init_tensors` defines it with `features.by_path`.
+
+        **Arguments:**
+
+        - `state`: What `init` or `update` returned.
+        - `params`: The parameters.
+
+        **Returns:**
+
+        Each parameter's state, by a path such as `"layers[0].weight"`. By default that is a
+        dictionary of arrays, by their own places in the state, such as `"[0].mu"`.
+        """
+        params = eqx.filter(params, eqx.is_inexact_array)
+
+        def mirrors(node: PyTree) -> bool:
+            shapes = (list(map(jnp.shape, jax.tree.leaves(tree))) for tree in (node, params))
+            return jax.tree.structure(node) == jax.tree.structure(params) and operator.eq(*shapes)
+
+        parts = zip(leaf_paths(state, mirrors), jax.tree.leaves(state, mirrors), strict=True)
+        arrays = {place: jax.tree.leaves(part) for place, part in parts if mirrors(part)}
+        if not arrays:
+            raise ValueError(
+                f"No part of the state of {type(self).__name__} is shaped like the parameters. If "
+                "it is from `init_tensors`, pass it to `lopt.features.by_path`."
+            )
+        paths = enumerate(leaf_paths(params))
+        return {path: {place: x[i] for place, x in arrays.items()} for i, path in paths}
 
 
 def keywords_of(method: Callable[..., Any]) -> list[str] | None:

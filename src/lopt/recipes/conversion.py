@@ -62,7 +62,8 @@ class ArgumentConverter:
         if isinstance(value, str):
             if Path in options:
                 return self._to_path(key, value)
-            if ":" in value and abc.Callable in map(_kind, options) and str not in options:
+            names_code = ":" in value or value.startswith("optax.")
+            if names_code and abc.Callable in map(_kind, options) and str not in options:
                 return self._to_function(key, value)
         if any(_matches(value, option) for option in options):
             return value

@@ -57,7 +57,7 @@ def build_plan(
     if table.get("validation", False) is not False:
         validation = builder.construct(Validation, table["validation"], ("validation",))
     for name, part in {"evaluation": evaluation, "validation": validation}.items():
-        if part is not None and not isinstance(meta, AbstractOptimizer):
+        if part is not None and part.tasks and not isinstance(meta, AbstractOptimizer):
             raise recipe.error((name,), "It trains tasks with [meta], which is not an optimizer.")
     policy = builder.construct(CheckpointPolicy, table.get("checkpoints", {}), ("checkpoints",))
     callbacks = builder.build(table.get("callbacks", []), ("callbacks",), list[AbstractCallback])

@@ -84,7 +84,7 @@ def render(template: str, **values: object) -> str:
     """Fills in a template. Every value is escaped, so users' text stays text."""
     import jinja2
 
-    from lopt.reports import plots, table
+    from lopt.reports import findings, plots, table
 
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("lopt.reports", "templates"),
@@ -94,7 +94,7 @@ def render(template: str, **values: object) -> str:
         lstrip_blocks=True,
     )
     environment.filters |= {"printable": table.printable, "svg_address": _svg_address}
-    return environment.get_template(template).render(table=table, plots=plots, **values)
+    return environment.get_template(template).render(findings=findings, plots=plots, **values)
 
 
 def _is_report(path: Path) -> bool:

@@ -30,6 +30,8 @@ _BASELINE_COLOURS = {
     "Muon": "#1a9463",
     "SOAP": "#d57fc0",
     "K-FAC": "#8c6bb1",
+    "Prodigy": "#5f9ea0",
+    "Schedule-Free AdamW": "#b5a642",
 }
 _DASHES = ("-", "--", "-.", ":")
 _STYLE = {
@@ -86,7 +88,7 @@ def tuning_svg(comparison: Comparison, task: TaskResults) -> bytes:
     def draw(figure: Figure) -> None:
         axes, scores = figure.add_subplot(), []
         for result, style in zip(task.results, _optimizer_styles(task.results), strict=True):
-            if tuning := result.tuning:
+            if (tuning := result.tuning) and tuning.rate:
                 axes.plot(tuning.rates, tuning.scores, marker=".", ms=4, lw=1.1, **style)
                 chosen = np.where(np.equal(tuning.rates, tuning.rate), tuning.scores, np.nan)
                 axes.plot(tuning.rates, chosen, "o", ms=7, mec="white", color=style["color"])
@@ -95,7 +97,8 @@ def tuning_svg(comparison: Comparison, task: TaskResults) -> bytes:
                 ceiling = untrained + 2 * abs(untrained) if abs(untrained) > 0 else math.inf
                 scores += [s for s in tuning.scores if s <= ceiling]
         axes.set(xscale="log", xlabel="Rate", title="Tuning")
-        axes.set_ylabel(f"{comparison.measure.capitalize()} loss")
+        measure = "Validation" if comparison.measure == "valid" else comparison.measure.capitalize()
+        axes.set_ylabel(f"{measure} loss")
         _label_log_axis(axes.xaxis, (1.0,))
         _fit_y_axis(axes, np.array(scores))
 
@@ -168,7 +171,8 @@ def _draw_curves(axes: Axes, comparison: Comparison, task: TaskResults, title: s
             axes.fill_between(comparison.steps, low, high, color=style["color"], alpha=0.13, lw=0)
             # One lucky seed, decades below the rest, should not flatten all the curves.
             shown += [np.where(low >= 0, np.maximum(low, mean / 2), low), high]
-        rate = f", rate {format_number(result.tuning.rate, 2)}" if result.tuning else ""
+        tuned = result.tuning.rate if result.tuning else None
+        rate = f", rate {format_number(tuned, 2)}" if tuned else ""
         failures = f" ({diverged.sum()} of {len(diverged)} diverged)" if diverged.any() else ""
         labels.append(_shorten(result.name) + rate + failures)
     axes.set(xlabel="Step", ylabel="Training loss", title=_shorten(title))

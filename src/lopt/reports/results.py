@@ -8,24 +8,34 @@ keys of the file, and must not change.
 import dataclasses
 import json
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from lopt._internal.atomic import write_atomically
-from lopt._internal.checks import UserError
+from lopt._internal.checks import UserError, check_choice
 
-FORMAT, VERSION = "lopt.evaluation", 1
+FORMAT, VERSION = "lopt.evaluation", 2
 
 
 @dataclass(frozen=True)
 class TuningResult:
-    """How a baseline's rate was chosen. A score is NaN where some seed diverged."""
+    """How a baseline's setting was chosen.
+
+    **Attributes:**
+
+    - `rate`: The first value of the setting, or `None` if that is no positive number.
+    - `rates`, `scores`: The rates that were tried with the rest of the setting, and their scores.
+        A score is NaN where some seed diverged.
+    - `setting`: All that was chosen, by name.
+    """
 
     description: str
-    rate: float
+    rate: float | None
     rates: list[float]
     scores: list[float]
+    setting: dict[str, float | str]
 
 
 @dataclass(frozen=True)
@@ -36,7 +46,11 @@ class OptimizerResult:
 
     - `tuning`: `None` for an optimizer that ran as it was given.
     - `mean_loss`, `final_loss`: The training loss over the whole run, and over its last tenth.
-    - `test`: The final model's `"loss"` and metrics on the test split, if the task has one.
+    - `valid`, `test`: The final model's `"loss"` and metrics on those splits, if the task has them.
+    - `held_out_tuning`: How the setting that gave a baseline's `valid` and `test` was chosen. In a
+        file of version 1 there is none, and its `test` is that of a setting for training loss.
+    - `speed_up`, `speed_up_error`: The speed-up in steps, if it was asked for, and its standard
+        error.
     - `steps_to_target`: `None` if it did not end at the task's target, or if a seed diverged.
     - `curves`: The training loss, averaged over the stretches that the comparison's `steps` name.
     """
@@ -50,6 +64,17 @@ class OptimizerResult:
     steps_to_target: int | None
     seconds_per_step: float
     curves: list[list[float]]
+    valid: dict[str, list[float]]
+    held_out_tuning: TuningResult | None
+    speed_up: float | None
+    speed_up_error: float
+
+    def held_out_figures(self) -> dict[str, list[float]]:
+        """`valid_NAME` and `test_NAME`; but none for a baseline that was tuned on training loss."""
+        if self.tuning is not None and self.held_out_tuning is None:
+            return {}
+        splits = {"valid": self.valid, "test": self.test}
+        return {f"{split}_{name}": x for split in splits for name, x in splits[split].items()}
 
 
 @dataclass(frozen=True)
@@ -61,6 +86,7 @@ class TaskResults:
     - `reference`, `target`: The tuned baseline whose final loss is to be reached, and that loss.
         Both are `None` if there is no baseline that did not diverge.
     - `warnings`: What a reader must know to trust the figures.
+    - `speed_up_reference`: The baseline that speed-ups are measured against, if they are.
     """
 
     name: str
@@ -68,6 +94,7 @@ class TaskResults:
     reference: str | None
     target: float | None
     warnings: list[str]
+    speed_up_reference: str | None
 
 
 @dataclass(frozen=True, repr=False)
@@ -102,10 +129,11 @@ class Comparison:
 
         **Returns:**
 
-        Dictionaries of `task`, `optimizer`, `seed`, `tuned_rate`, `diverged`, `mean_loss`,
-        `final_loss`, `test_NAME` for the test loss and each metric, and `steps_to_target` and
-        `seconds_per_step`, which an optimizer's seeds share. The losses of a seed that diverged
-        are NaN.
+        Dictionaries of `task`, `optimizer`, `seed`, `diverged`, `mean_loss`, `final_loss`, and
+        `valid_NAME` and `test_NAME` for the held-out loss and each metric. The losses of a seed
+        that diverged are NaN. An optimizer's seeds share `steps_to_target`, `seconds_per_step` and
+        `speed_up`. A baseline has a `tuned_rate` and a `tuned_setting`, and its held-out figures
+        are from its `held_out_setting`.
         """
         return [
             {
@@ -113,12 +141,15 @@ class Comparison:
                 "optimizer": result.name,
                 "seed": seed,
                 "tuned_rate": result.tuning.rate if result.tuning else None,
+                "tuned_setting": result.tuning and dict(result.tuning.setting),
+                "held_out_setting": result.held_out_tuning and dict(result.held_out_tuning.setting),
                 "diverged": result.diverged[seed],
                 "mean_loss": result.mean_loss[seed],
                 "final_loss": result.final_loss[seed],
-                **{f"test_{name}": values[seed] for name, values in result.test.items()},
+                **{name: values[seed] for name, values in result.held_out_figures().items()},
                 "steps_to_target": result.steps_to_target,
                 "seconds_per_step": result.seconds_per_step,
+                "speed_up": result.speed_up,
             }
             for task in self.tasks
             for result in task.results
@@ -154,7 +185,8 @@ class Comparison:
         return page.report(path)
 
     def __repr__(self) -> str:
-        from lopt.reports.table import as_text, print_comparison
+        from lopt.reports.findings import print_comparison
+        from lopt.reports.table import as_text
 
         return as_text(lambda console: print_comparison(self, console))
 
@@ -213,31 +245,52 @@ def _parse_comparison(data: dict[str, Any]) -> Comparison:
         TaskResults(
             str(task["name"]),
             [_parse_result(result, *shape) for result in task["results"]],
-            None if task["reference"] is None else str(task["reference"]),
-            None if task["target"] is None else float(task["target"]),
+            _parse_optional(str, task["reference"]),
+            _parse_optional(float, task["target"]),
             [str(warning) for warning in task["warnings"]],
+            _parse_optional(str, task.get("speed_up_reference")),
         )
         for task in data["tasks"]
     ]
+    check_choice("measure", data["measure"], ["mean", "final", "valid"])
     return Comparison(*counts, measure=str(data["measure"]), steps=steps, tasks=tasks)
 
 
 def _parse_result(data: dict[str, Any], num_seeds: int, num_points: int) -> OptimizerResult:
-    if (tuning := data["tuning"]) is not None:
-        rates = _parse_numbers(tuning["rates"])
-        scores = _parse_numbers(tuning["scores"], len(rates))
-        tuning = TuningResult(str(tuning["description"]), float(tuning["rate"]), rates, scores)
+    """The fields that are read with `get` are those that version 1 lacks."""
+
+    def by_name(figures: dict[str, Any]) -> dict[str, list[float]]:
+        return {name: _parse_numbers(values, num_seeds) for name, values in figures.items()}
+
     return OptimizerResult(
         str(data["name"]),
-        tuning,
+        _parse_optional(_parse_tuning, data["tuning"]),
         [bool(flag) for flag in _parse_numbers(data["diverged"], num_seeds)],
         _parse_numbers(data["mean_loss"], num_seeds),
         _parse_numbers(data["final_loss"], num_seeds),
-        {name: _parse_numbers(values, num_seeds) for name, values in data["test"].items()},
-        None if data["steps_to_target"] is None else int(data["steps_to_target"]),
+        by_name(data["test"]),
+        _parse_optional(int, data["steps_to_target"]),
         float(data["seconds_per_step"]),
         [_parse_numbers(data["curves"][seed], num_points) for seed in range(len(data["curves"]))],
+        by_name(data.get("valid", {})),
+        _parse_optional(_parse_tuning, data.get("held_out_tuning")),
+        _parse_optional(float, data.get("speed_up")),
+        _parse_numbers([data.get("speed_up_error")])[0],
     )
+
+
+def _parse_tuning(data: dict[str, Any]) -> TuningResult:
+    rate, rates = _parse_optional(float, data["rate"]), _parse_numbers(data["rates"])
+    scores, setting = (
+        _parse_numbers(data["scores"], len(rates)),
+        data.get("setting", {"rate": rate}),
+    )
+    setting = {name: x if isinstance(x, str) else float(x) for name, x in setting.items()}
+    return TuningResult(str(data["description"]), rate, rates, scores, setting)
+
+
+def _parse_optional(parse: Callable[[Any], Any], value: Any) -> Any:
+    return None if value is None else parse(value)
 
 
 def _parse_numbers(values: Any, count: int | None = None) -> list[float]:

@@ -37,7 +37,8 @@ def read_runs(folders: str | Path | Sequence[str | Path]) -> list[dict[str, Any]
     - The last value of every metric, such as `step` and `loss`.
     - `recent_loss`: The mean of `loss` over the last tenth of the steps.
     - `validation/best_loss`: The best validation score, if the run validates.
-    - `evaluation/TASK/mean_loss`, `final_loss` and `test_NAME`: The means over the seeds of the
+    - `evaluation/TASK/mean_loss`, `final_loss`, `valid_NAME` and `test_NAME`: The means over the
+      seeds of the
         comparison, or NaN if one diverged. A baseline's are `evaluation/TASK/BASELINE/mean_loss`
         and so on.
     """
@@ -74,7 +75,7 @@ def _row(record: RunRecord) -> dict[str, Any]:
     last = {name: value for row in record.rows for name, value in row.items()}
     is_finished = last.get("step", 0) >= (record.planned_steps or 0)
     row: dict[str, Any] = {"status": "finished" if is_finished else "unfinished"}
-    row |= dict(_settings("", tomllib.loads(record.recipe))) | last
+    row |= dict(flatten_settings(tomllib.loads(record.recipe))) | last
     if record.rows:
         recent = [step["loss"] for step in record.rows[-max(1, len(record.rows) // 10) :]]
         row[RECENT_LOSS] = statistics.fmean([x for x in recent if math.isfinite(x)] or [math.nan])
@@ -85,17 +86,17 @@ def _row(record: RunRecord) -> dict[str, Any]:
             is_the_runs_own = bool(record.rows) and index == 0
             prefix = f"evaluation/{task.name}/" + ("" if is_the_runs_own else f"{result.name}/")
             figures = {"mean_loss": result.mean_loss, "final_loss": result.final_loss}
-            figures |= {f"test_{name}": values for name, values in result.test.items()}
+            figures |= result.held_out_figures()
             row |= {prefix + name: statistics.fmean(values) for name, values in figures.items()}
     return row
 
 
-def _settings(key: str, node: Any) -> Iterator[tuple[str, Any]]:
+def flatten_settings(node: Any, key: str = "") -> Iterator[tuple[str, Any]]:
     """Each value within a recipe, by the key that `--set` takes. A list of numbers is one value."""
     if isinstance(node, list) and not any(isinstance(item, dict | list) for item in node):
         yield key, tuple(node)
     elif isinstance(node, dict | list):
         for name, child in node.items() if isinstance(node, dict) else enumerate(node):
-            yield from _settings(f"{key}.{name}".lstrip("."), child)
+            yield from flatten_settings(child, f"{key}.{name}".lstrip("."))
     else:
         yield key, node

@@ -2,7 +2,7 @@
 
 import abc
 import importlib.util
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, final
 
@@ -10,7 +10,7 @@ from lopt._internal.checks import UserError, check_count
 
 
 class AbstractCallback(abc.ABC):
-    """Receives the metrics of a run. Only `log` is required.
+    """Receives the settings, the metrics and the `meta` of a run. Only `log` is required.
 
     A callback is an ordinary Python object, outside the compiled step. Checking a recipe builds it
     too, so open files and connections in `start` and not in `__init__`. On several hosts, only
@@ -23,7 +23,13 @@ class AbstractCallback(abc.ABC):
 
     lopt.run(trainer, meta, steps=100, callbacks=[PrintLoss()])
     ```
+
+    **Attributes:**
+
+    - `meta_every`: The steps between calls of `log_meta`.
     """
+
+    meta_every: int = 100
 
     def start(self, folder: Path | None, step: int) -> None:  # noqa: B027
         """Called once, before the first step.
@@ -32,6 +38,14 @@ class AbstractCallback(abc.ABC):
 
         - `folder`: The run's folder, or `None` if it keeps nothing on disk.
         - `step`: The steps already taken, which is 0 unless the run resumes.
+        """
+
+    def log_settings(self, settings: Mapping[str, Any]) -> None:  # noqa: B027
+        """Called once, after `start`.
+
+        **Arguments:**
+
+        - `settings`: Each of the run's settings by its dotted key, as `read_runs` gives them.
         """
 
     @abc.abstractmethod
@@ -44,8 +58,25 @@ class AbstractCallback(abc.ABC):
         - `metrics`: The step's row of `metrics.jsonl`, by name. A value may be infinite or NaN.
         """
 
+    def log_meta(self, step: int, meta: Any) -> None:  # noqa: B027
+        """Called every `meta_every` steps and at the last, after `log`.
+
+        **Arguments:**
+
+        - `step`: The steps taken.
+        - `meta`: What has been learned by then. It is a copy, which you may keep.
+        """
+
     def close(self) -> None:  # noqa: B027
         """Called once when the run stops, whether it finished or not."""
+
+
+def meta_periods(callbacks: Sequence[AbstractCallback]) -> list[tuple[AbstractCallback, int]]:
+    """The callbacks that look at `meta`, each with the steps between its looks."""
+    looking = [x for x in callbacks if type(x).log_meta is not AbstractCallback.log_meta]
+    for callback in looking:
+        check_count("meta_every", callback.meta_every)
+    return [(callback, callback.meta_every) for callback in looking]
 
 
 @final

@@ -270,7 +270,9 @@ def _check_counts(plan: RunPlan) -> None:
     mesh, estimators = plan.trainer.mesh, getattr(plan.trainer, "estimators", ())
     problems = sum(getattr(estimator, "num_tasks", 0) for estimator in estimators)
     MemoryBudget(mesh, plan.table).check(problems * _BYTES_PER_PROBLEM // mesh.size, "The run")
-    for name, part in {"evaluation": plan.evaluation, "validation": plan.validation}.items():
+    evaluation = plan.evaluation and plan.evaluation.protocol
+    validation = plan.validation if plan.validation and plan.validation.tasks else None
+    for name, part in {"evaluation": evaluation, "validation": validation}.items():
         losses = part.num_seeds * part.num_steps if part else 0
         budget = MemoryBudget(mesh, plan.table, [name])
         budget.check(losses * _BYTES_PER_LOSS // len(mesh.local_devices), f"The {name}")

@@ -20,6 +20,7 @@ from lopt._internal.checks import RunWarning, check_count
 from lopt.estimators.mixture import innermost
 from lopt.evaluation.validation import Validation
 from lopt.optimizers.optax_bridge import FromOptax
+from lopt.optimizers.optimizer import AbstractOptimizer
 from lopt.reports.page import write_report
 from lopt.reports.results import Comparison
 from lopt.reports.run_files import EVALUATION, PLOT, REPORT
@@ -114,7 +115,7 @@ def run(
         trainer, its data, the seed or the validation differs from the run's, it is refused.
     - `seed`: Chooses all of the run's random numbers.
     - `validation`: Scores `meta` at intervals, so that the best so far is kept.
-    - `callbacks`: Each is given the metrics of every step.
+    - `callbacks`: Each is given the run's settings, the metrics of every step, and `meta`.
     - `checkpoint_every`: The steps between checkpoints. A run also saves one every two minutes,
         when it is interrupted, and at its end.
     - `progress`: Whether to show how the run is going, in a terminal or in a notebook.
@@ -130,6 +131,11 @@ def run(
         raise ValueError(f"`trainer` must be a `lopt.Trainer`, got a {type(trainer).__name__}.")
     if not isinstance(validation, Validation | None):
         raise ValueError(f"`validation` must be a `lopt.Validation`, got {validation!r}.")
+    if validation and validation.tasks and not isinstance(meta, AbstractOptimizer):
+        raise ValueError(
+            f"`validation` trains tasks with `meta`, which is a {type(meta).__name__} and no "
+            "optimizer. Give a function instead: `Validation(score=lambda meta, key: ...)`."
+        )
     if not all(isinstance(callback, AbstractCallback) for callback in callbacks):
         raise ValueError(f"`callbacks` must be `lopt.AbstractCallback`s, got {callbacks!r}.")
     check_count("steps", steps, maximum=ENDLESS_LENGTH - 1)

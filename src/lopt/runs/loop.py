@@ -25,7 +25,9 @@ from jaxtyping import PyTree
 from lopt._internal.checks import UserError
 from lopt.reports import run_files
 from lopt.reports.run_files import MetricsLog, MetricsRow, MetricsTable, read_metrics_table
+from lopt.reports.run_rows import flatten_settings
 from lopt.runs import hosts
+from lopt.runs.callbacks import meta_periods
 from lopt.runs.compiled import CompiledTrainer
 from lopt.runs.folder import RunFolder
 from lopt.runs.good_weights import GoodWeights
@@ -167,6 +169,7 @@ class RunRecorder:
             for callback in self._callbacks:
                 callback.start(path, step)
                 stack.callback(callback.close)
+                callback.log_settings(dict(flatten_settings(self._plan.table)))
             yield
 
     def record(self, rows: list[MetricsRow], compiled: CompiledTrainer) -> None:
@@ -185,6 +188,10 @@ class RunRecorder:
         for callback in self._callbacks:
             for row in rows:
                 callback.log(int(row["step"]), {k: x for k, x in row.items() if k != "step"})
+        for callback, period in meta_periods(self._callbacks):
+            if compiled.step % period == 0 or compiled.step == self._plan.steps:
+                meta = on_device(hosts.fetch_to_host(compiled.state.meta))
+                callback.log_meta(compiled.step, meta)
 
     def checkpoint(self, step: int, state: PyTree) -> None:
         """Saves a state, after the metrics that led to it."""
@@ -281,7 +288,7 @@ def train(
         if wasted >= min(_PATIENCE, plan.steps):
             recorder.check_not_ruined(compiled)
             raise _all_diverged(compiled.step - wasted + 1, compiled.step)
-        if not has_gradient and compiled.step >= _PATIENCE:
+        if not has_gradient and compiled.step >= _PATIENCE + _calls_per_episode(plan) - 1:
             raise UserError(
                 f"The meta-gradient was exactly zero on all of the first {compiled.step} steps, so "
                 "nothing is being learned. Check that the loss depends on `meta`. For ES, try a "
@@ -308,7 +315,14 @@ def _steps_to_next_event(plan: RunPlan, recorder: RunRecorder, step: int) -> int
     """The steps until a checkpoint, a validation, a snapshot or the end, where a burst stops."""
     periods = [plan.checkpoints.every, *([plan.validation.every] if plan.validation else [])]
     periods += [recorder.good_weights.period] if recorder.good_weights else []
+    periods += [period for _, period in meta_periods(plan.callbacks)]
     return min(plan.steps - step, *(period - step % period for period in periods))
+
+
+def _calls_per_episode(plan: RunPlan) -> int:
+    """The steps that may pass before an estimator of the final loss has seen any."""
+    estimators = plan.trainer.estimators if isinstance(plan.trainer, Trainer) else ()
+    return max((estimator.calls_per_episode for estimator in estimators), default=1)
 
 
 def _all_diverged(first: int, last: int) -> Diverged:

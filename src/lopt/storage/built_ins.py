@@ -14,8 +14,12 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import jax.random as jr
+import optax
+import optax.contrib
 from jaxtyping import PyTree
 
+from lopt._internal.checks import check_choice
+from lopt.optimizers.hyperparameters import Hyperparameters, constructor_arguments
 from lopt.optimizers.kfac.algorithm import KFAC
 from lopt.optimizers.kfac.controller import KFACController
 from lopt.optimizers.kfac.settings import LearnableSchedule
@@ -39,6 +43,7 @@ BUILT_INS: dict[str, Any] = {
         Celo2,
         CoordinateRNN,
         HierarchicalOptimizer,
+        Hyperparameters,
         KFAC,
         KFACController,
         LearnableAdam,
@@ -58,11 +63,15 @@ def find_arguments(module: PyTree) -> dict[str, Any] | None:
     name = type(module).__name__
     if type(module) is not BUILT_INS.get(name):
         return None
-    parameters = [key for key in _parameters(name) if key != "key" and hasattr(module, key)]
+    if isinstance(module, Hyperparameters):
+        given = constructor_arguments(module)
+    else:
+        names = [key for key in _parameters(name) if key != "key" and hasattr(module, key)]
+        given = {key: getattr(module, key) for key in names}
     # A constructor takes the first value of a weight either as a number or as an array.
     for learned in ("number", "array"):
         try:
-            arguments = {key: _encode(getattr(module, key), learned) for key in parameters}
+            arguments = {key: _encode(value, learned) for key, value in given.items()}
             if _same_but_for_weights(rebuild(name, arguments), module):
                 return arguments
         except (TypeError, ValueError):
@@ -93,6 +102,17 @@ def _parameters(name: str) -> list[str]:
     return list(inspect.signature(BUILT_INS[name].__init__).parameters)[1:]
 
 
+def _optax_optimizers() -> dict[str, Any]:
+    """By name, the functions of optax that take a rate."""
+    contributed = {f"contrib.{name}": x for name, x in vars(optax.contrib).items()}
+    return {
+        name: function
+        for name, function in (vars(optax) | contributed).items()
+        if inspect.isfunction(function)
+        and "learning_rate" in inspect.signature(function).parameters
+    }
+
+
 def _same_but_for_weights(template: PyTree, module: PyTree) -> bool:
     rest = (eqx.filter(tree, is_array, inverse=True) for tree in (template, module))
     return list_leaves(template) == list_leaves(module) and eqx.tree_equal(*rest) is True
@@ -112,6 +132,9 @@ def _encode(value: Any, learned: str) -> Any:
         return [_encode(item, learned) for item in value]
     if isinstance(value, dict) and all(isinstance(key, str) for key in value):
         return {"table": {key: _encode(item, learned) for key, item in value.items()}}
+    for name, function in _optax_optimizers().items():
+        if function is value:
+            return {"optax": name}
     raise TypeError(f"A {type(value).__name__} has no form in JSON.")
 
 
@@ -124,6 +147,9 @@ def _decode(value: Any) -> Any:
             return LearnableSchedule(1.0, num_steps, num_knots)
         case {"float": str(text)}:
             return float(text)
+        case {"optax": str(name)}:
+            check_choice("optimizer", name, _optax_optimizers())
+            return _optax_optimizers()[name]
         case {"table": dict(table)}:
             return {key: _decode(item) for key, item in table.items()}
         case list():

@@ -7,6 +7,7 @@ of optimizers. A family draws a new task for each episode of meta-training.
 from lopt.tasks.families import Rescaled, SampledActivation, SampledInitScale
 from lopt.tasks.flax_adapter import FlaxTask
 from lopt.tasks.language import GPT, CharGRU, CharTransformer
+from lopt.tasks.mup import MuP
 from lopt.tasks.regression import Autoencoder, RegressionMLP
 from lopt.tasks.supervised import ConvNet, ImageMLP, LogisticRegression, SoftmaxRegression
 from lopt.tasks.synthetic import Quadratics, Rosenbrock
@@ -20,6 +21,7 @@ __all__ = [
     "FlaxTask",
     "ImageMLP",
     "LogisticRegression",
+    "MuP",
     "Quadratics",
     "RegressionMLP",
     "Rescaled",

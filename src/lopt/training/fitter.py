@@ -67,7 +67,7 @@ class Fitter(AbstractPicklable):
         """Makes one update. The metric `weight` is 1, or 0 if the loss was not finite."""
         task, before, layout = self._unpack(state)
         key = jr.fold_in(_keys(state.key)[2], state.step)
-        after, loss, _, aux = descent.step(state.meta, task, before, key)
+        after, (loss, _, aux, _) = descent.step(state.meta, task, before, key)
         is_finite = all_finite(loss)
         metrics = descent.reports(state.meta, after, aux) | {
             "loss": loss,

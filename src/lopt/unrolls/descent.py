@@ -49,6 +49,15 @@ class DescentState(NamedTuple):
         return models.combine(*self.partition(), self.ties.places)
 
 
+class StepReport(NamedTuple):
+    """The loss, the gradient and the task's metrics before an update, and that update."""
+
+    loss: Float[Array, ""]
+    grads: PyTree
+    metrics: Scalars
+    updates: PyTree
+
+
 def start(
     optimizer: AbstractOptimizer,
     task: AbstractTask,
@@ -76,8 +85,8 @@ def start(
 
 def step(
     optimizer: AbstractOptimizer, task: AbstractTask, state: DescentState, key: PRNGKeyArray
-) -> tuple[DescentState, Float[Array, ""], PyTree, Scalars]:
-    """Makes one update. Returns the next state, and the loss, gradient and metrics before it."""
+) -> tuple[DescentState, StepReport]:
+    """Makes one update. Returns the next state, and what went into it."""
     loss_key, optimizer_key = jr.split(side_key(key, "step"))
     batch, ties = task.batch(key, "train"), state.ties
     params, rest = state.partition()
@@ -110,7 +119,8 @@ def step(
     )
     params, rest = models.partition(models.write_changes(state.model, changes), ties.places)
     model = models.combine(eqx.apply_updates(params, updates), rest, ties.places)
-    return DescentState(model, model_state, optimizer_state, state.step + 1, ties), loss, grads, aux
+    after = DescentState(model, model_state, optimizer_state, state.step + 1, ties)
+    return after, StepReport(loss, grads, aux, updates)
 
 
 def score(

@@ -92,7 +92,7 @@ class InnerTraining(AbstractUnroll):
         self, meta: PyTree, problem: AbstractTask, state: DescentState, key: PRNGKeyArray
     ) -> tuple[DescentState, Float[Array, ""], Scalars]:
         key, score_key = (key, key) if self.split is None else jr.split(key)
-        state, loss, _, aux = descent.step(meta, problem, state, key)
+        state, (loss, _, aux, _) = descent.step(meta, problem, state, key)
         is_finite = jnp.isfinite(loss)
         if self.split is not None:
             loss, aux = descent.score(problem, state, self.split, score_key)

@@ -15,11 +15,23 @@ import numpy as np
 import optax
 
 import lopt
-from lopt.evaluation.baselines import BASELINES, warm_cosine
+from lopt.evaluation.baselines import muon_direction
 from lopt.unrolls import descent
 
 SEEDS, TUNING_SEED = (0, 1, 2), 100
 SCORING_BATCHES = 128
+
+
+def warm_cosine(num_steps, rate):
+    """A rate that rises linearly over the first twentieth of a run, and then falls as a cosine."""
+    warm_up = max(1, num_steps // 20)
+
+    def schedule(count):
+        step = jnp.asarray(count).astype(float) + 1
+        fall = (1 + jnp.cos(jnp.pi * (step - warm_up) / (num_steps - warm_up + 1))) / 2
+        return rate * jnp.where(step < warm_up, step / warm_up, fall)
+
+    return schedule
 
 
 def _adam(num_steps, rate):
@@ -27,11 +39,12 @@ def _adam(num_steps, rate):
 
 
 def _muon(num_steps, rate):
-    return lopt.FromOptax(BASELINES["muon"].make(num_steps, rate))
+    scale = optax.scale_by_learning_rate(warm_cosine(num_steps, rate))
+    return lopt.FromOptax(optax.chain(muon_direction(0.999, lambda role: False), scale))
 
 
 def _soap(num_steps, rate):
-    return lopt.FromOptax(BASELINES["soap"].make(num_steps, rate))
+    return lopt.FromOptax(lopt.soap(warm_cosine(num_steps, rate)))
 
 
 TUNED = {"Adam": _adam, "Muon": _muon, "SOAP": _soap}

@@ -157,6 +157,9 @@ class AdamController(AbstractOptimizer):
         moments = [moments for _, moments in results]
         return updates, AdamControllerState(state.step + 1, history, memories, moments)
 
+    def state_by_path(self, state: AdamControllerState, params: PyTree) -> dict[str, PyTree]:
+        return features.by_path(state.moments, params, stacked=True)
+
     def _update_tensor(
         self, grad: Array, moments: AdamMoments, offsets: Array
     ) -> tuple[Array, AdamMoments]:

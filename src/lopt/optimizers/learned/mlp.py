@@ -103,6 +103,9 @@ class MLPOptimizer(AbstractOptimizer):
         updates, tensors = features.update_tensors(rule, grads, state.tensors, params)
         return updates, MLPState(state.step + 1, tensors)
 
+    def state_by_path(self, state: MLPState, params: PyTree) -> dict[str, PyTree]:
+        return features.by_path(state.tensors, params)
+
 
 class _Averages(eqx.Module):
     """What `AdafactorMLPOptimizer` keeps for one tensor."""
@@ -181,6 +184,9 @@ class AdafactorMLPOptimizer(AbstractOptimizer):
 
         updates, tensors = features.update_tensors(rule, grads, state.tensors, params)
         return updates, MLPState(state.step + 1, tensors)
+
+    def state_by_path(self, state: MLPState, params: PyTree) -> dict[str, PyTree]:
+        return features.by_path(state.tensors, params)
 
 
 def _adafactor_features(

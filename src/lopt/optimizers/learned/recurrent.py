@@ -86,6 +86,9 @@ class CoordinateRNN(AbstractOptimizer):
 
         return features.update_tensors(rule, grads, state, params)
 
+    def state_by_path(self, state: list[Array], params: PyTree) -> dict[str, PyTree]:
+        return features.by_path(state, params)
+
 
 class HierarchicalState(eqx.Module):
     """How far the run has come, the losses so far, and each tensor's memory and averages."""
@@ -180,6 +183,9 @@ class HierarchicalOptimizer(AbstractOptimizer):
         stacks = features.map_stacks(self._update_tensor, *tensors, control_stacks)
         state = HierarchicalState(state.step + 1, state.num_steps, history, memories, averages)
         return features.unstack(stacks, grads, params), state
+
+    def state_by_path(self, state: HierarchicalState, params: PyTree) -> dict[str, PyTree]:
+        return features.by_path(state.averages, params, stacked=True)
 
     def _summarise_tensors(self, rows: Array, memories: Array) -> Array:
         """A mean over all tensors of their statistics and hidden states, after one dense layer.

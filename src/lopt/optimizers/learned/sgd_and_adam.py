@@ -94,6 +94,9 @@ class LearnableMomentum(AbstractOptimizer):
 
         return features.update_tensors(rule, grads, state, params)
 
+    def state_by_path(self, state: list[Array], params: PyTree) -> dict[str, PyTree]:
+        return features.by_path(state, params)
+
 
 class AdamMoments(eqx.Module):
     """One tensor's averages of g and g^2, both debiased.
@@ -177,6 +180,9 @@ class LearnableAdam(AbstractOptimizer):
         magnitudes = [stack if len(stack) > 1 else jnp.squeeze(stack, 0) for stack in stacks]
         states = list(zip(state, magnitudes, strict=True))
         return features.update_tensors(rule, grads, states, params)
+
+    def state_by_path(self, state: list[AdamMoments], params: PyTree) -> dict[str, PyTree]:
+        return features.by_path(state, params)
 
 
 def sgd_updates(

@@ -16,11 +16,12 @@ from jaxtyping import Array, Float, PyTree
 
 from lopt._internal.paths import align_columns
 from lopt._internal.trees import select
-from lopt.optimizers.axes import Reading, check_axes
+from lopt.features.axes import Reading, check_axes
 from lopt.optimizers.matrix_stacks import (
     init_stacks,
     on_automatic_axes,
     read_parameters,
+    stacks_by_path,
     update_stacks,
 )
 from lopt.optimizers.optimizer import (
@@ -163,6 +164,9 @@ class SoapController(AbstractOptimizer):
             update_matrix, state.stacks, grads, params, decayed, axes=dict(self.axes)
         )
         return updates, SoapControllerState(timetable.advance(), stacks)
+
+    def state_by_path(self, state: SoapControllerState, params: PyTree) -> dict[str, PyTree]:
+        return stacks_by_path(state.stacks, params, dict(self.axes))
 
     def summary(self, params: PyTree) -> str:
         """A table of how each leaf is read and why, and of the size of its state.

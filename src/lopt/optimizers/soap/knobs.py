@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from lopt.optimizers.axes import Reading
+from lopt.features.axes import Reading
 from lopt.optimizers.soap.eigenbases import Scalar
 from lopt.optimizers.soap.rule import Knobs, Measurements, RuleState
 from lopt.optimizers.soap.timetable import Timetable

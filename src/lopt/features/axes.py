@@ -22,6 +22,7 @@ import jax
 from jaxtyping import PyTree
 
 from lopt._internal.paths import match_paths
+from lopt._internal.trees import leaf_paths
 
 Shape = tuple[int, ...]
 StackShape = tuple[int, int, int]
@@ -38,6 +39,8 @@ class Reading(NamedTuple):
     - `reason`: What the letters were taken from, in words.
     - `is_table`: Whether it is an embedding, whose rows are looked up.
     - `is_guess`: Whether the same evidence would fit other letters.
+    - `rows_are_outputs`: Whether a layer's weight is laid out as in Equinox and PyTorch, where
+        Flax has its inputs first.
     """
 
     shape: Shape
@@ -45,6 +48,7 @@ class Reading(NamedTuple):
     reason: str
     is_table: bool = False
     is_guess: bool = False
+    rows_are_outputs: bool = False
 
     def sizes(self, letter: str) -> Shape:
         """The lengths of the axes that have this letter."""
@@ -88,8 +92,7 @@ def check_axes(axes: Any) -> tuple[tuple[str, str], ...]:
 
 def read_leaves(params: PyTree, axes: Mapping[str, str] | None = None) -> dict[str, Reading]:
     """The reading of each leaf of `params`, in order and by path. Every leaf must have a shape."""
-    paths = [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(params)]
-    paths = [path.removeprefix(".") for path in paths]
+    paths = leaf_paths(params)
     readings = dict(zip(paths, _read_tree(_Place(params, "", None)), strict=True))
     listing = "The leaves are:" + "".join(f"\n  {path} {x.shape}" for path, x in readings.items())
     axes = axes or {}
@@ -181,7 +184,8 @@ def _read_leaf(leaf: _Place, stacked: int) -> Reading:
     shape, holder = leaf.node.shape, leaf.holder.node if leaf.holder else None
     if letters := _equinox_letters(holder, leaf.name):
         is_table = isinstance(holder, eqx.nn.Embedding)
-        return _ending_in(letters, shape, f"eqx.nn.{type(holder).__name__}", is_table=is_table)
+        reason = f"eqx.nn.{type(holder).__name__}"
+        return _ending_in(letters, shape, reason, is_table=is_table, rows_are_outputs=not is_table)
     if leaf.name == "embedding":
         return _ending_in("rc", shape, "named embedding", is_table=True)
     if leaf.holder and leaf.name in ("kernel", "bias") and _shape_in(holder, "kernel"):
@@ -195,10 +199,10 @@ def _read_leaf(leaf: _Place, stacked: int) -> Reading:
         long_axes = [axis for axis, size in enumerate(shape) if size > 1]
         letters = "r" * (len(shape) - max(long_axes, default=0))
         return _ending_in(letters, shape, f"named {leaf.name}")
-    if stacked:
-        letters = _read_shape(shape[stacked:]).letters
-        return _ending_in(letters, shape, "its shape, in a stacked block", is_guess=True)
-    return _read_shape(shape)
+    letters = _guess_letters(shape[stacked:])
+    reason = "its shape, in a stacked block" if stacked else "its shape"
+    rows_are_outputs = leaf.name == "weight" or letters.endswith("ccc")
+    return _ending_in(letters, shape, reason, is_guess=True, rows_are_outputs=rows_are_outputs)
 
 
 def _ending_in(letters: str, shape: Shape, reason: str, **facts: bool) -> Reading:

@@ -1,0 +1,231 @@
+"""Runs the optimizers and the tuned baselines of a comparison on one task.
+
+A baseline is tuned on one set of seeds, and everything is then run on a second, since the seeds
+that a setting was chosen on would flatter it. A baseline has a winner for each kind of figure: its
+training losses are those of the setting that trained best, and its held-out ones are those of the
+setting that did best on the validation split. Both are chosen from the same runs.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from time import perf_counter
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax.random as jr
+import numpy as np
+
+from lopt._internal.checks import UserError
+from lopt.evaluation import search
+from lopt.evaluation.baselines import Baseline, BuiltInBaseline
+from lopt.evaluation.seeds import Curves, MultiSeedRunner, held_out_splits
+from lopt.evaluation.speed_up import lengths_to_run, speed_up
+from lopt.evaluation.summaries import OptimizerRuns, final_loss, has_diverged, summarise_task
+from lopt.evaluation.tuning import Trials
+from lopt.optimizers.optax_bridge import AnyOptimizer
+from lopt.reports.results import TaskResults, TuningResult
+from lopt.tasks.task import AbstractTaskFamily
+
+AnyBaseline = Baseline | BuiltInBaseline
+
+# Folded into the key, so that tuning, reporting, validation and meta-training share no seeds.
+_TUNING_SALT, _REPORTING_SALT = 0x74756E65, 0x72657074
+
+
+class Protocol(NamedTuple):
+    """The settings of a comparison that all its tasks share, as `compare` describes them."""
+
+    num_steps: int
+    num_seeds: int
+    baselines: Sequence[AnyBaseline]
+    measure: str
+    rates: Sequence[float] | None
+    refine: int
+    reference: str | None
+    speed_up: bool
+    seed: int
+
+
+class _Winner(NamedTuple):
+    """A baseline's best setting for one measure, and its runs on the reporting seeds."""
+
+    setting: Any
+    tuning: TuningResult
+    doubts: list[str]
+    curves: Curves
+
+
+class TaskComparison:
+    """One task of a comparison. It keeps its baselines' runs, to tune them only once."""
+
+    def __init__(
+        self, name: str, task: AbstractTaskFamily, protocol: Protocol, devices: Sequence[Any] | None
+    ):
+        self._name, self._protocol, self._splits = name, protocol, held_out_splits(task)
+        self._runner_for = partial(
+            MultiSeedRunner,
+            task,
+            num_seeds=protocol.num_seeds,
+            splits=self._splits,
+            devices=devices,
+        )
+        self._tuning_key, self._reporting_key = (
+            jr.fold_in(jr.key(protocol.seed), salt) for salt in (_TUNING_SALT, _REPORTING_SALT)
+        )
+        self._has_predict = eqx.filter_eval_shape(lambda x: x.sample(jr.key(0)).has_predict(), task)
+        self._baseline_runs: dict[str, tuple[OptimizerRuns, list[str]]] = {}
+        self._for_speed_up: dict[str, _Winner] = {}
+        self._reference_losses: dict[int, np.ndarray] = {}
+
+    def compare(
+        self, optimizers: Mapping[str, AnyOptimizer], progress: Callable[[str], object]
+    ) -> TaskResults:
+        """Runs `optimizers` as they are and the baselines tuned, telling `progress` of each."""
+        protocol, all_runs, warnings = self._protocol, [], []
+        runner = self._runner_for(protocol.num_steps)
+        for name, optimizer in optimizers.items():
+            progress(f"{self._name}: running {name}")
+            with naming_optimizer_and_task(name, self._name):
+                all_runs.append(self._run_given(name, optimizer, runner))
+        for baseline in protocol.baselines:
+            needs_predict = isinstance(baseline, BuiltInBaseline) and baseline.needs_predict
+            if needs_predict and not self._has_predict:
+                warnings.append(f"{baseline.name} is left out: this task has no `predict`.")
+                continue
+            if baseline.name not in self._baseline_runs:
+                progress(f"{self._name}: tuning {baseline.name}")
+                with naming_optimizer_and_task(baseline.name, self._name):
+                    self._baseline_runs[baseline.name] = self._run_baseline(baseline, runner)
+            runs, doubts = self._baseline_runs[baseline.name]
+            all_runs, warnings = [*all_runs, runs], warnings + doubts
+        if self._baseline_runs and self._splits == ["test"]:
+            warnings.append(
+                "The baselines have no test figures, since this task has no validation split to "
+                "tune them on."
+            )
+        pace_setter = None
+        if protocol.speed_up:
+            all_runs, pace_setter = self._add_speed_ups(all_runs, progress)
+        has_target = protocol.measure != "valid"
+        return summarise_task(
+            self._name, all_runs, warnings, protocol.reference, has_target, pace_setter
+        )
+
+    @property
+    def _speed_up_measure(self) -> str:
+        return "valid" if "valid" in self._splits else "final"
+
+    def _run_given(
+        self, name: str, optimizer: AnyOptimizer, runner: MultiSeedRunner
+    ) -> OptimizerRuns:
+        run = partial(runner.run, optimizer, self._reporting_key)
+        curves = run()
+        seconds = self._seconds_per_step(run, runner)
+        return OptimizerRuns(name, None, _training_loss(curves), _held_out(curves), seconds)
+
+    def _run_baseline(
+        self, baseline: AnyBaseline, runner: MultiSeedRunner
+    ) -> tuple[OptimizerRuns, list[str]]:
+        """A baseline's figures, each from its winner for that kind; and any doubts about them."""
+        protocol, trials = self._protocol, self._trials(baseline, runner)
+        measures = [protocol.measure, *(["valid"] if "valid" in self._splits else [])]
+        measures += [self._speed_up_measure] if protocol.speed_up else []
+        for measure in dict.fromkeys(measures):
+            search.find_best(baseline, trials, measure, protocol.rates, protocol.refine)
+        # A later search may have come upon a better setting for an earlier measure.
+        winners = {x: self._winner(baseline, trials, x) for x in dict.fromkeys(measures)}
+        main, held_out = winners[protocol.measure], winners.get("valid")
+        if protocol.speed_up:
+            self._for_speed_up[baseline.name] = winners[self._speed_up_measure]
+        runs = OptimizerRuns(
+            baseline.name,
+            main.tuning,
+            _training_loss(main.curves),
+            _held_out(held_out.curves) if held_out else {},
+            self._seconds_per_step(partial(trials.run, main.setting, self._reporting_key), runner),
+            held_out.tuning if held_out else None,
+        )
+        return runs, list(dict.fromkeys(x for winner in winners.values() for x in winner.doubts))
+
+    def _trials(self, baseline: AnyBaseline, runner: MultiSeedRunner) -> Trials:
+        make = eqx.Partial(_make_for_length, baseline.make, runner.num_steps)
+        return Trials(runner, make, self._tuning_key)
+
+    def _winner(self, baseline: AnyBaseline, trials: Trials, measure: str) -> _Winner:
+        best = trials.best(measure)
+        tuning = search.describe_tuning(baseline, trials, best, measure)
+        doubts = search.find_doubts(baseline, trials, best, measure)
+        curves = eqx.tree_at(lambda x: x.params, trials.run(best, self._reporting_key), None)
+        return _Winner(best, tuning, doubts, curves)
+
+    def _seconds_per_step(self, run: Callable[..., Curves], runner: MultiSeedRunner) -> float:
+        """The least time of five runs that need no compiling, or of fewer after half a second."""
+        times: list[float] = []
+        while len(times) < 5 and sum(times) < 0.5:
+            start = perf_counter()
+            run(scored=())
+            times.append(perf_counter() - start)
+        return min(times) / (math.ceil(runner.num_seeds / runner.mesh.size) * runner.num_steps)
+
+    def _add_speed_ups(
+        self, all_runs: list[OptimizerRuns], progress: Callable[[str], object]
+    ) -> tuple[list[OptimizerRuns], str | None]:
+        """The runs with their speed-ups over the best baseline, and its name if there is one."""
+        protocol = self._protocol
+        losses = {runs.name: self._end_loss(runs.loss, runs.held_out) for runs in all_runs}
+        for name, winner in self._for_speed_up.items():
+            losses[name] = self._end_loss(_training_loss(winner.curves), _held_out(winner.curves))
+        finite = [name for name in self._for_speed_up if np.isfinite(losses[name]).all()]
+        if not finite:
+            return all_runs, None
+        best = min(finite, key=lambda name: losses[name].mean())
+        [baseline] = [x for x in protocol.baselines if x.name == best]
+        self._reference_losses[protocol.num_steps] = losses[best]
+        for length in lengths_to_run(protocol.num_steps):
+            if length not in self._reference_losses:
+                progress(f"{self._name}: tuning {best} for {length:,} steps")
+                self._reference_losses[length] = self._losses_at_length(baseline, length)
+        found = {x: speed_up(losses[x], protocol.num_steps, self._reference_losses) for x in losses}
+        return [runs._replace(speed_up=found[runs.name]) for runs in all_runs], best
+
+    def _losses_at_length(self, baseline: AnyBaseline, num_steps: int) -> np.ndarray:
+        """Tunes a baseline again for another length, starting from its best setting."""
+        protocol, trials = self._protocol, self._trials(baseline, self._runner_for(num_steps))
+        start, measure = self._for_speed_up[baseline.name].setting, self._speed_up_measure
+        best = search.find_best(baseline, trials, measure, protocol.rates, protocol.refine, start)
+        curves = trials.run(best, self._reporting_key)
+        return self._end_loss(_training_loss(curves), _held_out(curves))
+
+    def _end_loss(self, loss: np.ndarray, held_out: Mapping[str, Any]) -> np.ndarray:
+        """Each seed's loss that speed-up goes by. It is held out, if the task allows."""
+        is_held_out = self._speed_up_measure == "valid"
+        end = held_out[self._splits[-1]]["loss"] if is_held_out else final_loss(loss)
+        return np.where(has_diverged(loss), np.nan, end)
+
+
+@contextmanager
+def naming_optimizer_and_task(optimizer: str, task: str) -> Iterator[None]:
+    """Says of any `ValueError` which optimizer and task it came from."""
+    try:
+        yield
+    except ValueError as error:
+        raise UserError(f"{optimizer} cannot train the task {task}: {error}") from error
+
+
+def _make_for_length(make: Callable[[Any, int], AnyOptimizer], num_steps: int, setting: Any) -> Any:
+    return make(setting, num_steps)
+
+
+def _training_loss(curves: Curves) -> np.ndarray:
+    return np.asarray(curves.loss, np.float64)
+
+
+def _held_out(curves: Curves) -> dict[str, dict[str, np.ndarray]]:
+    """The final models' figures by split and name, with NaN for each seed that diverged."""
+    diverged = has_diverged(_training_loss(curves))
+    return {
+        split: {k: np.where(diverged, np.nan, np.asarray(x, np.float64)) for k, x in found.items()}
+        for split, found in curves.final.items()
+    }
