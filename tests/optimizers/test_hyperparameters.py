@@ -9,6 +9,7 @@ import jax.random as jr
 import numpy as np
 import optax
 import pytest
+from flax import nnx
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -98,6 +99,12 @@ def test_it_trains_an_equinox_model_tensor_by_tensor():
     runs = {"num_steps": 3, "num_seeds": 1, "key": jr.key(0)}
     found, expected = (lopt.evaluate(x, task, **runs).loss for x in (meta, optax.adam(0.01)))
     assert_close(found, expected, 1e-5)
+
+
+def test_batch_statistics_get_no_value():
+    model = nnx.BatchNorm(2, rngs=nnx.Rngs(0))
+    meta = lopt.Hyperparameters(optax.sgd, learning_rate=0.1, per_tensor={"learning_rate": model})
+    assert [path.split(".")[0] for path in meta.values()["learning_rate"]] == ["bias", "scale"]
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ import jax.random as jr
 import numpy as np
 import optax
 import pytest
+from flax import linen
 
 import lopt
 from lopt.tasks import GPT, CharGRU, CharTransformer, ConvNet, ImageMLP, MuP
@@ -168,6 +169,19 @@ def test_the_layers_are_read_from_the_computation():
     task = MuP(ByHand(True), queries={"['q']": 64})
     found = {name: np.sqrt(np.mean(x**2)) for name, x in task.unwrap(task.init(jr.key(0))).items()}
     assert found == pytest.approx({"z": 5**-0.5, "m": 1 / 8, "q": 1 / 16, "a": 32**0.5 / 64}, 1e-5)
+
+
+def test_flaxs_attention_is_divided_by_the_size_of_a_head():
+    class Attends(linen.Module):
+        @linen.compact
+        def __call__(self, x):
+            hidden = linen.MultiHeadDotProductAttention(1)(linen.Dense(64)(x.reshape(-1, 8, 8)))
+            return linen.Dense(1)(hidden)
+
+    data = lopt.datasets.load("digits")
+    task = MuP(lopt.tasks.FlaxTask(Attends(), lambda model, batch: model(batch[0]).mean(), data))
+    # The queries' kernel and bias get √(16 / 64), on top of the model's own 1 / √64.
+    assert sorted(scaling.gain for scaling in task.scalings)[:3] == [0.5, 0.5, 1]
 
 
 @pytest.mark.parametrize(

@@ -115,7 +115,7 @@ def has_masked_entries(value: Any) -> bool:
     return any(map(np.ma.is_masked, value if isinstance(value, list | tuple) else [value]))
 
 
-def find_blurred(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
+def find_blurred(array: np.ndarray, dtype: np.dtype) -> np.ndarray | np.bool_:
     """For each column of a matrix, or for any other array, whether rounding loses its differences.
 
     That is so if its range has few floats in it, unless that range is itself noise. For whole
@@ -123,7 +123,7 @@ def find_blurred(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
     """
     axis = 0 if array.ndim == 2 else None
 
-    def holds_few_floats(low: Any, high: Any) -> np.ndarray:
+    def holds_few_floats(low: Any, high: Any) -> np.ndarray | np.bool_:
         low, high = np.asarray(low, float), np.asarray(high, float)
         num_floats = (high - low) / np.spacing(np.maximum(-low, high).astype(dtype))
         return (num_floats > 1e-7) & (num_floats < 2000)

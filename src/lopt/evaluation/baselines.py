@@ -230,7 +230,7 @@ def _schedule_free(setting: Setting, num_steps: int) -> AnyOptimizer:
         to_average = optax.tree.sub(average, params)
         return optax.tree.where(is_last, to_average, updates), state
 
-    return _clipped(setting, optax.GradientTransformation(inner.init, update))
+    return _clipped(setting, optax.GradientTransformation(inner.init, update))  # pyright: ignore[reportArgumentType]
 
 
 @final
@@ -278,6 +278,6 @@ BASELINES = {
     ),
     "prodigy": BuiltInBaseline("Prodigy", _DECAYING, _prodigy, _half_decades(-1, 1), _OF_ADAMW),
     "kfac": BuiltInBaseline(
-        "K-FAC", _DECAYING, _kfac, _RATES, {"damping": (1e-2, 1e-3, 0.1)} | _SHARE, True
+        "K-FAC", _DECAYING, _kfac, _RATES, {"damping": (1e-2, 1e-3, 0.1, 1.0)} | _SHARE, True
     ),
 }

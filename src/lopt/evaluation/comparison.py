@@ -159,9 +159,9 @@ class Evaluation:
         check_measure(measure, self.tasks)
         found = _find_baselines(baselines)
         if reference is not None:
-            reference = _spelling(reference, found)
-            check_choice("reference", reference, found)
-            reference = found[reference].name
+            key = _spelling(reference, found)
+            check_choice("reference", key, found)
+            reference = found[key].name
         if speed_up and not found:
             raise ValueError("`speed_up` is measured against a baseline, and there is none.")
         if rates is not None and len(rates) == 0:

@@ -20,6 +20,7 @@ import optax
 from jax.core import Tracer
 from jaxtyping import Array, Float, Int, PyTree
 
+from lopt._internal import models
 from lopt._internal.checks import check_count, suggest
 from lopt._internal.paths import match_paths
 from lopt._internal.trees import as_arrays, leaf_paths
@@ -105,7 +106,7 @@ class Hyperparameters(AbstractOptimizer):
         for name, count in knots.items():
             check_count(f"knots[{name!r}]", count, minimum=2)
         for name, model in per_tensor.items():
-            paths = leaf_paths(eqx.filter(model, eqx.is_inexact_array))
+            paths = leaf_paths(models.partition(model, models.find_ties(model))[0])
             if not paths or isinstance(learned[name], Mapping):
                 raise ValueError(f"`per_tensor` needs a model, and one first value, for {name!r}.")
             learned[name] = dict.fromkeys(paths, learned[name])
@@ -153,8 +154,8 @@ class Hyperparameters(AbstractOptimizer):
         """
 
         def as_given(knots: Array) -> float | KnotSchedule:
-            numbers = tuple(np.asarray(knots).tolist())
-            return KnotSchedule(numbers, num_steps) if len(numbers) > 1 else numbers[0]
+            numbers = np.asarray(knots).tolist()
+            return KnotSchedule(tuple(numbers), num_steps) if len(numbers) > 1 else numbers[0]
 
         return jax.tree.map(as_given, self._knot_values()) | self.fixed
 

@@ -91,7 +91,8 @@ class SweepRecord:
     def write(self, folder: Path) -> None:
         """Writes `sweep.json`. The grid goes as pairs, since the order of its keys matters."""
         fields = asdict(self) | {"grid": [list(pair) for pair in self.grid.items()]}
-        write_atomically(folder / SWEEP, encode_record(FORMAT, fields.pop("version"), fields))
+        del fields["version"]
+        write_atomically(folder / SWEEP, encode_record(FORMAT, self.version, fields))
 
     @staticmethod
     def read(folder: Path) -> "SweepRecord":

@@ -86,7 +86,7 @@ class GoodWeights:
         """
         self._judge_pending(compiled.step)
         if len(self._recent) < min(self.period, compiled.step) and hosts.is_leader():
-            columns = {name: x[-self.period :] for name, x in read_metrics().items()}
+            columns = {name: x[-self.period :].tolist() for name, x in read_metrics().items()}
             rows = (dict(zip(columns, x, strict=True)) for x in zip(*columns.values(), strict=True))
             self._recent = collections.deque(map(_loss_of, rows), self.period)
         good, recent = self._good, list(self._recent)

@@ -20,7 +20,7 @@ import jax.random as jr
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree, Shaped
 
 from lopt._internal.checks import check_positive
-from lopt.tasks.models import expose_arrays, map_parameters, with_activation
+from lopt._internal.models import expose_arrays, map_parameters, with_activation
 from lopt.tasks.networks import ActivationName, activation_named, check_activation
 from lopt.tasks.task import AbstractTask, AbstractTaskFamily, call_predict, find_l2
 

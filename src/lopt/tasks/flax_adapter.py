@@ -20,10 +20,10 @@ import jax.random as jr
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree, Shaped
 
 from lopt._internal.checks import check_count
+from lopt._internal.models import for_inference
 from lopt._internal.pickling import AbstractPicklable
 from lopt.curvature.likelihoods import AbstractLikelihood
 from lopt.datasets.dataset import Dataset
-from lopt.tasks.models import for_inference
 from lopt.tasks.task import AbstractTask
 
 # The names by which Flax models are told their mode, and the value of each during training.

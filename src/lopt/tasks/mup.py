@@ -30,6 +30,7 @@ import jax.random as jr
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree, Shaped
 
 from lopt._internal.checks import check_count
+from lopt._internal.models import expose_arrays, map_parameters
 from lopt._internal.paths import match_paths
 from lopt._internal.trees import leaf_paths
 from lopt.curvature.jaxprs.flow import DataFlow
@@ -38,8 +39,7 @@ from lopt.curvature.jaxprs.reachability import all_nodes, find_edges, reachable
 from lopt.curvature.jaxprs.roles import ELEMENTWISE_KINDS, Role, find_roles
 from lopt.curvature.jaxprs.uses import ParameterUsage
 from lopt.tasks.families import AbstractWrapper
-from lopt.tasks.models import expose_arrays, map_parameters
-from lopt.tasks.task import AbstractTask, call_predict
+from lopt.tasks.task import AbstractTask, AbstractTaskFamily, call_predict
 
 _BASE_WIDTH, _BASE_HEAD_SIZE = 32, 16
 
@@ -84,7 +84,7 @@ class MuP(AbstractWrapper):
     task: AbstractTask
     scalings: tuple[_Scaling, ...] = eqx.field(static=True)
 
-    def __init__(self, task: AbstractTask, *, queries: Mapping[str, int] | None = None):
+    def __init__(self, task: AbstractTaskFamily, *, queries: Mapping[str, int] | None = None):
         if not isinstance(task, AbstractTask):
             raise ValueError(
                 f"`task` must be one task, got a {type(task).__name__}. Put a family outside: "

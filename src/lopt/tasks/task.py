@@ -13,8 +13,8 @@ import equinox as eqx
 import jax
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree, Shaped
 
+from lopt._internal.models import for_inference
 from lopt._internal.trees import copy_containers
-from lopt.tasks.models import for_inference
 
 
 class AbstractTaskFamily(eqx.Module):

@@ -12,9 +12,9 @@ import jax.numpy as jnp
 import jax.random as jr
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
+from lopt._internal import models
 from lopt._internal.trees import as_real, copy_containers, side_key
 from lopt.optimizers.optimizer import AbstractOptimizer
-from lopt.tasks import models
 from lopt.tasks.task import AbstractTask, AbstractTaskFamily, call_predict, find_l2
 from lopt.unrolls.carry import CarryLayout, array_ids
 from lopt.unrolls.purity import check_pure
@@ -75,10 +75,9 @@ def start(
             f"{type(task).__name__}.init gave no floating-point array to train. In a Flax NNX "
             "module, only those in an `nnx.Param` count."
         )
-    batch = task.batch(batch_key, "train")
-    extra = _curvature_inputs(task, rest, ties, model_state)
+    inputs = {"num_steps": num_steps, "key": optimizer_key, "batch": task.batch(batch_key, "train")}
     optimizer_state = optimizer.init(
-        params, num_steps=num_steps, key=optimizer_key, batch=batch, **extra
+        params, **inputs, **_curvature_inputs(task, rest, ties, model_state)
     )
     return DescentState(model, model_state, optimizer_state, jnp.zeros((), jnp.int32), ties)
 
@@ -107,16 +106,14 @@ def step(
     (loss, (changes, model_state, aux)), grads = jax.value_and_grad(forward, has_aux=True)(params)
     # For a complex parameter JAX gives the conjugate of the direction uphill, which optax expects.
     grads = jax.tree.map(jnp.conj, grads)
-    updates, optimizer_state = optimizer.update(
-        grads,
-        state.optimizer_state,
-        params,
-        loss=loss,
-        loss_fn=lambda params: forward(params)[0],
-        key=optimizer_key,
-        batch=batch,
-        **_curvature_inputs(task, rest, ties, state.model_state),
-    )
+    inputs = {
+        "loss": loss,
+        "loss_fn": lambda x: forward(x)[0],
+        "key": optimizer_key,
+        "batch": batch,
+    }
+    inputs |= _curvature_inputs(task, rest, ties, state.model_state)
+    updates, optimizer_state = optimizer.update(grads, state.optimizer_state, params, **inputs)
     params, rest = models.partition(models.write_changes(state.model, changes), ties.places)
     model = models.combine(eqx.apply_updates(params, updates), rest, ties.places)
     after = DescentState(model, model_state, optimizer_state, state.step + 1, ties)
