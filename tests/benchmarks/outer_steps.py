@@ -33,11 +33,12 @@ from tests.benchmarks.meta_objective import scorer
 CHOSEN_ON = [
     *("quickstart", "learnable-adam", "rosenbrock", "lorenz", "influence-balancing-endless"),
     *("plain-rate", "log-schedule", "backprop", "controller-gains", "adafactor-mlp"),
+    "first-weights",
 ]
 # These make shipped weights, do not meta-train, or have benchmarks of their own.
 _LEFT_OUT = "pretrain", "kfac-autoencoder", "adamw-schedule", "width-transfer"
 RECIPES = [name for name in bundled_recipes() if not name.startswith(_LEFT_OUT)]
-NUM_SCORES = 20
+NUM_SCORES = 10
 
 
 class Problem:

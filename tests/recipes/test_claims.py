@@ -119,12 +119,12 @@ def test_with_the_paper_s_settings_nres_finds_the_minimum_of_the_smoothed_lorenz
 
 
 @pytest.mark.slow
-def test_the_quickstart_beats_tuned_adamw_by_10_percent(tmp_path, full_optimisation):
+def test_the_quickstart_beats_tuned_adamw_by_15_percent(tmp_path, full_optimisation):
     Run("quickstart", "--out", tmp_path, "--devices", 2, report=True).wait(seconds=900)
     (task,) = json.loads((tmp_path / "evaluation.json").read_text())["tasks"]
     learned, adam = task["results"]
     assert min(adam["tuning"]["rates"]) < adam["tuning"]["rate"] < max(adam["tuning"]["rates"])
-    assert np.mean(learned["mean_loss"]) < 0.9 * np.mean(adam["mean_loss"])
+    assert np.mean(learned["mean_loss"]) < 0.85 * np.mean(adam["mean_loss"])
     assert (tmp_path / "curves.png").exists() and (tmp_path / "report.html").exists()
 
 

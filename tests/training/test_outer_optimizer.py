@@ -70,6 +70,14 @@ def test_a_logarithm_that_falls_for_ever_does_not_lengthen_the_steps_of_its_leaf
     assert np.abs(path[-500:, :-1] + 4).max() < 1
 
 
+def test_noise_in_a_narrow_valley_does_not_shorten_the_steps():
+    def loss(x, step):
+        noise = jr.normal(jr.fold_in(jr.key(0), step.astype(jnp.int32)), x.shape)
+        return jnp.sum(4 * x**2 + noise * x)
+
+    assert minimise(loss, jnp.full(200, -0.03, jnp.float32), 400)[1].control.log_caution > -0.2
+
+
 @pytest.mark.parametrize("beyond", [100.0, np.nan], ids=["a plateau", "divergence"])
 def test_it_comes_back_from_over_a_cliff_and_ends_near_its_edge(beyond):
     """Past the cliff there is no gradient, so only the loss can tell that something is wrong."""

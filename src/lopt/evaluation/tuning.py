@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from numbers import Real
 from typing import Any, Literal, final
 
@@ -116,7 +116,7 @@ class Trials:
     def __init__(self, runner: MultiSeedRunner, make: OptimizerFactory, key: PRNGKeyArray):
         self._runner, self._make, self._key, self._traceable = runner, make, key, True
         self.settings: list[Any] = []
-        self._scores: list[dict[str, float]] = []
+        self._scores: dict[Hashable, dict[str, float]] = {}
 
     def run(self, setting: Any, key: PRNGKeyArray, scored: Sequence[str] | None = None) -> Curves:
         """As `MultiSeedRunner.run`, with the optimizer that `setting` makes."""
@@ -131,9 +131,8 @@ class Trials:
 
     def score(self, setting: Any, measure: str) -> float:
         """The mean of `measure` over the tuning seeds. It is infinite if any of them diverged."""
-        for earlier, scores in zip(self.settings, self._scores, strict=True):
-            if earlier is setting or eqx.tree_equal(earlier, setting):
-                return scores[measure]
+        if (identity := _identity(setting)) in self._scores:
+            return self._scores[identity][measure]
         curves = self.run(setting, self._key, scored=["valid"])
         loss = np.asarray(curves.loss, np.float64)
         has_failed = has_diverged(loss).any()
@@ -143,12 +142,18 @@ class Trials:
             is_finite = np.isfinite(valid).all() and not has_failed
             scores["valid"] = float(valid.mean()) if is_finite else math.inf
         self.settings.append(setting)
-        self._scores.append(scores)
+        self._scores[identity] = scores
         return scores[measure]
 
     def best(self, measure: str) -> Any:
         """The first of the settings so far with the lowest score."""
-        return self.settings[np.argmin([scores[measure] for scores in self._scores])]
+        return self.settings[np.argmin([scores[measure] for scores in self._scores.values()])]
+
+
+def _identity(setting: Any) -> Hashable:
+    """Equal for settings that hold the same numbers and text, and the very same other objects."""
+    leaves, structure = jax.tree.flatten(setting)
+    return structure, *((type(x), x) if isinstance(x, Real | str) else id(x) for x in leaves)
 
 
 def _as_array_if_float(value: Any) -> Any:

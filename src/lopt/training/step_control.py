@@ -31,7 +31,7 @@ _MEMORY, _PATIENCE = 10, 3
 # A step is bad if its loss is above the usual one by this many of its usual changes, plus a share.
 _NUM_CHANGES, _LOSS_MARGIN, _DIVERGED_MARGIN = 5, 0.1, 0.01
 # How fast the logarithms of the gains and of the caution follow the progress.
-_GROWTH, _SETTLING = 0.1, 0.3
+_GROWTH, _SETTLING, _CLEAR_OVERSHOOT = 0.1, 0.3, 0.3
 _LARGEST_LOG_GAIN, _LEAST_LOG_CAUTION, _FORGIVENESS = 5.0, -15.0, 0.001
 # A logarithm's size says nothing of how far it should move, so its scale is bounded.
 _LARGEST_LOG_SCALE = 2.0
@@ -131,9 +131,11 @@ class StepControl(NamedTuple):
 
         # Shorter steps shrink the gradient if it comes from swinging, but not if it is noise. So
         # the caution may not fall far below the gradient, and noise cannot bring the weights to a
-        # halt.
+        # halt. Noise in a narrow valley always looks like a slight overshoot, although the weights
+        # still have far to go along it. So that counts only once the gradient has all but gone.
         peak_norm = jnp.maximum(self.peak_norm, usual_norm)
-        may_fall = self.log_caution > jnp.log(usual_norm / (peak_norm + 1e-30) + 1e-30) - 1
+        log_shrinkage = jnp.log(usual_norm / (peak_norm + 1e-30) + 1e-30)
+        may_fall = self.log_caution > log_shrinkage + jnp.where(overall < -_CLEAR_OVERSHOOT, -1, 3)
         fall = jnp.where(may_fall, _SETTLING * jnp.maximum(-overall, 0), 0)
         # Each half of a slow swing looks like progress, so progress counts for ever less.
         rise = _GROWTH * jnp.maximum(overall, 0) / (1 + t / 100)

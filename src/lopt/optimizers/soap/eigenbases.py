@@ -149,7 +149,9 @@ def _turn(side: Side, shift: Scalar) -> tuple[Side, Array | None]:
     """The side after Q ← qr((L + shift) Q), with the largest eigenvalues first, and its T."""
     if side.basis is None:
         return side, None
-    covariance = side.covariance
+    # A covariance that is all but zero has no direction, and the division's derivative overflows.
+    is_empty = jnp.trace(side.covariance) < 1e-12
+    covariance = jnp.where(is_empty, jax.lax.stop_gradient(side.covariance), side.covariance)
     values = jnp.diagonal(covariance)
     identity = jnp.eye(len(values), dtype=values.dtype)
     shifted = covariance / (jnp.mean(values) + 1e-30) + shift * identity
