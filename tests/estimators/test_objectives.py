@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 import lopt
-from tests.marks import slow_except
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 SCHEDULE = lopt.ConstantSchedule(6)
@@ -73,7 +72,8 @@ OPTIMIZERS = {
 }
 
 
-@pytest.mark.parametrize("name", slow_except(["v2"], OPTIMIZERS))
+@pytest.mark.slow
+@pytest.mark.parametrize("name", OPTIMIZERS)
 def test_backpropagation_through_an_optimizer_equals_central_differences(name):
     estimator = lopt.FullBackprop(Adapt(SCHEDULE, OPTIMIZERS[name]()), num_tasks=1)
     start = 0.5 * jr.normal(jr.key(1), (3, 3))

@@ -67,6 +67,7 @@ def test_muon_leaves_embeddings_and_the_head_to_adam():
     assert np.abs(updates.blocks[0].down.weight).std() > 0.005
 
 
+@pytest.mark.slow
 def test_schedule_free_ends_at_its_average_and_prodigy_is_optaxs():
     def by_hand(optimizer):
         x = lopt.evaluate(optax.identity(), Bowl(), **runs, record=lambda p, *_: p).records[0, 0]

@@ -76,7 +76,9 @@ def test_no_exported_optimizer_is_left_out():
     classes = {x for x in exported if inspect.isclass(x) and not inspect.isabstract(x)}
     optimizers = {cls for cls in classes if issubclass(cls, lopt.AbstractOptimizer)}
     # K-FAC and its controller need a model and a batch, so their tests are in the folder `kfac`.
-    assert optimizers - {lopt.FromOptax, lopt.KFAC, lopt.KFACController} == set(LEARNED)
+    optimizers -= {lopt.KFAC, lopt.KFACController}
+    # The other two keep whatever state optax does, and have files of their own.
+    assert optimizers - {lopt.FromOptax, lopt.Hyperparameters} == set(LEARNED)
 
 
 @every_optimizer

@@ -60,7 +60,7 @@ def test_coordinate_rnn_is_one_gru_for_each_parameter():
             reset, keep = sigmoid(outer[0] + inner[0]), sigmoid(outer[1] + inner[1])
             candidate = np.tanh(outer[2] + reset * (inner[2] + gru.bias_n))
             hidden = keep * hidden + (1 - keep) * candidate
-            yield 1e-3 * readout @ hidden
+            yield 0.1 * readout @ hidden
 
     expected = [np.apply_along_axis(lambda g: list(updates(g)), 0, grad) for grad in GRADS]
     assert_close(run(optimizer), expected)

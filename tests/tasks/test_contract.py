@@ -60,7 +60,7 @@ def observed(name):
 
 
 def test_the_suite_has_every_task():
-    assert {name.split(",")[0] for name in SUITE} == set(lopt.tasks.__all__) - {"FlaxTask"}
+    assert {name.split(",")[0] for name in SUITE} == set(lopt.tasks.__all__) - {"FlaxTask", "MuP"}
 
 
 @pytest.mark.slow

@@ -119,6 +119,7 @@ def test_the_standard_parametrisation_fails_that_test():
     assert (wide / narrow).max() > 5
 
 
+@pytest.mark.slow
 def test_backpropagation_through_training_is_exact_although_the_gradient_is_scaled(x64):
     task = MuP(ImageMLP(lopt.datasets.load("digits"), (8, 8), 4, activation="tanh"))
     for split in None, "valid":

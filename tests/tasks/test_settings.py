@@ -57,7 +57,7 @@ def test_settings_that_do_not_suit_the_data_are_refused(untyped, make, name, opt
 
 @pytest.mark.parametrize("name", [name for name in tasks.__all__ if name != "FlaxTask"])
 def test_a_string_in_place_of_the_first_argument_is_refused(untyped, name):
-    with pytest.raises(ValueError, match=r"`(data|tasks|dim)` must be"):
+    with pytest.raises(ValueError, match=r"`(data|tasks?|dim)` must be"):
         getattr(tasks, name)("digits")
 
 

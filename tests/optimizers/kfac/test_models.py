@@ -39,7 +39,7 @@ TASKS = {
 
 
 def test_only_the_tasks_without_a_network_of_their_own_are_left_out():
-    assert set(tasks.__all__) - set(TASKS) == {"FlaxTask", "Quadratics", "Rosenbrock"}
+    assert set(tasks.__all__) - set(TASKS) == {"FlaxTask", "MuP", "Quadratics", "Rosenbrock"}
 
 
 @pytest.mark.parametrize("name", TASKS)
