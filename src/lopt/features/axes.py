@@ -262,7 +262,7 @@ def _read_flax_kernel(layer: _Place, stacked: int) -> Reading:
         is_guess = len(shape) - stacked == 4 and shape[-4] != shape[-3] and 1 not in shape[-4:-2]
         letters = "r" * (len(shape) - stacked - 1) + "c"
         return _ending_in(letters, shape, "a convolution's kernel", is_guess=is_guess)
-    letters = fitting[0] if bias and fitting else _read_shape(shape[stacked:]).letters
+    letters = fitting[0] if bias and fitting else _guess_letters(shape[stacked:])
     return _ending_in(letters, shape, "its shape", is_guess=True)
 
 

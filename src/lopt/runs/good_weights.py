@@ -53,6 +53,7 @@ class GoodWeights:
 
     def __init__(self, trainer: Trainer, meta: PyTree, file: Path | None):
         episode = max(estimator.calls_per_episode for estimator in trainer.estimators)
+        self.calls_per_episode = episode
         self.period = episode * math.ceil(_SHORTEST_PERIOD / episode)
         self._few, self._file = max(episode, _FEWEST_STEPS), file
         self._recent: collections.deque[float] = collections.deque(maxlen=self.period)

@@ -273,6 +273,8 @@ def train(
     burst, wasted, saved_at = 1, 0, time.monotonic()
     # A run that resumes may have converged, so only a new one must show that it has a gradient.
     has_gradient = compiled.step > 0 or isinstance(plan.trainer, Fitter)
+    # An estimator of the final loss may see none until a whole episode has passed.
+    episode = recorder.good_weights.calls_per_episode if recorder.good_weights else 1
     while compiled.step < plan.steps:
         count, began = (
             min(burst, _steps_to_next_event(plan, recorder, compiled.step)),
@@ -288,7 +290,7 @@ def train(
         if wasted >= min(_PATIENCE, plan.steps):
             recorder.check_not_ruined(compiled)
             raise _all_diverged(compiled.step - wasted + 1, compiled.step)
-        if not has_gradient and compiled.step >= _PATIENCE + _calls_per_episode(plan) - 1:
+        if not has_gradient and compiled.step >= _PATIENCE + episode - 1:
             raise UserError(
                 f"The meta-gradient was exactly zero on all of the first {compiled.step} steps, so "
                 "nothing is being learned. Check that the loss depends on `meta`. For ES, try a "
@@ -317,12 +319,6 @@ def _steps_to_next_event(plan: RunPlan, recorder: RunRecorder, step: int) -> int
     periods += [recorder.good_weights.period] if recorder.good_weights else []
     periods += [period for _, period in meta_periods(plan.callbacks)]
     return min(plan.steps - step, *(period - step % period for period in periods))
-
-
-def _calls_per_episode(plan: RunPlan) -> int:
-    """The steps that may pass before an estimator of the final loss has seen any."""
-    estimators = plan.trainer.estimators if isinstance(plan.trainer, Trainer) else ()
-    return max((estimator.calls_per_episode for estimator in estimators), default=1)
 
 
 def _all_diverged(first: int, last: int) -> Diverged:
