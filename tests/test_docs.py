@@ -68,6 +68,7 @@ def test_the_notebook_runs_and_shows_a_table_with_its_plot(tmp_path, full_optimi
     assert (tmp_path / "comparison.html").exists()
 
 
+@pytest.mark.heavy
 @pages_with("toml")
 def test_toml_parses_and_whole_recipes_check(page, tmp_path, standard_promotion):
     write_files(page, tmp_path)

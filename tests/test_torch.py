@@ -81,6 +81,7 @@ def assert_follows(kinds, gradients, *arguments, **settings):
         assert moved > 0 and np.linalg.norm(found[name] - expected[name]) < 1e-3 * moved, name
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("num_steps", "settings"),
     [(30, {}), (None, {"cool_down": 15, "weight_decay": 0.1, "fine_tune": True, "step_scale": 9})],
@@ -98,6 +99,7 @@ def test_it_follows_jax_for_a_matrix_whose_bases_are_refreshed_less_often():
     assert_follows(LARGE, [draw(LARGE, seed) for seed in range(1, 31)], 1000)
 
 
+@pytest.mark.heavy
 def test_a_whole_run_of_low_rank_ends_at_jaxs_loss():
     random = np.random.default_rng(0)
     x, start = random.normal(size=(8, 20)).astype(np.float32), np.ones((20, 20), np.float32) / 9
@@ -143,6 +145,7 @@ def flat(model):
     return nn.utils.parameters_to_vector(model.parameters()).detach()
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 def test_it_trains_and_resumes_bit_for_bit_with_a_float32_state(dtype):
     model, file = network(dtype), io.BytesIO()
@@ -279,6 +282,7 @@ assert "jax" not in sys.modules
 """
 
 
+@pytest.mark.heavy
 def test_two_processes_train_as_one_does_and_import_no_jax(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     monkeypatch.delenv("LOPT_TYPECHECK", raising=False)

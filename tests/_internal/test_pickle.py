@@ -68,6 +68,7 @@ def one_of_each():
     ]
 
 
+@pytest.mark.heavy
 def test_every_exported_module_comes_back_as_it_was(standard_promotion):
     modules = one_of_each()
     exported = {x for x in interface.exports().values() if inspect.isclass(x)}

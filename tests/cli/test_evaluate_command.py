@@ -88,6 +88,7 @@ def test_validation_reaches_the_best_file_and_tensorboard(run):
     assert (best["step"], best["validation/loss"]) == (4, pytest.approx(min(logged.values())))
 
 
+@pytest.mark.heavy
 def test_a_run_is_evaluated_on_its_own_tasks_and_left_as_it_was(run):
     folder, _ = run
     before = {file: file.read_bytes() for file in folder.rglob("*") if file.is_file()}
@@ -101,6 +102,7 @@ def test_a_run_is_evaluated_on_its_own_tasks_and_left_as_it_was(run):
     assert before == {file: file.read_bytes() for file in folder.rglob("*") if file.is_file()}
 
 
+@pytest.mark.heavy
 def test_resuming_a_finished_run_keeps_the_comparison_that_it_replaces(run, monkeypatch):
     monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", "")
     folder = shutil.copytree(run[0], Path("copy"))
@@ -117,6 +119,7 @@ def test_a_report_on_several_runs_does_not_replace_that_of_one(run, monkeypatch)
     assert Path("report.html").read_bytes() == (run[0] / "report.html").read_bytes()
 
 
+@pytest.mark.heavy
 def test_the_command_judges_by_held_out_loss_and_measures_speed_up():
     lopt.save("sgd.eqx", lopt.LearnableSGD(0.125))
     flags = "--tasks tasks.toml --steps 4 --seeds 2 --baselines schedulefree --out here --devices 1"
@@ -144,6 +147,7 @@ def test_a_file_is_evaluated_on_the_tasks_of_another():
     assert_allclose(curves / curves[:, :1], np.tile(0.25 ** np.arange(5), (3, 1)), rtol=1e-4)
 
 
+@pytest.mark.heavy
 def test_the_pretrained_optimizers_and_soap_are_known_by_name():
     flags = "--tasks tasks.toml --steps 3 --baselines soap --rates 0.1 --devices 1 --out here"
     assert invoke("evaluate", "v2", *flags.split()).exit_code == 0

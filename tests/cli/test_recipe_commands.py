@@ -47,6 +47,7 @@ def test_the_bundled_recipes_are_listed_and_shown(command):
     assert "Did you mean 'quickstart'?" in command("recipe", "show", "quikstart", status=1)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("name", ["fashion-mnist", "influence-balancing"])
 def test_a_bundled_recipe_checks(command, name):
     if name == "fashion-mnist":
@@ -91,6 +92,7 @@ def test_help_and_list_do_not_import_jax(arguments, monkeypatch):
     assert "jax" not in modules_after(f"from lopt.cli import app; app({arguments})")
 
 
+@pytest.mark.heavy
 def test_importing_everything_starts_no_backend_and_no_heavy_library():
     # JAX refuses to change the number of devices once a backend has started.
     modules = modules_after(

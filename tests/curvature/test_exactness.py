@@ -57,6 +57,7 @@ def test_what_float32_cannot_hold_is_refused():
     assert np.isfinite(found.log_det(1e12))
 
 
+@pytest.mark.heavy
 def test_a_row_of_labels_counts_by_its_sum():
     x, (w, v) = NOISE[:12].astype(np.float32), jr.normal(jr.key(0), (2, 3, 4))
     labels = jax.nn.one_hot(np.arange(12) % 4, 4) * np.repeat([0, 1, 2.5], 4)[:, None]
@@ -83,6 +84,7 @@ def test_the_empirical_fisher_counts_a_weight_once():
     np.testing.assert_allclose(trace(3.0), 3 * trace(1.0), rtol=1e-5)
 
 
+@pytest.mark.heavy
 def test_a_generic_block_is_the_exact_diagonal():
     x, theta = NOISE[:30].astype(np.float32), jnp.array([0.5, 1.0, 1.5])
 

@@ -51,6 +51,7 @@ def estimated(case, **options):
     return np.asarray(as_matrix(curvature, case.params))
 
 
+@pytest.mark.heavy
 def test_every_operation_equals_that_on_the_dense_matrix(monkeypatch):
     case = deep_linear()
     curvature = estimate(case.params, predict=case.predict, batches=[case.batch]).scale(3)
@@ -163,6 +164,7 @@ def pooled():
     return Case((convolution, linear(3, 2), linear(2, 2)), apply, normal(3, 2, 5), "")
 
 
+@pytest.mark.heavy
 def test_reduce_is_exact_for_a_linear_model_that_pools_and_expand_is_not():
     case = pooled()
     assert_close(estimated(case, sharing="reduce"), true_blocks(case))
@@ -175,6 +177,7 @@ def test_the_summary_says_which_layers_could_not_be_reduced():
     assert ["not reduced" in line for line in lines.splitlines()] == [False, True, False, False]
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     "make", [models.mlp, models.attention, models.tied_embedding, models.stacked_scan]
 )
@@ -210,6 +213,7 @@ def test_ragged_and_padded_batches_give_the_curvature_of_one_batch(correct):
     assert_close(as_matrix(found, model), as_matrix(expected, model))
 
 
+@pytest.mark.heavy
 def test_a_part_of_the_model_gets_its_own_block_and_leaves_out_the_rest():
     case = deep_linear()
     last = estimate(case.params, predict=case.predict, batches=[case.batch], only="[2]")
@@ -232,6 +236,7 @@ def test_ggn_product_equals_the_dense_matrix_for_every_likelihood():
     assert_close(found, dense_curvature("ggn_exact", params, batch) @ flat(v))
 
 
+@pytest.mark.heavy
 def test_a_saved_curvature_loads_into_one_of_any_batch(tmp_path):
     case = models.mlp()
     saved = estimate(
@@ -250,6 +255,7 @@ def test_a_curvature_that_version_2_saved_gives_the_product_that_it_gave():
     assert_close(lopt.load(path, like=like).multiply(case.params), np.array(expected))
 
 
+@pytest.mark.heavy
 def test_a_flax_module_takes_its_own_gradient_for_a_vector(standard_promotion):
     nnx = pytest.importorskip("flax.nnx")
     model, x = nnx.Linear(3, 2, rngs=nnx.Rngs(0), param_dtype=float), normal(5, 3)

@@ -58,6 +58,7 @@ def test_padded_examples_only_rescale_the_pass_statistics(make):
     assert_close(found, scale_passes(expected, 3 / 5))
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("mode", slow_except(["ggn_exact"], MODES))
 def test_every_mode_and_likelihood_leaves_padded_examples_out(mode):
     """JAX draws the same numbers for the first examples however many follow."""
@@ -166,6 +167,7 @@ def on_sequences(apply):
     return predict
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     "make",
     slow_except(
@@ -218,6 +220,7 @@ def regression_data():
     return normal(2, 3, 2), (normal(5, 4, 2, 3), normal(5, 4, 2, 2), np.ones((5, 4, 2)))
 
 
+@pytest.mark.heavy
 def test_a_head_or_a_batch_with_no_weight_leaves_its_statistics_alone():
     w, (x, y, weight) = regression_data()
     weight[1:, :, 1], weight[2:] = 0, 0
@@ -229,6 +232,7 @@ def test_a_head_or_a_batch_with_no_weight_leaves_its_statistics_alone():
     assert_close(stats.damping, np.full(5, 0.1))
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     "how", slow_except(["shard_map"], ["one device", "shard_map", "vmap", "auto", "explicit"])
 )

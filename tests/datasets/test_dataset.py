@@ -70,6 +70,7 @@ def test_sizes_must_match_the_arrays():
         Dataset(jnp.zeros(5), jnp.zeros(4), (3, 1, 1))
 
 
+@pytest.mark.heavy
 def test_importing_starts_no_backend_and_loading_neither_compiles_nor_imports_much():
     # Setting the number of devices is an error once a backend has started.
     script = """

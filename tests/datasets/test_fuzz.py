@@ -87,6 +87,7 @@ def sound_or_refused(path, content, **options):
     return data
 
 
+@pytest.mark.heavy
 def test_a_jumble_of_cells_gives_only_numbers_that_it_holds(path):
     was_read = Counter()
 

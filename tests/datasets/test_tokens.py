@@ -127,6 +127,7 @@ def test_a_file_that_is_cut_short_while_in_use_raises_and_does_not_crash(tmp_pat
         data.sample(jr.key(0), 100)
 
 
+@pytest.mark.heavy
 def test_gpt_has_one_matrix_for_its_vocabulary_and_starts_near_a_uniform_guess():
     task = lopt.tasks.GPT(from_tokens(IDS), width=8, depth=1, length=4, batch_size=4)
 

@@ -53,6 +53,7 @@ def steps_and_ends(kind):
     return joined(reveal(kind, "age"), "steps"), joined(reveal(kind, "age"), "ends")
 
 
+@pytest.mark.heavy
 @over(WINDOWED)
 def test_the_cases_at_the_edges_of_windows_all_occur(kind):
     ends = steps_and_ends(kind)[1].reshape(64, 6, 5)
@@ -81,6 +82,7 @@ def test_episodes_last_their_drawn_length_but_for_a_staggered_first(kind):
     assert np.any((steps + 1)[staggered] < lengths[staggered]) == (kind in WINDOWED)
 
 
+@pytest.mark.heavy
 def test_the_first_cut_is_uniform_and_init_is_told_the_whole_length():
     unroll = revealing("length", lopt.ConstantSchedule(4))
     (estimate,) = run(make(lopt.PES, unroll, num_tasks=2000, trace=True), jnp.float32(0), 1)

@@ -18,6 +18,7 @@ def exact_final(length, a=0.8):
     return error**2, 2 * error * slope
 
 
+@pytest.mark.heavy
 @over([lopt.PES, lopt.NRES])
 @pytest.mark.parametrize(
     ("schedule", "shares"),

@@ -62,6 +62,7 @@ def test_chances_add_up_and_keep_the_coefficients_of_every_draw_at_one(weights, 
         assert total == pytest.approx(1)
 
 
+@pytest.mark.heavy
 def test_each_step_runs_its_number_of_members_and_the_mean_follows_the_weights():
     weights = np.array([20, 4, 3, 2, 1, 0])
     state, estimates = many_calls(lopt.Mixture(unit_members(6), 3, weights), 4000)

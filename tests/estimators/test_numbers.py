@@ -35,6 +35,7 @@ def test_a_complex_meta_parameter_gets_the_direction_uphill(kind, standard_promo
     assert_allclose(estimate.grad, -2 - 4j, atol=0.4 if kind in EVOLVING else 1e-4)
 
 
+@pytest.mark.heavy
 def test_a_trainer_finds_a_complex_minimum(standard_promotion):
     trainer = lopt.Trainer(
         lopt.FullES(Distance(weight=1 + 0j), num_tasks=16), optax.sgd(0.2), l2=1e-6
@@ -91,6 +92,7 @@ def test_a_key_of_any_generator_seeds_a_run(trainers, make_key):
     assert not np.allclose(trained(trainers[0], 1), trained(trainers[0], 2))
 
 
+@pytest.mark.heavy
 def test_the_default_generator_changes_no_run(trainers):
     trainer, key = trainers[0], jr.key(1)
     expected = trainer.step(trainer.init(linear_meta(), key))[0].meta

@@ -65,6 +65,7 @@ def test_a_faulty_step_is_told_what_is_wrong(result, message):
 values = st.floats(-100, 100) | st.just(np.nan)
 
 
+@pytest.mark.heavy
 @given(st.lists(st.tuples(values, st.integers(0, 9)), min_size=1, max_size=3))
 def test_combine_is_the_weighted_mean_of_the_finite_estimates(parts):
     combined = lopt.Estimate.combine(

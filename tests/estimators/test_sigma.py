@@ -65,6 +65,7 @@ def swinging(step):
     return jnp.where(step % 2 == 0, 0.05, 0.15)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("kind", slow_except([lopt.PES], EVOLVING))
 def test_estimates_stay_unbiased_with_a_schedule_for_one_leaf_and_a_number_for_another(kind):
     window = 7 if kind is lopt.TruncatedES else 3

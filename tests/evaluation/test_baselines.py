@@ -58,6 +58,7 @@ def test_weight_decay_shrinks_matrices_and_not_biases(name):
     assert not updates["bias"].any()
 
 
+@pytest.mark.heavy
 def test_muon_leaves_embeddings_and_the_head_to_adam():
     model = Transformer(11, 5, width=8, depth=1, heads=2, activation="relu", key=jr.key(0))
     updates = updates_of("muon", eqx.filter(model, eqx.is_array), 1)
@@ -122,6 +123,7 @@ class Line(lopt.AbstractTask):
         return self.predict(model, batch, key).loss() - self.predict(0 * model, batch, key).loss()
 
 
+@pytest.mark.heavy
 def test_kfac_is_a_baseline_where_there_is_a_predict():
     evaluation = Evaluation([Line(), Bowl()], 200, 1, ["kfac"], rates=[1e-5, 0.03], refine=0)
     line, bowl = evaluation.compare({}).tasks
@@ -172,6 +174,7 @@ def test_a_penalty_is_found_through_every_wrapper():
     assert_allclose(task.l2, 0.5 * np.prod(np.asarray(task.scale, float)[:8]) ** 0.25, rtol=1e-4)
 
 
+@pytest.mark.heavy
 def test_kfac_is_told_of_the_penalty_of_a_task_in_a_family():
     kfac = BASELINES["kfac"]
     family, optimizer = lopt.tasks.Rescaled(Ridge(), (0.5, 2.0)), kfac.make(kfac.setting(1e-4), 1)

@@ -22,6 +22,7 @@ def comparison():
     return lopt.compare(optimizers, {"bowl": Bowl()}, num_steps=10, num_seeds=2, **settings)
 
 
+@pytest.mark.heavy
 def test_there_is_a_row_for_each_task_optimizer_and_seed(comparison):
     rows = comparison.rows()
     expected = [("bowl", name, seed) for name in (NAME, "theirs", "SGD") for seed in range(2)]

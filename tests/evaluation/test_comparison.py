@@ -30,6 +30,7 @@ def compare(optimizers=None, task=None, **settings):
     return evaluation.compare(optimizers or {}).tasks[0]
 
 
+@pytest.mark.heavy
 def test_every_figure_matches_the_closed_form():
     task = compare({"mine": Descent(0.2)})
     mine, sgd = task.results
@@ -65,6 +66,7 @@ def test_the_rates_go_on_past_the_edge_of_a_baselines_own(scale):
     assert 0.01 < task.results[0].tuning.rate / scale < 3 and not task.warnings
 
 
+@pytest.mark.heavy
 def test_the_measure_that_is_asked_for_is_tuned():
     # A factor of 0.5 a step from the start, or of 0.1 after a wait.
     def make(waits, num_steps):
@@ -155,6 +157,7 @@ def test_bad_settings_are_named(change, message):
         Evaluation(**{"tasks": [Bowl()], "num_steps": 5} | change)
 
 
+@pytest.mark.heavy
 def test_validation_averages_the_normalised_loss_of_fixed_seeds():
     def score(measure, factor, tasks=None):
         tasks = tasks or [Bowl(4.0)]

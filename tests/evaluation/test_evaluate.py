@@ -37,6 +37,7 @@ def test_losses_parameters_records_and_scores_match_the_closed_form():
     assert_array_equal(curves.final["test"]["inference"], 1)
 
 
+@pytest.mark.heavy
 def test_one_key_gives_the_same_runs_to_any_optimizer_on_any_devices():
     task = lopt.tasks.Quadratics(dim=3, noise=0.5)
     ours = MultiSeedRunner(task, 5, 3, devices=jax.devices()[:1]).run(Descent(0.1), KEY)

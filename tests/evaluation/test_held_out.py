@@ -74,6 +74,7 @@ def test_a_measure_that_a_task_cannot_supply_is_refused_with_the_choices(task):
         lopt.tune(optax.sgd, RATES, task, num_steps=1, key=jr.key(0), measure="valid")
 
 
+@pytest.mark.heavy
 def test_adamw_finds_the_weight_decay_that_held_out_loss_needs(tmp_path):
     class Matrix(Overfits):
         """Training pulls every entry from 0 to 1, but held-out data has them at 0.1."""
@@ -96,6 +97,7 @@ def test_adamw_finds_the_weight_decay_that_held_out_loss_needs(tmp_path):
     assert Comparison.load(tmp_path / "saved/evaluation.json").rows() == comparison.rows()
 
 
+@pytest.mark.heavy
 def test_every_combination_of_a_users_grid_is_tried_with_few_compilations():
     traced = []
 
@@ -110,6 +112,7 @@ def test_every_combination_of_a_users_grid_is_tried_with_few_compilations():
     assert len(traced) <= 4 and "own, for training loss: a 0.25" in comparison._repr_html_()
 
 
+@pytest.mark.heavy
 def test_a_grid_of_anything_is_shown_and_saved(tmp_path):
     own = lopt.Baseline("own", lambda make, num_steps: make(0.5), [optax.sgd, optax.adam])
     comparison = compare(Bowl(), own)
@@ -117,6 +120,7 @@ def test_a_grid_of_anything_is_shown_and_saved(tmp_path):
     assert "own" in str(comparison) and comparison.save(tmp_path / "saved").exists()
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("splits", [("train",), ("train", "valid")])
 def test_speed_up_is_the_ratio_of_the_steps(splits):
     class Decays(Overfits):

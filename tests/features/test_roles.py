@@ -41,6 +41,7 @@ def test_equinoxs_layers_say_their_fans_and_their_order_says_the_rest():
     assert list(cnn.values()) == [("i", 9, 4), ("h", 36, 6), ("o", 24, 10)]
 
 
+@pytest.mark.heavy
 def test_a_transformer_has_an_output_layer_only_if_it_is_not_tied():
     options = {"width": 8, "depth": 1, "heads": 2, "key": jr.key(0)}
     found = described(lambda: Transformer(11, 5, activation="relu", **options))

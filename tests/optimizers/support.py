@@ -43,7 +43,8 @@ def default(cls):
 
 
 def array(values, dtype=np.float32):
-    return jax.device_put(np.asarray(values, dtype))
+    """It copies, since JAX may share NumPy's memory and read it after the caller has changed it."""
+    return jax.device_put(np.array(values, dtype))
 
 
 def draw(shapes, seed, *leading, scale=1.0, dtype=np.float32):

@@ -81,6 +81,7 @@ def test_no_exported_optimizer_is_left_out():
     assert optimizers - {lopt.FromOptax, lopt.Hyperparameters} == set(LEARNED)
 
 
+@pytest.mark.heavy
 @every_optimizer
 def test_updates_keep_shape_and_dtype_and_the_state_is_float32(cls):
     params = in_each_dtype(0)

@@ -65,6 +65,7 @@ matrix_when_slow = pytest.mark.parametrize(
 )
 
 
+@pytest.mark.heavy
 @matrix_when_slow
 def test_noiseless_least_squares_is_solved(columns):
     for seed, optimizer in enumerate([*many_weights(), *[lopt.pretrained("v1")] * 3]):
@@ -88,6 +89,7 @@ def test_it_is_solved_with_the_knobs_at_any_of_their_bounds(columns):
         assert run(optimizer, least_squares(columns, seed))[0] < 1e-4
 
 
+@pytest.mark.heavy
 @matrix_and_vector
 def test_a_tensor_rests_while_its_gradient_is_zero_and_then_goes_on(columns):
     for optimizer in *many_weights(), lopt.pretrained("v1"):
@@ -105,6 +107,7 @@ def test_weight_decay_leaves_a_resting_tensor_alone(name):
     assert updates[:2].all() and not updates[2:].any()
 
 
+@pytest.mark.heavy
 @matrix_when_slow
 def test_one_wild_gradient_does_little_harm(columns):
     # Five steps and four factors: every pair comes up, with one set of weights or another.

@@ -82,6 +82,7 @@ def test_no_weight_takes_a_value_out_of_its_range(weight):
     assert 0 < values["learning_rate"] < np.inf and 0 < values["b2"] < 1 and 0 < values["b1"] < 0.6
 
 
+@pytest.mark.heavy
 def test_meta_training_finds_the_best_rate():
     unroll = lopt.InnerTraining(Bowl(splits=("train",)), lopt.ConstantSchedule(2))
     trainer = lopt.Trainer(lopt.FullBackprop(unroll, num_tasks=1, meta_loss="final"))
@@ -90,6 +91,7 @@ def test_meta_training_finds_the_best_rate():
     assert learned.values()["learning_rate"] == pytest.approx(0.5, rel=0.01)
 
 
+@pytest.mark.heavy
 def test_it_trains_an_equinox_model_tensor_by_tensor():
     task = lopt.tasks.ImageMLP(lopt.datasets.load("digits"), hidden=(4,), batch_size=8)
     meta = lopt.Hyperparameters(

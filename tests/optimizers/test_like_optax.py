@@ -165,6 +165,7 @@ def test_the_pretrained_optimizer_fits_a_complex_matrix():
     assert loss[-1] < 1e-3 * loss[0]
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     "cls", slow_except([lopt.MLPOptimizer, lopt.KFAC], [*LEARNED, lopt.KFAC, lopt.pretrained])
 )

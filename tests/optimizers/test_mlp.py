@@ -63,6 +63,7 @@ def small_tiles(monkeypatch):
     monkeypatch.setattr(backend, "tile_size", lambda size, width: 12)
 
 
+@pytest.mark.heavy
 @each_mlp_optimizer
 def test_tiles_match_the_plain_form(cls, small_tiles):
     # An overlapping last tile; a cut on the last axis; no slice that fits; a stack of two.
@@ -76,6 +77,7 @@ def test_gradients_through_stacked_tiles_match_the_plain_form(cls, small_tiles):
     compare_with_plain(cls, [(13, 4), (13, 4)], gradients=True)
 
 
+@pytest.mark.heavy
 @each_mlp_optimizer
 def test_gradients_without_tiles_match_the_plain_form(cls):
     compare_with_plain(cls, [(3, 4)], gradients=True)

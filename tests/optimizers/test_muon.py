@@ -91,6 +91,7 @@ def test_step_scale_multiplies_the_update_and_weight_decay_is_decoupled():
         assert_close(ours[0], 3 * (plain - 0.5 * plain_muon.rms(plain) * param), 1e-4)
 
 
+@pytest.mark.heavy
 def test_equinoxs_layouts_and_flaxs_get_the_same_updates():
     shapes = [(5, 7), (4, 2, 3, 3), (2, 5, 7)]
 

@@ -90,6 +90,7 @@ def test_a_name_stands_for_shipped_weights_unless_a_file_has_it(given, name, tmp
     assert resolve_weights(Path(given)) == Path(given)
 
 
+@pytest.mark.heavy
 def test_a_recipe_starts_from_the_second():
     overrides = {
         "meta": {"type": "SoapController"},

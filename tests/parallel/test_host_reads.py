@@ -56,6 +56,7 @@ def trainer_on(source, kind=lopt.PES):
     return lopt.Trainer(make(kind, unroll, num_tasks=4), optax.adam(0.1))
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("kind", slow_except([lopt.NRES, lopt.FullBackprop], ALL))
 def test_reading_ahead_changes_no_estimate_and_takes_one_read_for_many_steps(kind):
     data = from_source(source := Counted())

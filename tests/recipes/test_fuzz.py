@@ -98,6 +98,7 @@ def test_any_value_at_any_key_is_built_or_cleanly_refused(attempt, key, value):
     attempt(tomli_w.dumps(table).encode())
 
 
+@pytest.mark.heavy
 @settings(max_examples=200)
 @given(
     KEYS,

@@ -51,6 +51,7 @@ def recipe_with_code(tmp_path):
     return make
 
 
+@pytest.mark.heavy
 def test_numbers_and_seeds_share_one_program_and_give_what_runs_apart_give(tmp_path, compilations):
     grid = {SIGMA: [0.1, 0.3], RATE: np.array([0.01, 0.05]), LEAK: [0.5, 0.25]}
     swept = sweep_toy(tmp_path, grid, seeds=2)
@@ -189,6 +190,7 @@ def test_processes_share_a_folder_and_take_up_the_run_of_one_that_was_killed(tmp
     assert [diary.count("close") for diary in diaries] == [1] * 6
 
 
+@pytest.mark.heavy
 def test_the_command_prints_the_table_and_keeps_text_as_text(command, tmp_path):
     values = 'description="<b>bold</b>, [red]x",../up'
     output = command(

@@ -47,6 +47,7 @@ def distance_from(target):
     return lopt.Validation(score=lambda meta, key: abs(meta["x"] - target), every=2)
 
 
+@pytest.mark.heavy
 def test_the_best_meta_is_kept_across_a_resume_and_callbacks_see_it(tmp_path):
     watcher, options = Watcher(), {"folder": tmp_path / "run", "validation": distance_from(4.5)}
     first = run(steps=6, callbacks=[watcher], **options)

@@ -22,6 +22,7 @@ def toy_plan(*overrides, recipe="toy.toml"):
     return build_plan(read_recipe(TOY / recipe, overrides), 2)
 
 
+@pytest.mark.heavy
 def test_the_bytes_exchanged_do_not_depend_on_num_tasks():
     few, many = (CompiledTrainer(toy_plan(f"{DRIFT}.num_tasks={count}")) for count in (2, 64))
     assert exchanged_bytes(few) == exchanged_bytes(many)
@@ -59,6 +60,7 @@ def test_running_out_all_the_same_gets_the_advice_and_other_errors_do_not():
         raise jax.errors.JaxRuntimeError("INTERNAL")
 
 
+@pytest.mark.heavy
 def test_a_tasks_batched_solves_take_one_matrix_at_a_time_on_every_device():
     solves = toy_plan(f"define.tasks={{type='{TOY / 'toy.py'}:Solves'}}", recipe="validated.toml")
     compiled = CompiledTrainer(solves)

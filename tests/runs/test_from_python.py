@@ -61,6 +61,7 @@ class Interrupt(lopt.AbstractCallback):
         self.calls.append("closed")
 
 
+@pytest.mark.heavy
 def test_with_no_folder_it_is_the_plain_loop_and_changes_nothing_else(
     tmp_path, monkeypatch, capsys
 ):
@@ -152,6 +153,7 @@ def test_a_closure_with_an_unassigned_variable_can_be_described():
     assert not differences(first, second)
 
 
+@pytest.mark.heavy
 def test_validation_keeps_the_best_and_the_folder_serves_the_commands(tmp_path, command):
     unroll = lopt.InnerTraining(Bowl(), lopt.ConstantSchedule(4))
     trainer = lopt.Trainer(lopt.FullBackprop(unroll, num_tasks=1), optax.sgd(0.05), one_device())
@@ -177,6 +179,7 @@ def test_validation_keeps_the_best_and_the_folder_serves_the_commands(tmp_path, 
     assert task["results"][0]["mean_loss"] == [row["mean_loss"]]
 
 
+@pytest.mark.heavy
 def test_it_runs_in_a_thread_and_shows_a_bar_in_a_notebook(monkeypatch):
     shown = []
     handle = types.SimpleNamespace(
@@ -223,6 +226,7 @@ def test_run_recipe_writes_what_the_command_does(unbroken, tmp_path):
     assert results(tmp_path / "run") == results(unbroken)
 
 
+@pytest.mark.heavy
 def test_run_recipe_takes_python_values_and_needs_no_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / 'a "b".txt').write_text("1\n2\n")
@@ -290,6 +294,7 @@ def test_two_hosts_resume_bit_for_bit(tmp_path):
     assert results(tmp_path / "broken") == results(tmp_path / "whole")
 
 
+@pytest.mark.heavy
 def test_a_run_that_resumes_warns_only_if_meta_has_other_weights(tmp_path):
     first = run(tmp_path)
     other, settings = jax.tree.map(lambda x: x + 1, linear_meta()), {"steps": 12, "resume": True}
@@ -301,6 +306,7 @@ def test_a_run_that_resumes_warns_only_if_meta_has_other_weights(tmp_path):
         run(tmp_path, **settings)
 
 
+@pytest.mark.heavy
 def test_a_runs_own_recipe_names_the_folder_to_resume(finished):
     with pytest.raises(ValueError, match=r"Give the recipe in it, .*recipe\.toml"):
         lopt.run_recipe(finished, resume=True)

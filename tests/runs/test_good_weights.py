@@ -38,6 +38,7 @@ def run(outer_optimizer, steps, unroll=None, **options):
     return lopt.run(trainer, meta, steps=steps, progress=False, **options)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("place", "steps", "last"), [(5.0, 65, "have a loss of 17"), (60.0, 999, "diverge")]
 )
@@ -47,6 +48,7 @@ def test_the_error_holds_the_good_weights(place, steps, last):
     assert raised.value.result.meta["x"] == pytest.approx(1, abs=0.05)
 
 
+@pytest.mark.heavy
 def test_the_folder_holds_them_however_often_the_run_is_resumed(tmp_path):
     outer, options = thrown_to(5.0), {"folder": tmp_path, "resume": True}
     run(outer, 60, folder=tmp_path)
@@ -57,6 +59,7 @@ def test_the_folder_holds_them_however_often_the_run_is_resumed(tmp_path):
         assert kept["x"] == pytest.approx(1, abs=0.05)
 
 
+@pytest.mark.heavy
 def test_a_loss_that_rises_with_a_curriculum_is_no_ruin():
     unroll = Bowl(lopt.CurriculumSchedule(1, 30, 100), rise=1.0)
     result = run(optax.sgd(0.1), 100, unroll)
@@ -64,6 +67,7 @@ def test_a_loss_that_rises_with_a_curriculum_is_no_ruin():
     assert result.meta["x"] == pytest.approx(1, abs=1e-3)
 
 
+@pytest.mark.heavy
 def test_a_run_with_no_gradient_at_all_is_no_success():
     class Flat(Bowl):
         def step(self, meta, problem, state, key):

@@ -30,6 +30,7 @@ def checkpoints(folder):
     return sorted(int(path.stem[5:]) for path in folder.glob("checkpoints/step-*.eqx"))
 
 
+@pytest.mark.heavy
 def test_a_run_extended_with_more_steps_ends_as_an_unbroken_one(tmp_path, unbroken):
     assert "no run in" in Run(RECIPE, "--steps", 13, "--resume", cwd=tmp_path).wait()
     folder = tmp_path / "runs" / "toy"
@@ -55,6 +56,7 @@ def test_a_run_whose_checkpoints_are_gone_does_not_start_again_over_its_results(
     assert contents(finished) == before
 
 
+@pytest.mark.heavy
 def test_a_run_that_goes_back_keeps_the_weights_and_metrics_that_it_had(finished, unbroken):
     for file in finished.glob("checkpoints/*[34]0.*"):
         file.unlink()
@@ -75,6 +77,7 @@ def fit(folder, steps, counts_down=False):
     return output, np.diff([row["loss"] for row in read_metrics(folder / "run/metrics.jsonl")])
 
 
+@pytest.mark.heavy
 def test_an_extended_fit_plans_for_its_new_length_and_says_so(tmp_path):
     assert "planned" not in fit(tmp_path, 2)[0]
     # A checkpoint need not note its plan.
@@ -109,6 +112,7 @@ def test_a_signal_saves_and_prints_the_command_that_resumes(tmp_path, unbroken, 
     assert results(tmp_path / "an été") == results(unbroken)
 
 
+@pytest.mark.heavy
 def test_rows_after_the_checkpoint_and_a_torn_line_are_dropped(halfway, unbroken):
     metrics = halfway / "metrics.jsonl"
     metrics.write_bytes(metrics.read_bytes()[:-700])
@@ -117,12 +121,14 @@ def test_rows_after_the_checkpoint_and_a_torn_line_are_dropped(halfway, unbroken
     assert results(halfway) == results(unbroken)
 
 
+@pytest.mark.heavy
 def test_a_run_killed_after_its_last_checkpoint_still_gets_its_weights(finished, unbroken):
     (finished / "optimizer.eqx").unlink()
     Run(finished / "recipe.toml", "--resume").wait()
     assert results(finished) == results(unbroken)
 
 
+@pytest.mark.heavy
 def test_checkpoints_are_taken_by_time(tmp_path):
     flags = ["--set", "checkpoints={every=1000000000, seconds=0.05, keep=1000}"]
     with Run(RECIPE, "--out", tmp_path, "--steps", 10**9, *flags) as run:
@@ -130,6 +136,7 @@ def test_checkpoints_are_taken_by_time(tmp_path):
     assert 0 < checkpoints(tmp_path)[0] < checkpoints(tmp_path)[1] <= last_step(tmp_path)
 
 
+@pytest.mark.heavy
 def test_a_damaged_checkpoint_is_reported_and_the_one_before_is_used(finished, unbroken):
     newest = finished / "checkpoints" / "step-00000040.eqx"
     newest.write_bytes(newest.read_bytes()[:100])
@@ -162,6 +169,7 @@ def test_a_run_resumes_after_the_disk_fills_during_a_checkpoint(halfway, unbroke
     assert results(halfway) == results(unbroken) and checkpoints(halfway) == [40]
 
 
+@pytest.mark.heavy
 def test_a_run_resumes_after_the_disk_fills_in_the_middle_of_a_line(halfway, unbroken):
     whole = (unbroken / "metrics.jsonl").read_bytes()
     limit = disturb(step=31, largest_file=len(whole) - 100)
@@ -184,6 +192,7 @@ def test_a_changed_recipe_is_refused(finished, unbroken, flags, reason):
     assert (finished / "recipe.toml").read_text() == (unbroken / "recipe.toml").read_text()
 
 
+@pytest.mark.heavy
 def test_files_may_move_but_their_data_may_not_change(halfway, unbroken, tmp_path):
     moved = shutil.copytree(TOY, tmp_path / "moved")
     Run(moved / "toy.toml", "--out", halfway, "--resume").wait()

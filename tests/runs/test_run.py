@@ -94,6 +94,7 @@ def test_a_run_is_never_overwritten(finished, unbroken):
     assert results(finished) == results(unbroken)
 
 
+@pytest.mark.heavy
 def test_two_runs_cannot_write_one_folder(tmp_path):
     with Run(RECIPE, "--out", tmp_path, "--steps", 10**9) as first:
         first.wait_until(lambda: last_step(tmp_path) > 0)
@@ -159,6 +160,7 @@ def test_the_best_weights_are_kept_across_a_resume(tmp_path):
     assert validation.score(lopt.load(tmp_path / "best.eqx")) == pytest.approx(scores[best], 1e-4)
 
 
+@pytest.mark.heavy
 def test_a_fit_saves_its_model_and_compares(tmp_path):
     (tmp_path / "fit.toml").write_text(
         'steps = 30\nmeta = { type = "optax.sgd", learning_rate = 0.2 }\n'

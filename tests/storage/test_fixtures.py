@@ -29,6 +29,7 @@ def test_an_optimizer_loads(version):
             np.testing.assert_array_equal(layer.bias, np.load(file))
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("version", VERSIONS)
 def test_a_run_resumes(version, tmp_path):
     saved = FIXTURES / f"v{version}" / "run"
@@ -44,6 +45,7 @@ def test_a_run_resumes(version, tmp_path):
     assert 0 < np.abs(np.subtract(after, before)).max() < 0.02
 
 
+@pytest.mark.heavy
 def test_a_run_goes_on_with_the_defaults_that_it_began_with(tmp_path, standard_promotion):
     folder = shutil.copytree(FIXTURES / "v2/run", tmp_path / "old")
     options = {"steps": 6, "devices": 1, "progress": False}
@@ -73,6 +75,7 @@ def test_a_stored_recipe_keeps_the_meaning_that_it_had():
     assert meant["own"]["sigma"] == 0.5
 
 
+@pytest.mark.heavy
 def test_a_run_of_a_bundled_recipe_that_has_since_changed_resumes_by_that_name(
     tmp_path, standard_promotion
 ):
@@ -123,6 +126,7 @@ def test_a_saved_optimizer_makes_the_update_that_it_made(path):
     assert_close(third_update(lopt.load(path)), np.array(recorded), 1e-3)
 
 
+@pytest.mark.heavy
 def test_checkpoints_of_every_kind_keep_their_leaves():
     recorded = json.loads((FIXTURES / f"v{VERSIONS[-1]}" / "checkpoints.json").read_text())
     assert checkpoint_leaves() == recorded and set(BUILT_INS) < set(recorded)

@@ -104,6 +104,7 @@ RECORD = json.loads(SAVED.with_suffix(".json").read_text())
 ARGUMENTS = [("arguments", name) for name in RECORD["arguments"]]
 
 
+@pytest.mark.heavy
 @settings(max_examples=200)
 @given(place=st.sampled_from(list(places(RECORD))) | st.sampled_from(ARGUMENTS), value=VALUES)
 @example(place=("notes", "step"), value=5)

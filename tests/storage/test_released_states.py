@@ -35,6 +35,7 @@ def resume(version, name):
     return trainer, state, arrays, manifest["notes"]["losses"]
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("name", "first_version"),
     [
@@ -61,6 +62,7 @@ def test_the_default_outer_optimizer_keeps_all_its_state_and_gains_its_control()
     assert_allclose(advance(trainer, state, 2)[1], losses, rtol=0.01)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("name", ["delayed-trainer", "batch-norm-trainer"])
 def test_meta_training_that_was_carried_wrongly_keeps_all_that_it_learned(name):
     with pytest.warns(UserWarning, match="episodes under way restart"):
@@ -72,6 +74,7 @@ def test_meta_training_that_was_carried_wrongly_keeps_all_that_it_learned(name):
     assert (state.step, metrics["weight"]) == (4, 2)
 
 
+@pytest.mark.heavy
 def test_kfac_keeps_all_but_the_curvature_of_the_layers_that_have_better_blocks_now():
     with pytest.warns(UserWarning, match="Those layers gather their curvature anew"):
         trainer, state, saved, losses = resume(1, "tied-kfac")
@@ -84,6 +87,7 @@ def test_kfac_keeps_all_but_the_curvature_of_the_layers_that_have_better_blocks_
     assert found[-1] < losses[1] and all(np.isfinite(x).all() for x in jax.tree.leaves(state))
 
 
+@pytest.mark.heavy
 def test_kfac_carries_on_from_a_file_that_equinox_wrote(tmp_path):
     path = Path(shutil.copy(FIXTURES / "v1/states/tied-kfac.eqx", tmp_path))
     losses = json.loads((FIXTURES / "v1/states/tied-kfac.json").read_text())["notes"]["losses"]

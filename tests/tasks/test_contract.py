@@ -70,6 +70,7 @@ def test_adam_learns_the_task_and_the_held_out_loss_follows(name, observed):
     assert observed["losses"][-20:].mean() < ceiling and observed["held out"] < 1.2 * ceiling
 
 
+@pytest.mark.heavy
 def test_every_array_of_parameters_has_a_gradient(observed):
     for gradient in np.split(observed["gradient"], observed["ends"][:-1]):
         assert 1e-5 < np.abs(gradient).max() < np.inf

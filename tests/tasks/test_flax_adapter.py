@@ -74,6 +74,7 @@ def trained(task):
     return curves, jr.split(start_key, 3)[0], steps, jax.tree.map(jnp.concatenate, tests)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("model", "loss", "modes"),
     [
@@ -116,6 +117,7 @@ def test_a_linen_model_trains_and_is_scored_as_in_flax_step_for_step(model, loss
     )
 
 
+@pytest.mark.heavy
 def test_an_nnx_model_trains_and_is_scored_as_in_flax_step_for_step():
     def loss(model, batch):
         return cross_entropy(model(batch[0]), batch[1])

@@ -92,6 +92,7 @@ OPTIMIZERS = {
 }
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("make", "name"),
     [
@@ -114,6 +115,7 @@ def test_activations_and_their_changes_keep_their_size_from_width_32_to_1024(mak
     assert (wide / narrow < 1.6).all() and (wide / narrow > 0.3).all(), wide / narrow
 
 
+@pytest.mark.heavy
 def test_the_standard_parametrisation_fails_that_test():
     narrow, wide = (sizes(mlp(width), OPTIMIZERS["adam"]()) for width in (32, 1024))
     assert (wide / narrow).max() > 5

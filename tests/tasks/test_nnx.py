@@ -75,6 +75,7 @@ def with_adamw():
         return flax_loop(optax.adamw(0.05, weight_decay=1.0))
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("wrap", [lambda x: x, in_every_family], ids=["alone", "in a family"])
 def test_evaluate_follows_flax_step_for_step(with_adamw, wrap):
     losses, model, final = with_adamw
@@ -88,6 +89,7 @@ def test_evaluate_follows_flax_step_for_step(with_adamw, wrap):
         assert_allclose(get(curves.params)[...][0], get(model)[...], rtol=1e-3, atol=1e-5)
 
 
+@pytest.mark.heavy
 def test_meta_training_follows_flax_step_for_step():
     unroll = lopt.InnerTraining(NNXTask(), lopt.ConstantSchedule(STEPS))
     estimator, meta = lopt.FullBackprop(unroll, num_tasks=1, trace=True), lopt.LearnableSGD(0.05)

@@ -105,6 +105,7 @@ def test_it_rests_until_there_is_a_gradient_and_then_moves():
     assert (path[:3] == array([1, 0])[None]).all() and path[-1, 0] < 1 and path[-1, 1] > 0
 
 
+@pytest.mark.heavy
 def test_it_takes_every_kind_of_leaf_that_can_be_trained():
     params = [array([1j], np.complex64), array([]), array([0.0], jnp.bfloat16), None]
     grads = jax.tree.map(lambda x: jnp.full((30, *x.shape), 1, x.dtype), params)

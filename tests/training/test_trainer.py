@@ -60,6 +60,7 @@ def mixed(devices):
     return trainer, *train(trainer, jnp.array([0.3, -0.2]))
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("devices", slow_except([None], [2, None]), ids=["2", "all 4"])
 def test_one_seed_gives_one_result_on_any_number_of_devices(devices):
     (_, state, history), (_, alone, expected) = mixed(devices), mixed(1)
@@ -72,6 +73,7 @@ def test_another_seed_gives_another_result():
     assert not np.allclose(train(trainer, jnp.array([0.3, -0.2]), seed=1)[0].meta, state.meta)
 
 
+@pytest.mark.heavy
 def test_problems_are_sharded_and_meta_is_replicated():
     state = mixed(None)[1]
     for leaf in jax.tree.leaves(state.estimator_states[0].problems):
@@ -79,6 +81,7 @@ def test_problems_are_sharded_and_meta_is_replicated():
     assert state.meta.is_fully_replicated and len(state.meta.devices()) == 4
 
 
+@pytest.mark.heavy
 def test_the_step_is_traced_once_even_across_a_round_trip_to_disk(tmp_path):
     trainer, state, _ = mixed(None)
     first = trainer.init(jnp.array([0.3, -0.2]), jr.key(0))
@@ -98,6 +101,7 @@ def test_a_whole_run_has_one_trace_and_one_compilation(caplog):
     assert caplog.text.count("Compiling jit(step)") == 1
 
 
+@pytest.mark.heavy
 def test_metrics_are_given_for_each_estimator_and_for_the_whole():
     history, names = mixed(1)[2], [kind.__name__ for kind in ALL]
     last = history[-1]

@@ -183,6 +183,7 @@ def layout_of(first, step, shared=()):
     return found[0]
 
 
+@pytest.mark.heavy
 @settings(max_examples=150)
 @given(machines())
 @example(delay_line("python", 40))

@@ -100,6 +100,7 @@ class Dropping(lopt.AbstractTask):
         return model + batch + jr.normal(key)
 
 
+@pytest.mark.heavy
 def test_a_pair_shares_parameters_batches_and_dropout_which_are_independent():
     unroll = lopt.InnerTraining(Dropping(), lopt.ConstantSchedule(1))
     estimator, meta = lopt.PES(unroll, num_tasks=500, window=4, trace=True), Halving(jnp.float32(0))
@@ -109,6 +110,7 @@ def test_a_pair_shares_parameters_batches_and_dropout_which_are_independent():
     assert losses.var() == pytest.approx(3, rel=0.12)
 
 
+@pytest.mark.heavy
 def test_evolution_can_follow_accuracy_which_has_no_gradient(standard_promotion):
     task = lopt.tasks.SoftmaxRegression(lopt.datasets.load("digits"), batch_size=64)
     unroll = lopt.InnerTraining(task, lopt.ConstantSchedule(10), "valid", "accuracy", maximise=True)

@@ -32,6 +32,7 @@ def run(optimizer, weight, length, num_steps):
     return history, state
 
 
+@pytest.mark.heavy
 def test_the_scale_of_the_loss_changes_nothing_and_steps_go_on_past_the_end():
     runs = jax.jit(jax.vmap(lambda weight: run(lopt.pretrained("kfac"), weight, 25, 20)[0]))
     small, large = ([x[i] for x in runs(jnp.array([1e-2, 1e3]))] for i in range(2))
@@ -56,6 +57,7 @@ def test_a_linear_model_that_starts_at_zero_is_solved_through_optax_with_no_know
     assert_close(w, 30 * normal(3, 2), 1e-2)
 
 
+@pytest.mark.heavy
 def test_batches_of_padding_or_of_nan_leave_it_finite_and_training():
     optimizer, params = lopt.pretrained("kfac"), [normal(3, 4), normal(4, 2)]
     weights = jnp.ones(60).at[jnp.array([0, 1, 2, 3, 20])].set(0).at[10].set(jnp.nan)

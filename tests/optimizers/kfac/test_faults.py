@@ -74,6 +74,7 @@ def test_a_batch_with_a_nan_is_as_if_it_had_not_come():
     assert not np.allclose(flat(early[0]), flat(params))
 
 
+@pytest.mark.heavy
 def test_narrow_parameters_keep_their_dtype_and_get_float32_factors():
     params, (x, y) = params_and_batches(30)
     params, x = jax.tree.map(lambda x: x.astype(jnp.bfloat16), (params, x))

@@ -70,6 +70,7 @@ OPTIMIZERS = {
 }
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("name", slow_except(["constant"], OPTIMIZERS))
 def test_a_mean_or_a_sum_over_tokens_takes_the_likelihoods_steps(name):
     run = stepper(OPTIMIZERS[name](), tokens)
@@ -79,6 +80,7 @@ def test_a_mean_or_a_sum_over_tokens_takes_the_likelihoods_steps(name):
         assert_close(run(scale, 0.3), run(1.0, 0.3), 2e-3)
 
 
+@pytest.mark.heavy
 def test_so_does_a_mean_squared_error_but_a_gradient_of_any_other_length_is_kept():
     run = stepper(lopt.KFAC(0.1, 0.5, 0.1, burn_in=11, safeguards=False), values)
     for loss in lambda p: errors(p).mean(), lambda p: errors(p).mean() / 2:
@@ -96,6 +98,7 @@ def test_under_pmap_it_asks_whether_the_devices_share_a_model(kfac):
         jax.pmap(step, "cores")(jnp.stack([X, X]))
 
 
+@pytest.mark.heavy
 def test_the_pretrained_kfac_goes_on_training_past_its_end():
     kfac, inputs = lopt.pretrained("kfac"), {"predict": tokens, "batch": X}
 

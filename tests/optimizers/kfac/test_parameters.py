@@ -114,6 +114,7 @@ def test_a_python_float_with_a_gradient_is_not_left_untrained(grad):
         kfac().update(params | {"gain": grad}, kfac().init(mixed, **extra), mixed, **extra)
 
 
+@pytest.mark.heavy
 def test_the_optimizer_its_state_and_the_likelihoods_survive_pickling():
     params, batch = params_and_batch()
     blocks = {"dense": Kronecker(8), "scale": Diagonal(), "other": Generic()}

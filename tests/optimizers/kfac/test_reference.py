@@ -27,6 +27,7 @@ def predict(layers, batch, key):
     return lopt.Categorical(jax.vmap(apply)(batch["x"]), batch["y"])
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("case", REFERENCE["cases"], ids=["fixed", "adaptive"])
 def test_scan_and_a_python_loop_both_reach_the_reference(case):
     optimizer = lopt.KFAC(**case["settings"])

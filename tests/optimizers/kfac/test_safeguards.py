@@ -46,6 +46,7 @@ def final_loss(optimizer, predict, draw, num_steps):
     return predict(params, (X, SCORES), None).loss()
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("predict", slow_except([classify], [classify, regress]))
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_an_outlier_of_any_size_at_any_step_costs_under_a_tenth(name, predict):
@@ -93,6 +94,7 @@ def test_a_step_that_the_loss_contradicts_is_shortened_until_it_falls(x64):
     )
 
 
+@pytest.mark.heavy
 def test_a_gradient_with_terms_that_the_likelihood_lacks_is_not_contradicted():
     optimizer, far = kfac(rate="adaptive", momentum="adaptive"), 5.0
 

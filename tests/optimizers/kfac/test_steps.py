@@ -73,6 +73,7 @@ def test_a_run_with_burn_in_periods_schedules_l2_and_a_norm_constraint_matches_n
     assert_close(stats.momentum[3:], np.arange(9) / 12, 1e-6)
 
 
+@pytest.mark.heavy
 def test_values_given_at_each_call_stand_for_schedules_and_trace_once():
     schedules, (w, batches), traces = scheduled(), weight_and_batches(12), []
     optimizer = dataclasses.replace(schedules, rate=None, momentum=None, damping=None)
@@ -150,6 +151,7 @@ def test_the_damping_follows_the_loss_that_it_is_told_to_watch():
         assert_close((stats.rho, stats.damping), np.array([np.nan_to_num(factor), damping]))
 
 
+@pytest.mark.heavy
 def test_a_negative_loss_adapts_as_a_positive_one_does():
     def sharp(w, batch, key):
         return lopt.Normal(batch[0] @ w.T, batch[1], variance=1e-3)
@@ -191,6 +193,7 @@ def test_a_learnable_schedule_is_geometric_between_its_knots():
     assert_close(schedule(np.array([0, 1, 4, 6, 8, 20])), np.array([1.0, 2, 16, 8, 4, 4]))
 
 
+@pytest.mark.heavy
 def test_an_optax_schedule_gives_the_same_run_through_to_optax():
     optimizer, (w, batches) = kfac(rate=optax.linear_schedule(0.3, 0.1, 4)), weight_and_batches(4)
     bridge = lopt.to_optax(optimizer, predict=predict, batch=(batches[0][0], batches[1][0]))

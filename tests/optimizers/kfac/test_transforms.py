@@ -125,6 +125,7 @@ def on_shards(optimizer, params, batches, state):
     return lax.scan(body, (params, state), batches)[0]
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     "how", slow_except(["shard_map"], ["shard_map", "vmap", "unchecked shard_map", "pmap"])
 )

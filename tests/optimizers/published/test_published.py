@@ -25,6 +25,7 @@ def load(name):
     return lopt.load_published(name, FOLDER / f"{name}.state", **settings)
 
 
+@pytest.mark.heavy
 @every_optimizer
 def test_it_makes_the_authors_updates_through_optax_after_being_saved(name, tmp_path):
     lopt.save(tmp_path / "saved.eqx", load(name))
@@ -39,6 +40,7 @@ def test_it_makes_the_authors_updates_through_optax_after_being_saved(name, tmp_
             assert np.abs(found - expected[key][step]).max() < tolerance, key
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("name", ["celo2", "celo"])
 def test_an_equinox_model_gets_the_updates_of_its_haiku_twin(name):
     def make(key):
@@ -81,6 +83,7 @@ def test_it_can_be_evaluated_and_meta_trained(name, standard_promotion):
     assert after < before
 
 
+@pytest.mark.heavy
 def test_a_checkpoint_that_learned_optimization_wrapped_loads_too(tmp_path):
     tree = msgpack.unpackb((FOLDER / "velo.state").read_bytes())
     (path := tmp_path / "params").write_bytes(

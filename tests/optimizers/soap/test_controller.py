@@ -71,6 +71,7 @@ def first_update(optimizer, params=PARAMS):
     return optimizer.update(params, optimizer.init(params, num_steps=1000), params)[0]
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("mask", "decayed"),
     [

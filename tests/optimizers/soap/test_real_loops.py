@@ -62,6 +62,7 @@ def nnx_vmap():
     return nnx.state(nnx.vmap(make)(jr.split(jr.key(0), LAYERS)), nnx.Param)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("make", slow_except([equinox_vmap], [linen_scan, equinox_vmap, nnx_vmap]))
 def test_a_stacked_layer_gets_the_update_that_its_parts_get_apart(make):
     shapes = jax.eval_shape(make)
@@ -77,6 +78,7 @@ def test_a_stacked_layer_gets_the_update_that_its_parts_get_apart(make):
     assert_close(last_layer(together, 1), apart, 1e-3)
 
 
+@pytest.mark.heavy
 def test_axes_choose_the_matrices_in_any_order_and_a_transpose_changes_nothing():
     [tensor], [grad] = draw([(2, 3, 4, 5)], 0), draw([(2, 3, 4, 5)], 1, STEPS)
 
@@ -127,6 +129,7 @@ LAYOUTS = {
 }
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("layout", slow_except(["mixed"], LAYOUTS))
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 def test_sharded_parameters_get_one_devices_update_and_a_sharded_state(kind, layout):
@@ -171,6 +174,7 @@ def test_the_others_work_on_explicit_axes_too(make):
         assert_close(first_update(jax.device_put(params, LAYOUTS["mixed"])), expected, 1e-3)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("dtype", slow_except([jnp.bfloat16], [jnp.float32, jnp.bfloat16]))
 def test_accumulated_gradients_give_the_update_of_their_mean(dtype):
     shapes = [(5, 7), (4,)]
@@ -199,6 +203,7 @@ def through_orbax(state, like, folder):
         return checkpointer.restore(folder / "state", like)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("store", [through_flax, through_orbax])
 def test_a_checkpoint_carries_on_exactly(store, tmp_path):
     optimizer, params = (
@@ -211,6 +216,7 @@ def test_a_checkpoint_carries_on_exactly(store, tmp_path):
     assert_close(*(update(drawn_like(params, 1), x, params) for x in (restored, state)), 0)
 
 
+@pytest.mark.heavy
 def test_nnxs_own_optimizer_trains_with_it_and_cools_it_down():
     model, x = nnx.Linear(3, 2, rngs=nnx.Rngs(0)), draw([(16, 3)], 0)[0]
     optimizer = nnx.Optimizer(model, lopt.to_optax(lopt.pretrained("v2")), wrt=nnx.Param)
