@@ -70,6 +70,15 @@ def test_a_logarithm_that_falls_for_ever_does_not_lengthen_the_steps_of_its_leaf
     assert np.abs(path[-500:, :-1] + 4).max() < 1
 
 
+def test_the_steps_of_a_leaf_grow_with_its_weights():
+    """In pure noise the gain stays at 1, so only the leaf's size can lengthen its steps."""
+    optimizer, grads = lopt.default_outer_optimizer(), draw([(400,)], 0, 3)[0]
+    update, small = jax.jit(optimizer.update), array(np.tile([0.01, -0.01], 200))
+    state = update(grads[0], optimizer.init(small), small)[1]
+    steps = [update(grads[1], state._replace(lead=0 * small), x)[0] for x in (small, 100 * small)]
+    np.testing.assert_allclose(steps[1], 0.7 * steps[0] * (2.01 / 0.0201) ** 0.5, rtol=1e-3)
+
+
 def test_noise_in_a_narrow_valley_does_not_shorten_the_steps():
     def loss(x, step):
         noise = jr.normal(jr.fold_in(jr.key(0), step.astype(jnp.int32)), x.shape)

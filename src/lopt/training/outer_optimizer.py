@@ -51,7 +51,7 @@ def default_outer_optimizer(step_scale: float = 1.0) -> optax.GradientTransforma
     """Adam, made fit for meta-gradients: there is no rate to choose, and no length to declare.
 
     It suits the weights of a network, logarithms, and plain numbers of any size. A leaf's steps
-    start from the size of its first values. They grow while the loss falls steadily along them, and
+    go by the size of its values. They grow while the loss falls steadily along them, and
     shrink while the weights swing about a minimum. If the loss collapses or the problems start to
     diverge, it returns to the last good weights, and goes on with steps half as long.
 

@@ -3,7 +3,7 @@
 No one length suits a network's weights, a logarithm and a rate of 0.001. So a leaf's step is the
 product of three things.
 
-- Its *scale*, which is read off its first values, and then stays.
+- Its *scale*, which is read off its first values, and grows with them up to a bound.
 - Its *gain*, which grows while the loss keeps falling along the way that the leaf has been moving.
 - A *caution* of at most 1, which all leaves share. It falls while the weights swing to and fro
   about a minimum, which is how they settle to high precision.
@@ -32,9 +32,13 @@ _MEMORY, _PATIENCE = 10, 3
 _NUM_CHANGES, _LOSS_MARGIN, _DIVERGED_MARGIN = 5, 0.1, 0.01
 # How fast the logarithms of the gains and of the caution follow the progress.
 _GROWTH, _SETTLING, _CLEAR_OVERSHOOT = 0.1, 0.3, 0.3
+# An estimator that repeats its noise through an episode shows less progress than this by chance.
+_CLEAR_PROGRESS = 0.7
 _LARGEST_LOG_GAIN, _LEAST_LOG_CAUTION, _FORGIVENESS = 5.0, -15.0, 0.001
 # A logarithm's size says nothing of how far it should move, so its scale is bounded.
 _LARGEST_LOG_SCALE = 2.0
+# Noise makes weights grow too. If their scale followed them in full, the two would feed each other.
+_GROWN_SHARE = 0.7
 
 
 class LossWatch(NamedTuple):
@@ -123,7 +127,8 @@ class StepControl(NamedTuple):
         self, leaves: "Leaves", grad: Float[Array, " size"], usual_norm: Scalar, t: Scalar
     ) -> "StepControl":
         """The control for step `t`, whose gradient is in units of each weight's usual one."""
-        scales = jnp.where(self.scales > 0, self.scales, leaves.scales())
+        scales = jnp.where(self.scales > 0, self.scales, leaves.first_scales())
+        scales = jnp.maximum(scales, _GROWN_SHARE * leaves.grown_scales())
         distances = jnp.sqrt(leaves.mean(self.travelled**2))
         slopes = -leaves.mean(grad * self.travelled) / (distances + 1e-30)
         progress = self.progress + (jnp.clip(slopes, -2, 2) - self.progress) / _MEMORY
@@ -142,7 +147,7 @@ class StepControl(NamedTuple):
         limit = self.log_caution_limit
         log_caution = jnp.clip(self.log_caution + rise - fall, _LEAST_LOG_CAUTION, limit)
 
-        growth = jnp.where(self.log_caution > -0.5, jnp.clip(progress - 0.5, 0, 0.5), 0)
+        growth = jnp.where(self.log_caution > -0.5, jnp.clip(progress - _CLEAR_PROGRESS, 0, 0.5), 0)
         log_gains = self.log_gains + _GROWTH * (growth + jnp.minimum(progress, 0))
         return self._replace(
             scales=scales,
@@ -187,16 +192,29 @@ class Leaves:
         totals = jax.ops.segment_sum(vector, self._indices, len(self._sizes), True)
         return totals / np.maximum(self._sizes, 1).astype(vector.dtype)
 
-    def scales(self) -> Float[Array, " leaves"]:
-        """√(r² + r + 0.01) for a leaf whose root mean square is r, within two bounds.
+    def first_scales(self) -> Float[Array, " leaves"]:
+        """Each leaf's `_scale`, within one of two bounds.
 
         A leaf of positive numbers may be a plain rate, so its steps start well below its own size.
         Any other may hold logarithms. If either bound is too low, the gain makes up for it.
         """
         rms = jnp.sqrt(self.mean(self.vector**2))
         is_positive = self.mean((self.vector <= 0).astype(rms.dtype)) == 0
-        bound = jnp.where(is_positive, 10 * rms, _LARGEST_LOG_SCALE)
-        return jnp.minimum(jnp.sqrt(rms**2 + rms + 0.01), bound)
+        return jnp.minimum(_scale(rms), jnp.where(is_positive, 10 * rms, _LARGEST_LOG_SCALE))
+
+    def grown_scales(self) -> Float[Array, " leaves"]:
+        """Each leaf's `_scale`, within both bounds.
+
+        A network's weights need longer steps as they grow. By then a rate may have gone below zero
+        or a logarithm above it, so the signs no longer tell them apart.
+        """
+        rms = jnp.sqrt(self.mean(self.vector**2))
+        return jnp.minimum(_scale(rms), jnp.minimum(10 * rms, _LARGEST_LOG_SCALE))
+
+
+def _scale(rms: Array) -> Array:
+    """It is about √rms for small weights and rms for large ones, and 0.1 for zeros."""
+    return jnp.sqrt(rms**2 + rms + 0.01)
 
 
 def _memory(episode: int) -> int:
