@@ -14,7 +14,7 @@ def scorer(trainer, num_problems=16, divergence_loss=np.inf):
     Every call meets the same problems, which no run trains on. One that diverges scores
     `divergence_loss`.
     """
-    estimators = [_whole_episodes(each.unroll, num_problems) for each in trainer.estimators]
+    estimators = [_whole_episodes(each, num_problems) for each in trainer.estimators]
 
     @eqx.filter_jit
     def losses(estimators, meta):
@@ -31,10 +31,11 @@ def scorer(trainer, num_problems=16, divergence_loss=np.inf):
     return score
 
 
-def _whole_episodes(unroll, num_problems):
+def _whole_episodes(estimator, num_problems):
     """An episode that has no end is scored by its thousandth step."""
+    unroll = estimator.unroll
     is_endless = unroll.schedule.max_length is None
     if is_endless:
         unroll = eqx.tree_at(lambda unroll: unroll.schedule, unroll, lopt.ConstantSchedule(1000))
-    meta_loss = "final" if is_endless else "mean"
+    meta_loss = "final" if is_endless else getattr(estimator, "meta_loss", "mean")
     return lopt.FullES(unroll, num_tasks=num_problems, sigma=1e-9, meta_loss=meta_loss)

@@ -33,10 +33,10 @@ from tests.benchmarks.meta_objective import scorer
 CHOSEN_ON = [
     *("quickstart", "learnable-adam", "rosenbrock", "lorenz", "influence-balancing-endless"),
     *("plain-rate", "log-schedule", "backprop", "controller-gains", "adafactor-mlp"),
-    "first-weights",
+    *("first-weights", "adam-controller", "example-weights"),
 ]
-# These make shipped weights, do not meta-train, or have benchmarks of their own.
-_LEFT_OUT = "pretrain", "kfac-autoencoder", "adamw-schedule", "width-transfer"
+# These make shipped weights, or do not meta-train.
+_LEFT_OUT = "pretrain", "kfac-autoencoder"
 RECIPES = [name for name in bundled_recipes() if not name.startswith(_LEFT_OUT)]
 NUM_SCORES = 10
 

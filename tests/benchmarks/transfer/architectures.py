@@ -7,8 +7,6 @@ entry makes a task and its length.
 import collections
 import functools
 import re
-import sysconfig
-from pathlib import Path
 
 import equinox as eqx
 import jax
@@ -21,6 +19,7 @@ from sklearn.datasets import load_sample_image
 import lopt
 from lopt.datasets import Dataset
 from lopt.datasets.files import from_string
+from tests.benchmarks.transfer.training_tasks import source_code
 
 
 def _dense(key, inputs, outputs, deviation=None):
@@ -245,14 +244,8 @@ class RotaryDecoder(lopt.AbstractTask):
         return cross_entropy(_rms_norm(norm, x) @ table.T, batch[1])
 
 
-def _source_code():
-    """The ASCII of the modules at the top of Python's standard library."""
-    files = sorted(Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py"))
-    return "".join(file.read_bytes().decode("ascii", "ignore") for file in files)
-
-
 def _words(vocabulary=2000):
-    words = re.findall(r"\w+", _source_code())
+    words = re.findall(r"\w+", source_code())
     common = [word for word, _ in collections.Counter(words).most_common(vocabulary)]
     index = {word: number for number, word in enumerate(common)}
     tokens = jnp.asarray([index[word] for word in words if word in index])
@@ -279,7 +272,7 @@ TASKS = {
     "Residual MLP": lambda: (ResidualMLP(_clothes()), 1000),
     "Vision transformer": lambda: (VisionTransformer(_clothes()), 1500),
     "VAE": lambda: (VariationalAutoencoder(_clothes(14)), 3000),
-    "Rotary decoder": lambda: (RotaryDecoder(from_string(_source_code())), 1500),
+    "Rotary decoder": lambda: (RotaryDecoder(from_string(source_code())), 1500),
     "Word vectors": lambda: (WordVectors(_words()), 3000),
     "Denoiser": lambda: (Denoiser(_patches()), 2000),
     "SIREN": lambda: (Siren(_pixels()), 5000),

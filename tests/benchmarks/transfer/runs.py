@@ -62,12 +62,12 @@ def celo2(file, adam_scale):
     return make
 
 
-def _given(num_steps, optimizer):
+def as_given(num_steps, optimizer):
     return optimizer
 
 
 @eqx.filter_jit
-def _train(task, make, planned, argument, num_steps, key):
+def train(task, make, planned, argument, num_steps, key):
     """The run's length is traced, so that one program serves the shortened runs too."""
     optimizer, (start_key, step_key) = make(planned, argument), jr.split(key)
     state = descent.start(optimizer, task, num_steps, start_key)
@@ -117,7 +117,7 @@ class Runs:
         weights = b"".join(np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(optimizer))
         label = f"{type(optimizer).__name__} {hashlib.sha256(weights).hexdigest()[:12]}"
         num_steps = self.num_steps if num_steps is None else num_steps
-        return self._run(label, _given, optimizer, num_steps, seed)
+        return self._run(label, as_given, optimizer, num_steps, seed)
 
     def at_rate(self, baseline, rate, seed):
         argument = jnp.asarray(rate, jnp.float32)
@@ -147,12 +147,12 @@ class Runs:
     def _run(self, label, make, argument, num_steps, seed):
         name = f"{self.name}, {label}, {num_steps} steps, seed {seed}"
         if name not in self.known:
-            train = functools.partial(_train, self.task, make, self.num_steps, argument)
+            run = functools.partial(train, self.task, make, self.num_steps, argument)
             if (program := (make, jax.tree.structure(argument))) not in self.compiled:
-                jax.block_until_ready(train(jnp.int32(1), jr.key(seed)))
+                jax.block_until_ready(run(jnp.int32(1), jr.key(seed)))
                 self.compiled.add(program)
             start = time.perf_counter()
-            state = jax.block_until_ready(train(jnp.int32(num_steps), jr.key(seed)))
+            state = jax.block_until_ready(run(jnp.int32(num_steps), jr.key(seed)))
             seconds = time.perf_counter() - start
             losses = {split: float(loss) for split, loss in _score(self.task, state).items()}
             self.known[name] = losses | {"seconds": seconds}

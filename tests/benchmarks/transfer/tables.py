@@ -24,7 +24,7 @@ def _load(files):
     return {str(file): lopt.load(file) for file in files} or {"v2": lopt.pretrained("v2")}
 
 
-def _print(heading, rows):
+def print_table(heading, rows):
     print()
     for row in heading, ["---"] * len(heading), *rows:
         print("|", " | ".join(row), "|")
@@ -70,7 +70,7 @@ def show_test(found):
             [name, *(_loss(x[column], split) for column in COLUMNS), f"{over_best[name]:.3f}"]
             for name, x in found.items()
         ]
-        _print([f"Final {split} loss", *COLUMNS, "v2 over the best baseline"], rows)
+        print_table([f"Final {split} loss", *COLUMNS, "v2 over the best baseline"], rows)
         print("Over the best baseline:", _summarise(over_best.values()))
         for other in COLUMNS[:-1]:
             ratios = (mean(x["v2"], split) / mean(x[other], split) for x in found.values())
@@ -81,7 +81,7 @@ def show_test(found):
         return f"{x['size']:,}", f"{x['steps']:,}", *rates
 
     heading = ["Task", "Parameters", "Steps", *(f"{baseline}'s rate" for baseline in TUNED)]
-    _print(heading, [[name, *settings(x)] for name, x in found.items()])
+    print_table(heading, [[name, *settings(x)] for name, x in found.items()])
 
 
 def measure_time(name, files, results):
@@ -120,7 +120,7 @@ def measure_published(name, files, results):
 def show_published(found):
     columns = [(column, split) for split in ("train", "test") for column in ("Celo", "Celo2")]
     rows = [[n, *(_loss(x[c], split) for c, split in columns), x["rate"]] for n, x in found.items()]
-    _print(["Task", *map(", ".join, columns), "Celo2's rate"], rows)
+    print_table(["Task", *map(", ".join, columns), "Celo2's rate"], rows)
 
 
 def measure_validation(name, files, results):
@@ -159,7 +159,7 @@ def measure_open_ended(name, files, results):
 
 def show_ratios(found):
     labels = list(next(iter(found.values())))
-    _print(
+    print_table(
         ["Task", *labels], [[n, *(f"{x:.3f}" for x in task.values())] for n, task in found.items()]
     )
     for label in labels:
@@ -174,7 +174,9 @@ def measure_limits(name, files, results):
 
 
 def show_limits(found):
-    _print(["Task", "Steps", "At the start", "v2", "Adam"], [[n, *x] for n, x in found.items()])
+    print_table(
+        ["Task", "Steps", "At the start", "v2", "Adam"], [[n, *x] for n, x in found.items()]
+    )
 
 
 TABLES = {

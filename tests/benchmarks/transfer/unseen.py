@@ -1,7 +1,7 @@
-"""The test set. It is run only for the final table, and no choice is made on it.
+"""The test set of v2, which is part of the validation suite for any later version.
 
-None of these models is in meta-training or validation. Nor is their data, except that validation
-has other models of Fashion-MNIST. Each entry makes a task and its length.
+None of these models was in v2's meta-training or validation. Nor was their data, except that its
+validation had other models of Fashion-MNIST. Each entry makes a task and its length.
 """
 
 from collections.abc import Callable

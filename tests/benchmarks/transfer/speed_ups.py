@@ -1,0 +1,193 @@
+"""Scores optimizers on a suite by held-out loss, as speed-up over each task's best tuned baseline.
+
+    python -m tests.benchmarks.transfer.speed_ups validation [OPTIMIZER ...] [--tasks NAME ...]
+
+An optimizer is a saved file or the name of a pretrained one. AdamW, Muon and SOAP are tuned as
+`lopt.compare` tunes them, on the validation split and a seed of their own. The best is tuned again
+for half and for twice the steps. All figures are from the test split, on other seeds.
+
+Tuning takes many hours, so its runs are kept with the source, in `baselines/`. A second call goes
+on from the first. With `--rates-only` the baselines' search is cut short, which flatters the rest.
+"""
+
+import argparse
+import dataclasses
+import functools
+import hashlib
+import json
+import math
+import re
+from pathlib import Path
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import jax.random as jr
+import numpy as np
+
+import lopt
+from lopt.evaluation import search
+from lopt.evaluation.baselines import BASELINES
+from lopt.evaluation.speed_up import lengths_to_run, speed_up
+from lopt.unrolls import descent
+from tests.benchmarks.transfer import suites
+from tests.benchmarks.transfer.cores import pinned_pool
+from tests.benchmarks.transfer.runs import TUNING_SEED, as_given, train
+from tests.benchmarks.transfer.tables import print_table
+
+SUITES = {"validation": suites.VALIDATION, "test": suites.TEST}
+BASELINES_FOLDER = Path(__file__).with_name("baselines")
+TUNED = "adamw", "muon", "soap"
+# The optimizers that also need no tuning, each at one rate for all tasks.
+RIVALS = {"schedule-free": 0.01, "prodigy": 1.0, "soap": 0.016}
+
+
+@eqx.filter_jit
+def _held_out_losses(task, state, num_batches):
+    """Every final model of a task is scored on the same batches."""
+
+    def mean_loss(split, seed):
+        keys = jr.split(jr.key(seed), num_batches)
+        return jax.lax.map(lambda key: descent.score(task, state, split, key)[0], keys).mean()
+
+    return mean_loss("valid", 12345), mean_loss("test", 54321)
+
+
+@functools.cache
+def _maker(name):
+    """One function for each baseline, since another would be compiled anew."""
+    return lambda num_steps, setting: lopt.FromOptax(BASELINES[name].make(setting, num_steps))
+
+
+class KeptRuns:
+    """The runs of one task. Each gives a validation loss and a test loss, and is made only once."""
+
+    def __init__(self, name, case, folder):
+        self.case, (self.task, self.num_steps) = case, case.make()
+        file = re.sub(r"\W+", "-", name.replace(",", "").lower()) + ".jsonl"
+        self.baselines_file, self.others_file = BASELINES_FOLDER / file, folder / file
+        self.known = {}
+        for path in filter(Path.exists, (self.baselines_file, self.others_file)):
+            self.known |= dict(map(json.loads, path.read_text().splitlines()))
+
+    def of_baseline(self, name, setting, num_steps, seed):
+        label = " ".join([name, *(f"{key}={x:.3g}" for key, x in sorted(setting.items()))])
+        argument = jax.tree.map(jnp.float32, setting)
+        return self._run(self.baselines_file, label, _maker(name), argument, num_steps, seed)
+
+    def of_optimizer(self, optimizer, seed):
+        label = hashlib.sha256(repr(jax.tree.structure(optimizer)).encode())
+        for leaf in jax.tree.leaves(optimizer):
+            label.update(np.asarray(leaf).tobytes())
+        label = f"{type(optimizer).__name__} {label.hexdigest()[:12]}"
+        return self._run(self.others_file, label, as_given, optimizer, self.num_steps, seed)
+
+    def _run(self, file, label, make, argument, num_steps, seed):
+        name = f"{label} steps={num_steps} seed={seed}"
+        if name not in self.known:
+            state = train(self.task, make, num_steps, argument, jnp.int32(num_steps), jr.key(seed))
+            # A long run tends to have small batches, so it takes more of them to score it.
+            losses = _held_out_losses(self.task, state, min(max(self.num_steps // 4, 32), 4096))
+            self.known[name] = [float(f"{x:.6g}") if jnp.isfinite(x) else None for x in losses]
+            file.parent.mkdir(parents=True, exist_ok=True)
+            with file.open("a") as stream:
+                print(json.dumps([name, self.known[name]]), file=stream)
+        return [math.inf if loss is None else loss for loss in self.known[name]]
+
+
+class KeptTrials:
+    """What `search.find_best` needs of `Trials`, for one baseline and one length of `KeptRuns`."""
+
+    def __init__(self, runs, name, num_steps):
+        self._run = functools.partial(runs.of_baseline, name, num_steps=num_steps, seed=TUNING_SEED)
+        self.settings = []
+
+    def score(self, setting, measure):
+        if setting not in self.settings:
+            self.settings.append(setting)
+        return self._run(setting)[0]
+
+    def best(self, measure):
+        return min(self.settings, key=lambda setting: self._run(setting)[0])
+
+
+def tune(runs, name, num_steps, rates_only, start=None):
+    """A baseline's best setting. Weight decay is always tuned where the model can overfit."""
+    baseline = BASELINES[name]
+    start = start or baseline.setting(10**-2)
+    choices = {
+        key: values
+        for key, values in baseline.choices.items()
+        if (runs.case.can_overfit if key == "weight_decay" else not rates_only)
+    }
+    baseline = dataclasses.replace(baseline, choices=choices)
+    trials = KeptTrials(runs, name, num_steps)
+    return search.find_best(baseline, trials, "valid", None, 1, start)
+
+
+def reference(runs, seeds, rates_only):
+    """The name of the best tuned baseline, and its test losses by the length of the run."""
+
+    def losses(name, setting, num_steps):
+        return np.array([runs.of_baseline(name, setting, num_steps, seed)[1] for seed in seeds])
+
+    settings = {name: tune(runs, name, runs.num_steps, rates_only) for name in TUNED}
+    best = min(TUNED, key=lambda name: losses(name, settings[name], runs.num_steps).mean())
+    by_length = {runs.num_steps: losses(best, settings[best], runs.num_steps)}
+    for length in set(lengths_to_run(runs.num_steps)) - {runs.num_steps}:
+        by_length[length] = losses(
+            best, tune(runs, best, length, rates_only, settings[best]), length
+        )
+    return BASELINES[best].name, by_length
+
+
+def measure(name, options):
+    """The best baseline on one task, and each optimizer's speed-up over it."""
+    runs, seeds = KeptRuns(name, SUITES[options.suite][name], options.results), range(options.seeds)
+    best, by_length = reference(runs, seeds, options.rates_only)
+    losses = {}
+    for label in options.optimizers:
+        optimizer = lopt.load(label) if label.endswith(".eqx") else lopt.pretrained(label)
+        losses[label] = [runs.of_optimizer(optimizer, seed)[1] for seed in seeds]
+    for rival, rate in RIVALS.items() if options.rivals else ():
+        run = functools.partial(runs.of_baseline, rival, BASELINES[rival].setting(rate))
+        losses[f"{BASELINES[rival].name} at {rate:g}"] = [run(runs.num_steps, x)[1] for x in seeds]
+    # A process that keeps every task's programs runs out of memory maps.
+    jax.clear_caches()
+    return best, {x: speed_up(np.array(losses[x]), runs.num_steps, by_length)[0] for x in losses}
+
+
+def show(found):
+    labels = list(next(iter(found.values()))[1])
+    rows = [
+        [name, best, *(f"{x:.2f}" for x in row.values())] for name, (best, row) in found.items()
+    ]
+    columns = np.array([list(row.values()) for _, row in found.values()]).T
+    summaries = {
+        "Geometric mean": lambda column: np.exp(np.log(column).mean()),
+        "Median": np.median,
+        "Worst": np.min,
+    }
+    rows += [[name, "", *(f"{f(x):.2f}" for x in columns)] for name, f in summaries.items()]
+    print_table(["Task", "Best baseline", *labels], rows)
+
+
+def main():
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("suite", choices=SUITES)
+    parser.add_argument("optimizers", nargs="*")
+    parser.add_argument("--tasks", nargs="+")
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--rivals", action="store_true")
+    parser.add_argument("--rates-only", action="store_true")
+    parser.add_argument("--results", type=Path, default=Path("runs/speed-ups"))
+    options = parser.parse_args()
+    with pinned_pool() as pool:
+        jobs = {x: pool.submit(measure, x, options) for x in options.tasks or SUITES[options.suite]}
+        show({name: job.result() for name, job in jobs.items()})
+
+
+if __name__ == "__main__":
+    main()
