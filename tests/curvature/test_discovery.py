@@ -195,6 +195,7 @@ def test_the_summary_has_a_line_for_each_leaf():
     ]
 
 
+@pytest.mark.heavy
 @given(st.data())
 def test_a_view_indexes_as_numpy_does(data):
     shape = data.draw(st.lists(st.integers(1, 4), max_size=3))

@@ -99,6 +99,7 @@ def test_a_generic_block_is_the_exact_diagonal():
     np.testing.assert_allclose(found, expected, 1e-5)
 
 
+@pytest.mark.heavy
 def test_a_model_in_training_mode_is_refused_unless_that_is_meant():
     x = NOISE[:8].astype(np.float32)
 

@@ -76,6 +76,7 @@ def test_every_operation_equals_that_on_the_dense_matrix(monkeypatch):
     assert_close(root.T @ root, np.linalg.inv(damped))
 
 
+@pytest.mark.heavy
 def test_layers_draw_their_samples_independently():
     case = Case((linear(2, 2), linear(2, 2)), lambda m, x: m[1](m[0](x)), normal(3, 2), "")
     curvature = estimate(case.params, predict=case.predict, batches=[case.batch])
@@ -138,6 +139,7 @@ def test_a_batch_that_comes_time_first_is_told_from_its_time_axis():
     assert_close(as_matrix(found, case.params), true_blocks(case))
 
 
+@pytest.mark.heavy
 def test_positions_have_the_same_block_at_any_length():
     def predict(p, x, key):
         return lopt.Normal(x @ p[0] + p[1][None, : x.shape[1]])
@@ -147,6 +149,7 @@ def test_positions_have_the_same_block_at_any_length():
     assert_close(found, np.array([[2.0], [1], [1], [0]]) * params[1])
 
 
+@pytest.mark.heavy
 def test_a_tied_block_has_the_partial_traces_of_the_sum_of_its_two_uses():
     tied = Case(normal(5, 3), lambda t, x: jnp.tanh(t[x]) @ t.T, tokens(6, size=5), "")
     apart = tied._replace(params=[tied.params] * 2, apply=lambda p, x: jnp.tanh(p[0][x]) @ p[1].T)
@@ -229,6 +232,7 @@ def test_a_part_of_the_model_gets_its_own_block_and_leaves_out_the_rest():
     assert (flat(moved) != flat(case.params)).tolist() == [False] * 35 + [True] * 12
 
 
+@pytest.mark.heavy
 def test_ggn_product_equals_the_dense_matrix_for_every_likelihood():
     params, batch = three_heads()
     v = jax.tree.map(jnp.cos, params)

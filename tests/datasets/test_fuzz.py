@@ -159,6 +159,7 @@ def test_images_are_refused_only_if_their_structure_is_damaged(path, draws, inde
             reader(names)
 
 
+@pytest.mark.heavy
 @given(
     rows=st.lists(
         st.tuples(
@@ -187,6 +188,7 @@ def test_a_written_table_reads_back(path, rows, delimiter, decimal, quoting, enc
     assert_same(data, from_arrays([row[:2] for row in rows], [row[2] for row in rows]))
 
 
+@pytest.mark.heavy
 @settings(max_examples=150)
 @given(
     rows=st.lists(st.lists(st.sampled_from(PLAIN), min_size=2, max_size=2), min_size=3, max_size=6),

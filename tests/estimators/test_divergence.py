@@ -58,6 +58,7 @@ def test_when_everything_diverges_the_estimate_has_no_weight(kind):
     assert first.weight == 0 and first.grad == 0 and np.isnan(first.loss)
 
 
+@pytest.mark.heavy
 @over(EVOLVING)
 def test_divergence_loss_is_scored_from_then_on_by_that_particle_alone(kind):
     first, second = fragile(kind, limit=0.0, divergence_loss=10.0)
@@ -81,6 +82,7 @@ class Kinked(lopt.AbstractUnroll):
         return state, jnp.sqrt(meta + state)
 
 
+@pytest.mark.heavy
 @over([lopt.TruncatedBackprop, lopt.FullBackprop])
 def test_a_problem_whose_gradient_is_not_finite_is_left_out(kind):
     estimator = make(kind, Kinked(lopt.ConstantSchedule(5)), num_tasks=32, stagger=False)

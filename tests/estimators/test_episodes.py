@@ -163,6 +163,7 @@ def test_an_endless_episode_has_no_length_and_is_never_cut(kind):
     assert np.all(joined(estimates, "losses") == -1)
 
 
+@pytest.mark.heavy
 def test_a_curriculum_is_given_the_outer_step():
     unroll = revealing("length", lopt.CurriculumSchedule(2, 6, outer_steps=2))
     estimates = run(make(lopt.FullBackprop, unroll, num_tasks=1), jnp.float32(0), 4)

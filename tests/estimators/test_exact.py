@@ -70,6 +70,7 @@ def test_full_estimators_are_unbiased(kind, start):
     assert_agrees(*measure(estimator, num_calls=2), exact_gradient(start=start))
 
 
+@pytest.mark.heavy
 @both_starts
 @every_window
 @over(TRUNCATED)

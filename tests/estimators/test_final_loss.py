@@ -60,6 +60,7 @@ class Drawn(lopt.AbstractUnroll):
         return state, problem["number"] + 0 * meta
 
 
+@pytest.mark.heavy
 @over([lopt.NRES, lopt.TruncatedBackprop, lopt.FullES])
 def test_a_trace_has_the_problem_that_each_episode_drew(kind):
     estimator = make(kind, Drawn(lopt.ConstantSchedule(3), jnp.ones(9)), num_tasks=4, trace=True)

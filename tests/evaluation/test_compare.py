@@ -42,6 +42,7 @@ def test_a_comparison_prints_as_a_table_and_shows_its_curves_in_a_notebook(compa
     assert "<table>" in shown and shown.count("data:image/svg+xml") == 2
 
 
+@pytest.mark.heavy
 def test_a_comparison_saves_a_page_or_a_folder_and_replaces_nothing_else(comparison, tmp_path):
     page = comparison.save(tmp_path / "folder")
     assert page == tmp_path / "folder/report.html" and "Mean loss" in page.read_text()

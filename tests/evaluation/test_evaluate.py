@@ -134,6 +134,7 @@ def test_tune_takes_makers_that_need_python_values():
     assert (tuned.best, tuned.at_edge) == ((1, 2), False)
 
 
+@pytest.mark.heavy
 def test_each_seed_is_normalised_by_its_own_task():
     runner = MultiSeedRunner(Bowls(), 2, 3, lambda params, grads, state: params)
     curves = runner.run(Descent(0.1), KEY)

@@ -31,6 +31,7 @@ def described(make, **options):
     }
 
 
+@pytest.mark.heavy
 def test_equinoxs_layers_say_their_fans_and_their_order_says_the_rest():
     key = jr.key(0)
     mlp = described(lambda: eqx.nn.MLP(8, 8, 8, 2, key=key))
@@ -74,6 +75,7 @@ def test_a_role_can_be_given():
         described(make, roles={"head": "output"})
 
 
+@pytest.mark.heavy
 def test_tensors_of_one_stack_each_get_their_own_role():
     model = eqx.filter(eqx.nn.MLP(4, 4, 4, 2, key=jr.key(0)), eqx.is_array)
 
@@ -85,6 +87,7 @@ def test_tensors_of_one_stack_each_get_their_own_role():
     assert [x.mean() for x in jax.tree.leaves(updates)] == [4, 4, 0.25, 4, 4, 4]
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("tile_size", [1000, 8])
 def test_per_parameter_carries_a_hidden_state(tile_size, monkeypatch):
     monkeypatch.setattr(backend, "tile_size", lambda *_: tile_size)

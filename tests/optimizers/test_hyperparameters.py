@@ -73,6 +73,7 @@ def test_each_tensor_can_have_its_own_value():
         lopt.Hyperparameters(optax.sgd, learning_rate={"['b']": 0.1}).init(PARAMS)
 
 
+@pytest.mark.heavy
 @given(st.floats(width=32, allow_nan=False))
 def test_no_weight_takes_a_value_out_of_its_range(weight):
     meta = lopt.Hyperparameters(

@@ -150,6 +150,7 @@ def test_learnable_adam_is_adam_on_complex_parameters_too():
     np.testing.assert_allclose(np.column_stack(ours), np.column_stack(theirs), atol=1e-5)
 
 
+@pytest.mark.heavy
 def test_the_pretrained_optimizer_fits_a_complex_matrix():
     class FitComplexMatrix(lopt.AbstractTask):
         def init(self, key):

@@ -80,6 +80,7 @@ X = draw([(32, 3)], 0)[0]
 Y = array(np.roll(np.asarray(X), 1, axis=1) / 2)
 
 
+@pytest.mark.heavy
 def test_to_optax_trains_a_flax_linen_model(standard_promotion):
     transformation = lopt.to_optax(lopt.AdamController(rate=0.03, key=jr.key(0)))
 
@@ -100,6 +101,7 @@ def test_to_optax_trains_a_flax_linen_model(standard_promotion):
     assert losses[-1] < 0.05 * losses[0]
 
 
+@pytest.mark.heavy
 @each_when_slow
 def test_flax_nnx_applies_our_updates(cls, standard_promotion):
     optimizer = perturb_weights(default(cls))

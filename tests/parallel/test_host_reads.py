@@ -70,6 +70,7 @@ def test_reading_ahead_changes_no_estimate_and_takes_one_read_for_many_steps(kin
     assert reads[0] <= 4 and reads[1] >= 2 * reads[0]
 
 
+@pytest.mark.heavy
 def test_evaluate_reads_in_stretches_what_a_plain_loop_reads(monkeypatch):
     monkeypatch.setattr(host_reads, "_MOST_STEPS", 16)
     task = Centre(from_source(source := Counted()))

@@ -104,6 +104,7 @@ def draw_many_ways(key):
     return jr.key_data(keys), jr.key_data(folded), *draws, jr.permutation(key, 9), jr.bits(key, 0)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("impl", ["threefry2x32", "rbg"])
 @pytest.mark.parametrize("partitionable", [True, False])
 def test_random_numbers_are_those_of_jax(impl, partitionable):

@@ -179,6 +179,7 @@ def test_a_run_resumes_after_the_disk_fills_in_the_middle_of_a_line(halfway, unb
     assert kept.endswith(b"\n") and whole.startswith(kept)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("flags", "reason"),
     [

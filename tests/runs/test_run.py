@@ -22,6 +22,7 @@ pytestmark = pytest.mark.usefixtures("standard_promotion")  # for optax's Adam
 RECIPE = TOY / "toy.toml"
 
 
+@pytest.mark.heavy
 def test_a_run_is_the_plain_loop_over_its_trainer(unbroken):
     plan = build_plan(read_recipe(unbroken / "recipe.toml"), 1)
     state = plan.trainer.init(plan.meta, jr.key(plan.seed))

@@ -139,6 +139,7 @@ def test_an_nnx_model_trains_and_is_scored_as_in_flax_step_for_step():
     assert curves.final["test"]["loss"][0] == pytest.approx(float(loss(model, test)), rel=1e-4)
 
 
+@pytest.mark.heavy
 def test_episodes_start_from_an_nnx_module_s_weights_with_dropout_of_their_own():
     model, batch = NNX(rngs=nnx.Rngs(0)), data("wine").split("test")
     task = FlaxTask(model, likelihood, lambda key, split: batch)

@@ -79,6 +79,7 @@ def test_the_steps_of_a_leaf_grow_with_its_weights():
     np.testing.assert_allclose(steps[1], 0.7 * steps[0] * (2.01 / 0.0201) ** 0.5, rtol=1e-3)
 
 
+@pytest.mark.heavy
 def test_noise_in_a_narrow_valley_does_not_shorten_the_steps():
     def loss(x, step):
         noise = jr.normal(jr.fold_in(jr.key(0), step.astype(jnp.int32)), x.shape)
@@ -94,6 +95,7 @@ def test_it_comes_back_from_over_a_cliff_and_ends_near_its_edge(beyond):
     assert path.max() > 2 and 1.9 < np.median(path[-50:]) < 2
 
 
+@pytest.mark.heavy
 def test_a_loss_that_rises_and_falls_with_the_episodes_is_no_collapse():
     def loss(x, step):
         return (x - 50) ** 2 * 1e-6 + jnp.exp(-(step % 40) / 10)
@@ -109,6 +111,7 @@ def test_a_loss_that_rises_for_good_does_not_stop_it():
     assert path[-1] == pytest.approx(3, abs=1e-3)
 
 
+@pytest.mark.heavy
 def test_it_rests_until_there_is_a_gradient_and_then_moves():
     path = follow([array([1.0, 0.0])], [array([[0, 0]] * 3 + [[1, -1]] * 3)])[0]
     assert (path[:3] == array([1, 0])[None]).all() and path[-1, 0] < 1 and path[-1, 1] > 0

@@ -93,6 +93,7 @@ def test_the_step_is_traced_once_even_across_a_round_trip_to_disk(tmp_path):
     assert not TRACES
 
 
+@pytest.mark.heavy
 def test_a_whole_run_has_one_trace_and_one_compilation(caplog):
     trainer = lopt.Trainer(make(lopt.PES, linear(), num_tasks=4), optax.adam(0.1))
     weakly_typed = linear_meta() | {"s0": jnp.asarray(1.0)}
@@ -152,6 +153,7 @@ class Passing(lopt.AbstractTaskFamily):
         return lopt.tasks.SoftmaxRegression(self.data, batch_size=4)
 
 
+@pytest.mark.heavy
 def test_data_is_in_neither_the_state_nor_the_program():
     data = lopt.datasets.from_arrays(np.random.default_rng(0).random((50_000, 3)), [0, 1] * 25_000)
     unroll = lopt.InnerTraining(Passing(data), lopt.ConstantSchedule(3))

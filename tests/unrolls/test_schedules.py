@@ -20,6 +20,7 @@ def test_log_uniform_lengths_have_their_exact_chances():
     np.testing.assert_allclose(shares, np.log((lengths + 1) / lengths) / np.log(7 / 2), atol=0.012)
 
 
+@pytest.mark.heavy
 @settings(max_examples=25)
 @given(st.integers(1, 10**6), st.integers(0, 10**6), st.integers(0, 10**6))
 def test_lengths_stay_within_their_bounds(low, extra, outer_step):

@@ -41,6 +41,7 @@ def test_the_scale_of_the_loss_changes_nothing_and_steps_go_on_past_the_end():
     assert (moves > 0).tolist() == [False] * 2 + [True] * 17 + [False] + [True] * 4
 
 
+@pytest.mark.heavy
 def test_a_linear_model_that_starts_at_zero_is_solved_through_optax_with_no_known_end():
     def linear(w, x, key):
         return lopt.Normal(x @ w, 30 * x @ normal(3, 2))

@@ -63,6 +63,7 @@ def test_almost_no_damping_solves_least_squares_with_a_singular_factor():
     np.testing.assert_allclose(x @ np.asarray(w), x @ np.linalg.lstsq(x, y)[0], atol=1e-3)
 
 
+@pytest.mark.heavy
 def test_a_batch_with_a_nan_is_as_if_it_had_not_come():
     optimizer = kfac(inverse_period=1, mode="fisher_exact")
     params, (x, y) = params_and_batches(4)

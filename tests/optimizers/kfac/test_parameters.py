@@ -91,6 +91,7 @@ def test_all_params_fills_what_equinox_has_filtered_out():
     assert_close(params["head"] + updates["head"], best_head(params, batch))
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("of_integers", [None, np.int32, np.float32])
 def test_integers_and_none_come_out_as_from_adam(of_integers, standard_promotion):
     params, batch = params_and_batch()

@@ -79,6 +79,7 @@ def test_adaptive_settings_converge_on_small_batches(size):
     assert jax.jit(lambda: run(draw, 600))() < 1.25 * best
 
 
+@pytest.mark.heavy
 def test_a_step_that_the_loss_contradicts_is_shortened_until_it_falls(x64):
     def predict(w, x, key):
         return lopt.Bernoulli(w * x, jnp.array([0.0, 1.0]))
@@ -113,6 +114,7 @@ def test_a_gradient_with_terms_that_the_likelihood_lacks_is_not_contradicted():
     assert max(np.abs(x).max() for x in gradient(params).values()) < 1e-3
 
 
+@pytest.mark.heavy
 def test_a_change_of_scale_that_lasts_is_followed():
     x = np.stack([X] * 10 + [100 * X] * 30)
     optimizer = kfac(rate=0.0, curvature_ema=0.5)

@@ -64,6 +64,7 @@ def scheduled():
     )
 
 
+@pytest.mark.heavy
 def test_a_run_with_burn_in_periods_schedules_l2_and_a_norm_constraint_matches_numpy():
     optimizer, (w, batches) = scheduled(), weight_and_batches(12)
     with jax.numpy_dtype_promotion("standard"):
@@ -97,6 +98,7 @@ def test_values_given_at_each_call_stand_for_schedules_and_trace_once():
     assert len(traces) == 1
 
 
+@pytest.mark.heavy
 def test_an_adaptive_rate_with_the_exact_inverse_is_newtons_method():
     w, ((x,), (y,)) = weight_and_batches(1, outs=1)
     optimizer = kfac(rate="adaptive", momentum="adaptive", damping=0, l2=0.3, mode="ggn_exact")
@@ -121,6 +123,7 @@ def test_a_last_step_along_the_direction_gets_no_momentum():
     assert_close(x, np.array([-0.5, 0]))
 
 
+@pytest.mark.heavy
 def test_a_model_that_is_right_lowers_the_damping_to_its_limit():
     optimizer = kfac(damping=1.0, adapt_damping=True, min_damping=0.3, l2=0.1, burn_in=2)
     w, batches = weight_and_batches(17)

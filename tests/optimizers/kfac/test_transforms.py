@@ -94,6 +94,7 @@ def products(jaxpr):
             yield from products(inner)
 
 
+@pytest.mark.heavy
 def test_kfacs_own_products_ask_for_full_precision_and_the_models_are_left_alone():
     def predict(p, x, key):
         # The model's products, and all their derivatives, are the only ones in float32.

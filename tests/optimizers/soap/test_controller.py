@@ -51,6 +51,7 @@ def test_it_follows_the_plain_rule(make, num_steps, shared):
     assert_close(run(make(), grads, num_steps), {name: plain(name) for name in SHAPES}, 1e-3)
 
 
+@pytest.mark.heavy
 def test_a_large_matrix_follows_the_plain_rule_before_and_after_its_bases_settle(monkeypatch):
     monkeypatch.setattr(rule, "_LARGE_SIDE", 6)
     optimizer, (param,), (grads,) = (

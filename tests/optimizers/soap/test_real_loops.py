@@ -161,6 +161,7 @@ def test_sharded_parameters_get_one_devices_update_and_a_sharded_state(kind, lay
     assert max(map(share_on_one_device, (first, state))) <= {"alike": 0.26, "mixed": 0.55}[layout]
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     "make",
     [lambda: lopt.to_optax(lopt.pretrained("v1"), 50), lambda: lopt.soap(0.1)],
