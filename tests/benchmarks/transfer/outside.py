@@ -99,7 +99,7 @@ _PROBLEMS = {
     "MLP": (_MNIST_1D, lambda: models.MLP([40, 64, 96, 128, 256, 10], act_cls=torch.nn.ELU)),
     "RNN": (_MNIST_1D, lambda: models.RNN(1, 10, 40, 2, rnn=torch.nn.RNN)),
     "MobileNet": (_MNIST_1D, lambda: models.vision.MobileNet(40, 1, 10, dropout=0)),
-    "SSM": (_MNIST_1D, lambda: models.ssm.SSMNet(1, 10, (16, 32, 32), enforce_stability=True)),
+    "SSM": (_MNIST_1D, lambda: models.ssm.SSMNet(1, 10, (16, 64), enforce_stability=True)),
     "RecurrentMLP": (_MNIST_1D, lambda: models.RecurrentMLP(40, 48, 10, n_passes=6, bn=False)),
     "Segmenter": (_SEGMENTS, lambda: models.vision.ConvNetAutoencoder(1, 1, 5, 32, (16, 24, 32))),
     "Collinear": (visualbench.Collinear, lambda: models.MLP([32, 10])),
