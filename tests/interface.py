@@ -58,18 +58,24 @@ def methods(cls):
 
 
 def torch_optimizer():
-    """The arguments and docstring of its class, and those of its one method of its own.
+    """The arguments and docstring of its class, and those of the methods of its own.
 
     They are read from its source, so that they are known whether or not PyTorch is installed.
     """
-    source = ast.parse(Path(lopt.__file__).with_name("torch.py").read_text("utf-8"))
+    source = ast.parse(
+        Path(lopt.__file__).with_name("torch").joinpath("optimizer.py").read_text("utf-8")
+    )
     [cls] = [node for node in source.body if getattr(node, "name", "") == "Pretrained"]
     functions = {node.name: node for node in cls.body if isinstance(node, ast.FunctionDef)}
-    for name, described in ("__init__", cls), ("cool_down", functions["cool_down"]):
+    for name in "__init__", "cool_down", "metrics":
+        described = cls if name == "__init__" else functions[name]
         given = functions[name].args
         for argument in given.args + given.kwonlyargs:
             argument.annotation = None
-        yield f"({ast.unparse(given).removeprefix('self, ')})", ast.get_docstring(described)
+        yield (
+            f"{name}({ast.unparse(given).removeprefix('self').removeprefix(', ')})",
+            ast.get_docstring(described),
+        )
 
 
 def is_built(cls):

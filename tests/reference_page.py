@@ -11,7 +11,7 @@ from tests import interface
 PAGE = Path(__file__).parents[1] / "docs/reference.md"
 SECTIONS = {
     "The pretrained optimizers, and SOAP": """
-        pretrained torch.Pretrained load_published SoapController MuonController soap to_optax
+        pretrained torch.Pretrained load_published AutoSoap soap to_optax
     """,
     "Optimizers": """
         AbstractOptimizer FromOptax Hyperparameters LearnableSGD LearnableMomentum LearnableAdam
@@ -57,7 +57,7 @@ SECTIONS = {
         AbstractCallback TensorBoard report
     """,
     "Comparing": "compare Baseline Comparison evaluate Curves tune Tuned",
-    "Files": "save load",
+    "Files": "save load SoapController MuonController",
 }
 INTRODUCTION = """\
 # API reference
@@ -82,10 +82,9 @@ def entries():
         cls = pkgutil.resolve_name(f"lopt.{path}")
         members = {name: getattr(cls, name) for name in interface.MEMBERS.get(cls.__name__, ())}
         found[cls.__name__] = _entry(None, cls.__doc__, _members(members))
-    (arguments, docstring), cool_down = interface.torch_optimizer()
-    method = f"cool_down{cool_down[0]}", cool_down[1]
+    (call, docstring), *methods = interface.torch_optimizer()
     name = "lopt.torch.Pretrained"
-    return found | {name: _entry(name + arguments, docstring, [method])}
+    return found | {name: _entry(call.replace("__init__", name), docstring, methods)}
 
 
 def _members(members):

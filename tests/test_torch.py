@@ -12,10 +12,12 @@ import numpy as np
 import pytest
 
 import lopt
+from lopt.optimizers.auto_soap.layout import read_moments, read_progress
 from lopt.storage.shipped import shipped_optimizers
 
 torch = pytest.importorskip("torch")
 nn, Pretrained = torch.nn, lopt.torch.Pretrained
+layout_of, backend_on = lopt.torch.readings.layout_of, lopt.torch.stacks.backend_on
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 # Each kind of tensor: its shape, and how JAX is told to read it.
@@ -48,9 +50,13 @@ def draw(kinds, seed):
 def both_runs(kinds, gradients, num_steps, cool_down=None, **settings):
     """Yields JAX's update and PyTorch's for each tensor at each step."""
     params = draw(kinds, 0)
-    axes = {f"['{name}']": letters for name, (_, letters) in kinds.items()}
-    ours = lopt.pretrained("v2", axes=axes, **settings)
-    state, update = ours.init(params, num_steps=num_steps), eqx.filter_jit(ours.update)
+    axes = {f"['{name}']": letters for name, (_, letters) in kinds.items() if letters != "rc"}
+    ours = lopt.pretrained(axes=axes, **settings)
+
+    def as_layers(tree):
+        return {x: {"embedding" if x == "embedding" else "weight": tree[x]} for x in tree}
+
+    state, update = ours.init(as_layers(params), num_steps=num_steps), eqx.filter_jit(ours.update)
     tensors = {
         name: torch.tensor(x, device=DEVICE, requires_grad=True) for name, x in params.items()
     }
@@ -64,7 +70,10 @@ def both_runs(kinds, gradients, num_steps, cool_down=None, **settings):
         filled = {
             name: np.zeros_like(params[name]) if x is None else x for name, x in grads.items()
         }
-        updates, state = update(filled, state, params, steps_left=np.float32(left))
+        updates, state = update(
+            as_layers(filled), state, as_layers(params), steps_left=np.float32(left)
+        )
+        updates = {name: jax.tree.leaves(layer)[0] for name, layer in updates.items()}
         for name, x in tensors.items():
             x.grad = None if grads[name] is None else torch.tensor(grads[name], device=DEVICE)
         theirs.step()
@@ -84,11 +93,11 @@ def assert_follows(kinds, gradients, *arguments, **settings):
 @pytest.mark.heavy
 @pytest.mark.parametrize(
     ("num_steps", "settings"),
-    [(30, {}), (None, {"cool_down": 15, "weight_decay": 0.1, "fine_tune": True, "step_scale": 9})],
+    [(30, {}), (None, {"cool_down": 15, "weight_decay": 0.1, "fine_tune": True, "step_scale": 3})],
 )
 def test_it_follows_jax_for_every_kind_of_tensor(num_steps, settings):
     gradients = [draw(KINDS, seed) for seed in range(1, 31)]
-    gradients[0]["twin"] = gradients[7]["bias"] = gradients[9]["wide"] = None
+    gradients[1]["twin"] = gradients[7]["bias"] = gradients[9]["wide"] = None
     gradients[5]["square"][0, 0] = np.nan
     gradients[12]["kernel"] *= 1e12
     assert_follows(KINDS, gradients, num_steps, **settings)
@@ -104,7 +113,7 @@ def test_a_whole_run_of_low_rank_ends_at_jaxs_loss():
     random = np.random.default_rng(0)
     x, start = random.normal(size=(8, 20)).astype(np.float32), np.ones((20, 20), np.float32) / 9
     y = random.normal(size=(8, 20)).astype(np.float32)
-    ours, theirs = lopt.pretrained("v2"), torch.tensor(start, requires_grad=True)
+    ours, theirs = lopt.pretrained(), torch.tensor(start, requires_grad=True)
     w, state, optimizer = start, ours.init(start, num_steps=60), Pretrained([theirs], 60)
     update = eqx.filter_jit(ours.update)
     for _ in range(60):
@@ -141,6 +150,10 @@ def train(model, optimizer, steps):
     return loss.item()
 
 
+def progress(optimizer, p):
+    return read_progress(optimizer.state[p]["records"].view(1, -1))
+
+
 def flat(model):
     return nn.utils.parameters_to_vector(model.parameters()).detach()
 
@@ -162,7 +175,7 @@ def test_it_trains_and_resumes_bit_for_bit_with_a_float32_state(dtype):
     train(again, resumed, range(13, 40))
     assert torch.equal(flat(again), flat(model))
     kept = {x.dtype for state in resumed.state.values() for x in state.values()}
-    assert kept == {torch.float32, torch.int64}
+    assert kept == {torch.float32}
 
 
 def test_a_copy_of_model_and_optimizer_goes_on_as_the_original_does():
@@ -172,23 +185,75 @@ def test_a_copy_of_model_and_optimizer_goes_on_as_the_original_does():
     assert train(*twin, range(5, 12)) == train(model, optimizer, range(5, 12))
 
 
-def test_groups_and_schedulers_scale_and_decay_their_own_parameters():
+def test_groups_scale_and_decay_their_own_parameters():
     start = torch.linspace(1, 2, 6)
-    plain, halved, scaled, decayed, spared = params = [
-        nn.Parameter(start.clone()) for _ in range(5)
-    ]
-    groups = [{"params": [plain], "weight_decay": 0}, {"params": [halved]}, {"params": [spared]}]
+    plain, scaled, decayed, spared = params = [nn.Parameter(start.clone()) for _ in range(4)]
+    groups = [{"params": [plain], "weight_decay": 0}, {"params": [spared]}]
     optimizer = Pretrained([*groups, {"params": [scaled], "step_scale": 3}], 10, weight_decay=0.5)
     optimizer.add_param_group({"params": [decayed], "weight_decay": 0.5})
-    torch.optim.lr_scheduler.LambdaLR(optimizer, [lambda _, x=x: x for x in (1, 0.5, 1, 1, 1)])
     for p in params:
         p.grad = torch.ones(6)
     optimizer.step()
     moves = torch.stack([start - p.detach() for p in params])
-    expected = moves[0] * torch.stack(
-        [*(torch.full((6,), x) for x in (1, 0.5, 3)), 1 + start / 2, start / start]
-    )
-    torch.testing.assert_close(moves, expected, rtol=1e-4, atol=0)
+    factors = torch.stack([torch.ones(6), torch.full((6,), 3), 1 + start / 2, torch.ones(6)])
+    torch.testing.assert_close(moves, moves[0] * factors, rtol=1e-4, atol=0)
+    assert optimizer.metrics()["greatest_rate"] == pytest.approx(moves[1, 0].item(), rel=1e-4)
+
+
+def test_a_scheduler_that_was_meant_for_adam_changes_nothing_and_is_mentioned_once():
+    plain, scheduled = network(), network()
+    train(plain, Pretrained(plain, 20), range(5))
+    optimizer = Pretrained(scheduled, 20)
+    scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 3e-3, 20, cycle_momentum=False)
+    with pytest.warns(UserWarning, match="chooses its own rates") as said:
+        for step in range(5):
+            train(scheduled, optimizer, [step])
+            scheduler.step()
+    assert len(said) == 1 and torch.equal(flat(scheduled), flat(plain))
+
+
+def test_a_state_is_restored_by_name_and_a_larger_length_extends_the_run():
+    def build(names, num_steps):
+        torch.manual_seed(0)
+        layers = nn.ModuleDict({name: nn.Linear(6, 6) for name in names})
+        return layers, Pretrained(layers, num_steps)
+
+    def advance(layers, optimizer):
+        for x in torch.randn(10, 16, 6, generator=torch.Generator().manual_seed(0)):
+            optimizer.zero_grad()
+            (layers["outer"](layers["inner"](x).tanh()) - x).square().mean().backward()
+            optimizer.step()
+        return layers["inner"].weight
+
+    advance(*(first := build(["inner", "outer"], 10)))
+    runs = [build(["inner", "outer"], 50), build(["outer", "inner"], 50)]
+    for run in runs:
+        for part, saved in zip(run, first, strict=True):
+            part.load_state_dict(saved.state_dict())
+    torch.testing.assert_close(*(advance(*run) for run in runs), rtol=0, atol=1e-4)
+    assert runs[1][1].param_groups[0]["timetable"]["end"] == 50
+
+
+def test_pruned_weights_and_a_padding_row_stay_zero():
+    model = network()
+    is_kept = torch.rand(24, 24, device=DEVICE) < 0.5
+    model[3].weight.data *= is_kept
+    model[3].weight.register_hook(lambda grad: grad * is_kept)
+    model[0] = nn.Embedding(11, 8, padding_idx=7, device=DEVICE)
+    train(model, Pretrained(model.parameters(), 20), range(20))
+    assert torch.equal(model[3].weight != 0, is_kept) and not model[0].weight[7].any()
+
+
+def test_biases_that_are_trained_alone_are_judged_by_the_frozen_matrices():
+    def share_trained(low_rank):
+        torch.manual_seed(0)
+        layer = nn.Linear(32, 32)
+        layer.weight.requires_grad_(False).add_(low_rank * torch.randn(32, 2) @ torch.randn(2, 32))
+        layer.bias.grad, optimizer = torch.ones(32), Pretrained(layer, 10)
+        optimizer.step()
+        return optimizer.metrics()["trained"]
+
+    assert (share_trained(0.0), share_trained(0.1)) == (0, 1)
 
 
 def test_a_frozen_parameter_has_no_state_until_it_thaws():
@@ -202,7 +267,7 @@ def test_a_frozen_parameter_has_no_state_until_it_thaws():
     assert torch.equal(frozen, before) and frozen not in optimizer.state
     frozen.requires_grad_(True)
     train(model, optimizer, range(5, 10))
-    assert [optimizer.state[model[i].weight]["num_used"].item() for i in (3, 5)] == [5, 10]
+    assert [progress(optimizer, model[i].weight).num_used for i in (3, 5)] == [5, 10]
 
 
 def test_a_gradient_scaler_and_sparse_gradients_change_nothing():
@@ -245,8 +310,9 @@ def test_mistakes_get_errors_that_name_them():
     for call, message in [
         (lambda: Pretrained(model, 0), "`num_steps` must be a whole number"),
         (lambda: Pretrained(nn.LazyLinear(2)), "unbuilt lazy layers"),
-        (lambda: Pretrained(model, weights=shipped_optimizers()["v1"]), "file of a SoapController"),
+        (lambda: Pretrained(model, weights=shipped_optimizers()["v1"]), "holds a MuonController"),
         (lambda: Pretrained(model, 1e-3), "`num_steps` must be a whole number"),
+        (lambda: Pretrained([{"params": [], "num_steps": 9}]), "a group cannot set it"),
         (lambda: Pretrained(model, weight_decay=-1), "`weight_decay` must be"),
         (lambda: Pretrained(model, axes={"9.weight": "rc"}), "`axes` names '9.weight'"),
         (
@@ -303,26 +369,46 @@ def test_two_processes_train_as_one_does_and_import_no_jax(tmp_path, monkeypatch
     torch.testing.assert_close(first, flat(model), rtol=0, atol=1e-3)
 
 
-def test_a_state_of_the_first_format_goes_on_as_it_did():
-    saved = torch.load(Path(__file__).parent / "fixtures" / "torch-v1.pt", weights_only=True)
-    model = network(device="cpu")
+def resume(version):
+    """A model and its optimizer after five steps, and what was saved."""
+    file = Path(__file__).parent / "fixtures" / f"torch-v{version}.pt"
+    saved, model = torch.load(file, weights_only=True), network(device="cpu")
     model.load_state_dict(saved["model"])
     (optimizer := Pretrained(model)).load_state_dict(saved["optimizer"])
+    return model, optimizer, saved
+
+
+def test_a_saved_state_goes_on_as_it_did():
+    model, optimizer, saved = resume(2)
     assert train(model, optimizer, range(5, 8)) == pytest.approx(saved["loss"], rel=1e-3)
 
 
-def test_a_rate_that_was_meant_for_adam_gets_a_warning():
-    weight = torch.zeros(3, requires_grad=True)
-    with pytest.warns(UserWarning, match="`lr` is 2e-05"):
-        Pretrained([weight], 10, lr=2e-5)
-    with pytest.warns(UserWarning, match="`lr` is 0.001"):
-        Pretrained([{"params": [weight], "lr": 1e-3}], 10)
+def test_a_state_of_the_first_format_keeps_its_place_and_its_moments_and_trains_on():
+    model, optimizer, saved = resume(1)
+    old, p = saved["optimizer"]["state"][3], model[3].weight
+    layout = layout_of(p, ("rc", False), 8192)
+    sides = read_moments(backend_on(p.device), layout, optimizer.state[p]["records"].view(1, -1))
+    left, right = (torch.block_diag(*side.basis[0]) for side in sides)
+    size, old_left, old_right = progress(optimizer, p).size, old["left basis"], old["right basis"]
+    torch.testing.assert_close(
+        size * left @ optimizer.state[p]["momentum"] @ right.T,
+        (old["peak"] * old_left @ old["mean"] @ old_right.mT)[0],
+    )
+    torch.testing.assert_close(
+        size**2 * right @ sides[1].covariance[0, 0] @ right.T,
+        (old["peak"] ** 2 * old_right @ old["right"] @ old_right.mT)[0],
+    )
+    was, now = (
+        x["param_groups"][0]["timetable"] for x in (saved["optimizer"], optimizer.state_dict())
+    )
+    assert (now["step"], now["end"]) == (was["step"], was["end"])
+    assert train(model, optimizer, range(5, was["end"])) < saved["loss"] / 2
 
 
 @pytest.mark.parametrize("as_setting", [float, jax.numpy.float32], ids=["numbers", "arrays"])
 def test_a_saved_optimizer_brings_its_settings(as_setting, tmp_path):
     settings = {"step_scale": as_setting(0.25), "weight_decay": as_setting(0.5)}
-    lopt.save(file := tmp_path / "mine.eqx", lopt.pretrained("v2", fine_tune=True, **settings))
+    lopt.save(file := tmp_path / "mine.eqx", lopt.pretrained(fine_tune=True, **settings))
 
     def first_step(**options):
         torch.manual_seed(0)
@@ -333,11 +419,11 @@ def test_a_saved_optimizer_brings_its_settings(as_setting, tmp_path):
 
     expected = first_step(fine_tune=True, step_scale=0.25, weight_decay=0.5)
     assert torch.equal(first_step(weights=file), expected)
-    assert first_step(weights=file, fine_tune=False).norm() > 30 * expected.norm()
+    assert first_step(weights=file, fine_tune=False).norm() > 3 * expected.norm()
 
 
 def test_a_saved_optimizer_whose_settings_cannot_be_carried_over_is_refused(tmp_path):
-    masked = lopt.pretrained("v2", weight_decay=0.1, mask={"w": True})
+    masked = lopt.pretrained(weight_decay=0.1, mask={"w": True})
     lopt.save(file := tmp_path / "mine.eqx", masked)
     with pytest.raises(ValueError, match="`mask`"):
         Pretrained(network(), weights=file)

@@ -26,6 +26,7 @@ from .evaluation.comparison import compare as compare
 from .evaluation.seeds import evaluate as evaluate
 from .evaluation.tuning import tune as tune
 from .evaluation.validation import Validation as Validation
+from .optimizers.auto_soap.optimizer import AutoSoap as AutoSoap
 from .optimizers.hyperparameters import Hyperparameters as Hyperparameters
 from .optimizers.kfac.algorithm import KFAC as KFAC
 from .optimizers.kfac.controller import KFACController as KFACController
@@ -38,11 +39,9 @@ from .optimizers.learned.recurrent import HierarchicalOptimizer as HierarchicalO
 from .optimizers.learned.sgd_and_adam import LearnableAdam as LearnableAdam
 from .optimizers.learned.sgd_and_adam import LearnableMomentum as LearnableMomentum
 from .optimizers.learned.sgd_and_adam import LearnableSGD as LearnableSGD
-from .optimizers.muon_controller import MuonController as MuonController
 from .optimizers.optax_bridge import FromOptax as FromOptax
 from .optimizers.optax_bridge import to_optax as to_optax
 from .optimizers.optimizer import AbstractOptimizer as AbstractOptimizer
-from .optimizers.soap.controller import SoapController as SoapController
 from .optimizers.soap.transformation import soap as soap
 from .parallel.backend import use_cpu_cores as use_cpu_cores
 from .recipes.running import check_recipe as check_recipe
@@ -53,6 +52,8 @@ from .reports.run_rows import read_runs as read_runs
 from .runs.callbacks import AbstractCallback as AbstractCallback
 from .runs.callbacks import TensorBoard as TensorBoard
 from .runs.launch import run as run
+from .storage.earlier.muon_controller import MuonController as MuonController
+from .storage.earlier.soap_controller import SoapController as SoapController
 from .storage.modules import load as load
 from .storage.modules import save as save
 from .storage.pretrained import pretrained as pretrained

@@ -1,180 +1,132 @@
-"""Fully fine-tunes real pretrained models, with `fine_tune=True` and with AdamW at five rates.
+"""The held-out loss of `lopt.torch.Pretrained` on real jobs, beside AdamW and Muon at five rates.
 
-    pip install torch transformers
-    python -m tests.benchmarks.fine_tuning [MODEL ...] [--step-scales 0.3 1 3] [--seeds 3]
+    pip install torch transformers peft
+    python -m tests.benchmarks.fine_tuning {validation,test} [--jobs NAME ...] [--step-scales 1 ...]
 
-The models come from Hugging Face. PyTorch gives the gradients, and JAX the updates. Text models
-learn the subject of a dictionary's definition, and image models Fashion-MNIST. AdamW's rate is
-chosen on a seed of its own. Finished runs are kept in `--results`, and not repeated.
+The baselines have clipping, a warm-up and a linear decay, and Muon leaves embeddings, heads and
+vectors to AdamW. Their five rates move until the best is not at an end. The best is chosen by the
+very figure that is reported, which favours them. Every run has the same seed.
+
+The baselines' runs are kept with the source, and lopt's in `--results`.
 """
 
 import argparse
-import functools
 import json
-import statistics
+import math
 from pathlib import Path
 
-import jax
-import numpy as np
-import optax
 import torch
 import transformers
-from huggingface_hub import hf_hub_download
-from safetensors.torch import load_file
-from torch.nn import functional
 
-import lopt
-from tests.benchmarks.transfer import dictionary
-from tests.benchmarks.transfer.runs import TUNING_SEED, warm_cosine
+import lopt.torch
+from lopt._internal.records import checksum
+from lopt.storage.shipped import NEWEST, shipped_optimizers
+from tests.benchmarks import real_models
+from tests.benchmarks.transfer.tables import print_table
 
-BATCH_SIZE, HELD_OUT = 16, 2000
-
-
-class TextClassifier(torch.nn.Module):
-    """A linear head on the mean of an encoder's outputs, for the tokens that are not padding."""
-
-    def __init__(self, name):
-        super().__init__()
-        self.encoder = transformers.AutoModel.from_pretrained(name)
-        self.head = torch.nn.Linear(self.encoder.config.hidden_size, len(dictionary.SUBJECTS))
-
-    def forward(self, tokens):
-        present = (tokens != self.encoder.config.pad_token_id).float()
-        outputs = self.encoder(tokens, attention_mask=present).last_hidden_state
-        return self.head((outputs * present[..., None]).sum(1) / present.sum(1, keepdim=True))
+SUITES = {"validation": real_models.VALIDATION, "test": real_models.TEST}
+BASELINES_FILE = Path(__file__).parent / "transfer" / "baselines" / "real-models.jsonl"
+_NOT_FOR_MUON = "embed", "wte", "wpe", "shared", "relative_attention", "lm_head", "classifier"
 
 
-class ResNet18(torch.nn.Module):
-    """The network that timm's weights are for, with a new head."""
-
-    def __init__(self, name):
-        super().__init__()
-        saved = load_file(hf_hub_download(name, "model.safetensors"))
-        self.layers, self.head = torch.nn.ModuleDict(), torch.nn.Linear(512, 10)
-        for path in [path.removesuffix(".weight") for path, x in saved.items() if x.ndim == 4]:
-            norm = path.replace("conv", "bn").replace("downsample.0", "downsample.1")
-            outputs, inputs, side, _ = saved[f"{path}.weight"].shape
-            layer = torch.nn.Sequential(
-                torch.nn.Conv2d(
-                    inputs, outputs, side, 1 + (inputs != outputs), side // 2, bias=False
-                ),
-                torch.nn.BatchNorm2d(outputs),
-            )
-            for part, prefix in zip(layer, (path, norm), strict=True):
-                part.load_state_dict({key: saved[f"{prefix}.{key}"] for key in part.state_dict()})
-            self.layers[path.replace(".", " ")] = layer
-
-    def forward(self, images):
-        x = functional.max_pool2d(self.layers["conv1"](_enlarge(images)).relu(), 3, 2, 1)
-        for block in [f"layer{stage} {index}" for stage in (1, 2, 3, 4) for index in (0, 1)]:
-            branch = self.layers[f"{block} conv2"](self.layers[f"{block} conv1"](x).relu())
-            shortcut = f"{block} downsample 0"
-            x = (branch + (self.layers[shortcut](x) if shortcut in self.layers else x)).relu()
-        return self.head(x.mean((2, 3)))
-
-
-class ImageClassifier(torch.nn.Module):
-    """A linear head on a backbone from `transformers`."""
-
-    def __init__(self, name):
-        super().__init__()
-        load = transformers.AutoModelForImageClassification.from_pretrained
-        self.model = load(name, num_labels=10, ignore_mismatched_sizes=True)
-
-    def forward(self, images):
-        return self.model(_enlarge(images)).logits
-
-
-def _enlarge(images):
-    return functional.interpolate((images - 0.45) / 0.225, 64, mode="bilinear").expand(
-        -1, 3, -1, -1
-    )
-
-
-REPORTED = {
-    "sentence-transformers/all-MiniLM-L6-v2": TextClassifier,
-    "timm/resnet18.a1_in1k": ResNet18,
-}
-# The length of a fine-tuning step was chosen on these.
-VALIDATION = {"intfloat/e5-small-v2": TextClassifier, "microsoft/resnet-50": ImageClassifier}
-MODELS = REPORTED | VALIDATION
-
-
-@functools.cache
-def examples(name):
-    if MODELS[name] is not TextClassifier:
-        x, y = lopt.datasets.load("fashion-mnist").split("train")
-        return torch.tensor(np.asarray(x)), torch.tensor(np.asarray(y)).long()
-    texts, subjects = dictionary.definitions_by_subject()
-    tokenise = transformers.AutoTokenizer.from_pretrained(name)
-    tokens = tokenise(texts, padding=True, truncation=True, max_length=24, return_tensors="pt")
-    return tokens["input_ids"], torch.tensor(subjects)
-
-
-def fine_tune(name, optimizer, num_steps, seed):
-    """The accuracy on held-out examples, in percent."""
-    torch.manual_seed(seed)
-    model, (x, y) = MODELS[name](name).train(), examples(name)
-    tensors = dict(model.named_parameters())
-    params = {path: tensor.detach().numpy() for path, tensor in tensors.items()}
-    state, update = optimizer.init(params), jax.jit(optimizer.update, donate_argnums=1)
-    for _ in range(num_steps):
-        batch = torch.randint(HELD_OUT, len(y), (BATCH_SIZE,))
-        loss = functional.cross_entropy(model(x[batch]), y[batch])
-        grads = torch.autograd.grad(loss, list(tensors.values()), materialize_grads=True)
-        grads = {path: grad.numpy() for path, grad in zip(tensors, grads, strict=True)}
-        updates, state = jax.block_until_ready(update(grads, state, params))
-        for path, param in params.items():
-            param += np.asarray(updates[path])
+def held_out_loss(job, make_step):
+    """`make_step(model, num_steps)` gives the function that updates the model."""
+    torch.manual_seed(0)
+    model, rows = job.make().train(), job.rows()
+    step, generator = make_step(model, job.num_steps), torch.Generator().manual_seed(0)
+    for index in range(job.num_steps):
+        batch = torch.randint(job.held_out, len(rows[0]), (job.batch_size,), generator=generator)
+        model.zero_grad()
+        job.loss(model, *(x[batch] for x in rows)).backward()
+        step(index)
     with torch.no_grad():
-        logits = torch.cat([model.eval()(part) for part in x[:HELD_OUT].split(100)])
-    return 100 * (logits.argmax(1) == y[:HELD_OUT]).float().mean().item()
+        parts = zip(*(x[: job.held_out].split(32) for x in rows), strict=True)
+        loss = torch.stack([job.loss(model.eval(), *part) for part in parts]).mean().item()
+    return loss if math.isfinite(loss) else 1e9
 
 
-def compare(name, arguments):
-    lines = arguments.results.read_text().splitlines() if arguments.results.exists() else []
-    known, num_steps = dict(map(json.loads, lines)), arguments.steps
+def baseline(name, rate):
+    def make_step(model, num_steps):
+        named = {x: p for x, p in model.named_parameters() if p.requires_grad}
+        is_hidden = {
+            x: p.ndim == 2 and not any(map(x.count, _NOT_FOR_MUON)) for x, p in named.items()
+        }
+        hidden = [p for x, p in named.items() if is_hidden[x] and name == "Muon"]
+        rest = [p for x, p in named.items() if not (is_hidden[x] and name == "Muon")]
+        optimizers = [torch.optim.AdamW(rest, betas=(0.9, 0.95), fused=True)] if rest else []
+        if hidden:
+            optimizers.append(
+                torch.optim.Muon(hidden, weight_decay=0.01, adjust_lr_fn="match_rms_adamw")
+            )
 
-    def run(label, optimizer, seed):
-        if (key := f"{name}, {label}, {num_steps} steps, seed {seed}") not in known:
-            known[key] = fine_tune(name, optimizer, num_steps, seed)
-            with arguments.results.open("a") as file:
-                print(json.dumps([key, known[key]]), file=file)
-        return known[key]
+        def step(index):
+            torch.nn.utils.clip_grad_norm_(named.values(), 1.0)
+            share = min((index + 1) / (num_steps // 10), (num_steps - index) / (0.9 * num_steps))
+            for optimizer in optimizers:
+                optimizer.param_groups[0]["lr"] = rate * share
+                optimizer.step()
 
-    def adamw(rate):
-        return f"AdamW at {rate:g}", optax.adamw(warm_cosine(num_steps, rate))
+        return step
 
-    lowest = 3e-5 if MODELS[name] is TextClassifier else 2.5e-4
-    sweep = {rate: run(*adamw(rate), TUNING_SEED) for rate in lowest * 2.5 ** np.arange(5)}
-    print(f"\n{name}. AdamW's sweep:", *(f"{rate:.2g}: {x:.1f}," for rate, x in sweep.items()))
-    sides = dict([adamw(max(sweep, key=sweep.get))])
-    for scale in arguments.step_scales:
-        ours = lopt.pretrained("v2", fine_tune=True, step_scale=scale)
-        sides[f"v2 with a step_scale of {scale:g}"] = lopt.to_optax(ours, num_steps)
-    seeds = range(arguments.seeds) or [TUNING_SEED]
-    for label, optimizer in sides.items():
-        found = [run(label, optimizer, seed) for seed in seeds]
-        print(
-            f"  {label}: {statistics.fmean(found):.1f}%, of",
-            *(f"{x:.1f}" for x in found),
-            flush=True,
-        )
+    return make_step
+
+
+def ours(step_scale, weights):
+    def make_step(model, num_steps):
+        optimizer = lopt.torch.Pretrained(model, num_steps, step_scale=step_scale, weights=weights)
+        return lambda _: optimizer.step()
+
+    return make_step
+
+
+def kept_run(file, label, job, make_step):
+    known = dict(map(json.loads, file.read_text().splitlines())) if file.exists() else {}
+    if label not in known:
+        known[label] = round(held_out_loss(job, make_step), 4)
+        file.parent.mkdir(parents=True, exist_ok=True)
+        with file.open("a") as stream:
+            print(json.dumps([label, known[label]]), file=stream)
+    return known[label]
+
+
+def tune(name, job, optimizer):
+    """The least loss of a baseline, and its rate."""
+    rates = [job.least_rate * 3**power for power in range(5)]
+
+    def loss(rate):
+        label = f"{name}: {optimizer} at {rate:.3g}"
+        return kept_run(BASELINES_FILE, label, job, baseline(optimizer, rate))
+
+    while (best := min(rates, key=loss)) in (min(rates), max(rates)):
+        rates.append(best / 3 if best == min(rates) else best * 3)
+    return loss(best), best
 
 
 def main():
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("models", nargs="*", default=list(REPORTED), help=", ".join(MODELS))
+    parser.add_argument("suite", choices=SUITES)
+    parser.add_argument("--jobs", nargs="+")
     parser.add_argument("--step-scales", nargs="*", type=float, default=[1.0])
-    parser.add_argument("--steps", type=int, default=200)
-    parser.add_argument("--seeds", type=int, default=3, help="with 0, the sweep's own seed")
+    parser.add_argument("--baselines", nargs="*", default=["AdamW", "Muon"])
+    parser.add_argument("--weights", type=Path, default=shipped_optimizers()[NEWEST])
     parser.add_argument("--results", type=Path, default=Path("runs/fine-tuning.jsonl"))
-    arguments = parser.parse_args()
-    arguments.results.parent.mkdir(parents=True, exist_ok=True)
-    for name in arguments.models:
-        compare(name, arguments)
+    options = parser.parse_args()
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    rows, version = [], checksum(options.weights.read_bytes())[:12]
+    for name in options.jobs or SUITES[options.suite]:
+        job = SUITES[options.suite][name]
+        row = [name, f"{job.num_steps}"]
+        for scale in options.step_scales:
+            label, make_step = f"{name}: {version} at {scale:g}", ours(scale, options.weights)
+            row.append(f"{kept_run(options.results, label, job, make_step):.3f}")
+        rows.append(
+            row + ["{:.3f} at {:.2g}".format(*tune(name, job, x)) for x in options.baselines]
+        )
+    scales = (f"lopt, step_scale {scale:g}" for scale in options.step_scales)
+    print_table(["Job", "Steps", *scales, *options.baselines], rows)
 
 
 if __name__ == "__main__":

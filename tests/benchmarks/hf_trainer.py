@@ -1,6 +1,6 @@
 """Fine-tunes a model from the Hugging Face hub with `transformers.Trainer`, beside tuned AdamW.
 
-    pip install torch transformers accelerate
+    pip install torch transformers accelerate peft
     python -m tests.benchmarks.hf_trainer [--steps 200]
 
 all-MiniLM-L6-v2 learns the subject of a dictionary's definition. AdamW has the Trainer's linear
@@ -14,11 +14,11 @@ import tempfile
 import transformers
 
 import lopt.torch
-from tests.benchmarks.fine_tuning import BATCH_SIZE, HELD_OUT, examples
+from tests.benchmarks.real_models import definitions
 from tests.benchmarks.transfer.dictionary import SUBJECTS
-from tests.benchmarks.transfer.runs import SEEDS, TUNING_SEED
 
 NAME = "sentence-transformers/all-MiniLM-L6-v2"
+BATCH_SIZE, HELD_OUT, SEEDS, TUNING_SEED = 16, 2000, (0, 1, 2), 100
 RATES = (3e-5, 7.5e-5, 1.9e-4, 4.7e-4, 1.2e-3)
 
 
@@ -29,10 +29,10 @@ def fine_tune(rate, num_steps, seed):
     model = load(NAME, num_labels=len(SUBJECTS))
     rows = [
         {"input_ids": x, "attention_mask": x != model.config.pad_token_id, "labels": y}
-        for x, y in zip(*examples(NAME), strict=True)
+        for x, y in zip(*definitions(NAME), strict=True)
     ]
     if rate is None:
-        optimizer = lopt.torch.Pretrained(model, num_steps, fine_tune=True)
+        optimizer = lopt.torch.Pretrained(model, num_steps)
         settings = {"lr_scheduler_type": "constant"}
     else:
         optimizer, settings = None, {"learning_rate": rate, "warmup_steps": num_steps // 10}

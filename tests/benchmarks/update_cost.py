@@ -2,26 +2,25 @@
 
     python -m tests.benchmarks.update_cost
 
-A turn is forty updates in a row, so that it includes each refresh of the bases. v2 refreshes more
-often in its first steps, so it is timed both in those and after them. There are two models, since
-fusing attention's three projections leaves fewer square matrices, which cost most.
+A turn is forty updates in a row, so that it includes each refresh of the bases. Those are more
+frequent in the first steps, so v3 and v2 are timed both in those and after them. There are two
+models, since fusing attention's three projections leaves fewer square matrices, which cost most.
 """
 
 import jax
 import optax
 
 import lopt
-from lopt.optimizers.soap.rule import SETTLING_STEPS
+from lopt.evaluation.baselines import BASELINES
 from tests.benchmarks.apply import MODELS, draw
 from tests.benchmarks.timing import interleave, machine
-from tests.benchmarks.transfer.runs import TUNED
 
 _BLOCK = [*[(384, 384)] * 4, (1536, 384), (384, 1536), (1536,), *[(384,)] * 9]
 TRANSFORMERS = {
     "448 wide, fused projections": MODELS["transformer"],
     "384 wide, separate projections": [(256, 384), *_BLOCK * 6],
 }
-TURN = 40
+TURN, SETTLING_STEPS = 40, 120
 
 
 def make_turn(optimizer, shapes, updates_before=0):
@@ -45,19 +44,18 @@ def make_turn(optimizer, shapes, updates_before=0):
 
 
 def main():
-    optimizers = {name: lopt.to_optax(lopt.pretrained(name), 1000) for name in ("v2", "v1")}
-    optimizers |= {
-        name.lower(): TUNED[name](1000, 1e-3).transformation for name in ("Muon", "SOAP")
-    }
+    optimizers = {name: lopt.to_optax(lopt.pretrained(name), 1000) for name in ("v3", "v2")}
+    optimizers |= {x: BASELINES[x].make(BASELINES[x].setting(1e-3), 1000) for x in ("muon", "soap")}
     optimizers["adamw"] = optax.adamw(1e-3)
     for model, shapes in TRANSFORMERS.items():
         made = {name: make_turn(optimizer, shapes) for name, optimizer in optimizers.items()}
-        made["v2, later"] = make_turn(optimizers["v2"], shapes, SETTLING_STEPS)
+        for name in "v3", "v2":
+            made[f"{name}, later"] = make_turn(optimizers[name], shapes, SETTLING_STEPS)
         seconds = interleave({name: turn for name, (turn, _) in made.items()}, 2, 1)
         print(f"\n{model}: {optax.tree.size(draw(shapes, 0, 1)):,} parameters")
         for name, taken in seconds.items():
             print(
-                f"  {name:10}{1e3 * taken / TURN:7.0f} ms, {taken / seconds['v1']:.3f} of v1's; "
+                f"  {name:10}{1e3 * taken / TURN:7.0f} ms, {taken / seconds['v2']:.3f} of v2's; "
                 f"{made[name][1]:.2f} numbers a parameter"
             )
     print(f"\n{machine()}")

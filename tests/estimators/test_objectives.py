@@ -67,6 +67,7 @@ class Adapt(lopt.AbstractUnroll):
 
 OPTIMIZERS = {
     "v2": lambda: lopt.pretrained("v2"),
+    "v3": lambda: lopt.pretrained("v3"),
     "SOAP": lambda: lopt.FromOptax(lopt.soap(0.05)),
     "K-FAC": lambda: lopt.KFAC(0.1, 0.5, 0.1, burn_in=0, mode="ggn_exact"),
 }

@@ -26,6 +26,7 @@ LEARNED = [
     lopt.CoordinateRNN,
     lopt.MuonController,
     lopt.SoapController,
+    lopt.AutoSoap,
 ]
 every_optimizer = pytest.mark.parametrize("cls", LEARNED)
 

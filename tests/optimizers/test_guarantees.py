@@ -19,8 +19,8 @@ STEPS = 1000
 def many_weights():
     """The shipped weights, zeros, and random ones, up to a size at which every knob saturates."""
     scales = [0.1, 0.3, 1, 3, 30]
-    drawn = [perturb_weights(lopt.SoapController(), x, seed) for seed, x in enumerate(scales)]
-    return [lopt.pretrained("v2"), lopt.SoapController(), *drawn]
+    drawn = [perturb_weights(lopt.AutoSoap(), x, seed) for seed, x in enumerate(scales)]
+    return [lopt.pretrained(), lopt.AutoSoap(), *drawn]
 
 
 def least_squares(columns, seed=0):
@@ -68,7 +68,7 @@ matrix_when_slow = pytest.mark.parametrize(
 @pytest.mark.heavy
 @matrix_when_slow
 def test_noiseless_least_squares_is_solved(columns):
-    for seed, optimizer in enumerate([*many_weights(), *[lopt.pretrained("v1")] * 3]):
+    for seed, optimizer in enumerate([*many_weights(), *map(lopt.pretrained, ["v1", "v2"] * 2)]):
         assert run(optimizer, least_squares(columns, seed))[0] < 1e-4
 
 
@@ -83,9 +83,9 @@ def test_it_is_solved_if_the_solution_is_far_off_and_of_rank_one():
 @pytest.mark.slow
 @matrix_and_vector
 def test_it_is_solved_with_the_knobs_at_any_of_their_bounds(columns):
-    for seed, signs in enumerate(itertools.product([-1, 1], repeat=6)):
+    for seed, signs in enumerate(itertools.product([-1, 1], repeat=4)):
         weights = array(np.outer(signs, 50 * np.eye(16)[0]))
-        optimizer = eqx.tree_at(lambda x: x.weights, lopt.SoapController(), weights)
+        optimizer = eqx.tree_at(lambda x: x.weights, lopt.AutoSoap(), weights)
         assert run(optimizer, least_squares(columns, seed))[0] < 1e-4
 
 
@@ -98,7 +98,7 @@ def test_a_tensor_rests_while_its_gradient_is_zero_and_then_goes_on(columns):
         assert moves[:300].all() and not moves[300:600].any() and moves[600:].all()
 
 
-@pytest.mark.parametrize("name", ["v1", "v2"])
+@pytest.mark.parametrize("name", ["v1", "v2", "v3"])
 def test_weight_decay_leaves_a_resting_tensor_alone(name):
     params, grads = draw([(3, 4)], 0), [array(np.arange(5)[:, None, None] < np.full((3, 4), 2))]
     [updates] = jax.device_get(
@@ -116,6 +116,13 @@ def test_one_wild_gradient_does_little_harm(columns):
         clean = run(optimizer, problem, noise=0.3)[0]
         for step in 0, 1, 30, 500, 995:
             assert run(optimizer, problem, (step, next(factors)), 0.3)[0] < 1.5 * clean
+
+
+@pytest.mark.heavy
+@matrix_when_slow
+@pytest.mark.parametrize("count", [2, 5])
+def test_a_run_recovers_if_its_first_few_gradients_are_all_wild(count, columns):
+    assert run(lopt.pretrained(), least_squares(columns), (slice(count), 1e20))[0] < 1e-4
 
 
 @pytest.mark.parametrize("scale", [1e-25, 1e-6, 3.0, 1e25])

@@ -15,8 +15,8 @@ PARAMS = GRADS = {"w": jnp.ones(3)}
 @pytest.mark.parametrize(
     ("keyword", "advice"),
     [
-        ("fine_tune", "Give it to `SoapController` or `lopt.pretrained`"),
-        ("step_scale", "Give it to `SoapController` or `lopt.pretrained`"),
+        ("fine_tune", "Give it to `AutoSoap` or `lopt.pretrained`"),
+        ("step_scale", "Give it to `AutoSoap` or `lopt.pretrained`"),
         ("learning_rate", "no such setting"),
         ("steps_left", "Give it to `update`"),
         ("total_steps", "num_steps"),
@@ -34,7 +34,7 @@ def test_every_built_in_names_what_it_reads(cls):
 
 
 def test_update_passes_over_a_chains_keywords_but_not_over_a_misspelling():
-    optimizer = lopt.to_optax(lopt.SoapController())
+    optimizer = lopt.to_optax(lopt.AutoSoap())
     state = optimizer.init(PARAMS)
 
     def end(**keywords):

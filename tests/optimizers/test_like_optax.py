@@ -171,7 +171,7 @@ def test_the_pretrained_optimizer_fits_a_complex_matrix():
     "cls", slow_except([lopt.MLPOptimizer, lopt.KFAC], [*LEARNED, lopt.KFAC, lopt.pretrained])
 )
 def test_inject_hyperparams_schedules_the_size_of_the_step(cls):
-    name = "step_scale" if "step_scale" in inspect.signature(cls).parameters else "rate"
+    name = "rate" if "rate" in inspect.signature(cls).parameters else "step_scale"
     others = {"momentum": 0.0, "damping": 0.1, "burn_in": 0, "mode": "fisher_exact"}
 
     def factory(size, num_steps):

@@ -168,6 +168,7 @@ def test_to_optax_passes_on_keywords_under_our_names():
     transformation = lopt.to_optax(KeywordRecorder(), 7, predict=abs, batch="first")
     assert transformation.init(PARAMS) == {"num_steps": 7, "predict": abs, "batch": "first"}
     _, received = transformation.update(PARAMS, None, PARAMS, value=2.0, value_fn=sum, batch="next")
+    assert received.pop("num_steps") == 7
     assert received == {"loss": 2.0, "loss_fn": sum, "predict": abs, "batch": "next"}
 
 

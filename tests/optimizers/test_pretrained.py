@@ -44,7 +44,13 @@ def test_the_weights_load_offline_and_silently(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "recipe"), [("v1", RELEASED_RECIPE), ("v2", "pretrain-v2"), ("kfac", "pretrain-kfac")]
+    ("name", "recipe"),
+    [
+        ("v1", RELEASED_RECIPE),
+        ("v2", "pretrain-v2"),
+        ("v3", "pretrain-v3"),
+        ("kfac", "pretrain-kfac"),
+    ],
 )
 def test_the_shipped_file_is_small_and_says_what_made_it(name, recipe):
     file = shipped_optimizers()[name]
@@ -62,26 +68,28 @@ def test_the_bundled_recipe_has_the_tasks_and_settings_that_made_the_shipped_fil
 
 
 def test_an_unknown_name_is_refused_with_the_choices():
-    with pytest.raises(ValueError, match=r"`name` cannot be 'default'\. Choose from: kfac, v1, v2"):
+    with pytest.raises(
+        ValueError, match=r"`name` cannot be 'default'\. Choose from: kfac, v1, v2, v3"
+    ):
         lopt.pretrained("default")
 
 
 def test_with_no_name_it_is_the_newest_and_the_first_refuses_settings_that_it_lacks():
-    assert eqx.tree_equal(lopt.pretrained(), lopt.pretrained("v2"))
-    with pytest.raises(ValueError, match="fine_tune"):
+    assert eqx.tree_equal(lopt.pretrained(), lopt.pretrained("v3"))
+    with pytest.raises(TypeError, match="fine_tune"):
         lopt.pretrained("v1", fine_tune=True)
 
 
 @pytest.mark.parametrize("mask", [None, True, {"kernel": True, "bias": False}])
-def test_the_second_is_saved_with_its_settings(mask, tmp_path):
-    optimizer = lopt.pretrained("v2", weight_decay=0.1, mask=mask, fine_tune=True, axes={"*": "r"})
+def test_it_is_saved_with_its_settings(mask, tmp_path):
+    optimizer = lopt.pretrained(weight_decay=0.1, mask=mask, fine_tune=True, axes={"*": "r"})
     lopt.save(tmp_path / "optimizer.eqx", optimizer)
     assert eqx.tree_equal(lopt.load(tmp_path / "optimizer.eqx"), optimizer)
 
 
 @pytest.mark.parametrize(
     ("given", "name"),
-    [("pretrained", "v2"), ("v1", "v1"), ("v2", "v2")],
+    [("pretrained", "v3"), ("v1", "v1"), ("v2", "v2")],
 )
 def test_a_name_stands_for_shipped_weights_unless_a_file_has_it(given, name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -91,15 +99,15 @@ def test_a_name_stands_for_shipped_weights_unless_a_file_has_it(given, name, tmp
 
 
 @pytest.mark.heavy
-def test_a_recipe_starts_from_the_second():
+def test_a_recipe_starts_from_the_newest():
     overrides = {
-        "meta": {"type": "SoapController"},
+        "meta": {"type": "AutoSoap"},
         "trainer.outer_optimizer": {"type": "optax.set_to_zero"},
         "trainer.estimators": {"bowl": ESTIMATOR},
         "evaluation": False,
     }
-    result = lopt.run_recipe("learnable-sgd", overrides=overrides, steps=1, init="v2", devices=1)
-    assert eqx.tree_equal(result.meta, lopt.pretrained("v2"))
+    result = lopt.run_recipe("learnable-sgd", overrides=overrides, steps=1, init="v3", devices=1)
+    assert eqx.tree_equal(result.meta, lopt.pretrained())
 
 
 class DecoderBlock(nn.Module):
@@ -123,7 +131,7 @@ class TinyDecoder(nn.Module):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["v1", "v2"])
+@pytest.mark.parametrize("name", ["v1", "v2", "v3"])
 def test_the_pretrained_optimizer_trains_a_flax_model(name, standard_promotion):
     model, optimizer = TinyDecoder(), lopt.to_optax(lopt.pretrained(name), num_steps=150)
 

@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import subprocess
+import sys
 
 import jax.random as jr
 import numpy as np
@@ -132,11 +134,28 @@ def with_one_member(name, folder):
     """A recipe whose mixture has only its first member, since each takes long to compile."""
     table = read_recipe(name).table
     mixture = table["trainer"]["estimators"]["tasks"]
-    first, *_ = mixture["estimators"].items()
-    mixture |= {"estimators": dict([first]), "per_step": 1}
+    members = "yardsticks" if "yardsticks" in mixture else "estimators"
+    mixture[members] = dict([next(iter(mixture[members].items()))])
+    if "per_step" in mixture:
+        mixture["per_step"] = 1
     shutil.copytree(bundled_recipes()[name].parent, folder, dirs_exist_ok=True)  # For its code.
     (file := folder / f"{name}.toml").write_text(tomli_w.dumps(table), "utf-8")
     return file
+
+
+def trace_each_task_of_v3():
+    """Its estimator has a mask that fits only its own optimizer, so the tasks are traced apart."""
+    program = (
+        "import jax, lopt, step_size_objective as own, equinox as eqx\n"
+        "for name, task in own.TASKS.items():\n"
+        "    arguments = lopt.LearnableSGD(), task.make(), task.num_steps, 1, jax.random.key(0)\n"
+        "    eqx.filter_eval_shape(own.validation_loss, *arguments)\n"
+        "    print(name)"
+    )
+    folder = bundled_recipes()["pretrain-v3"].parent
+    names = subprocess.check_output([sys.executable, "-c", program], cwd=folder, text=True)
+    estimator = read_recipe("pretrain-v3").table["trainer"]["estimators"]["tasks"]
+    assert names.splitlines() == list(estimator["yardsticks"])
 
 
 @pytest.mark.slow
@@ -146,8 +165,11 @@ def test_every_bundled_recipe_runs(name, tmp_path):
         fashion_mnist_folder()
     recipe, folder = name, tmp_path / "run"
     if name.startswith("pretrain"):
-        # Every member is still built and traced, with an optimizer that is quick to trace.
-        Run(name, "--set", 'meta={ type = "LearnableSGD" }', command="check").wait()
         recipe = with_one_member(name, tmp_path)
+    # Every member is still built and traced, with an optimizer that is quick to trace.
+    if name == "pretrain-v3":
+        trace_each_task_of_v3()
+    elif name.startswith("pretrain"):
+        Run(name, "--set", 'meta={ type = "LearnableSGD" }', command="check").wait()
     Run(recipe, "--out", folder, "--steps", 3, "--set", "evaluation=false").wait()
     assert last_step(folder) == 3

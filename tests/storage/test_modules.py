@@ -72,6 +72,7 @@ MAKERS = [
     lambda: lopt.HierarchicalOptimizer(key=jr.key(0)),
     lambda: lopt.CoordinateRNN(key=jr.key(0)),
     lambda: lopt.MuonController(step_scale=2, weight_decay=0.1),
+    lambda: lopt.AutoSoap(fine_tune=False, max_side=64, refresh_every=5),
     lambda: lopt.SoapController(fine_tune=True, weight_decay=0.1, axes={"*a*": "src"}),
     lambda: lopt.KFAC("adaptive", 0.9, 1, max_damping=math.inf, blocks={"*": "diagonal"}),
     lambda: lopt.KFAC(lopt.kfac.LearnableSchedule(0.1, 50, num_knots=3), 0.9, 0.1),

@@ -41,7 +41,7 @@ def resume(version, name):
     [
         *((name, 1) for name in ("trainer", "pretrained", "kfac", "flax-trainer")),
         *((name, 2) for name in ("pretrained-v2", "soap")),
-        ("default-trainer", 3),
+        *((name, 3) for name in ("default-trainer", "pretrained-v3")),
     ],
 )
 def test_a_state_gives_the_losses_that_the_release_went_on_to(name, first_version):

@@ -95,7 +95,9 @@ def read_leaves(params: PyTree, axes: Mapping[str, str] | None = None) -> dict[s
     paths = leaf_paths(params)
     readings = dict(zip(paths, _read_tree(_Place(params, "", None)), strict=True))
     listing = "The leaves are:" + "".join(f"\n  {path} {x.shape}" for path, x in readings.items())
-    axes = axes or {}
+    # NNX's states keep each array in a box, under `.value`, but its `Optimizer` takes them out.
+    is_boxed = any(path.endswith(".value") for path in paths)
+    axes = {x if is_boxed else x.removesuffix(".value"): own for x, own in (axes or {}).items()}
     patterns = match_paths(
         paths, axes, lambda x: f"`axes` names {x!r}, which is no leaf. {listing}"
     )

@@ -55,6 +55,23 @@ class StackPlan(NamedTuple):
             i: x.reshape(shape).transpose(inverse) for i, x in zip(self.indices, parts, strict=True)
         }
 
+    def join_records(self, tensors: Mapping[int, Array]) -> Float[Array, "count size"]:
+        """As `join`, for arrays with one more axis than the leaves. Each matrix's part is flat."""
+        count, order = self.reading.stack_shape[0], [*self._axis_order(), -1]
+        parts = [tensors[i].transpose(order).reshape(count, 1, -1) for i in self.indices]
+        return jnp.concatenate(parts, 1).reshape(count * len(parts), -1)
+
+    def split_records(self, stack: Float[Array, "count size"], copies: int) -> dict[int, Array]:
+        """Undoes `join_records`, with zeros to fill a last axis of `copies`."""
+        order, size = self._axis_order(), math.prod(self.reading.stack_shape[1:]) * copies
+        shape = *(self.reading.shape[axis] for axis in order), copies
+        stack = jnp.pad(stack, [(0, 0), (0, size - stack.shape[1])])
+        parts = jnp.unstack(stack.reshape(-1, len(self.indices), size), axis=1)
+        inverse = [*np.argsort(order).tolist(), -1]
+        return {
+            i: x.reshape(shape).transpose(inverse) for i, x in zip(self.indices, parts, strict=True)
+        }
+
     def _axis_order(self) -> list[int]:
         letters = self.reading.letters
         return sorted(range(len(letters)), key=lambda axis: "src".index(letters[axis]))
@@ -82,7 +99,7 @@ def init_stacks(
 
     It warns of the leaves whose reading may be wrong in a way that matters.
     """
-    _warn_of_guesses(dict(read_parameters(params, axes).values()))
+    warn_of_guesses(dict(read_parameters(params, axes).values()))
     tensors = as_real_tensors(params, params)
 
     def init_stack(plan: StackPlan) -> PyTree:
@@ -143,7 +160,7 @@ def stacks_by_path(
     return {path: found[index] for index, (path, _) in read_parameters(params, axes).items()}
 
 
-def _warn_of_guesses(readings: Mapping[str, Reading]) -> None:
+def warn_of_guesses(readings: Mapping[str, Reading]) -> None:
     doubtful = [
         f"{path or 'the array'} {reading.shape} as {reading.letters!r}"
         for path, reading in readings.items()

@@ -30,6 +30,8 @@ AnyOptimizer = AbstractOptimizer | optax.GradientTransformation
 
 
 _OPTAX_NAMES = {"loss": "value", "loss_fn": "value_fn"}
+# What `to_optax` was given for `init` and passes to `update` too, if that reads it.
+_LASTING = "num_steps", "predict", "batch_size"
 _OUR_NAMES = {theirs: ours for ours, theirs in _OPTAX_NAMES.items()}
 
 
@@ -169,7 +171,7 @@ class _OptaxMethods:
                 "`update(grads, state, params)`."
             )
         extra = {_OUR_NAMES.get(name, name): value for name, value in extra.items()}
-        lasting = {name: self.init_extra.get(name) for name in ("predict", "batch_size")}
+        lasting = {name: self.init_extra.get(name) for name in _LASTING}
         extra = _read_by_update(self.optimizer, _without_none(lasting) | extra)
         params = as_arrays(params)
 

@@ -40,7 +40,7 @@ InitialValue = float | Float[Array, ""]
 
 RUN_INPUTS = {
     "init": ("num_steps", "key", "batch", "predict", "l2"),
-    "update": ("loss", "loss_fn", "key", "batch", "predict", "l2"),
+    "update": ("num_steps", "loss", "loss_fn", "key", "batch", "predict", "l2"),
 }
 """What meta-training and evaluation offer to each method."""
 
@@ -117,7 +117,8 @@ class AbstractOptimizer(AbstractPicklable):
 
         It may also take `loss`, its value at `params`; `loss_fn(params)`, the loss on the same
         batch; `key`; the `batch`; and `predict(params, batch, key)` if the task defines it, with
-        the task's `l2` if it has one.
+        the task's `l2` if it has one. `to_optax` also offers its `num_steps` here, which may differ
+        from those that a restored state began with.
 
         **Returns:**
 

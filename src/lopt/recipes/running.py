@@ -52,7 +52,7 @@ def run_recipe(
     - `folder`, `resume`, `progress`: As for `run`. To resume from a run's own `recipe.toml`, you
         need not give its folder.
     - `init`: The weights to start from: a saved optimizer, a run's folder, or the name of a
-        pretrained one: `"v2"`, say, or `"pretrained"` for the newest.
+        pretrained one: `"v3"`, say, or `"pretrained"` for the newest.
     - `devices`: How many devices to use. By default, all.
 
     **Returns:**

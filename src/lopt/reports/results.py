@@ -104,7 +104,7 @@ class Comparison:
     It prints as the table of `lopt evaluate`, and in a notebook it shows the curves as well.
 
     ```python
-    comparison = lopt.compare(lopt.pretrained("v2"), lopt.tasks.Quadratics(10), num_steps=100)
+    comparison = lopt.compare(lopt.pretrained(), lopt.tasks.Quadratics(10), num_steps=100)
     print(comparison)
     comparison.save("comparison.html")
     frame = pandas.DataFrame(comparison.rows())

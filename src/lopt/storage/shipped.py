@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-NEWEST = "v2"
+NEWEST = "v3"
 """The version that `lopt.pretrained()` gives."""
 
 

@@ -1,45 +1,27 @@
-"""The README's figure: the test set's final training losses."""
+"""The README's figure: speed-ups over the best tuned baseline of each task."""
 
 from matplotlib import ticker
 from matplotlib.figure import Figure
 
-from tests.benchmarks.transfer.runs import mean
-from tests.benchmarks.transfer.tables import best_baseline
-
-MARKS = {
-    "Adam": ("Adam, tuned", "#e08a00", "s"),
-    "Muon": ("Muon, tuned", "#1a9463", "^"),
-    "SOAP": ("SOAP, tuned", "#d57fc0", "D"),
-    "v1": ("v1, untuned", "#9aa1aa", "o"),
-    "v2": ("v2, untuned", "#0b62c4", "o"),
-}
-LOWEST, HIGHEST = 0.8, 1.3
+MARKS = ("#0b62c4", "o"), ("#9aa1aa", "o"), ("#e08a00", "s"), ("#1a9463", "^"), ("#d57fc0", "D")
 
 
 def draw(found, file):
-    figure = Figure(figsize=(8.6, 4.8), layout="constrained")
-    axes = figure.add_subplot()
-    for place, (column, (label, colour, marker)) in enumerate(MARKS.items()):
-        ratios = [mean(task[column]) / best_baseline(task) for task in found.values()]
-        shown = [min(max(ratio, LOWEST), HIGHEST) for ratio in ratios]
-        rows = [row + 0.13 * (place - 2) for row in range(len(found))]
-        axes.scatter(shown, rows, 55 if column == "v2" else 22, colour, marker, label=label)
-        for ratio, x, row in zip(ratios, shown, rows, strict=True):
-            if column == "v2":
-                axes.annotate(
-                    f"{ratio:.3f}", (x, row), (-34, -3), textcoords="offset points", fontsize=8
-                )
+    """`found` has each task's speed-ups by optimizer. The first optimizer is drawn largest."""
+    labels = list(next(iter(found.values())))
+    names = sorted(found, key=lambda name: -found[name][labels[0]])
+    figure = Figure(figsize=(8.6, 1.2 + 0.24 * len(names)), layout="constrained")
+    axes = figure.add_subplot(xscale="log", xlim=(0.09, 11), ylim=(len(names) - 0.5, -0.5))
+    for place, (label, (colour, marker)) in enumerate(zip(labels, MARKS, strict=False)):
+        values, size = [found[name][label] for name in names], 22 if place else 55
+        axes.scatter(values, range(len(names)), size, colour, marker, label=label, zorder=2 + place)
     axes.axvline(1, color="#424a53", lw=0.8, zorder=0)
-    for row in range(0, len(found), 2):
+    for row in range(0, len(names), 2):
         axes.axhspan(row - 0.5, row + 0.5, color="#f2f4f6", zorder=-1)
-    axes.set_yticks(range(len(found)), list(found))
-    axes.set(xlim=(LOWEST - 0.04, HIGHEST + 0.01), ylim=(len(found) - 0.5, -0.5))
-    axes.xaxis.set_major_formatter(
-        ticker.FuncFormatter(
-            lambda x, _: {LOWEST: "≤ ", HIGHEST: "≥ "}.get(round(x, 2), "") + f"{x:.1f}"
-        )
-    )
-    axes.set_xlabel("Final training loss over the best tuned baseline's (lower is better)")
+    axes.set_yticks(range(len(names)), names)
+    axes.set_xticks([0.1, 0.25, 0.5, 1, 2, 4, 10], ["≤ 0.1", "0.25", "0.5", "1", "2", "4", "≥ 10"])
+    axes.xaxis.set_minor_locator(ticker.NullLocator())
+    axes.set_xlabel("Speed-up in steps over the best tuned baseline (higher is better)")
     axes.spines[["top", "right", "left"]].set_visible(False)
     axes.tick_params(axis="y", length=0)
     figure.legend(loc="outside upper center", ncols=5, frameon=False, fontsize=9)

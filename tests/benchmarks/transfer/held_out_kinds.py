@@ -9,7 +9,7 @@ import numpy as np
 
 import lopt
 from lopt.datasets import Dataset
-from tests.benchmarks.transfer.architectures import cross_entropy
+from tests.benchmarks.transfer.unseen import cross_entropy
 
 
 def _feed_forward(x, hidden):

@@ -2,7 +2,8 @@
 
     python -m tests.benchmarks.transfer.speed_ups validation [OPTIMIZER ...] [--tasks NAME ...]
 
-An optimizer is a saved file or the name of a pretrained one. AdamW, Muon and SOAP are tuned as
+An optimizer is a saved file, the name of a pretrained one, or `rule` for the newest before its
+meta-training. AdamW, Muon and SOAP are tuned as
 `lopt.compare` tunes them, on the validation split and a seed of their own. The best is tuned again
 for half and for twice the steps. All figures are from the test split, on other seeds.
 
@@ -24,22 +25,31 @@ import jax
 import jax.numpy as jnp
 import jax.random as jr
 import numpy as np
+from step_size_objective import train
 
 import lopt
 from lopt.evaluation import search
 from lopt.evaluation.baselines import BASELINES
 from lopt.evaluation.speed_up import lengths_to_run, speed_up
 from lopt.unrolls import descent
-from tests.benchmarks.transfer import suites
+from tests.benchmarks.transfer import figure, suites
 from tests.benchmarks.transfer.cores import pinned_pool
-from tests.benchmarks.transfer.runs import TUNING_SEED, as_given, train
 from tests.benchmarks.transfer.tables import print_table
 
 SUITES = {"validation": suites.VALIDATION, "test": suites.TEST}
 BASELINES_FOLDER = Path(__file__).with_name("baselines")
-TUNED = "adamw", "muon", "soap"
+TUNED, TUNING_SEED = ("adamw", "muon", "soap"), 100
 # The optimizers that also need no tuning, each at one rate for all tasks.
 RIVALS = {"schedule-free": 0.01, "prodigy": 1.0, "soap": 0.016}
+
+
+@eqx.filter_jit
+def _train(task, make, num_steps, argument, key):
+    return train(make(num_steps, argument), task, num_steps, key)._replace(optimizer_state=None)
+
+
+def _as_given(num_steps, optimizer):
+    return optimizer
 
 
 @eqx.filter_jit
@@ -80,12 +90,12 @@ class KeptRuns:
         for leaf in jax.tree.leaves(optimizer):
             label.update(np.asarray(leaf).tobytes())
         label = f"{type(optimizer).__name__} {label.hexdigest()[:12]}"
-        return self._run(self.others_file, label, as_given, optimizer, self.num_steps, seed)
+        return self._run(self.others_file, label, _as_given, optimizer, self.num_steps, seed)
 
     def _run(self, file, label, make, argument, num_steps, seed):
         name = f"{label} steps={num_steps} seed={seed}"
         if name not in self.known:
-            state = train(self.task, make, num_steps, argument, jnp.int32(num_steps), jr.key(seed))
+            state = _train(self.task, make, num_steps, argument, jr.key(seed))
             # A long run tends to have small batches, so it takes more of them to score it.
             losses = _held_out_losses(self.task, state, min(max(self.num_steps // 4, 32), 4096))
             self.known[name] = [float(f"{x:.6g}") if jnp.isfinite(x) else None for x in losses]
@@ -147,7 +157,8 @@ def measure(name, options):
     best, by_length = reference(runs, seeds, options.rates_only)
     losses = {}
     for label in options.optimizers:
-        optimizer = lopt.load(label) if label.endswith(".eqx") else lopt.pretrained(label)
+        load = lopt.load if label.endswith(".eqx") else lopt.pretrained
+        optimizer = lopt.AutoSoap() if label == "rule" else load(label)
         losses[label] = [runs.of_optimizer(optimizer, seed)[1] for seed in seeds]
     for rival, rate in RIVALS.items() if options.rivals else ():
         run = functools.partial(runs.of_baseline, rival, BASELINES[rival].setting(rate))
@@ -183,10 +194,14 @@ def main():
     parser.add_argument("--rivals", action="store_true")
     parser.add_argument("--rates-only", action="store_true")
     parser.add_argument("--results", type=Path, default=Path("runs/speed-ups"))
+    parser.add_argument("--figure", type=Path, help="where to draw the table")
     options = parser.parse_args()
     with pinned_pool() as pool:
         jobs = {x: pool.submit(measure, x, options) for x in options.tasks or SUITES[options.suite]}
-        show({name: job.result() for name, job in jobs.items()})
+        found = {name: job.result() for name, job in jobs.items()}
+    show(found)
+    if options.figure:
+        figure.draw({name: row for name, (_, row) in found.items()}, options.figure)
 
 
 if __name__ == "__main__":

@@ -10,20 +10,14 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
+from pretraining import distorted_digits, teacher
+from step_size_tasks import python_docs, rescaled, source_code, transposed
+from trained_starts import Adapters, FineTuning, ascii_text, few_examples, trained
 
 import lopt
 from lopt import tasks
-from recipes.pretraining import distorted_digits, teacher
 from tests.benchmarks.transfer import dictionary, unseen
 from tests.benchmarks.transfer import held_out_kinds as kinds
-from tests.benchmarks.transfer.trained_starts import (
-    Adapters,
-    FineTuning,
-    ascii_text,
-    few_examples,
-    trained,
-)
-from tests.benchmarks.transfer.training_tasks import python_docs, rescaled, source_code, transposed
 from tests.benchmarks.transfer.unseen import Supervised
 
 
@@ -61,9 +55,9 @@ def _from_clothes(data, new=None):
 
 
 # These are few enough rows that their models can learn them by heart.
-_V2_OVERFITS = "Bag of words", "Convex softmax"
+_OVERFITTING = "Bag of words", "Convex softmax"
 
-VALIDATION = {name: Case(make, name in _V2_OVERFITS) for name, make in unseen.TASKS.items()} | {
+VALIDATION = {name: Case(make, name in _OVERFITTING) for name, make in unseen.TASKS.items()} | {
     "MLP, 1,024 wide": Case(lambda: (tasks.ImageMLP(_digits(), (1024, 1024), 128), 60)),
     "Transformer, 24 deep": Case(
         lambda: (tasks.GPT(_definitions(), width=16, depth=24, length=16, batch_size=8), 500)
@@ -150,6 +144,3 @@ TEST = {
         True,
     ),
 }
-
-# The published models of the test, chosen with the suites. Each is fine-tuned whole and with LoRA.
-TEST_MODELS = "google-t5/t5-small", "facebook/dinov2-small"

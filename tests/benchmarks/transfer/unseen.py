@@ -1,7 +1,6 @@
-"""The test set of v2, which is part of the validation suite for any later version.
+"""Twelve tasks of the validation suite, whose models and data are not in meta-training.
 
-None of these models was in v2's meta-training or validation. Nor was their data, except that its
-validation had other models of Fashion-MNIST. Each entry makes a task and its length.
+Each entry makes a task and its length.
 """
 
 from collections.abc import Callable
@@ -12,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import jax.random as jr
 import numpy as np
+import optax
 from matplotlib import cbook, image
 from scipy.integrate import odeint
 
@@ -19,7 +19,10 @@ import lopt
 from lopt.datasets import Dataset
 from lopt.datasets.arrays import split_sizes
 from tests.benchmarks.transfer import dictionary
-from tests.benchmarks.transfer.architectures import cross_entropy
+
+
+def cross_entropy(logits, labels):
+    return jnp.mean(optax.softmax_cross_entropy(logits, jax.nn.one_hot(labels, logits.shape[-1])))
 
 
 def squared_error(outputs, targets):

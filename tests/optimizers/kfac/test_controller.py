@@ -84,7 +84,7 @@ def test_what_it_cannot_do_is_refused():
     )
     with pytest.raises(ValueError, match="the likelihoods need their targets"):
         optimizer.update(w, optimizer.init(w, **extra), w, **extra)
-    with pytest.raises(ValueError, match="no `weight_decay`"):
+    with pytest.raises(TypeError, match=r"no `weight_decay`\. Add a penalty"):
         lopt.pretrained("kfac", weight_decay=0.1)
     with pytest.raises(TypeError, match="takes no `strict`"):
-        lopt.pretrained("v2", strict=True)
+        lopt.pretrained(strict=True)

@@ -77,3 +77,9 @@ def test_the_bases_find_the_eigenvectors_of_a_kronecker_covariance():
 def test_a_bad_setting_is_named(settings):
     with pytest.raises(ValueError, match=f"`{next(iter(settings))}` must"):
         lopt.soap(0.1, **settings)
+
+
+def test_its_settings_can_be_injected():
+    optimizer, params = optax.inject_hyperparams(lopt.soap)(1e-3), draw([(3, 4)], 0)
+    _, state = jax.eval_shape(lambda p: optimizer.update(p, optimizer.init(p), p), params)
+    assert set(state.hyperparams) == {"learning_rate", "b1", "b2", "eps", "weight_decay"}

@@ -158,7 +158,7 @@ def _turn(side: Side, shift: Scalar) -> tuple[Side, Array | None]:
     # Close eigenvalues keep their order, or rounding would swap them and change the result.
     order = jnp.argsort(-jnp.round(4 * jnp.log(jnp.diagonal(shifted))))
     product = side.basis @ shifted[:, order]
-    basis = _orthonormalise(product)
+    basis = orthonormalise(product)
     turn = side.basis.T @ basis
     turned = turn.T @ side.covariance @ turn
     # Rounding, or a gradient that stood for several, can leave an eigenvalue below zero.
@@ -166,12 +166,12 @@ def _turn(side: Side, shift: Scalar) -> tuple[Side, Array | None]:
 
 
 @jax.custom_jvp
-def _orthonormalise(matrix: Float[Array, "size size"]) -> Float[Array, "size size"]:
+def orthonormalise(matrix: Float[Array, "size size"]) -> Float[Array, "size size"]:
     """The Q of a QR decomposition. The derivative is written out, since `unbatched` has none."""
     return backend.unbatched(lambda matrix: jnp.linalg.qr(matrix).Q)(matrix)
 
 
-@_orthonormalise.defjvp
+@orthonormalise.defjvp
 def _orthonormalise_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     """Qᵀ dA R⁻¹ is Qᵀ dQ, which is antisymmetric, plus dR R⁻¹, which is upper triangular."""
 

@@ -25,8 +25,8 @@ def soap(
     weight_decay: ScalarSetting = 0.0,
     mask: Any = None,
     *,
-    refresh_every: int = 10,
-    max_side: int = 1024,
+    refresh_every: int | None = None,
+    max_side: int | None = None,
     axes: Mapping[str, str] | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     """SOAP (Vyas et al. 2024, arXiv 2409.11321): Adam in the eigenbases of each matrix's gradient.
@@ -45,8 +45,9 @@ def soap(
     - `learning_rate`, `b1`, `b2`, `eps`, `weight_decay`, `mask`: As for `optax.adamw`. `b2` is also
         the decay of the covariances.
     - `refresh_every`: How many steps pass between the QR decompositions that renew the bases.
-    - `max_side`: A longer side of a matrix is not rotated.
-    - `axes`: Which axes of a leaf are rows and columns, as for `SoapController`.
+        By default, 10.
+    - `max_side`: A longer side of a matrix is not rotated. By default, 1,024.
+    - `axes`: Which axes of a leaf are rows and columns, as for `AutoSoap`.
 
     **Returns:**
 
@@ -54,6 +55,9 @@ def soap(
     """
     check_decay("b1", b1)
     check_decay("b2", b2)
+    # `optax.inject_hyperparams` would turn a default that is a number into an array.
+    refresh_every = 10 if refresh_every is None else refresh_every
+    max_side = 1024 if max_side is None else max_side
     check_count("refresh_every", refresh_every)
     check_count("max_side", max_side, 0)
     direction = _SoapDirection(b1, b2, eps, refresh_every, max_side, check_axes(axes))

@@ -1,7 +1,7 @@
 """Small tasks on which no one step size is right, for learning how to choose it.
 
-They vary what v2's tasks held still: the batch, the width, the length of the run, the scales of the
-weights and the targets, the amount of data, and whether the model starts trained.
+They vary the batch, the width, the length of the run, the scales of the weights and the targets,
+the amount of data, and whether the model starts trained.
 """
 
 import dataclasses
@@ -13,19 +13,13 @@ from typing import NamedTuple
 
 import jax.random as jr
 import numpy as np
+import pretraining_tasks as own
+from pretraining import distorted_digits, teacher
+from trained_starts import Adapters, FineTuning, ascii_text, few_examples, trained
 
 import lopt
 from lopt import tasks
 from lopt.tasks import RegressionMLP
-from recipes import pretraining_tasks as own
-from recipes.pretraining import distorted_digits, teacher
-from tests.benchmarks.transfer.trained_starts import (
-    Adapters,
-    FineTuning,
-    ascii_text,
-    few_examples,
-    trained,
-)
 
 
 class TrainingTask(NamedTuple):
@@ -60,6 +54,14 @@ def transposed(images):
 def rescaled(task, factor):
     """The task with weights that are `factor` times as large, for the same function."""
     return tasks.Rescaled(task, 1 / factor).sample(jr.key(0))
+
+
+def _clusters():
+    """Classes so far apart that the held-out loss can go to zero, unlike an overfitted model's."""
+    random = np.random.RandomState(3)
+    centres, which = random.normal(size=(60, 16)), random.randint(60, size=60_000)
+    points = centres[which] + 0.45 * random.normal(size=(len(which), 16))
+    return lopt.datasets.from_arrays(points, which % 10)
 
 
 def _mlp(hidden, batch_size, count=None, data=_digits, **options):
@@ -104,6 +106,7 @@ _TASKS = {
         "deep": (600, lambda: _mlp((24,) * 8, 64, activation="tanh")),
         "small weights": (500, lambda: rescaled(_mlp((32, 32), 64), 0.03)),
         "few examples": (400, lambda: _mlp((64, 64), 64, 1000)),
+        "separable": (400, lambda: _mlp((32, 32), 32, data=_clusters)),
         "few noisy labels": (600, lambda: _mlp((48,), 32, 3000, _labels)),
     },
     "regression": {

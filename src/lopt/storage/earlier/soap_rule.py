@@ -24,7 +24,7 @@ from jaxtyping import Array, Bool, Int
 from lopt.features.axes import Reading
 from lopt.optimizers.soap import eigenbases
 from lopt.optimizers.soap.eigenbases import Matrix, Moments, Scalar
-from lopt.optimizers.soap.timetable import Timetable
+from lopt.storage.earlier.soap_timetable import Timetable
 
 _SPIKE = 4.0
 

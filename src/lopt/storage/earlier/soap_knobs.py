@@ -18,8 +18,8 @@ from jaxtyping import Array, Float
 
 from lopt.features.axes import Reading
 from lopt.optimizers.soap.eigenbases import Scalar
-from lopt.optimizers.soap.rule import Knobs, Measurements, RuleState
-from lopt.optimizers.soap.timetable import Timetable
+from lopt.storage.earlier.soap_rule import Knobs, Measurements, RuleState
+from lopt.storage.earlier.soap_timetable import Timetable
 
 # The weight of the newest value in the knobs, and in the short averages.
 _FORGET = 0.05

@@ -33,7 +33,7 @@ from lopt.optimizers.optimizer import (
     static_setting,
 )
 from lopt.optimizers.soap.eigenbases import Matrix, Scalar
-from lopt.optimizers.soap.knobs import (
+from lopt.storage.earlier.soap_knobs import (
     INPUT_RANGES,
     KNOB_RANGES,
     History,
@@ -41,8 +41,8 @@ from lopt.optimizers.soap.knobs import (
     extend_history,
     init_history,
 )
-from lopt.optimizers.soap.rule import RuleState, find_uphill, init_rule, rotated_sides
-from lopt.optimizers.soap.timetable import Timetable, start_timetable
+from lopt.storage.earlier.soap_rule import RuleState, find_uphill, init_rule, rotated_sides
+from lopt.storage.earlier.soap_timetable import Timetable, start_timetable
 
 RATE, WARM_UP = 0.028, 20
 # A trained convolutional network needs longer steps than a trained transformer can bear.

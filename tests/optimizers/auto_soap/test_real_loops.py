@@ -25,7 +25,7 @@ STEPS, LAYERS = 6, 3
 
 
 def random_weights(**settings):
-    return perturb_weights(lopt.SoapController(**settings), 0.3)
+    return perturb_weights(lopt.AutoSoap(**settings), 0.3)
 
 
 def drawn_like(tree, seed, *leading):
@@ -68,14 +68,17 @@ def test_a_stacked_layer_gets_the_update_that_its_parts_get_apart(make):
     shapes = jax.eval_shape(make)
     params, grads = drawn_like(shapes, 0), drawn_like(shapes, 1, STEPS)
 
-    def last_layer(tree, axis):
-        return jax.tree.map(lambda x: array(np.take(np.asarray(x), -1, axis)), tree)
+    def layers(tree, axis):
+        return [
+            jax.tree.map(lambda x, i=i: array(np.asarray(x).take(i, axis)), tree)
+            for i in range(LAYERS)
+        ]
 
     with warnings.catch_warnings():
         warnings.simplefilter("error", UserWarning)
         together = replay(random_weights(), params, grads, None, 50)
-        apart = replay(random_weights(), last_layer(params, 0), last_layer(grads, 1), None, 50)
-    assert_close(last_layer(together, 1), apart, 1e-3)
+        apart = replay(random_weights(), layers(params, 0), layers(grads, 1), None, 50)
+    assert_close(layers(together, 1), apart, 1e-3)
 
 
 @pytest.mark.heavy
@@ -103,17 +106,17 @@ def test_a_guess_that_could_mix_layers_warns_once_and_axes_settle_it():
         jax.eval_shape(lambda p: optimizer.update(p, optimizer.init(p), p), params)
 
     with pytest.warns(UserWarning, match=r"\['a'\] \(12, 4, 6\) as 'rcc'.*Pass `axes`") as warned:
-        start(lopt.pretrained("v2"))
+        start(lopt.pretrained())
     assert len(warned) == 1
     with warnings.catch_warnings():
         warnings.simplefilter("error", UserWarning)
-        start(lopt.pretrained("v2", axes={"*": "src"}))
+        start(lopt.pretrained(axes={"*": "src"}))
 
 
 def test_tensors_of_one_shape_share_one_copy_of_the_rule():
     def count_products(layers):
         optimizer, params = (
-            lopt.pretrained("v2"),
+            lopt.pretrained(),
             [jax.ShapeDtypeStruct((300, 400), jnp.float32)] * layers,
         )
         jaxpr = jax.make_jaxpr(lambda p: optimizer.update(p, optimizer.init(p), p))(params)
@@ -148,7 +151,7 @@ def test_sharded_parameters_get_one_devices_update_and_a_sharded_state(kind, lay
         return optax.apply_updates(params, updates), state, updates
 
     def share_on_one_device(state):
-        leaves = [x for x in jax.tree.leaves(state) if x.ndim == 3]
+        leaves = [x for x in jax.tree.leaves(state) if x.ndim]
         return sum(x.addressable_data(0).size for x in leaves) / sum(x.size for x in leaves)
 
     with jax.set_mesh(mesh):
@@ -208,7 +211,7 @@ def through_orbax(state, like, folder):
 @pytest.mark.parametrize("store", [through_flax, through_orbax])
 def test_a_checkpoint_carries_on_exactly(store, tmp_path):
     optimizer, params = (
-        lopt.to_optax(lopt.pretrained("v2")),
+        lopt.to_optax(lopt.pretrained()),
         {"embedding": jnp.ones((6, 3)), "b": jnp.ones(3)},
     )
     update = jax.jit(optimizer.update)
@@ -220,7 +223,7 @@ def test_a_checkpoint_carries_on_exactly(store, tmp_path):
 @pytest.mark.heavy
 def test_nnxs_own_optimizer_trains_with_it_and_cools_it_down():
     model, x = nnx.Linear(3, 2, rngs=nnx.Rngs(0)), draw([(16, 3)], 0)[0]
-    optimizer = nnx.Optimizer(model, lopt.to_optax(lopt.pretrained("v2")), wrt=nnx.Param)
+    optimizer = nnx.Optimizer(model, lopt.to_optax(lopt.pretrained()), wrt=nnx.Param)
 
     @nnx.jit
     def step(model, optimizer, left):
@@ -230,3 +233,11 @@ def test_nnxs_own_optimizer_trains_with_it_and_cools_it_down():
 
     losses = [step(model, optimizer, left) for left in range(150, 0, -1)]
     assert losses[-1] < 1e-4 * losses[0]
+
+
+def test_a_path_from_the_summary_of_an_nnx_state_serves_under_nnxs_optimizer():
+    model = nnx.Dict(experts=nnx.Param(jnp.ones((12, 4, 6))))
+    path = lopt.pretrained().summary(nnx.state(model)).splitlines()[1].split()[0]
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)  # There is one if the axes are guessed.
+        nnx.Optimizer(model, lopt.to_optax(lopt.pretrained(axes={path: "src"})), wrt=nnx.Param)

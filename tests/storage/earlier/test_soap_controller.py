@@ -9,7 +9,7 @@ import optax
 import pytest
 
 import lopt
-from lopt.optimizers.soap import rule
+from lopt.storage.earlier import soap_rule as rule
 from tests.optimizers.soap import plain_soap
 from tests.optimizers.support import array, assert_close, draw, perturb_weights, replay
 

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import lopt
 from lopt.features.axes import as_matrices
-from lopt.optimizers.muon_controller import (
+from lopt.storage.earlier.muon_controller import (
     init_factors,
     normalise,
     orthogonalise,
@@ -21,8 +21,8 @@ from lopt.optimizers.muon_controller import (
     update_factors,
     whiten,
 )
-from tests.optimizers import plain_muon
 from tests.optimizers.support import array, assert_close, draw, perturb_weights, replay
+from tests.storage.earlier import plain_muon
 
 # A vector; two dense factors; and a long side, whose factor is diagonal.
 SHAPES, STEPS = [(6,), (5, 7), (20, 4)], 24

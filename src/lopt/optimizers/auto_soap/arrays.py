@@ -1,0 +1,37 @@
+"""What the rule needs of an array library.
+
+The rule writes `x *= y` where it no longer needs `x`. PyTorch then saves a copy, and JAX rebinds.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+Array = Any
+"""A JAX array or a PyTorch tensor, in float32."""
+
+
+class Backend(NamedTuple):
+    """An array library, and the few operations that JAX and PyTorch spell differently.
+
+    - `xp`: `jax.numpy` or `torch`.
+    - `array`: Makes a float32 array of numbers on the host.
+    - `einsum`: Contracts two arrays, in full precision.
+    - `mean_product`: The mean of the products of two arrays' entries, over their last two axes.
+    - `replace_if`: `replace_if(condition, compute, old)` is `compute()` or else `old`.
+    - `stop_gradient`, `take_along_axis`: As in JAX.
+    - `orthonormalise`: The Q of the QR decomposition of each of a batch of matrices.
+    """
+
+    xp: Any
+    array: Callable[[Any], Array]
+    einsum: Callable[[str, Array, Array], Array]
+    mean_product: Callable[[Array, Array], Array]
+    replace_if: Callable[[Any, Callable[[], Any], Any], Any]
+    stop_gradient: Callable[[Array], Array]
+    take_along_axis: Callable[[Array, Array, int], Array]
+    orthonormalise: Callable[[Array], Array]
+
+
+def average(values: Array, weights: Array) -> Array:
+    """The weighted mean, or zero if there is no weight."""
+    return (values * weights).sum() / (weights.sum() + 1e-9)

@@ -1,0 +1,165 @@
+"""The part of a step that takes all of a model's matrices together, between measuring and moving.
+
+Three guarantees come from this file's form, whatever the knobs are.
+
+- **Rest.** A gradient that is all zero, or is not finite, is skipped. Nothing moves, and the
+  moments stay as they were.
+- **Spikes.** A gradient is scaled down to at most four times the size of the recent ones. The first
+  few have too little past for that, so a history of n is cut afterwards, to 4ⁿ times the next.
+- **Scale.** The moments are in units of the recent gradients' size, so the loss's scale drops out,
+  and no square leaves float32's range.
+"""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from lopt.optimizers.auto_soap import control, trained
+from lopt.optimizers.auto_soap.arrays import Array, Backend, average
+from lopt.optimizers.auto_soap.direction import Knobs, Sizes
+from lopt.optimizers.auto_soap.layout import Layout, Progress, read_progress
+from lopt.optimizers.auto_soap.timetable import WARM_UP, Moment
+
+_SPIKE = 4.0
+
+
+class Totals(NamedTuple):
+    """What is kept for the whole model. All but the first are the optimizer's metrics.
+
+    - `inflation`: The running mean of 1 if larger weights would lower the loss, and -1 if not.
+    - `skipped_steps`: The number of steps in which some gradient was not finite.
+    - `rate`, `least_rate`, `greatest_rate`: Over the tensors that have moved, at the last step.
+    - `trained`: The mean of `Progress.trained` over the parameters.
+    """
+
+    inflation: Array
+    skipped_steps: Array
+    rate: Array
+    least_rate: Array
+    greatest_rate: Array
+    trained: Array
+
+
+class Settings(NamedTuple):
+    """The user's settings for each matrix. `fine_tune` is 1, 0, or -1 for "see for yourself"."""
+
+    step_scale: Array
+    weight_decay: Array
+    fine_tune: Array
+
+
+class Measured(NamedTuple):
+    """One stack before it moves. `progress` is the start of its records."""
+
+    layout: Layout
+    sizes: Sizes
+    progress: Array
+
+
+def decide(
+    backend: Backend,
+    weights: Array,
+    stacks: Sequence[Measured],
+    samples: Callable[[], Sequence[Array]],
+    settings: Settings,
+    totals: Totals,
+    now: Moment,
+) -> tuple[list[tuple[Knobs, Progress]], Totals]:
+    """Each stack's knobs and its progress with this gradient, and the new totals.
+
+    `samples()` gives the `trained.sample` of each stack. Only a tensor's first step calls it.
+    """
+    xp, counts = backend.xp, [len(stack.progress) for stack in stacks]
+    shapes = control.read_shapes(backend, [stack.layout for stack in stacks], counts)
+    sizes = Sizes(*xp.concatenate([xp.stack(stack.sizes) for stack in stacks], 1))
+    past = read_progress(xp.concatenate([stack.progress for stack in stacks]))
+    is_first = past.first_rms == 0
+
+    def judge() -> Array:
+        found = [xp.stack(trained.examine(backend, backend.stop_gradient(x))) for x in samples()]
+        evidence = trained.Evidence(*xp.concatenate(found, 1))
+        verdict = trained.judge(backend, evidence, shapes.votes, settings.fine_tune)
+        return xp.where(is_first, verdict, past.trained)
+
+    past = past._replace(
+        trained=backend.replace_if(is_first.any(), judge, past.trained),
+        first_rms=xp.where(is_first, sizes.rms, past.first_rms),
+    )
+    choice = control.choose(backend, weights, shapes, past, sizes, totals.inflation, now)
+    knobs, progress = _take_in(backend, past, sizes.grad_rms, choice, settings, now)
+    totals = _add_up(backend, totals, sizes, shapes.fan**2, knobs, progress)
+
+    table, ends = xp.stack([*knobs, *progress]), itertools.accumulate(counts)
+    parts = [table[:, end - count : end] for count, end in zip(counts, ends, strict=True)]
+    return [(Knobs(*x[: len(knobs)]), Progress(*x[len(knobs) :])) for x in parts], totals
+
+
+def _take_in(
+    backend: Backend,
+    past: Progress,
+    grad_rms: Array,
+    choice: control.Choice,
+    settings: Settings,
+    now: Moment,
+) -> tuple[Knobs, Progress]:
+    """Admits each gradient, and turns the knobs that were chosen into this step's numbers."""
+    xp = backend.xp
+    is_used = xp.isfinite(grad_rms) & (grad_rms > 1e-37)
+    grad_rms, num_used = xp.where(is_used, grad_rms, 1), past.num_used + is_used
+
+    def share(forget: Array) -> Array:
+        """The newest gradient's weight in a running mean, with Adam's correction."""
+        return is_used * forget / -xp.expm1(xp.clip(num_used, 1, None) * xp.log1p(-forget))
+
+    # The momentum must outlast neither the memory that scales it, nor the run.
+    momentum = xp.minimum(xp.minimum(choice.momentum, choice.memory), now.steps_left / 2)
+    momentum, memory = (share(1 / (1 + steps)) for steps in (momentum, choice.memory))
+    signals = share(xp.clip(15 / now.horizon, 0.002, 0.3))
+
+    size = _size_so_far(backend, past, grad_rms)
+    ratio = xp.minimum(grad_rms / _SPIKE, size) / size * _SPIKE
+    growth = xp.sqrt(1 + memory * (ratio**2 - 1))
+    # The gradient always shrinks at first, which says nothing of overfitting.
+    shrinkage = xp.clip(past.shrinkage + xp.log(growth), None, 0) * (now.step > now.horizon / 8)
+    noise = abs(xp.log(ratio + 1 / _SPIKE**2) - xp.log(growth + 1 / _SPIKE**2))
+
+    # A tensor that joins the run late warms up by itself.
+    level = now.level * xp.clip(num_used / xp.clip(now.step + 1, None, WARM_UP), None, 1)
+    rate = settings.step_scale * level * choice.rate
+    decay = xp.clip(settings.step_scale * level * choice.decay, None, 0.2)
+    decay = decay + settings.weight_decay * rate
+    knobs = Knobs(grad_rms, is_used * ratio / growth, 1 / growth, momentum, memory, signals, decay)
+    return knobs, past._replace(
+        num_used=num_used,
+        size=xp.where(is_used, xp.clip(size * growth, 1e-37, None), past.size),
+        shrinkage=shrinkage,
+        noise=past.noise + signals * (noise - past.noise),
+        rate=rate,
+    )
+
+
+def _size_so_far(backend: Backend, past: Progress, grad_rms: Array) -> Array:
+    """The recent gradients' size, once a short history has been cut to fit the newest."""
+    xp, is_early = backend.xp, past.num_used < WARM_UP
+    factor = _SPIKE ** (is_early * past.num_used)
+    is_cut = (past.num_used == 0) | (is_early & (grad_rms < past.size / factor))
+    return xp.where(is_cut, xp.where(is_cut, grad_rms, 1) * factor, past.size)
+
+
+def _add_up(
+    backend: Backend, past: Totals, sizes: Sizes, counts: Array, knobs: Knobs, progress: Progress
+) -> Totals:
+    """`counts` are the numbers of the matrices' entries."""
+    xp, is_used, rates = backend.xp, knobs.weight > 0, progress.rate
+    grad_rms = knobs.grad_rms * is_used
+    products = xp.nan_to_num(sizes.product * counts * (grad_rms / (grad_rms.max() + 1e-37)))
+    inflation: Any = -xp.sign(backend.stop_gradient(products.sum()))
+    has_moved = progress.num_used > 0
+    return Totals(
+        past.inflation + average(knobs.signals, counts) * (inflation - past.inflation),
+        past.skipped_steps + ~xp.isfinite(sizes.grad_rms).all(),
+        xp.exp(average(xp.log(rates + 1e-37), counts * has_moved)) * has_moved.any(),
+        xp.where(has_moved, rates, rates.max()).min(),
+        rates.max(),
+        average(progress.trained, counts),
+    )

@@ -1,0 +1,175 @@
+"""`AutoSoap` from its description, in float64, for a dictionary of matrices and vectors.
+
+Unlike the library, it takes one tensor at a time, and keeps the covariances and the momentum in the
+parameters' own basis and in the gradient's own units.
+"""
+
+import numpy as np
+import scipy.linalg
+
+from tests.optimizers.soap.plain_soap import rms
+
+
+class Side:
+    """A block-diagonal covariance, and an estimate of its eigenvectors."""
+
+    def __init__(self, size, block):
+        self.blocks = [slice(start, start + block) for start in range(0, size, block)]
+        self.mask = scipy.linalg.block_diag(*[np.ones((block, block))] * len(self.blocks))
+        self.covariance, self.basis = np.zeros((size, size)), np.eye(size)
+
+    def eigenvalues(self):
+        return np.diag(self.basis.T @ self.covariance @ self.basis)
+
+    def relative(self):
+        values = self.eigenvalues()
+        return values / values.mean() if values.any() else np.ones(len(values))
+
+    def inverse(self):
+        return self.basis / (self.relative() + 1e-3) @ self.basis.T
+
+    def take_in(self, latest, share, stands_for):
+        latest = latest * self.mask
+        diagonal = self.basis * np.diag(self.basis.T @ latest @ self.basis) @ self.basis.T
+        latest = diagonal + stands_for * (latest - diagonal)
+        self.covariance += share * (latest - self.covariance)
+
+    def refresh(self, shift):
+        keys = -np.round(4 * np.log(self.relative() + shift))
+        product = self.covariance / self.eigenvalues().mean() @ self.basis + shift * self.basis
+        for x in self.blocks:
+            self.basis[x, x] = np.linalg.qr(product[x, x][:, np.argsort(keys[x], kind="stable")]).Q
+        self.covariance -= 2 * self.basis * np.minimum(self.eigenvalues(), 0) @ self.basis.T
+
+
+class Tensor:
+    """A matrix or a vector, with the `blocks` of its sides if it is rotated."""
+
+    def __init__(self, values, blocks=None, is_table=False, trained=0.0, is_large=False):
+        self.values = np.float64(values).reshape(len(values), -1)
+        self.is_vector, self.is_table, self.trained = np.ndim(values) == 1, is_table, trained
+        self.is_layer, self.is_large = not (self.is_vector or is_table), is_large
+        self.fan, self.first_rms = np.sqrt(self.values.size), rms(self.values)
+        self.root_fan = np.sqrt(self.fan) if self.is_layer else 8
+        self.sides = blocks and list(map(Side, self.values.shape, blocks))
+        self.mean, self.squares = 0 * self.values, 0 * self.values
+        self.count = self.size = self.shrinkage = self.noise = 0
+        self.shared = self.energy = self.repetition = 0
+
+    def agreement(self):
+        return np.log(np.clip(1 + self.shared / (self.energy + 1e-20), 0, 7) + 0.15)
+
+    def share(self, steps):
+        return 1 / (1 + steps) / (1 - (steps / (1 + steps)) ** self.count)
+
+    def uphill(self, grad, step, horizon, momentum, memory):
+        """The direction after this gradient, given the steps that the averages remember."""
+        if 0 < self.count < 20:
+            cut = min(1, 4**self.count * rms(grad) / self.size)
+            self.size, self.mean, self.squares = (
+                cut * self.size,
+                cut * self.mean,
+                cut**2 * self.squares,
+            )
+            for side in self.sides or ():
+                side.covariance *= cut**2
+        before, self.count = self.size or rms(grad), self.count + 1
+        grad = grad * min(1, 4 * before / rms(grad))
+        momentum, memory = self.share(momentum), self.share(memory)
+        signals = self.share(1 / np.clip(15 / horizon, 0.002, 0.3) - 1)
+        self.size = np.sqrt(before**2 + memory * (rms(grad) ** 2 - before**2))
+        self.shrinkage = min(self.shrinkage + np.log(self.size / before), 0) * (step > horizon / 8)
+        noise = abs(np.log((rms(grad) + before / 16) / (self.size + before / 16)))
+        self.noise += signals * (noise - self.noise)
+
+        spacing = (2 if step < 120 else 4) if self.is_large else 1
+        if self.sides:
+            left, right = self.sides
+            latest = grad @ right.inverse() @ grad.T, grad.T @ left.inverse() @ grad
+            for side, covariance, count in zip(self.sides, latest, grad.shape[::-1], strict=True):
+                side.take_in(covariance / count, memory, spacing * (step % spacing == 0))
+            level = np.sqrt(left.eigenvalues().mean() * right.eigenvalues().mean())
+            squares = level * np.outer(left.relative() + 1e-6, right.relative() + 1e-6)
+            left, right = left.basis.copy(), right.basis.copy()
+        else:
+            self.squares += memory * (grad**2 - self.squares)
+            squares, (left, right) = (
+                self.squares + 1e-6 * self.squares.mean(),
+                map(np.eye, grad.shape),
+            )
+
+        sample = np.s_[::5, ::5] if self.is_large else np.s_[:]
+        new, old = ((left.T @ x @ right)[sample] for x in (grad, self.mean))
+        self.shared += signals * (2 / momentum * np.mean(new * old / squares[sample]) - self.shared)
+        self.energy += signals * (np.mean(new**2 / squares[sample]) - self.energy)
+        self.repetition += 0.05 * (np.sum(new * old) / np.sum(new**2 + old**2) - self.repetition)
+        self.mean += momentum * (grad - self.mean)
+        if step < 4 or (step + 1) % (10 * spacing) == 0:
+            for side in self.sides or ():
+                side.refresh(0.1 / self.count**2 + 1e-7)
+        rotated = left.T @ (0.9 * self.mean + 0.1 * grad) @ right
+        return left @ (rotated / np.sqrt(squares)) @ right.T, signals
+
+
+def pooled(tensors, value):
+    return (
+        np.average([value(x) for x in tensors], weights=[x.fan for x in tensors]) if tensors else 0
+    )
+
+
+def corrections(weights, inputs):
+    wanted = np.array([1, 1.5, 2, 2.5]) * (weights @ inputs)
+    bounds = np.where(wanted < 0, [4, 2, 1, 6], [2.5, 2.5, 4, 4.5])
+    return bounds * np.tanh(wanted / bounds)
+
+
+def follow(weights, tensors, grads, num_steps):
+    """Yields each step's updates by name. `grads` are by name too, with the steps first."""
+    level = inflation = 0
+    for step in range(len(next(iter(grads.values())))):
+        horizon, left = min(num_steps, max(1000, 8 * step)), num_steps - step
+        target = left / num_steps * np.sqrt(1000 / horizon)
+        level = min(target, level + target / min(max(20, step / 10), 1 + left / 5))
+        seen = [x for x in tensors.values() if x.count > 1]
+        agreements = {name: x.agreement() for name, x in tensors.items()}
+        agreement = pooled(seen, Tensor.agreement)
+        noise = 1.5 * pooled(seen, lambda x: np.log(np.clip(x.noise, 0.03, 1) / 0.15))
+        shrinkage = pooled(seen, lambda x: max(x.shrinkage, -1.5))
+        layers = [x for x in tensors.values() if x.is_layer]
+        trained_fan = np.exp(pooled([x for x in layers if x.trained == 1], lambda x: np.log(x.fan)))
+
+        updates, product = {}, 0
+        for name, x in tensors.items():
+            grad = np.float64(grads[name][step]).reshape(x.values.shape)
+            peers = [y for y in layers if (y.trained == 1) == (x.trained == 1)]
+            size = np.exp(pooled(peers, lambda y: np.log(y.first_rms * y.root_fan)))
+            unit = size / np.clip(size, 0.58, 1)
+            own = rms(x.values) * x.root_fan / (size if x.is_layer else unit) + 0.08
+            sparsity = -np.log(max(grad.any(1).mean(), 0.02)) / 2 * x.is_table
+            inputs = [
+                *(1, x.is_vector, x.is_table, sparsity),
+                np.clip(np.log(own) - 0.5, -2.5, 2.5) / 1.5,
+                x.is_layer * np.clip(np.log(x.fan / 48), -1.5, 1.5),
+                np.clip(np.log(horizon / 400), -2.5, 4) / 1.5,
+                *(1 - 2 * left / num_steps, x.trained, x.trained == 0.5),
+                2 * (agreements[name] - agreement) * (x.count > 1),
+                *(1.5 * agreement, noise, 2 * inflation - 0.5, 2 * x.trained * inflation),
+                -3 * shrinkage * max(inflation, 0) ** 2,
+            ]
+            trust = np.clip((0.45 - x.repetition) / 0.1, 0, 1)
+            rate, momentum, memory, decay = np.exp(trust * corrections(weights, inputs))
+            rate *= 0.079 * unit / x.root_fan * own**0.75 * np.exp(0.6 * sparsity - 0.3 * noise)
+            rate *= min(15 / trained_fan, np.exp(-1.5)) ** x.trained
+            if all(y.trained == 1 for y in layers):
+                force = max(inflation, 0) * (1 + 4.5 * max(agreement, 0))
+                rate *= np.exp(-x.trained * min(force, 2.5))
+            rate *= np.exp(2 * (1 - trust) * (x.trained == 0))
+            decay *= 0.6 * trust * (1 - x.trained) * (not x.is_vector) / np.sqrt(1000 * horizon)
+            memory = min(19 * memory, 19 + horizon / 4)
+            momentum = min(6 * momentum * (horizon / 400) ** 0.4, memory, left / 2)
+            uphill, signals = x.uphill(grad, step, horizon, momentum, memory)
+            updates[name] = -level * rate * uphill - min(level * decay, 0.2) * x.values
+            product += np.sum(grad * x.values)
+            x.values = x.values + updates[name]
+        inflation += signals * (-np.sign(product) - inflation)
+        yield {name: x.reshape(grads[name].shape[1:]) for name, x in updates.items()}

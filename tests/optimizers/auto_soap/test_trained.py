@@ -1,0 +1,105 @@
+"""Telling trained tensors from new ones."""
+
+import itertools
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import jax.random as jr
+import numpy as np
+import optax
+import pytest
+
+import lopt
+from lopt.optimizers.auto_soap import trained
+from lopt.optimizers.auto_soap.optimizer import JAX
+from tests.optimizers.support import array
+
+pytestmark = pytest.mark.usefixtures("standard_promotion")
+RANDOM = np.random.default_rng(0)
+examine = jax.jit(lambda stack: trained.examine(JAX, stack))
+
+
+def test_the_sum_is_that_over_every_rectangle():
+    matrix = np.random.default_rng(0).normal(size=(7, 9))
+    matrix = (matrix - matrix.mean()) / matrix.std()
+    corners = itertools.product(*(itertools.combinations(range(n), 2) for n in matrix.shape))
+    products = np.array([matrix[np.ix_(*corner)].prod() for corner in corners])
+    expected = products.sum() / np.sqrt(np.sum(products**2))
+    assert examine(array(3 * matrix[None] + 1)).rectangles[0] == pytest.approx(expected, rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        lambda random, shape: random.normal(size=shape),
+        lambda random, shape: random.uniform(size=shape),
+        lambda random, shape: random.standard_t(5, size=shape),
+        lambda random, shape: np.tril(random.normal(size=shape)),
+        lambda random, shape: random.normal(size=shape) * np.geomspace(1, 30, shape[-1]),
+    ],
+    ids=["normal", "uniform", "heavy tails", "triangular", "scaled columns"],
+)
+def test_it_is_a_standard_normal_for_independent_entries(draw):
+    found = np.asarray(examine(array(draw(np.random.default_rng(0), (400, 24, 40)))).rectangles)
+    assert abs(found.mean()) < 0.3 and 0.8 < found.std() < 1.2
+
+
+def new(*shape):
+    return array(RANDOM.normal(size=shape) / shape[-1] ** 0.5)
+
+
+def old(rows, columns):
+    return new(rows, columns) + new(rows, 4) @ new(4, columns)
+
+
+def verdicts(params, **settings):
+    optimizer = lopt.AutoSoap(max_side=1, **settings)
+    # The state is made before the weights are known, as when they are loaded afterwards.
+    state = eqx.filter_jit(optimizer.init)(jax.tree.map(jnp.zeros_like, params))
+    state = eqx.filter_jit(optimizer.update)(params, state, params)[1]
+    return [float(x.trained[0]) for x in optimizer.state_by_path(state, params).values()]
+
+
+@pytest.mark.heavy
+def test_each_tensor_is_judged_in_the_light_of_its_model():
+    orthogonal = array(np.linalg.qr(RANDOM.normal(size=(48, 48))).Q)
+    others = [new(4, 48), jnp.zeros((4, 48)), new(48), jnp.ones(48)]
+    assert verdicts([new(48, 48), new(48, 48), orthogonal, *others]) == [0] * 7
+    whole = [old(48, 48), old(48, 48), orthogonal, *others]
+    assert verdicts(whole) == [1, 1, 1, 0.5, 0, 1, 0.5]
+    assert verdicts([old(48, 48), new(48, 48), new(48, 48), *others]) == [1, 0, 0, 0, 0, 1, 0]
+    assert verdicts(whole, fine_tune=False) == [0] * 7
+    assert verdicts([new(48, 48), *others], fine_tune=True) == [1, 1, 0, 1, 1]
+
+
+@pytest.mark.slow
+def test_fine_tuning_on_a_few_examples_keeps_what_a_model_knows():
+    data = lopt.datasets.load("digits")
+    params, rest = eqx.partition(eqx.nn.MLP(64, 10, 64, 2, key=jr.key(0)), eqx.is_array)
+
+    def logits(params, x):
+        return jax.vmap(eqx.combine(params, rest))(x.reshape(-1, 64))
+
+    def train(params, optimizer, num_steps, count):
+        def loss(params, key):
+            x, y = (column[jr.choice(key, count, (16,))] for column in data.split("train"))
+            return optax.softmax_cross_entropy_with_integer_labels(logits(params, x), y).mean()
+
+        def step(carry, key):
+            updates, state = optimizer.update(jax.grad(loss)(carry[0], key), carry[1], carry[0])
+            return (optax.apply_updates(carry[0], updates), state), None
+
+        keys = jr.split(jr.key(1), num_steps)
+        return jax.lax.scan(step, (params, optimizer.init(params)), keys)[0][0]
+
+    def accuracy(params):
+        x, y = data.split("test")
+        return np.mean(logits(params, x).argmax(1) == y)
+
+    params = train(params, optax.adam(optax.cosine_decay_schedule(3e-3, 3000)), 3000, 1000)
+    tuned, as_new = (
+        train(params, lopt.to_optax(lopt.pretrained(fine_tune=x), 100), 100, 40)
+        for x in (None, False)
+    )
+    assert accuracy(as_new) < accuracy(params) - 0.03 < accuracy(tuned)
