@@ -113,7 +113,7 @@ def test_per_parameter_carries_a_hidden_state(tile_size, monkeypatch):
     [
         lambda: lopt.LearnableAdam(),
         lambda: lopt.HierarchicalOptimizer(2, 1, lstm_width=2, key=jr.key(0)),
-        pytest.param(lambda: lopt.pretrained(), marks=pytest.mark.slow),
+        pytest.param(lambda: lopt.pretrained("v2"), marks=pytest.mark.slow),
     ],
 )
 def test_a_tensors_state_is_what_it_would_have_alone(make):

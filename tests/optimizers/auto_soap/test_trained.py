@@ -45,6 +45,11 @@ def test_it_is_a_standard_normal_for_independent_entries(draw):
     assert abs(found.mean()) < 0.3 and 0.8 < found.std() < 1.2
 
 
+def test_a_constant_matrix_does_not_look_trained():
+    found = examine(array(np.ones((9, 20, 20)) / np.arange(3, 12)[:, None, None]))
+    assert not found.rectangles.any() and np.all(found.unevenness < trained.CLEAR)
+
+
 def new(*shape):
     return array(RANDOM.normal(size=shape) / shape[-1] ** 0.5)
 

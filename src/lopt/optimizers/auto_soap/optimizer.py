@@ -215,7 +215,7 @@ class AutoSoap(AbstractOptimizer):
         momentum, records = (_by_index(tree, params) for tree in (state.momentum, state.records))
         for plan, layout in zip(plans, layouts, strict=True):
             shape = *plan.reading.shape, layout.copies
-            if any(jnp.shape(records[index]) != shape for index in plan.indices):
+            if any(index not in records or records[index].shape != shape for index in plan.indices):
                 raise ValueError(OTHER_PARAMETERS)
         stacks = [
             (*map(plan.join, (grad_tensors, tensors, momentum)), plan.join_records(records))
@@ -270,7 +270,7 @@ def _by_index(tree: PyTree, params: PyTree) -> dict[int, Any]:
     leaves = jax.tree.leaves(tree, _is_none)
     if len(leaves) != len(jax.tree.leaves(params, _is_none)):
         raise ValueError(OTHER_PARAMETERS)
-    return dict(enumerate(leaves))
+    return {index: leaf for index, leaf in enumerate(leaves) if leaf is not None}
 
 
 def _as_tree(arrays: Mapping[int, Array], like: PyTree) -> PyTree:

@@ -18,6 +18,7 @@ _SAMPLE_SIDE = 256
 CLEAR, _BEYOND_DOUBT = 5, 12
 # The share of the votes that shows a model to be trained, and to have a trained part.
 MOST, _SOME = 0.5, 0.1
+_ROUNDING = 1e-10
 
 
 class Evidence(NamedTuple):
@@ -45,7 +46,9 @@ def examine(backend: Backend, samples: Array) -> Evidence:
     variance = (samples**2).mean((1, 2))
     if min(samples.shape[1:]) == 1:
         return Evidence(xp.zeros_like(variance), xp.zeros_like(variance), variance, mean_square)
-    samples = samples / xp.sqrt(variance + 1e-35)[:, None, None]
+    # What is left of a constant matrix is rounding, which is the same in every entry.
+    is_varied = variance > _ROUNDING * mean_square
+    samples = samples * (is_varied / xp.sqrt(variance + 1e-35))[:, None, None]
     both = xp.concatenate([samples, samples**2])
     squares = both**2
     # The squared Gram matrix also counts the rectangles that have no width or no height.
@@ -71,7 +74,7 @@ def judge(backend: Backend, evidence: Evidence, votes: Array, fine_tune: Array) 
     xp, is_drawn = backend.xp, evidence.mean_square > 0
     share = average(evidence.rectangles > CLEAR, votes * is_drawn)
     is_unusual = (abs(evidence.rectangles) > CLEAR) | (evidence.unevenness > CLEAR)
-    is_varied_vector = (votes == 0) & (evidence.variance > 1e-10 * evidence.mean_square)
+    is_varied_vector = (votes == 0) & (evidence.variance > _ROUNDING * evidence.mean_square)
     is_trained = (evidence.rectangles > _BEYOND_DOUBT) | (
         (is_unusual | is_varied_vector) & (share > _SOME)
     )
