@@ -164,7 +164,7 @@ def follow(weights, tensors, grads, num_steps):
                 force = max(inflation, 0) * (1 + 4.5 * max(agreement, 0))
                 rate *= np.exp(-x.trained * min(force, 2.5))
             rate *= np.exp(2 * (1 - trust) * (x.trained == 0))
-            decay *= 0.6 * trust * (1 - x.trained) * (not x.is_vector) / np.sqrt(1000 * horizon)
+            decay *= 0.6 * trust * (x.trained == 0) * (not x.is_vector) / np.sqrt(1000 * horizon)
             memory = min(19 * memory, 19 + horizon / 4)
             momentum = min(6 * momentum * (horizon / 400) ** 0.4, memory, left / 2)
             uphill, signals = x.uphill(grad, step, horizon, momentum, memory)

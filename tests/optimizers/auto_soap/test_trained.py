@@ -74,6 +74,7 @@ def test_each_tensor_is_judged_in_the_light_of_its_model():
     whole = [old(48, 48), old(48, 48), orthogonal, *others]
     assert verdicts(whole) == [1, 1, 1, 0.5, 0, 1, 0.5]
     assert verdicts([old(48, 48), new(48, 48), new(48, 48), *others]) == [1, 0, 0, 0, 0, 1, 0]
+    assert verdicts([*whole[:3], others[0] - 0.1, *others[1:]])[3] == 1
     assert verdicts(whole, fine_tune=False) == [0] * 7
     assert verdicts([new(48, 48), *others], fine_tune=True) == [1, 1, 0, 1, 1]
 

@@ -109,8 +109,8 @@ def choose(
     bound = xp.where(wanted < 0, low, high)
     trust = xp.clip((0.45 - past.repetition) / 0.1, 0, 1)
     rate, momentum, memory, decay = xp.exp(trust * bound * xp.tanh(wanted / bound))
-    # A trained tensor is not pulled towards zero, and nor is a bias or a gain.
-    decay = _DECAY * decay * trust * (1 - past.trained) * (1 - shapes.is_vector)
+    # A tensor that may be trained is not pulled towards zero, and nor is a bias or a gain.
+    decay = _DECAY * decay * trust * (past.trained == 0) * (1 - shapes.is_vector)
     return Choice(
         _RATE * scale * rate * xp.exp(2 * (1 - trust) * (past.trained == 0)),
         decay / xp.sqrt(1000 * now.horizon),

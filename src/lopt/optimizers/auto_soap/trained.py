@@ -6,9 +6,11 @@ is known from their squares. That holds for any distribution, mask or scale of t
 adds matrices of low rank, whose products are all positive, and the sum rises far above its noise.
 
 In a model that is known to be trained, it is enough that a matrix is unlike a plain random one:
-that the sum is far below zero, or that its rows or columns differ in size.
+that the sum is far below zero, that its rows or columns differ in size, or that its mean is not
+zero.
 """
 
+import math
 from typing import NamedTuple
 
 from lopt.optimizers.auto_soap.arrays import Array, Backend, average
@@ -22,8 +24,9 @@ _ROUNDING = 1e-10
 
 
 class Evidence(NamedTuple):
-    """For each matrix, its sum and the unevenness of its rows and columns, in standard deviations.
+    """For each matrix, its sum and its unevenness, in standard deviations.
 
+    The unevenness is that of the sizes of its rows and columns, or if greater that of its signs.
     The variance and the mean square are those of its entries.
     """
 
@@ -61,6 +64,8 @@ def examine(backend: Backend, samples: Array) -> Evidence:
     # Each line's term is a chi-squared variable, with one degree of freedom.
     unevenness = lines.mean(1) / ((excess**2).mean((1, 2)) + 1e-3) - 1
     unevenness *= (lines.shape[1] / 2) ** 0.5
+    offset = abs(mean_square - variance) * is_varied / (variance + 1e-35)
+    unevenness = xp.maximum(unevenness, xp.sqrt(offset * math.prod(samples.shape[1:])))
     return Evidence(sums[:count] / deviation, unevenness, variance, mean_square)
 
 
