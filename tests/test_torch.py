@@ -114,11 +114,15 @@ def test_a_whole_run_of_low_rank_ends_at_jaxs_loss():
     x, start = random.normal(size=(8, 20)).astype(np.float32), np.ones((20, 20), np.float32) / 9
     y = random.normal(size=(8, 20)).astype(np.float32)
     ours, theirs = lopt.pretrained(), torch.tensor(start, requires_grad=True)
-    w, state, optimizer = start, ours.init(start, num_steps=60), Pretrained([theirs], 60)
+    w, state, optimizer = (
+        start,
+        ours.init({"weight": start}, num_steps=60),
+        Pretrained([theirs], 60),
+    )
     update = eqx.filter_jit(ours.update)
     for _ in range(60):
-        step, state = update(x.T @ (x @ w - y), state, w)
-        w = w + np.asarray(step)
+        step, state = update({"weight": x.T @ (x @ w - y)}, state, {"weight": w})
+        w = w + np.asarray(step["weight"])
         theirs.grad = torch.tensor(x.T @ (x @ theirs.numpy(force=True) - y))
         optimizer.step()
     first, expected, found = (

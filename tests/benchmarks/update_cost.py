@@ -11,7 +11,6 @@ import jax
 import optax
 
 import lopt
-from lopt.evaluation.baselines import BASELINES
 from tests.benchmarks.apply import MODELS, draw
 from tests.benchmarks.timing import interleave, machine
 
@@ -45,7 +44,6 @@ def make_turn(optimizer, shapes, updates_before=0):
 
 def main():
     optimizers = {name: lopt.to_optax(lopt.pretrained(name), 1000) for name in ("v3", "v2")}
-    optimizers |= {x: BASELINES[x].make(BASELINES[x].setting(1e-3), 1000) for x in ("muon", "soap")}
     optimizers["adamw"] = optax.adamw(1e-3)
     for model, shapes in TRANSFORMERS.items():
         made = {name: make_turn(optimizer, shapes) for name, optimizer in optimizers.items()}

@@ -118,21 +118,14 @@ def look_at_frozen_matrices(groups: Sequence[dict[str, Any]], stacks: Sequence[S
     """
     if any(min(stack.layout[:2]) > 1 for stack in stacks):
         return
-    is_clear, sizes = [], []
-    for p in (p for group in groups for p in group["params"]):
-        if p.ndim > 1 and p.numel() and p.is_floating_point():
-            sample = trained.sample(p.flatten(1)[None]).float()
-            is_clear.append(
-                float(trained.examine(backend_on(p.device), sample).rectangles) > trained.CLEAR
-            )
-            sizes.append(p.numel() ** 0.5)
-    for group in groups:
-        if (
-            group["fine_tune"] is None
-            and sizes
-            and np.average(is_clear, weights=sizes) > trained.MOST
-        ):
-            group["fine_tune"] = True
+    params = (p for group in groups for p in group["params"] if p.is_floating_point())
+    votes = []
+    for p in (p for p in params if p.ndim > 1 and p.numel()):
+        evidence = trained.examine(backend_on(p.device), trained.sample(p.flatten(1)[None]).float())
+        votes.append((float(evidence.rectangles > trained.CLEAR), p.numel() ** 0.5))
+    if sum(vote * size for vote, size in votes) > trained.MOST * sum(size for _, size in votes):
+        for group in groups:
+            group["fine_tune"] = group["fine_tune"] is not False
 
 
 def step(

@@ -64,7 +64,7 @@ class AutoSoap(AbstractOptimizer):
     correct that rule, from what they see of each tensor and of the run.
 
     At its first update it tells from the weights whether the model is trained, and which tensors
-    in it are new. With any weights, it solves noiseless least squares, leaves a tensor without a
+    in it are new. By its form, it solves noiseless least squares, leaves a tensor without a
     gradient where it is, keeps structural zeros, survives a gradient that is huge or not finite,
     and does not depend on the loss's scale.
 
