@@ -63,7 +63,7 @@ def examine(backend: Backend, samples: Array) -> Evidence:
     lines = xp.concatenate([excess.sum(x) ** 2 / excess.shape[x] for x in (1, 2)], 1)
     # Each line's term is a chi-squared variable, with one degree of freedom.
     unevenness = lines.mean(1) / ((excess**2).mean((1, 2)) + 1e-3) - 1
-    unevenness *= (lines.shape[1] / 2) ** 0.5
+    unevenness *= is_varied * (lines.shape[1] / 2) ** 0.5
     offset = abs(mean_square - variance) * is_varied / (variance + 1e-35)
     unevenness = xp.maximum(unevenness, xp.sqrt(offset * math.prod(samples.shape[1:])))
     return Evidence(sums[:count] / deviation, unevenness, variance, mean_square)
