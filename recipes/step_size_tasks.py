@@ -23,9 +23,8 @@ from lopt.tasks import RegressionMLP
 
 
 class TrainingTask(NamedTuple):
-    """Tasks of one `kind` share an architecture, and are held out together."""
+    """The length of a run, and the function that builds its task."""
 
-    kind: str
     num_steps: int
     make: Callable[[], lopt.AbstractTask]
 
@@ -153,7 +152,7 @@ _TASKS = {
 }
 
 TASKS = {
-    ", ".join(filter(None, (kind, variant))): TrainingTask(kind, num_steps, make)
+    ", ".join(filter(None, (kind, variant))): TrainingTask(num_steps, make)
     for kind, variants in _TASKS.items()
     for variant, (num_steps, make) in variants.items()
 }

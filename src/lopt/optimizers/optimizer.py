@@ -202,6 +202,29 @@ def require_num_steps(optimizer: AbstractOptimizer, num_steps: Any) -> Int[Array
     return jnp.array(num_steps, jnp.int32)
 
 
+def check_steps_left(steps_left: Any) -> None:
+    """Checks that `steps_left` is one count, or infinity for "not yet"."""
+    if not hasattr(steps_left, "dtype") and steps_left != jnp.inf:
+        check_count("steps_left", steps_left, 0)
+    if jnp.ndim(steps_left):
+        raise ValueError(f"`steps_left` must be one number, got the shape {jnp.shape(steps_left)}.")
+
+
+def spread_mask(mask: Any, params: PyTree) -> PyTree:
+    """A boolean for each leaf of `params`, from a `mask` such as `optax.adamw` takes."""
+    # An Equinox model of booleans can be called, but is a mask all the same.
+    if callable(mask) and all(map(callable, jax.tree.leaves(mask))):
+        mask = mask(params)
+
+    def spread(flag: Any, subtree: PyTree) -> PyTree:
+        return jax.tree.map(lambda _: False if flag is None else flag, subtree)
+
+    try:
+        return jax.tree.map(spread, mask, params, is_leaf=lambda node: node is None)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"`mask` must be a pytree of booleans like `params`: {error}") from None
+
+
 def as_log(name: str, value: float | Array) -> Float[Array, ""]:
     """Checks that the argument called `name` is positive, and returns its logarithm."""
     _check_setting(name, value)

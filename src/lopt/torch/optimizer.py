@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from lopt._internal.checks import check_count, check_positive
 from lopt._internal.paths import match_paths
 from lopt.optimizers.auto_soap import timetable
-from lopt.optimizers.auto_soap.rule import Totals
+from lopt.optimizers.auto_soap.rule import Totals, check_settings
 from lopt.storage.shipped import NEWEST, shipped_optimizers
 from lopt.torch import stacks, stored
 from lopt.torch.readings import read
@@ -101,13 +101,7 @@ class Pretrained(torch.optim.Optimizer):
         for name in "step_scale", "weight_decay":
             check_positive(name, float(group[name]), or_zero=True)
             group[name] = group[name] if isinstance(group[name], Tensor) else float(group[name])
-        check_count("max_side", group["max_side"])
-        if group["refresh_every"] is not None:
-            check_count("refresh_every", group["refresh_every"])
-        if not isinstance(group["fine_tune"], bool | None):
-            raise ValueError(
-                f"`fine_tune` must be True, False or None, got {group['fine_tune']!r}."
-            )
+        check_settings(group["fine_tune"], group["max_side"], group["refresh_every"])
         given = [group["params"]] if isinstance(group["params"], Tensor) else group["params"]
         # PyTorch wants names in all groups or in none, so a parameter without one gets "".
         named = [x if isinstance(x, tuple) else ("", x) for x in given]
@@ -124,8 +118,7 @@ class Pretrained(torch.optim.Optimizer):
 
     def metrics(self) -> dict[str, float]:
         """The rates of the last step, and the steps that were skipped, as `lopt.AutoSoap` gives."""
-        totals = zip(Totals._fields, self.param_groups[0]["totals"].tolist(), strict=True)
-        return {name: value for name, value in totals if name != "inflation"}
+        return Totals(*self.param_groups[0]["totals"].tolist()).metrics()
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:  # pyright: ignore[reportIncompatibleMethodOverride]

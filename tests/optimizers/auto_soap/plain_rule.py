@@ -7,26 +7,16 @@ parameters' own basis and in the gradient's own units.
 import numpy as np
 import scipy.linalg
 
-from tests.optimizers.soap.plain_soap import rms
+from tests.optimizers.soap.plain_soap import Factor, rms
 
 
-class Side:
+class Side(Factor):
     """A block-diagonal covariance, and an estimate of its eigenvectors."""
 
     def __init__(self, size, block):
         self.blocks = [slice(start, start + block) for start in range(0, size, block)]
         self.mask = scipy.linalg.block_diag(*[np.ones((block, block))] * len(self.blocks))
-        self.covariance, self.basis = np.zeros((size, size)), np.eye(size)
-
-    def eigenvalues(self):
-        return np.diag(self.basis.T @ self.covariance @ self.basis)
-
-    def relative(self):
-        values = self.eigenvalues()
-        return values / values.mean() if values.any() else np.ones(len(values))
-
-    def inverse(self):
-        return self.basis / (self.relative() + 1e-3) @ self.basis.T
+        super().__init__(size, is_rotated=block > 1)
 
     def take_in(self, latest, share, stands_for):
         latest = latest * self.mask

@@ -10,7 +10,6 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PyTree, Shaped
 
-from lopt._internal.checks import check_count
 from lopt._internal.paths import align_columns
 from lopt._internal.trees import replace_if, select
 from lopt.features.axes import Reading, check_axes
@@ -36,8 +35,10 @@ from lopt.optimizers.optimizer import (
     AbstractOptimizer,
     ScalarSetting,
     array_settings,
+    check_steps_left,
     read_setting,
     require_num_steps,
+    spread_mask,
     static_setting,
 )
 from lopt.optimizers.soap.eigenbases import orthonormalise
@@ -116,11 +117,7 @@ class AutoSoap(AbstractOptimizer):
         max_side: int = MAX_SIDE,
         refresh_every: int | None = None,
     ):
-        if fine_tune is not None and not isinstance(fine_tune, bool):
-            raise ValueError(f"`fine_tune` must be True, False or None, got {fine_tune!r}.")
-        check_count("max_side", max_side)
-        if refresh_every is not None:
-            check_count("refresh_every", refresh_every)
+        rule.check_settings(fine_tune, max_side, refresh_every)
         self.weights = jnp.zeros((len(KNOBS), len(INPUTS)), jnp.float32)
         self.step_scale = static_setting("step_scale", step_scale)
         self.weight_decay = static_setting("weight_decay", weight_decay, or_zero=True)
@@ -156,7 +153,8 @@ class AutoSoap(AbstractOptimizer):
         if num_steps is not None:
             plan = timetable.with_length(jnp, plan, require_num_steps(self, num_steps))
         if steps_left is not None:
-            plan = timetable.ending_in(jnp, plan, _check_steps_left(steps_left))
+            check_steps_left(steps_left)
+            plan = timetable.ending_in(jnp, plan, steps_left)
         with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
             now, plan = timetable.advance(jnp, plan)
             updates, state = self._step(grads, state, params, now)
@@ -170,7 +168,7 @@ class AutoSoap(AbstractOptimizer):
         - `skipped_steps`: The number of updates so far in which some gradient was not finite.
         - `trained`: The share of the parameters that it took to be trained already.
         """
-        return {name: x for name, x in state.totals._asdict().items() if name != "inflation"}
+        return state.totals.metrics()
 
     def state_by_path(self, state: AutoSoapState, params: PyTree) -> dict[str, PyTree]:
         """Each tensor's `Progress`, whose arrays have an entry for each of its matrices."""
@@ -251,7 +249,7 @@ class AutoSoap(AbstractOptimizer):
         """The `weight_decay` of each matrix, which is zero where `mask` says so."""
         if self.weight_decay == 0:
             return 0.0
-        flags = _by_index(_spread_mask(self.mask, params), params)
+        flags = _by_index(spread_mask(self.mask, params), params)
 
         def for_stack(plan: StackPlan) -> Array:
             is_matrix = "c" in plan.reading.letters
@@ -277,29 +275,6 @@ def _as_tree(arrays: Mapping[int, Array], like: PyTree) -> PyTree:
     """Undoes `_by_index`, with `None` for a leaf that has no array."""
     structure = jax.tree.structure(like, _is_none)
     return structure.unflatten(arrays.get(index) for index in range(structure.num_leaves))
-
-
-def _spread_mask(mask: Any, params: PyTree) -> PyTree:
-    """A boolean for each leaf of `params`."""
-    # An Equinox model of booleans can be called, but is a mask all the same.
-    if callable(mask) and all(map(callable, jax.tree.leaves(mask))):
-        mask = mask(params)
-
-    def spread(flag: Any, subtree: PyTree) -> PyTree:
-        return jax.tree.map(lambda _: False if flag is None else flag, subtree)
-
-    try:
-        return jax.tree.map(spread, mask, params, is_leaf=_is_none)
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"`mask` must be a pytree of booleans like `params`: {error}") from None
-
-
-def _check_steps_left(steps_left: Any) -> Any:
-    if not hasattr(steps_left, "dtype") and steps_left != math.inf:
-        check_count("steps_left", steps_left, 0)
-    if jnp.ndim(steps_left):
-        raise ValueError(f"`steps_left` must be one number, got the shape {jnp.shape(steps_left)}.")
-    return steps_left
 
 
 def _einsum(letters: str, first: Array, second: Array) -> Array:

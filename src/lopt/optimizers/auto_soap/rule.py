@@ -14,6 +14,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from lopt._internal.checks import check_count
 from lopt.optimizers.auto_soap import control, trained
 from lopt.optimizers.auto_soap.arrays import Array, Backend, average
 from lopt.optimizers.auto_soap.direction import Knobs, Sizes
@@ -24,7 +25,7 @@ _SPIKE = 4.0
 
 
 class Totals(NamedTuple):
-    """What is kept for the whole model. All but the first are the optimizer's metrics.
+    """What is kept for the whole model.
 
     - `inflation`: The running mean of 1 if larger weights would lower the loss, and -1 if not.
     - `skipped_steps`: The number of steps in which some gradient was not finite.
@@ -38,6 +39,10 @@ class Totals(NamedTuple):
     least_rate: Array
     greatest_rate: Array
     trained: Array
+
+    def metrics(self) -> dict[str, Array]:
+        """What the optimizer reports, by name."""
+        return {name: x for name, x in self._asdict().items() if name != "inflation"}
 
 
 class Settings(NamedTuple):
@@ -54,6 +59,15 @@ class Measured(NamedTuple):
     layout: Layout
     sizes: Sizes
     progress: Array
+
+
+def check_settings(fine_tune: Any, max_side: Any, refresh_every: Any) -> None:
+    """Checks the settings that JAX's and PyTorch's optimizers take in the same form."""
+    if not isinstance(fine_tune, bool | None):
+        raise ValueError(f"`fine_tune` must be True, False or None, got {fine_tune!r}.")
+    check_count("max_side", max_side)
+    if refresh_every is not None:
+        check_count("refresh_every", refresh_every)
 
 
 def decide(
@@ -153,7 +167,7 @@ def _add_up(
     xp, is_used, rates = backend.xp, knobs.weight > 0, progress.rate
     grad_rms = knobs.grad_rms * is_used
     products = xp.nan_to_num(sizes.product * counts * (grad_rms / (grad_rms.max() + 1e-37)))
-    inflation: Any = -xp.sign(backend.stop_gradient(products.sum()))
+    inflation = -xp.sign(backend.stop_gradient(products.sum()))
     has_moved = progress.num_used > 0
     return Totals(
         past.inflation + average(knobs.signals, counts) * (inflation - past.inflation),

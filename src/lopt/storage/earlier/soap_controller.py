@@ -30,6 +30,7 @@ from lopt.optimizers.optimizer import (
     array_settings,
     read_setting,
     require_num_steps,
+    spread_mask,
     static_setting,
 )
 from lopt.optimizers.soap.eigenbases import Matrix, Scalar
@@ -206,15 +207,9 @@ def _describe(reading: Reading) -> str:
 
 def _apply_mask(mask: Any, params: PyTree) -> PyTree:
     """The parameters, with zeros in place of those that do not decay."""
-    # An Equinox model of booleans can be called, but is a mask all the same.
-    if callable(mask) and all(map(callable, jax.tree.leaves(mask))):
-        mask = mask(params)
-
-    def keep_if(decays: Any, subtree: PyTree) -> PyTree:
-        arrays = eqx.filter(subtree, eqx.is_inexact_array)
-        return jax.tree.map(lambda x: jnp.where(False if decays is None else decays, x, 0), arrays)
-
-    try:
-        return jax.tree.map(keep_if, mask, params, is_leaf=lambda node: node is None)
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"`mask` must be a pytree of booleans like `params`: {error}") from None
+    arrays = eqx.filter(params, eqx.is_inexact_array)
+    return jax.tree.map(
+        lambda decays, x: None if x is None else jnp.where(decays, x, 0),
+        spread_mask(mask, params),
+        arrays,
+    )

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from lopt._internal.checks import check_count
 from lopt._internal.trees import select
+from lopt.optimizers.optimizer import check_steps_left
 
 Scalar = Float[Array, ""]
 
@@ -54,11 +54,8 @@ class Timetable(NamedTuple):
 
     def ending_in(self, steps_left: Any) -> "Timetable":
         """The timetable that ends after so many updates. An infinite number changes nothing."""
-        if not hasattr(steps_left, "dtype") and steps_left != float("inf"):
-            check_count("steps_left", steps_left, 0)
+        check_steps_left(steps_left)
         left = jnp.asarray(steps_left, jnp.float32)
-        if left.ndim:
-            raise ValueError(f"`steps_left` must be one number, got the shape {left.shape}.")
         is_given, is_whole_run = left < _NO_END / 2, (self.step == 0) & (left >= 1)
         step, left = self.step.astype(jnp.float32), jnp.clip(left, 1, _NO_END / 2)
         # An open-ended run that is not yet halfway goes on as if it had always known its length.
