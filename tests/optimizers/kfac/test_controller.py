@@ -35,9 +35,10 @@ def run(optimizer, weight, length, num_steps):
 @pytest.mark.heavy
 def test_the_scale_of_the_loss_changes_nothing_and_steps_go_on_past_the_end():
     runs = jax.jit(jax.vmap(lambda weight: run(lopt.pretrained("kfac"), weight, 25, 20)[0]))
-    small, large = ([x[i] for x in runs(jnp.array([1e-2, 1e3]))] for i in range(2))
-    assert_close(small, large, 1e-6)
-    moves = np.abs(np.diff(small[0], axis=0)).max((1, 2))
+    # Each scale rounds in its own way, so among many some would show a choice made by rounding.
+    histories = runs(jnp.geomspace(1e-2, 1e3, 32))
+    assert_close(histories, [np.broadcast_to(x[0], x.shape) for x in histories], 1e-9)
+    moves = np.abs(np.diff(histories[0][0], axis=0)).max((1, 2))
     assert (moves > 0).tolist() == [False] * 2 + [True] * 17 + [False] + [True] * 4
 
 

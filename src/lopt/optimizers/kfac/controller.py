@@ -196,7 +196,9 @@ class KFACController(AbstractOptimizer):
         gain = jnp.abs(dot(gradient, kfac.velocity) + kfac.stats.momentum * descent)
         gain = jnp.where(kfac.stats.step > 0, gain, 0)
         clipped = (rate * gain > 0.98 * bound).astype(model.dtype)
-        seen = _Readings(_misfit(model), descent, gain, gain / (rate + _TINY), clipped)
+        # At the run's end the rate is zero and the gain is only rounding, which promises nothing.
+        promise = jnp.where(rate > 0, gain / (rate + _TINY), 0)
+        seen = _Readings(_misfit(model), descent, gain, promise, clipped)
         scale = jnp.where(kfac.stats.step > 0, _within_reach(kfac.velocity, model, reach), 1)
         kfac = eqx.tree_at(lambda kfac: kfac.velocity, kfac, [scale * x for x in kfac.velocity])
         updates = [(scale * x.astype(scale.dtype)).astype(x.dtype) for x in updates]
@@ -209,9 +211,10 @@ class KFACController(AbstractOptimizer):
         """The rate, the damping, the bound and the reach for the next step."""
         seen, dtype = state.readings, eigenvalue.dtype
         t, length = state.kfac.stats.step.astype(dtype), state.num_steps.astype(dtype)
-        passed = t / jnp.maximum(length - _BURN_IN, 1)
+        span = jnp.maximum(length - _BURN_IN, 1)
+        left = (span - t) / span
         # Past its end, a run warms up again as slowly as it cooled down, to where it was halfway.
-        progress = jnp.where(length > 0, jnp.minimum(passed, jnp.maximum(2 - passed, 0.5)), 0)
+        progress = jnp.where(length > 0, 1 - jnp.maximum(left, jnp.minimum(-left, 0.5)), 0)
         # A run with no end behaves as if it were halfway.
         horizon = jnp.where(length > 0, jnp.maximum(length, t), jnp.maximum(2 * t, _LONGEST))
 
