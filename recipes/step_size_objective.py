@@ -11,6 +11,7 @@ from step_size_tasks import TASKS
 
 import lopt
 from lopt.optimizers.auto_soap.control import INPUTS, KNOBS
+from lopt.optimizers.matrix_stacks import read_parameters
 from lopt.unrolls import descent
 
 _DIVERGED = 6.0
@@ -73,7 +74,7 @@ class WholeRun(lopt.AbstractUnroll):
 
 
 class MaskedES(lopt.AbstractEpisodeEstimator):
-    """`FullES` for the weights where `mask` is 1. A pair's difference counts for at most 1."""
+    """`FullES` for the weights where `mask` is 1. A pair's difference counts for at most a half."""
 
     unroll: lopt.AbstractUnroll
     mask: jax.Array
@@ -84,7 +85,7 @@ class MaskedES(lopt.AbstractEpisodeEstimator):
         noise_key, key = jr.split(key)
         noise = self.mask * bound.noise(bound.sigma(self.sigma), noise_key)
         outcome = self.run_episode(bound, bound.pair(noise), key)
-        difference = jnp.clip(outcome.loss[0] - outcome.loss[1], -1, 1)
+        difference = jnp.clip(outcome.loss[0] - outcome.loss[1], -0.5, 0.5)
         return noise * difference / (2 * self.sigma**2), outcome, None
 
 
@@ -101,5 +102,18 @@ def estimator(
     members = {}
     for name, (loss, gain) in yardsticks.items():
         unroll = WholeRun(TASKS[name].make(), TASKS[name].num_steps, loss, gain)
-        members[name] = MaskedES(unroll, jnp.asarray(mask.ravel()), sigma)
+        is_read = ~np.isin(INPUTS, _inputs_at_zero(name, unroll.task))
+        members[name] = MaskedES(unroll, jnp.asarray((mask * is_read).ravel()), sigma)
     return lopt.Mixture(members, per_step=len(members))
+
+
+def _inputs_at_zero(name, task):
+    """A task says nothing of these inputs' weights, and would only add noise to them."""
+    readings = read_parameters(eqx.filter_eval_shape(_first_weights, task), {}).values()
+    has_table = any(reading.is_table for _, reading in readings)
+    of_trained = [] if name.startswith("trained") else ["trained", "doubtful", "trained_inflation"]
+    return of_trained + ([] if has_table else ["table", "sparsity"])
+
+
+def _first_weights(task):
+    return eqx.filter(task.init(jr.key(0)), eqx.is_inexact_array)

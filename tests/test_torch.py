@@ -399,7 +399,7 @@ def test_a_state_of_the_first_format_keeps_its_place_and_its_moments_and_trains_
         (old["peak"] * old_left @ old["mean"] @ old_right.mT)[0],
     )
     torch.testing.assert_close(
-        size**2 * right @ sides[1].covariance[0, 0] @ right.T,
+        size**2 * right * sides[1].values[0] @ right.T,
         (old["peak"] ** 2 * old_right @ old["right"] @ old_right.mT)[0],
     )
     was, now = (

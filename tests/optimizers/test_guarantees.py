@@ -86,9 +86,7 @@ def test_it_is_solved_with_the_knobs_at_any_of_their_bounds(columns):
     for seed, signs in enumerate(itertools.product([-1, 1], repeat=4)):
         weights = array(np.outer(signs, 50 * np.eye(16)[0]))
         optimizer = eqx.tree_at(lambda x: x.weights, lopt.AutoSoap(), weights)
-        # The least rate cannot quite hold its own against the greatest decay.
-        limit = 1e-2 if (signs[0], signs[3]) == (-1, 1) else 1e-4
-        assert run(optimizer, least_squares(columns, seed))[0] < limit
+        assert run(optimizer, least_squares(columns, seed))[0] < 1e-4
 
 
 @pytest.mark.heavy
@@ -115,9 +113,11 @@ def test_one_wild_gradient_does_little_harm(columns):
     # Five steps and four factors: every pair comes up, with one set of weights or another.
     problem, factors = least_squares(columns), itertools.cycle([1e12, 1e38, np.inf, np.nan])
     for optimizer in many_weights():
-        clean = run(optimizer, problem, noise=0.3)[0]
+        # Knobs that leap between their bounds make a run chaotic, so no one clean run measures it.
+        leaps = np.std(optimizer.weights) > 2
+        limit = 0.05 if leaps else 1.5 * run(optimizer, problem, noise=0.3)[0]
         for step in 0, 1, 30, 500, 995:
-            assert run(optimizer, problem, (step, next(factors)), 0.3)[0] < 1.5 * clean
+            assert run(optimizer, problem, (step, next(factors)), 0.3)[0] < limit
 
 
 @pytest.mark.heavy

@@ -61,16 +61,19 @@ class StackPlan(NamedTuple):
         parts = [tensors[i].transpose(order).reshape(count, 1, -1) for i in self.indices]
         return jnp.concatenate(parts, 1).reshape(count * len(parts), -1)
 
-    def split_records(self, stack: Float[Array, "count size"], copies: int) -> dict[int, Array]:
-        """Undoes `join_records`, with zeros to fill a last axis of `copies`."""
-        order, size = self._axis_order(), math.prod(self.reading.stack_shape[1:]) * copies
-        shape = *(self.reading.shape[axis] for axis in order), copies
-        stack = jnp.pad(stack, [(0, 0), (0, size - stack.shape[1])])
+    def write_records(
+        self, tensors: Mapping[int, Array], stack: Float[Array, "count size"]
+    ) -> dict[int, Array]:
+        """These tensors, with each matrix's part starting as it does in `stack`."""
+        order, size = [*self._axis_order(), len(self.reading.shape)], stack.shape[1]
         parts = jnp.unstack(stack.reshape(-1, len(self.indices), size), axis=1)
-        inverse = [*np.argsort(order).tolist(), -1]
-        return {
-            i: x.reshape(shape).transpose(inverse) for i, x in zip(self.indices, parts, strict=True)
-        }
+
+        def write(tensor: Array, part: Array) -> Array:
+            tensor = tensor.transpose(order)
+            flat = jax.lax.dynamic_update_slice(tensor.reshape(len(part), -1), part, (0, 0))
+            return flat.reshape(tensor.shape).transpose(np.argsort(order).tolist())
+
+        return {i: write(tensors[i], x) for i, x in zip(self.indices, parts, strict=True)}
 
     def _axis_order(self) -> list[int]:
         letters = self.reading.letters

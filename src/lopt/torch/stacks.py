@@ -13,13 +13,10 @@ from torch import Tensor
 
 from lopt.optimizers.auto_soap import direction, rule, timetable, trained
 from lopt.optimizers.auto_soap.arrays import Backend
-from lopt.optimizers.auto_soap.layout import PROGRESS_SIZE, Layout, stack_shape
+from lopt.optimizers.auto_soap.layout import LARGEST_STACK, PROGRESS_SIZE, Layout, stack_shape
 from lopt.torch.readings import in_order, join, layout_of
 
 State = dict[str, Tensor]
-
-# In parameters. It bounds the temporary memory of a step.
-_LARGEST_STACK = 2**19
 
 
 def backend_on(device: torch.device) -> Backend:
@@ -103,7 +100,7 @@ def plan_stacks(groups: Sequence[dict[str, Any]], states: Mapping[Tensor, State]
             if p not in chosen:
                 continue
             stack = unfilled.get(key := (*reading, p.shape, p.device))
-            if stack is None or (len(stack.params) + 1) * p.numel() > _LARGEST_STACK:
+            if stack is None or (len(stack.params) + 1) * p.numel() > LARGEST_STACK:
                 layout = layout_of(p, reading, group["max_side"])
                 stacks.append(stack := Stack([], reading[0], layout, group))
                 unfilled[key] = stack
@@ -167,12 +164,18 @@ def _move(stack: Stack, states: Sequence[State], knobs: Any, progress: Any, step
     device, layout = stack.params[0].device, stack.layout
     knobs, progress = (type(x)(*(part.to(device) for part in x)) for x in (knobs, progress))
     momentum = stack.matrices([state["momentum"] for state in states])
-    records = stack.records(states, layout.record_size)
-    arrays = stack.grads(), stack.matrices(stack.params), momentum, records
+    backend, grads, old = (
+        backend_on(device),
+        stack.grads(),
+        stack.records(states, layout.record_size),
+    )
+    is_due, period = direction.plan_turn(layout, step, stack.group["refresh_every"])
     with torch.autocast(device.type, enabled=False):
-        updates, momentum, records = direction.move(
-            backend_on(device), layout, knobs, progress, arrays, step, stack.group["refresh_every"]
-        )
+        arrays = grads, stack.matrices(stack.params), momentum, old
+        updates, momentum, records = direction.move(backend, layout, knobs, progress, arrays)
+        if layout.is_rotated and is_due:
+            arrays = grads, momentum, torch.cat([records, old[:, records.shape[1] :]], 1)
+            momentum, records = direction.turn(backend, layout, knobs, period, arrays)
     stack.store(states, momentum, records)
     for p, update in zip(stack.params, updates.chunk(len(states)), strict=True):
         view = in_order(p, stack.letters)

@@ -80,7 +80,7 @@ def migrate_state(
 
     def make_side(side: str, block: int) -> Side:
         values, basis = torch.linalg.eigh(covariance_blocks(side, block) / unit[..., None])
-        return Side(basis.flip(3) if block > 1 else None, values.abs().flip(2).diag_embed())
+        return Side(basis.flip(3) if block > 1 else None, values.abs().flip(2).flatten(1))
 
     backend = backend_on(p.device)
     if layout.is_rotated:

@@ -11,25 +11,46 @@ from tests.optimizers.soap.plain_soap import Factor, rms
 
 
 class Side(Factor):
-    """A block-diagonal covariance, and an estimate of its eigenvectors."""
+    """A block-diagonal basis, and a covariance that is diagonal in it."""
 
     def __init__(self, size, block):
         self.blocks = [slice(start, start + block) for start in range(0, size, block)]
         self.mask = scipy.linalg.block_diag(*[np.ones((block, block))] * len(self.blocks))
         super().__init__(size, is_rotated=block > 1)
 
-    def take_in(self, latest, share, stands_for):
-        latest = latest * self.mask
-        diagonal = self.basis * np.diag(self.basis.T @ latest @ self.basis) @ self.basis.T
-        latest = diagonal + stands_for * (latest - diagonal)
-        self.covariance += share * (latest - self.covariance)
+    def diagonal_part(self, covariance):
+        return self.basis * np.diag(self.basis.T @ covariance @ self.basis) @ self.basis.T
 
-    def refresh(self, shift):
-        keys = -np.round(4 * np.log(self.relative() + shift))
-        product = self.covariance / self.eigenvalues().mean() @ self.basis + shift * self.basis
+    def take_in(self, latest, share):
+        self.covariance += share * (self.diagonal_part(latest) - self.covariance)
+
+    def refresh(self, latest, share, shift):
+        """`latest` is relative to the mean eigenvalue."""
+        if not self.is_rotated:
+            return
+        level = self.eigenvalues().mean()
+        self.covariance = (1 - share) * self.covariance / level + share * latest * self.mask
+        keys = -np.round(4 * np.log(self.eigenvalues() + shift))
+        product = self.covariance @ self.basis + shift * self.basis
         for x in self.blocks:
             self.basis[x, x] = np.linalg.qr(product[x, x][:, np.argsort(keys[x], kind="stable")]).Q
-        self.covariance -= 2 * self.basis * np.minimum(self.eigenvalues(), 0) @ self.basis.T
+        self.covariance = self.diagonal_part(self.covariance) * level / self.eigenvalues().mean()
+
+
+def covariances(sides, x):
+    """The rows' covariance and the columns', each whitened by the other side."""
+    return x @ sides[1].inverse() @ x.T / x.shape[1], x.T @ sides[0].inverse() @ x / len(x)
+
+
+def refresh(sides, samples, share, shift):
+    """`samples` are matrices, each with its weight."""
+    latest = [0, 0]
+    for sample, weight in samples:
+        rows, columns = covariances(sides, sample)
+        size = np.trace(sides[0].inverse() @ rows) / len(rows)
+        latest = [latest[0] + weight * rows / size, latest[1] + weight * columns / size]
+    for side, covariance in zip(sides, latest, strict=True):
+        side.refresh(covariance, share, shift)
 
 
 class Tensor:
@@ -72,15 +93,14 @@ class Tensor:
         noise = abs(np.log((rms(grad) + before / 16) / (self.size + before / 16)))
         self.noise += signals * (noise - self.noise)
 
-        spacing = (2 if step < 120 else 4) if self.is_large else 1
         if self.sides:
             left, right = self.sides
-            latest = grad @ right.inverse() @ grad.T, grad.T @ left.inverse() @ grad
-            for side, covariance, count in zip(self.sides, latest, grad.shape[::-1], strict=True):
-                side.take_in(covariance / count, memory, spacing * (step % spacing == 0))
+            for side, covariance in zip(self.sides, covariances(self.sides, grad), strict=True):
+                side.take_in(covariance, memory)
             level = np.sqrt(left.eigenvalues().mean() * right.eigenvalues().mean())
             squares = level * np.outer(left.relative() + 1e-6, right.relative() + 1e-6)
-            left, right = left.basis.copy(), right.basis.copy()
+            tilt = np.outer(left.relative() + 0.01, right.relative() + 0.01) ** 0.16
+            squares, left, right = squares * tilt, left.basis.copy(), right.basis.copy()
         else:
             self.squares += memory * (grad**2 - self.squares)
             squares, (left, right) = (
@@ -94,9 +114,12 @@ class Tensor:
         self.energy += signals * (np.mean(new**2 / squares[sample]) - self.energy)
         self.repetition += 0.05 * (np.sum(new * old) / np.sum(new**2 + old**2) - self.repetition)
         self.mean += momentum * (grad - self.mean)
-        if step < 4 or (step + 1) % (10 * spacing) == 0:
-            for side in self.sides or ():
-                side.refresh(0.1 / self.count**2 + 1e-7)
+        period = (19 if step < 120 else 41) if self.is_large else 7
+        if self.sides and (step < 4 or (step + 1) % period == 0):
+            share = max(1 / self.count, period / (period + 20))
+            part = max(0.5 - 5 * abs(self.repetition), 0)
+            samples = (grad, 1 - part), (self.mean, part)
+            refresh(self.sides, samples, share, 0.1 / self.count**2 + 1e-7)
         rotated = left.T @ (0.9 * self.mean + 0.1 * grad) @ right
         return left @ (rotated / np.sqrt(squares)) @ right.T, signals
 
@@ -150,12 +173,14 @@ def follow(weights, tensors, grads, num_steps):
             rate, momentum, memory, decay = np.exp(trust * corrections(weights, inputs))
             rate *= 0.079 * unit / x.root_fan * own**0.75 * np.exp(0.6 * sparsity - 0.3 * noise)
             rate *= min(15 / trained_fan, np.exp(-1.5)) ** x.trained
+            force = inputs[-1]
             if all(y.trained == 1 for y in layers):
-                force = max(inflation, 0) * (1 + 4.5 * max(agreement, 0))
-                rate *= np.exp(-x.trained * min(force, 2.5))
+                force += max(inflation, 0) * (0.3 + 9 * max(agreement, 0))
+            rate *= np.exp(-x.trained * min(force, 4))
             rate *= np.exp(2 * (1 - trust) * (x.trained == 0))
-            decay *= 0.6 * trust * (x.trained == 0) * (not x.is_vector) / np.sqrt(1000 * horizon)
-            memory = min(19 * memory, 19 + horizon / 4)
+            decay *= 0.6 * (x.trained == 0) * (not x.is_vector) / np.sqrt(1000 * horizon)
+            decay *= np.clip((0.3 - x.repetition) / 0.1, 0, 1)
+            memory = min(15 * memory, 15 + horizon / 4)
             momentum = min(6 * momentum * (horizon / 400) ** 0.4, memory, left / 2)
             uphill, signals = x.uphill(grad, step, horizon, momentum, memory)
             updates[name] = -level * rate * uphill - min(level * decay, 0.2) * x.values

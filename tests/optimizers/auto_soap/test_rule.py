@@ -13,8 +13,8 @@ from tests.optimizers.auto_soap import plain_rule
 from tests.optimizers.auto_soap.plain_rule import Tensor
 from tests.optimizers.support import array, assert_close, draw, perturb_weights, replay
 
-SHAPES, STEPS = {"bias": (6,), "embedding": (12, 4), "weight": (12, 16)}, 36
-BLOCKS = {"bias": None, "embedding": (1, 4), "weight": (12, 8)}
+SHAPES, STEPS = {"bias": (6,), "embedding": (12, 4), "weight": (8, 24)}, 36
+BLOCKS = {"bias": None, "embedding": (1, 4), "weight": (8, 12)}
 PARAMS = dict(zip(SHAPES, draw(SHAPES.values(), 0, scale=0.2), strict=True))
 
 
@@ -25,7 +25,7 @@ def recorded(shared=0.4):
     parts = zip(SHAPES, draw(SHAPES.values(), 1), draw(SHAPES.values(), 2, STEPS), strict=True)
     grads = {name: ((shared * np.asarray(a) + np.asarray(b)).T * sizes).T for name, a, b in parts}
     grads["embedding"] *= (np.arange(STEPS)[:, None] + np.arange(12))[..., None] % 3 == 0
-    grads["weight"] *= np.outer(np.geomspace(1, 5, 12), np.geomspace(1, 20, 16))
+    grads["weight"] *= np.outer(np.geomspace(1, 5, 8), np.geomspace(1, 20, 24))
     return jax.tree.map(array, grads)
 
 
@@ -57,8 +57,25 @@ def test_a_large_matrix_follows_the_plain_rule_before_and_after_its_bases_settle
     grads = {
         "w": array(np.asarray(grads) * np.outer(np.geomspace(1, 5, 6), np.geomspace(1, 20, 12)))
     }
-    plain = plain_updates(optimizer, {"w": Tensor(param, (6, 4), is_large=True)}, grads, 500)
+    plain = plain_updates(optimizer, {"w": Tensor(param, (6, 12), is_large=True)}, grads, 500)
     assert_close(replay(optimizer, {"w": param}, grads, None, array(500, np.int32)), plain, 2e-3)
+
+
+@pytest.mark.heavy
+def test_a_stack_that_is_updated_in_parts_moves_as_it_would_whole(monkeypatch):
+    shapes, optimizer = [(2, 6, 8)] * 3, lopt.pretrained(axes={"*": "src"}, weight_decay=0.1)
+    params, grads = draw(shapes, 0), [np.array(x) for x in draw(shapes, 1, 16)]
+    grads[0][6, 1], grads[2][:, 0] = np.nan, 100 * grads[2][:, 0]
+
+    def updates(largest):
+        monkeypatch.setattr("lopt.optimizers.auto_soap.optimizer.LARGEST_STACK", largest)
+
+        def step(state, grads):
+            return optimizer.update(grads, state, params)[::-1]
+
+        return jax.lax.scan(step, optimizer.init(params), list(map(array, grads)))[1]
+
+    assert_close(updates(200), updates(300), 1e-4)
 
 
 @eqx.filter_jit
@@ -74,7 +91,7 @@ def first_step(optimizer, params=PARAMS):
     [
         (None, {"embedding", "weight"}),
         ({"bias": True, "embedding": False, "weight": None}, {"bias"}),
-        (lambda params: jax.tree.map(lambda x: x.shape[-1] == 16, params), {"weight"}),
+        (lambda params: jax.tree.map(lambda x: x.shape[-1] == 24, params), {"weight"}),
     ],
 )
 def test_weight_decay_is_decoupled_and_follows_the_mask(mask, decayed):
@@ -117,7 +134,7 @@ def test_a_trained_layers_rate_falls_with_its_fan_and_less_so_if_it_is_a_kernel(
 
 @pytest.mark.heavy
 def test_structural_zeros_stay_zero():
-    is_free = {"embedding": np.arange(12)[:, None] != 7, "weight": np.tri(12, 16, dtype=bool)}
+    is_free = {"embedding": np.arange(12)[:, None] != 7, "weight": np.tri(8, 24, 10, dtype=bool)}
     params, grads = (
         {name: array(np.asarray(tree[name]) * free) for name, free in is_free.items()}
         for tree in (PARAMS, recorded())
@@ -143,14 +160,14 @@ def test_it_reports_its_rates_and_the_steps_that_it_skipped():
 
 @pytest.mark.heavy
 def test_the_bases_are_refreshed_as_often_as_was_asked():
-    optimizer, params = lopt.AutoSoap(refresh_every=7), {"weight": PARAMS["weight"]}
+    optimizer, params = lopt.AutoSoap(refresh_every=9), {"weight": PARAMS["weight"]}
 
     def step(state, grad):
         state = optimizer.update({"weight": grad}, state, params)[1]
-        return state, state.records["weight"].ravel()[160:290]  # This is in the rows' basis.
+        return state, state.records["weight"].ravel()[42:106]  # This is in the rows' basis.
 
     bases = jax.lax.scan(step, optimizer.init(params), recorded()["weight"])[1]
-    assert list(np.flatnonzero(np.diff(bases, axis=0).any(1)) + 2) == [2, 3, 4, 7, 14, 21, 28, 35]
+    assert list(np.flatnonzero(np.diff(bases, axis=0).any(1)) + 2) == [2, 3, 4, 9, 18, 27, 36]
 
 
 @pytest.mark.parametrize(

@@ -48,15 +48,15 @@ def test_llama_keeps_two_numbers_a_parameter_and_its_adapters_at_most_four():
 
 
 def test_the_summary_gives_each_reading_and_the_true_size_of_the_state():
-    params = shaped({"bias": (12,), "embedding": (12, 4), "experts": (3, 2000, 8), "w": (16, 16)})
+    params = shaped({"bias": (12,), "embedding": (12, 4), "experts": (3, 2000, 8), "w": (8, 32)})
     optimizer = lopt.pretrained(axes={"*experts*": "src"})
     *lines, total = (" ".join(line.split()) for line in optimizer.summary(params).splitlines())
     assert lines[1:] == [
         "['bias'] (12,) r 1 vector of 12 36 named bias",
-        "['embedding'] (12, 4) rc 1 table of 12 by 4, columns rotated 144 named embedding",
+        "['embedding'] (12, 4) rc 1 table of 12 by 4, columns rotated 96 named embedding",
         "['experts'] (3, 2000, 8) src 3 matrices of 2000 by 8, columns rotated 96,000 "
         "axes['*experts*']",
-        "['w'] (16, 16) rc 1 matrix of 16 by 16, rows rotated, columns rotated in blocks of 4 "
+        "['w'] (8, 32) rc 1 matrix of 8 by 32, rows rotated, columns rotated in blocks of 16 "
         "1,024 its shape",
     ]
     state = jax.eval_shape(optimizer.init, params)

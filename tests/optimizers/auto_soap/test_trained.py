@@ -75,8 +75,30 @@ def test_each_tensor_is_judged_in_the_light_of_its_model():
     assert verdicts(whole) == [1, 1, 1, 0.5, 0, 1, 0.5]
     assert verdicts([old(48, 48), new(48, 48), new(48, 48), *others]) == [1, 0, 0, 0, 0, 1, 0]
     assert verdicts([*whole[:3], others[0] - 0.1, *others[1:]])[3] == 1
+    assert verdicts([*whole[:3], new(1, 48), new(1, 48, 1, 1), new(1, 1, 48)])[3:] == [0.5, 0.5, 1]
     assert verdicts(whole, fine_tune=False) == [0] * 7
     assert verdicts([new(48, 48), *others], fine_tune=True) == [1, 1, 0, 1, 1]
+
+
+@pytest.mark.heavy
+def test_a_trained_model_that_only_grows_confident_is_slowed_unless_its_head_may_be_new():
+    optimizer, body = lopt.AutoSoap(max_side=1), [old(48, 48), old(48, 48)]
+
+    def rate(*others, sign=-1):
+        """The body's rate, after gradients which say that larger weights would lower the loss."""
+        params = [*body, *others]
+
+        def step(state, _):
+            return optimizer.update([sign * x for x in params], state, params)[1], None
+
+        state = jax.lax.scan(step, optimizer.init(params, num_steps=100), length=10)[0]
+        return float(optimizer.state_by_path(state, params)["[0]"].rate[0])
+
+    unslowed = rate(sign=1)
+    for others in [], [new(8, 1, 3, 3)]:
+        assert rate(*others) == pytest.approx(np.exp(-4) * unslowed, rel=0.01)
+    for head in new(4, 48), new(1, 48), new(4, 48, 1, 1):
+        assert rate(head) == pytest.approx(unslowed, rel=0.01)
 
 
 @pytest.mark.slow

@@ -1,16 +1,20 @@
-"""Tracks the eigenvectors of a matrix gradient's covariances, block by block.
+"""Tracks the eigenvectors and the eigenvalues of a matrix gradient's covariances, block by block.
 
 The covariances are those of KL-Shampoo (Lin et al. 2025, arXiv 2509.03378), in which each side's is
-whitened by the other's. Each is kept in its own basis, where it is nearly diagonal, so its diagonal
-serves as its eigenvalues. Every array has a first axis over a stack of matrices.
+whitened by the other's. They are not kept. Every gradient updates the eigenvalues, and now and then
+the latest gradient and the momentum turn the eigenvectors. That does nearly as well as a running
+covariance, and in the same memory it rotates blocks twice as long, which does better.
+
+Every array has a first axis over a stack of matrices.
 """
 
-from typing import Any
-
 from lopt.optimizers.auto_soap.arrays import Array, Backend
-from lopt.optimizers.auto_soap.layout import Side, identity
+from lopt.optimizers.auto_soap.layout import Progress, Side, identity
 
 Sides = tuple[Side, Side]
+
+# Added to the relative eigenvalues by which the other side is whitened.
+_DAMPING = 1e-3
 
 
 def change_bases(
@@ -28,12 +32,6 @@ def change_bases(
     return matrices
 
 
-def eigenvalues(backend: Backend, side: Side) -> tuple[Array, Array]:
-    """The eigenvalues' mean, and each over that mean. Before any gradient those are ones."""
-    values = backend.xp.linalg.diagonal(side.covariance).reshape(len(side.covariance), -1)
-    return relative_to_mean(backend, values)
-
-
 def relative_to_mean(backend: Backend, values: Array) -> tuple[Array, Array]:
     """The mean of each row, and the row over it. A row of zeros counts as ones."""
     mean = values.mean(1)[:, None]
@@ -41,66 +39,73 @@ def relative_to_mean(backend: Backend, values: Array) -> tuple[Array, Array]:
     return mean, values / mean
 
 
-def update_covariances(
-    backend: Backend, sides: Sides, rotated: Array, keep: Array, add: Array, stands_for: Any
+def update_eigenvalues(
+    backend: Backend, sides: Sides, rotated: Array, keep: Array, add: Array
 ) -> Sides:
-    """Takes `keep` of each covariance, and `add` of the `rotated` gradient's.
+    """Takes `keep` of each eigenvalue, and `add` of what the `rotated` gradient shows it to be."""
+    (left, right), squares = sides, rotated**2
+    of_rows = backend.einsum("smn,sn->sm", squares, _weights(backend, right))
+    of_columns = backend.einsum("smn,sm->sn", squares, _weights(backend, left))
+    keep, add = keep[:, None], add[:, None]
+    return (
+        Side(left.basis, keep * left.values + add * of_rows),
+        Side(right.basis, keep * right.values + add * of_columns),
+    )
 
-    Unless `stands_for` is `None`, the gradient counts so many times off the diagonals. Zero saves
-    two products of matrices, and a later gradient makes up for it.
+
+def refresh(
+    backend: Backend, sides: Sides, rotated: Array, mean: Array, share: Array, past: Progress
+) -> tuple[Array, Sides]:
+    """Turns the bases, and carries the momentum along.
+
+    Each covariance is taken to be diagonal in its basis, but for a `share` that is the `rotated`
+    gradient's. While the gradients are mostly noise, the momentum has half of that share, since it
+    has the higher rank if batches are small. Otherwise it would only repeat the gradient.
     """
-    count, rows, columns = rotated.shape
-    keep, squares = keep[:, None, None, None], rotated**2
+    xp, (left, right) = backend.xp, sides
+    of_rows, of_columns = _weights(backend, left)[:, :, None], _weights(backend, right)[:, None, :]
 
-    def update(side: Side, other: Side, is_left: bool) -> Side:
-        values = eigenvalues(backend, other)[1]
-        weights = add[:, None] / ((values + 1e-3) * values.shape[1])
-        _, blocks, block, _ = side.covariance.shape
+    def scaled(x: Array, part: Array) -> Array:
+        """The matrices, at the size that gives their whitened entries this mean square."""
+        size = (x**2 * of_rows * of_columns).sum((1, 2))
+        return x * xp.sqrt((part + 1e-12) / (size + 1e-12))[:, None, None]
 
-        def whole(factor: Any) -> Array:
-            weighted = rotated * (factor * weights)[(slice(None), None) if is_left else (..., None)]
-            shape = (count, blocks, block, columns) if is_left else (count, rows, blocks, block)
-            letters = "skin,skjn->skij" if is_left else "smki,smkj->skij"
-            return backend.einsum(letters, weighted.reshape(shape), rotated.reshape(shape))
-
-        if side.basis is not None and stands_for is None:
-            return Side(side.basis, keep * side.covariance + whole(1))
-        latest = backend.einsum("smn,sn->sm" if is_left else "smn,sm->sn", squares, weights)
-        latest = latest.reshape(count, blocks, block, 1)
-        if side.basis is not None:
-            on_diagonal = identity(backend, block)
-            diagonal = backend.xp.where(on_diagonal, latest, 0)
-            latest = backend.replace_if(
-                stands_for > 0,
-                lambda: backend.xp.where(on_diagonal, diagonal, whole(stands_for)),
-                diagonal,
-            )
-        return Side(side.basis, keep * side.covariance + latest)
-
-    return update(sides[0], sides[1], True), update(sides[1], sides[0], False)
-
-
-def refresh(backend: Backend, mean: Array, sides: Sides, num_used: Array) -> tuple[Array, Sides]:
-    """Takes one step of the QR algorithm on every block, and carries the momentum along."""
+    of_mean = xp.clip(0.5 - 5 * abs(past.repetition), 0, None)
+    pair = [scaled(rotated, 1 - of_mean), scaled(mean, of_mean)]
     # Early covariances are of low rank. Without a shift, rounding would choose the other vectors.
-    shift = (0.1 / (num_used + (num_used == 0)) ** 2 + 1e-7)[:, None, None, None]
-    (left, left_turn), (right, right_turn) = (_turn(backend, side, shift) for side in sides)
+    shift = 0.1 / (past.num_used + (past.num_used == 0)) ** 2 + 1e-7
+    share, shift = share[:, None, None, None], shift[:, None, None, None]
+    left, left_turn = _turn(backend, left, [x * of_columns**0.5 for x in pair], share, shift)
+    pair = [(x * of_rows**0.5).swapaxes(1, 2) for x in pair]
+    right, right_turn = _turn(backend, right, pair, share, shift)
     return change_bases(backend, mean, left_turn, right_turn), (left, right)
 
 
-def _turn(backend: Backend, side: Side, shift: Array) -> tuple[Side, Array | None]:
-    """The side after Q ← qr((L + shift) Q), with the largest eigenvalues first, and Q_oldᵀ Q."""
+def _weights(backend: Backend, side: Side) -> Array:
+    """The weights of a mean over this side that whitens it."""
+    return 1 / ((relative_to_mean(backend, side.values)[1] + _DAMPING) * side.values.shape[1])
+
+
+def _turn(
+    backend: Backend, side: Side, samples: list[Array], share: Array, shift: Array
+) -> tuple[Side, Array | None]:
+    """The side after one step of the QR algorithm, and the old basis transposed times the new."""
     if side.basis is None:
         return side, None
-    xp, on_diagonal = backend.xp, identity(backend, side.basis.shape[-1])
-    level = eigenvalues(backend, side)[0][:, :, None, None]
-    shifted = side.covariance / level + xp.where(on_diagonal, shift, 0)
-    # Close eigenvalues keep their order, or rounding would swap them and change the result.
+    xp, (count, blocks, block, _) = backend.xp, side.basis.shape
+    on_diagonal = identity(backend, block)
+    values = relative_to_mean(backend, side.values)[1].reshape(count, blocks, block, 1)
+    columns = xp.concatenate(samples, 2).reshape(count, blocks, block, -1)
+    covariance = share * backend.einsum("skin,skjn->skij", columns, columns)
+    covariance += on_diagonal * (1 - share) * values
+
+    shifted = covariance + on_diagonal * shift
+    # The largest come first. Close ones keep their order, or rounding would swap them.
     order = xp.argsort(-xp.round(4 * xp.log(xp.linalg.diagonal(shifted))), stable=True)
     shifted = backend.take_along_axis(shifted, order[:, :, None, :], 3)
     basis = backend.orthonormalise(backend.einsum("skij,skjl->skil", side.basis, shifted))
     turn = backend.einsum("skji,skjl->skil", side.basis, basis)
-    turned = backend.einsum("skij,skjl->skil", side.covariance, turn)
-    turned = backend.einsum("skji,skjl->skil", turn, turned)
-    # Rounding, or a gradient that stood for several, can leave an eigenvalue below zero.
-    return Side(basis, xp.where(on_diagonal, abs(turned), turned)), turn
+    # Rounding can leave an eigenvalue below zero.
+    values = abs((turn * backend.einsum("skij,skjl->skil", covariance, turn)).sum(2))
+    values = relative_to_mean(backend, values.reshape(count, -1))[1]
+    return Side(basis, values * side.values.mean(1)[:, None]), turn

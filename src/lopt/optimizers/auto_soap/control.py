@@ -31,7 +31,7 @@ _VECTOR_FAN, _TRAINED_FAN = 64, 15
 # A trained convolutional network needs longer steps than a trained transformer can bear.
 _KERNEL_FACTOR = 4
 # The steps that the momentum and the squares remember, in a run of 400.
-_MOMENTUM, _MEMORY = 6, 19
+_MOMENTUM, _MEMORY = 6, 15
 
 # For each knob, what a weight of 1 adds to its logarithm, and the least and the most that is added.
 KNOBS = {
@@ -56,6 +56,7 @@ class Shapes(NamedTuple):
     is_vector: Array
     is_table: Array
     is_kernel: Array
+    may_be_head: Array
     is_layer: Array
     fan: Array
     root_fan: Array
@@ -73,15 +74,16 @@ class Choice(NamedTuple):
 
 def read_shapes(backend: Backend, layouts: Sequence[Layout], counts: Sequence[int]) -> Shapes:
     """The shapes of stacks with so many matrices each."""
-    facts = np.repeat(np.array([x[:4] for x in layouts], float), counts, 0)
-    rows, columns, is_table, is_kernel = facts.T
+    facts = np.repeat(np.array([x[:5] for x in layouts], float), counts, 0)
+    rows, columns, is_table, is_kernel, may_be_head = facts.T
     is_vector = np.minimum(rows, columns) == 1
     is_table, fan = is_table * ~is_vector, np.sqrt(rows * columns)
     is_layer = (1 - is_table) * ~is_vector
     root_fan = np.sqrt(np.where(is_layer, fan, _VECTOR_FAN))
     # A table may be fixed, as sinusoidal positions are, so it counts only where there is no layer.
     votes = fan * (is_layer + 1e-3 * is_table)
-    return Shapes(*backend.array([is_vector, is_table, is_kernel, is_layer, fan, root_fan, votes]))
+    kinds = is_vector, is_table, is_kernel, may_be_head, is_layer
+    return Shapes(*backend.array([*kinds, fan, root_fan, votes]))
 
 
 def choose(
@@ -102,7 +104,7 @@ def choose(
     scale, own_size = _scale(backend, shapes, past, sizes.rms)
     inputs = _gather_inputs(backend, shapes, past, sizes, own_size, inflation, now)
     scale = scale * xp.exp(0.6 * inputs["sparsity"] - 0.3 * inputs["noise"])
-    scale = scale * _brake(backend, shapes, past, inflation, inputs["agreement"])
+    scale = scale * _brake(backend, shapes, past, inflation, inputs)
     inputs = xp.stack([inputs[name] + xp.zeros_like(scale) for name in INPUTS])
     gain, low, high = backend.array(list(KNOBS.values())).T[:, :, None]
     wanted = gain * (weights[:, :, None] * inputs).sum(1)
@@ -110,7 +112,9 @@ def choose(
     trust = xp.clip((0.45 - past.repetition) / 0.1, 0, 1)
     rate, momentum, memory, decay = xp.exp(trust * bound * xp.tanh(wanted / bound))
     # A tensor that may be trained is not pulled towards zero, and nor is a bias or a gain.
-    decay = _DECAY * decay * trust * (past.trained == 0) * (1 - shapes.is_vector)
+    decay = _DECAY * decay * (past.trained == 0) * (1 - shapes.is_vector)
+    # The decay fades first, since it would itself keep a solved problem's gradients repeating.
+    decay = decay * xp.clip((0.3 - past.repetition) / 0.1, 0, 1)
     return Choice(
         _RATE * scale * rate * xp.exp(2 * (1 - trust) * (past.trained == 0)),
         decay / xp.sqrt(1000 * now.horizon),
@@ -139,17 +143,18 @@ def _scale(backend: Backend, shapes: Shapes, past: Progress, rms: Array) -> tupl
 
 
 def _brake(
-    backend: Backend, shapes: Shapes, past: Progress, inflation: Array, agreement: Array
+    backend: Backend, shapes: Shapes, past: Progress, inflation: Array, inputs: dict[str, Any]
 ) -> Array:
     """Slows a trained model that is learning its new examples by heart.
 
     On fresh data, a trained model gains nothing by being more confident. If it keeps gaining, and
-    its gradients agree, it is meeting the same examples again. A new layer has another reason to
-    want confidence, so a model that has one is not slowed.
+    its gradients agree, it is meeting the same examples again. A new head has another reason to
+    want confidence, so a model that has one is slowed only once its gradient has shrunk.
     """
-    xp, is_whole = backend.xp, (shapes.is_layer * (past.trained < 1)).sum() == 0
-    force = xp.clip(inflation, 0, None) * (1 + 3 * xp.clip(agreement, 0, None))
-    return xp.exp(-past.trained * is_whole * xp.clip(force, None, 2.5))
+    xp, may_be_new = backend.xp, shapes.may_be_head * (past.trained < 1)
+    early = xp.clip(inflation, 0, None) * (0.3 + 6 * xp.clip(inputs["agreement"], 0, None))
+    force = (may_be_new.sum() == 0) * early + inputs["memorising"]
+    return xp.exp(-past.trained * xp.clip(force, None, 4))
 
 
 def _gather_inputs(

@@ -11,14 +11,24 @@ from typing import Any, NamedTuple
 
 from lopt.optimizers.auto_soap import bases
 from lopt.optimizers.auto_soap.arrays import Array, Backend
-from lopt.optimizers.auto_soap.layout import Layout, Progress, read_moments, write_records
+from lopt.optimizers.auto_soap.layout import (
+    Layout,
+    Progress,
+    Side,
+    read_moments,
+    read_progress,
+    write_records,
+)
 
-# Once both sides are this long, keeping the bases up to date is much of the cost. It is done half
-# as often, and a quarter as often once the first steps, in which they turn fastest, are over. The
-# signals are then measured on every fifth row and column.
+# Once both sides are this long, turning the bases is much of the cost. It is done less often, and
+# less often still once the first steps, in which they turn fastest, are over. The signals are then
+# measured on every fifth row and column.
 _LARGE_SIDE, _SETTLING_STEPS = 256, 120
-_FIRST_REFRESHES, _PERIOD = 4, 10
+# The periods are prime, so that a tensor with a gradient at every other step is turned too.
+_FIRST_TURNS, _PERIOD, _EARLY_PERIOD, _LATE_PERIOD = 4, 7, 19, 41
 _DAMPING = 1e-6
+# The small eigenvalues' directions get longer steps than whitening gives, by this further power.
+_TILT = -0.08
 # The newest gradient's share in a step, beside the momentum's.
 _NEWEST_SHARE = 0.1
 
@@ -70,32 +80,20 @@ def measure(backend: Backend, layout: Layout, grads: Array, params: Array) -> Si
 
 
 def move(
-    backend: Backend,
-    layout: Layout,
-    knobs: Knobs,
-    progress: Progress,
-    arrays: Sequence[Array],
-    step: Any,
-    refresh_every: int | None,
+    backend: Backend, layout: Layout, knobs: Knobs, progress: Progress, arrays: Sequence[Array]
 ) -> tuple[Array, Array, Array]:
-    """A stack's updates, and its next momentum and records.
+    """A stack's updates, its next momentum, and the start of its next records, up to the bases.
 
     `arrays` are its gradients, values, momentum and records. `progress` has this step's rate.
     """
     xp, (grads, params, mean, records) = backend.xp, arrays
     each = Knobs(*(x[:, None, None] for x in knobs))
-    rotated = xp.where(each.weight > 0, grads, 0)
-    rotated /= each.grad_rms
-    rotated *= each.weight
     moments = read_moments(backend, layout, records)
     left, right = [side.basis for side in moments] if layout.is_rotated else [None, None]
-    rotated = bases.change_bases(backend, rotated, left, right)
+    rotated = bases.change_bases(backend, _admit(backend, grads, knobs), left, right)
 
-    is_large = min(layout.rows, layout.columns) >= _LARGE_SIDE
-    spacing = 2 + 2 * (step >= _SETTLING_STEPS) if is_large else 1
-    stands_for = spacing * (step % spacing == 0) if is_large else None
-    moments, factors = _whiten(backend, moments, rotated, knobs, stands_for)
-    sample = (..., *[slice(None, None, 5 if is_large else 1)] * 2)
+    moments, factors = _whiten(backend, moments, rotated, knobs)
+    sample = (..., *[slice(None, None, 5 if _is_large(layout) else 1)] * 2)
     whitener = math.prod(factor[sample] for factor in factors)
     progress = _watch(
         backend, progress, knobs, rotated[sample], each.rescale * mean[sample], whitener
@@ -110,27 +108,58 @@ def move(
     updates = bases.change_bases(backend, rotated, left, right, back=True)
     updates -= each.decay * params
     updates = xp.where(xp.logical_or(grads, params) & (each.weight > 0), updates, 0)
-
     if layout.is_rotated:
-        is_due = (step < _FIRST_REFRESHES) | (
-            (step + 1) % (refresh_every or _PERIOD * spacing) == 0
-        )
-        old = mean, moments
-        mean, moments = backend.replace_if(
-            is_due, lambda: bases.refresh(backend, *old, progress.num_used), old
-        )
+        moments = Side(None, moments[0].values), Side(None, moments[1].values)
     return updates, mean, write_records(backend, layout, progress, moments)
 
 
+def plan_turn(layout: Layout, step: Any, refresh_every: int | None) -> tuple[Any, Any]:
+    """Whether a rotated stack's bases turn after this step, and the steps between turns."""
+    period = _EARLY_PERIOD + (_LATE_PERIOD - _EARLY_PERIOD) * (step >= _SETTLING_STEPS)
+    period = refresh_every or (period if _is_large(layout) else _PERIOD)
+    return (step < _FIRST_TURNS) | ((step + 1) % period == 0), period
+
+
+def turn(
+    backend: Backend, layout: Layout, knobs: Knobs, period: Any, arrays: Sequence[Array]
+) -> tuple[Array, Array]:
+    """A stack's momentum and records in new bases.
+
+    `arrays` are its gradients, and its momentum and records as `move` left them.
+    """
+    xp, (grads, mean, records) = backend.xp, arrays
+    progress, (left, right) = read_progress(records), read_moments(backend, layout, records)
+    rotated = bases.change_bases(backend, _admit(backend, grads, knobs), left.basis, right.basis)
+    # The longer the bases have stood, the further they turn. At rest they do not.
+    share = xp.clip(1 / xp.clip(progress.num_used, 1, None), period / (period + 20), None)
+    share = share * (knobs.weight > 0)
+    mean, sides = bases.refresh(backend, (left, right), rotated, mean, share, progress)
+    return mean, write_records(backend, layout, progress, sides)
+
+
+def _is_large(layout: Layout) -> bool:
+    return min(layout.rows, layout.columns) >= _LARGE_SIDE
+
+
+def _admit(backend: Backend, grads: Array, knobs: Knobs) -> Array:
+    """The gradients in the moments' units, or zeros for those that are skipped."""
+    admitted = backend.xp.where(knobs.weight[:, None, None] > 0, grads, 0)
+    admitted /= knobs.grad_rms[:, None, None]
+    admitted *= knobs.weight[:, None, None]
+    return admitted
+
+
 def _whiten(
-    backend: Backend, moments: Any, rotated: Array, knobs: Knobs, stands_for: Any
+    backend: Backend, moments: Any, rotated: Array, knobs: Knobs
 ) -> tuple[Any, list[Array]]:
     """The second moments with this gradient, and the factors of 1 over each entry's RMS."""
     keep = (1 - knobs.memory) * knobs.rescale**2
     if isinstance(moments, tuple):
-        sides = bases.update_covariances(backend, moments, rotated, keep, knobs.memory, stands_for)
-        spectra = (bases.eigenvalues(backend, side) for side in sides)
-        left, right = (level**-0.25 * (x + _DAMPING) ** -0.5 for level, x in spectra)
+        sides = bases.update_eigenvalues(backend, moments, rotated, keep, knobs.memory)
+        spectra = (bases.relative_to_mean(backend, side.values) for side in sides)
+        left, right = (
+            level**-0.25 * (x + _DAMPING) ** -0.5 * (x + 0.01) ** _TILT for level, x in spectra
+        )
         return sides, [left[:, :, None], right[:, None, :]]
     squares = keep[:, None, None] * moments + knobs.memory[:, None, None] * rotated**2
     level, relative = bases.relative_to_mean(backend, squares.reshape(len(squares), -1))

@@ -2,10 +2,11 @@
 
 Beside its momentum, a matrix has a *record*: a few numbers of `Progress`, and then its second
 moments. The record is padded to a whole number of `copies` of the matrix, so that the state can be
-sharded, offloaded and restored wherever the parameter can. Before the first step it is all zeros.
+sharded, offloaded and restored wherever the parameter can. Before the first step it is all zeros,
+so a basis is kept as its difference from the identity.
 
-A rotated side keeps a basis and a covariance. Where those would not fit in three copies, they are
-block-diagonal: a side of n entries in blocks of b takes 2 n b numbers.
+Each side keeps its eigenvalues, and a rotated one its basis too. Where that would not fit in three
+copies, it is block-diagonal: a side of n entries in blocks of b takes n b numbers.
 """
 
 import math
@@ -15,11 +16,14 @@ from typing import NamedTuple
 from lopt.optimizers.auto_soap.arrays import Array, Backend
 
 MAX_SIDE = 8192
+# Tensors of one shape are joined in a stack, which takes fewer operations to update. Beyond this
+# many parameters, the copies would cost more time and memory than that saves.
+LARGEST_STACK = 2**18
 
 # The longer side is rotated only if it is at most this long, or at most twice the shorter.
 _MAX_LONG_SIDE = 800
 _COPIES, _COPIES_IF_LARGE, _LARGE = 3, 1, 2**22
-_SMALLEST_BLOCK = 4
+_SMALLEST_BLOCK, _LARGEST_STEM = 4, 1024
 
 
 class Progress(NamedTuple):
@@ -54,25 +58,28 @@ PROGRESS_SIZE = len(Progress._fields)
 
 
 class Side(NamedTuple):
-    """The rows' or the columns' basis, and their covariance in it, as `(count, blocks, b, b)`.
+    """The rows' or the columns' basis, as `(count, blocks, b, b)`, and their variances in it.
 
-    A side that is not rotated has no `basis`, and blocks of one.
+    A side that is not rotated has no `basis`.
     """
 
     basis: Array | None
-    covariance: Array
+    values: Array
 
 
 class Layout(NamedTuple):
     """A matrix's shape and kind, and the size of the blocks of each side's basis, or 1 for none.
 
-    A table is an embedding, and a kernel is that of a convolution over two axes or more.
+    A table is an embedding, and a kernel is that of a convolution over two axes or more. Any
+    layer's weights `may_be_head`, even a single row, but for a small kernel that has a window. That
+    is a network's first.
     """
 
     rows: int
     columns: int
     is_table: bool
     is_kernel: bool
+    may_be_head: bool
     blocks: tuple[int, int]
 
     @property
@@ -83,7 +90,7 @@ class Layout(NamedTuple):
     @property
     def record_size(self) -> int:
         """The length of the record, without its padding."""
-        sides = sum(map(_side_size, (self.rows, self.columns), self.blocks))
+        sides = self.rows + self.columns + sum(map(_basis_size, self[:2], self.blocks))
         return PROGRESS_SIZE + (sides if self.is_rotated else self.rows * self.columns)
 
     @property
@@ -127,13 +134,15 @@ def choose_layout(
         is_long = size > max(2 * min(sizes), _MAX_LONG_SIDE)
         if min(sizes) == 1 or is_long or (axis == 0 and is_table):
             continue
-        longest = min(size, max_side, (room + size) // (2 * size))
+        longest = min(size, max_side, room // size)
         fitting = (x for x in range(longest, min(size, _SMALLEST_BLOCK) - 1, -1) if size % x == 0)
         blocks[axis] = next(fitting, 1)
-        room -= _side_size(size, blocks[axis]) - size
-    return Layout(
-        rows, columns, is_table, len(letters.replace("s", "")) > 3, (blocks[0], blocks[1])
-    )
+        room -= _basis_size(size, blocks[axis])
+    is_kernel = len(letters.replace("s", "")) > 3
+    is_stem = is_kernel and list(shape).count(1) < 2 and max(sizes) < rows * columns < _LARGEST_STEM
+    is_stacked_vector = min(sizes) == 1 and "s" in letters
+    may_be_head = "c" in letters and not (is_table or is_stem or is_stacked_vector)
+    return Layout(rows, columns, is_table, is_kernel, may_be_head, (blocks[0], blocks[1]))
 
 
 def read_progress(records: Array) -> Progress:
@@ -150,17 +159,14 @@ def read_moments(backend: Backend, layout: Layout, records: Array) -> Array | tu
         start += math.prod(shape)
         return records[:, start - math.prod(shape) : start].reshape(count, *shape)
 
-    def take_side(size: int, block: int) -> Side:
-        covariance = take(size // block, block, block)
-        if block == 1:
-            return Side(None, covariance)
-        is_fresh = (read_progress(records).num_used == 0)[:, None, None, None]
-        basis = take(size // block, block, block)
-        return Side(backend.xp.where(is_fresh, identity(backend, block), basis), covariance)
+    def take_basis(size: int, block: int) -> Array | None:
+        return None if block == 1 else take(size // block, block, block) + identity(backend, block)
 
     if not layout.is_rotated:
         return take(layout.rows, layout.columns)
-    return take_side(layout.rows, layout.blocks[0]), take_side(layout.columns, layout.blocks[1])
+    rows, columns = take(layout.rows), take(layout.columns)
+    left, right = map(take_basis, layout[:2], layout.blocks)
+    return Side(left, rows), Side(right, columns)
 
 
 def write_records(
@@ -169,16 +175,18 @@ def write_records(
     """Undoes `read_progress` and `read_moments`. The result has no padding."""
     parts = [moments]
     if layout.is_rotated:
-        parts = [x for side in moments for x in (side.covariance, side.basis) if x is not None]
+        parts = [side.values for side in moments]
+        bases = (side.basis for side in moments if side.basis is not None)
+        parts += [x - identity(backend, x.shape[-1]) for x in bases]
     parts = [backend.xp.stack(progress, 1), *parts]
     return backend.xp.concatenate([x.reshape(len(x), -1) for x in parts], 1)
 
 
 def identity(backend: Backend, size: int) -> Array:
-    """The mask of a diagonal. It is computed, since a constant would be compiled in whole."""
+    """The identity matrix. It is computed, since a constant would be compiled in whole."""
     indices = backend.array(range(size))
-    return indices[:, None] == indices[None, :]
+    return backend.xp.clip(1 - abs(indices[:, None] - indices[None, :]), 0, None)
 
 
-def _side_size(size: int, block: int) -> int:
-    return size if block == 1 else 2 * size * block
+def _basis_size(size: int, block: int) -> int:
+    return 0 if block == 1 else size * block

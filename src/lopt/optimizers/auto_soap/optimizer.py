@@ -18,6 +18,7 @@ from lopt.optimizers.auto_soap import direction, rule, timetable, trained
 from lopt.optimizers.auto_soap.arrays import Backend
 from lopt.optimizers.auto_soap.control import INPUTS, KNOBS
 from lopt.optimizers.auto_soap.layout import (
+    LARGEST_STACK,
     MAX_SIDE,
     PROGRESS_SIZE,
     Layout,
@@ -92,8 +93,8 @@ class AutoSoap(AbstractOptimizer):
         part of the columns. With no `c` the leaf is a vector, or a stack of them. `summary` shows
         the paths, and how each leaf is read.
     - `max_side`: The longest side that is rotated whole. A longer one is rotated in blocks.
-    - `refresh_every`: The number of steps between updates of the eigenvectors. By default it is 10,
-        and for a matrix whose sides are at least 256 long it is 20 at first and then 40.
+    - `refresh_every`: The number of steps between updates of the eigenvectors. By default it is 7,
+        and for a matrix whose sides are at least 256 long it is 19 at first and then 41.
     """
 
     weights: Float[Array, "knobs inputs"]
@@ -208,42 +209,78 @@ class AutoSoap(AbstractOptimizer):
         plans = plan_stacks(params, dict(self.axes))
         if not plans:
             return {}, state
-        layouts = [self._layout(plan.reading) for plan in plans]
-        tensors, grad_tensors = (as_real_tensors(tree, params) for tree in (params, grads))
+        parts = [part for plan in plans for part in _divide(plan)]
+        layouts = [self._layout(part.reading) for part in parts]
+        tensors, grads = (as_real_tensors(tree, params) for tree in (params, grads))
         momentum, records = (_by_index(tree, params) for tree in (state.momentum, state.records))
-        for plan, layout in zip(plans, layouts, strict=True):
-            shape = *plan.reading.shape, layout.copies
-            if any(index not in records or records[index].shape != shape for index in plan.indices):
+        for part, layout in zip(parts, layouts, strict=True):
+            shape = *part.reading.shape, layout.copies
+            if any(index not in records or records[index].shape != shape for index in part.indices):
                 raise ValueError(OTHER_PARAMETERS)
         stacks = [
-            (*map(plan.join, (grad_tensors, tensors, momentum)), plan.join_records(records))
-            for plan in plans
+            (*map(part.join, (grads, tensors, momentum)), part.join_records(records))
+            for part in parts
         ]
 
         measured = [
-            rule.Measured(layout, direction.measure(JAX, layout, *x[:2]), x[3][:, :PROGRESS_SIZE])
+            rule.Measured(layout, _measure(JAX, layout, *x[:2]), x[3][:, :PROGRESS_SIZE])
             for layout, x in zip(layouts, stacks, strict=True)
         ]
         fine_tune = JAX.array(-1 if self.fine_tune is None else self.fine_tune)
-        decays = self._weight_decays(params, plans)
+        decays = self._weight_decays(params, parts)
         settings = rule.Settings(read_setting(self, "step_scale"), decays, fine_tune)
-        samples = [trained.sample(stack[1]) for stack in stacks]
+        samples = [
+            jnp.concatenate([trained.sample(part.join(tensors)) for part in _divide(plan)])
+            for plan in plans
+        ]
         decided, totals = rule.decide(
             JAX, self.weights, measured, lambda: samples, settings, state.totals, now
         )
 
         updates, step = {}, state.timetable.step
-        for plan, layout, stack, own in zip(plans, layouts, stacks, decided, strict=True):
-            update, mean, record = direction.move(
-                JAX, layout, *own, stack, step, self.refresh_every
-            )
-            updates |= plan.split(update)
-            momentum |= plan.split(mean)
-            records |= plan.split_records(record, layout.copies)
+        for part, layout, stack, own in zip(parts, layouts, stacks, decided, strict=True):
+            update, mean, record = _move(JAX, layout, *own, stack)
+            updates |= part.split(update)
+            momentum |= part.split(mean)
+            records |= part.write_records(records, record)
+        each_parts_knobs = (knobs for knobs, _ in decided)
+        for plan in plans:
+            knobs = [next(each_parts_knobs) for _ in _divide(plan)]
+            self._turn_if_due(plan, knobs, grads, momentum, records, step)
         trees = _as_tree(momentum, state.momentum), _as_tree(records, state.records)
         # The old arrays are never chosen, but the compiler now shards the new ones as they were.
         trees = select(step >= 0, trees, (state.momentum, state.records))
         return updates, AutoSoapState(state.timetable, totals, *trees)
+
+    def _turn_if_due(
+        self,
+        plan: StackPlan,
+        knobs: list[direction.Knobs],
+        grads: dict[int, Array],
+        momentum: dict[int, Array],
+        records: dict[int, Array],
+        step: Array,
+    ) -> None:
+        """Replaces a stack's entries in `momentum` and `records`, given the knobs of its parts.
+
+        A turn is rare, and long to compile. So it takes a stack whole, however large that is.
+        """
+        layout, count = self._layout(plan.reading), plan.reading.stack_shape[0]
+        if not layout.is_rotated:
+            return
+        is_due, period = direction.plan_turn(layout, step, self.refresh_every)
+
+        def join(*parts: Array) -> Array:
+            return jnp.concatenate([x.reshape(count, -1) for x in parts], 1).ravel()
+
+        def turn() -> tuple[dict[int, Array], dict[int, Array]]:
+            arrays = plan.join(grads), plan.join(momentum), plan.join_records(records)
+            mean, record = direction.turn(JAX, layout, jax.tree.map(join, *knobs), period, arrays)
+            return plan.split(mean), plan.write_records(records, record)
+
+        old = tuple({i: x[i] for i in plan.indices} for x in (momentum, records))
+        for arrays, new in zip((momentum, records), replace_if(is_due, turn, old), strict=True):
+            arrays |= new
 
     def _weight_decays(self, params: PyTree, plans: list[StackPlan]) -> Array | float:
         """The `weight_decay` of each matrix, which is zero where `mask` says so."""
@@ -257,6 +294,12 @@ class AutoSoap(AbstractOptimizer):
             return jnp.tile(jnp.array(own, jnp.float32), plan.reading.stack_shape[0])
 
         return read_setting(self, "weight_decay") * jnp.concatenate([*map(for_stack, plans)])
+
+
+def _divide(plan: StackPlan) -> list[StackPlan]:
+    """The stack in parts of at most `LARGEST_STACK` parameters, or else of one leaf."""
+    count, indices = max(LARGEST_STACK // math.prod(plan.reading.shape), 1), plan.indices
+    return [StackPlan(plan.reading, indices[i : i + count]) for i in range(0, len(indices), count)]
 
 
 def _is_none(node: PyTree) -> bool:
@@ -303,3 +346,5 @@ JAX = Backend(
     take_along_axis=jnp.take_along_axis,
     orthonormalise=_orthonormalise,
 )
+# The parts of a large stack are alike, so each of these is traced once for them all.
+_measure, _move = (jax.jit(x, static_argnums=(0, 1)) for x in (direction.measure, direction.move))

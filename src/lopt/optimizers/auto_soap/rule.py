@@ -81,7 +81,8 @@ def decide(
 ) -> tuple[list[tuple[Knobs, Progress]], Totals]:
     """Each stack's knobs and its progress with this gradient, and the new totals.
 
-    `samples()` gives the `trained.sample` of each stack. Only a tensor's first step calls it.
+    `samples()` gives the `trained.sample` of every matrix, in stacks. Only a tensor's first step
+    calls it.
     """
     xp, counts = backend.xp, [len(stack.progress) for stack in stacks]
     shapes = control.read_shapes(backend, [stack.layout for stack in stacks], counts)
@@ -92,7 +93,7 @@ def decide(
     def judge() -> Array:
         found = [xp.stack(trained.examine(backend, backend.stop_gradient(x))) for x in samples()]
         evidence = trained.Evidence(*xp.concatenate(found, 1))
-        verdict = trained.judge(backend, evidence, shapes.votes, settings.fine_tune)
+        verdict = trained.judge(backend, evidence, shapes, settings.fine_tune)
         return xp.where(is_first, verdict, past.trained)
 
     past = past._replace(

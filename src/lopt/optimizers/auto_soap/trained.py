@@ -14,6 +14,7 @@ import math
 from typing import NamedTuple
 
 from lopt.optimizers.auto_soap.arrays import Array, Backend, average
+from lopt.optimizers.auto_soap.control import Shapes
 
 _SAMPLE_SIDE = 256
 # In standard deviations: what marks a matrix in a trained model, and what marks one in any model.
@@ -69,17 +70,19 @@ def examine(backend: Backend, samples: Array) -> Evidence:
     return Evidence(sums[:count] / deviation, unevenness, variance, mean_square)
 
 
-def judge(backend: Backend, evidence: Evidence, votes: Array, fine_tune: Array) -> Array:
+def judge(backend: Backend, evidence: Evidence, shapes: Shapes, fine_tune: Array) -> Array:
     """`Progress.trained` of every matrix. Where `fine_tune` is 0 or 1 it overrides the evidence.
 
     Single matrices can mislead, so the model is judged first, by the matrices' `votes`. In a
     trained model, a matrix that looks random may be a new head, or one that training hardly
-    changed. Vectors, which have no votes, go with the model unless they are constant.
+    changed. Vectors, which have no votes, go with the model unless they are constant, or may be a
+    head with one output.
     """
-    xp, is_drawn = backend.xp, evidence.mean_square > 0
+    xp, votes, is_drawn = backend.xp, shapes.votes, evidence.mean_square > 0
     share = average(evidence.rectangles > CLEAR, votes * is_drawn)
     is_unusual = (abs(evidence.rectangles) > CLEAR) | (evidence.unevenness > CLEAR)
-    is_varied_vector = (votes == 0) & (evidence.variance > _ROUNDING * evidence.mean_square)
+    is_varied = evidence.variance > _ROUNDING * evidence.mean_square
+    is_varied_vector = is_varied & (shapes.is_vector > shapes.may_be_head)
     is_trained = (evidence.rectangles > _BEYOND_DOUBT) | (
         (is_unusual | is_varied_vector) & (share > _SOME)
     )
