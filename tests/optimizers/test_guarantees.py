@@ -73,8 +73,9 @@ def test_noiseless_least_squares_is_solved(columns):
 
 
 @pytest.mark.slow
-def test_it_is_solved_if_the_solution_is_far_off_and_of_rank_one():
-    x, solution, start = map(np.asarray, least_squares((24,)))
+@pytest.mark.parametrize("seed", range(3))
+def test_it_is_solved_if_the_solution_is_far_off_and_of_rank_one(seed):
+    x, solution, start = map(np.asarray, least_squares((24,), seed))
     problem = array(x), array(np.outer(10 * solution[:, 0], 3 * solution[0])), array(0 * start)
     for optimizer in many_weights():
         assert run(optimizer, problem)[0] < 1e-4

@@ -164,11 +164,8 @@ def _move(stack: Stack, states: Sequence[State], knobs: Any, progress: Any, step
     device, layout = stack.params[0].device, stack.layout
     knobs, progress = (type(x)(*(part.to(device) for part in x)) for x in (knobs, progress))
     momentum = stack.matrices([state["momentum"] for state in states])
-    backend, grads, old = (
-        backend_on(device),
-        stack.grads(),
-        stack.records(states, layout.record_size),
-    )
+    backend, grads = backend_on(device), stack.grads()
+    old = stack.records(states, layout.record_size)
     is_due, period = direction.plan_turn(layout, step, stack.group["refresh_every"])
     with torch.autocast(device.type, enabled=False):
         arrays = grads, stack.matrices(stack.params), momentum, old

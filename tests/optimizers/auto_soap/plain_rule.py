@@ -169,7 +169,7 @@ def follow(weights, tensors, grads, num_steps):
                 *(1.5 * agreement, noise, 2 * inflation - 0.5, 2 * x.trained * inflation),
                 -3 * shrinkage * max(inflation, 0) ** 2,
             ]
-            trust = np.clip((0.45 - x.repetition) / 0.1, 0, 1)
+            trust = np.clip((0.3 - x.repetition) / 0.1, 0, 1)
             rate, momentum, memory, decay = np.exp(trust * corrections(weights, inputs))
             rate *= 0.079 * unit / x.root_fan * own**0.75 * np.exp(0.6 * sparsity - 0.3 * noise)
             rate *= min(15 / trained_fan, np.exp(-1.5)) ** x.trained
@@ -177,9 +177,10 @@ def follow(weights, tensors, grads, num_steps):
             if all(y.trained == 1 for y in layers):
                 force += max(inflation, 0) * (0.3 + 9 * max(agreement, 0))
             rate *= np.exp(-x.trained * min(force, 4))
-            rate *= np.exp(2 * (1 - trust) * (x.trained == 0))
+            rate *= np.exp(2 * np.clip((x.repetition - 0.35) / 0.1, 0, 1) * (x.trained == 0))
             decay *= 0.6 * (x.trained == 0) * (not x.is_vector) / np.sqrt(1000 * horizon)
-            decay *= np.clip((0.3 - x.repetition) / 0.1, 0, 1)
+            decay *= np.clip((0.2 - x.repetition) / 0.1, 0, 1)
+            decay *= np.clip((x.shared / (x.energy + 1e-20) + 0.55) / 0.2, 0, 1)
             memory = min(15 * memory, 15 + horizon / 4)
             momentum = min(6 * momentum * (horizon / 400) ** 0.4, memory, left / 2)
             uphill, signals = x.uphill(grad, step, horizon, momentum, memory)

@@ -97,8 +97,9 @@ def choose(
 ) -> Choice:
     """The rule's knobs, with the corrections that `weights` make.
 
-    While each gradient nearly repeats the last, the steps are too short and there is no noise to
-    average. Whatever the weights are, the rate then rises, and the corrections and the decay fade.
+    The more each gradient repeats the last, the less noise there is to average. Whatever the
+    weights are, first the decay then fades, next the corrections do, and at last the rate rises.
+    The decay also fades if later steps undo much of each step, which noise does not make them do.
     """
     xp = backend.xp
     scale, own_size = _scale(backend, shapes, past, sizes.rms)
@@ -109,18 +110,24 @@ def choose(
     gain, low, high = backend.array(list(KNOBS.values())).T[:, :, None]
     wanted = gain * (weights[:, :, None] * inputs).sum(1)
     bound = xp.where(wanted < 0, low, high)
-    trust = xp.clip((0.45 - past.repetition) / 0.1, 0, 1)
+    keeps_decay, trust, keeps_rate = (
+        xp.clip((limit - past.repetition) / 0.1, 0, 1) for limit in (0.2, 0.3, 0.45)
+    )
+    keeps_decay = keeps_decay * xp.clip((_shared_ratio(backend, past) + 0.55) / 0.2, 0, 1)
     rate, momentum, memory, decay = xp.exp(trust * bound * xp.tanh(wanted / bound))
     # A tensor that may be trained is not pulled towards zero, and nor is a bias or a gain.
-    decay = _DECAY * decay * (past.trained == 0) * (1 - shapes.is_vector)
-    # The decay fades first, since it would itself keep a solved problem's gradients repeating.
-    decay = decay * xp.clip((0.3 - past.repetition) / 0.1, 0, 1)
+    decay = _DECAY * decay * keeps_decay * (past.trained == 0) * (1 - shapes.is_vector)
     return Choice(
-        _RATE * scale * rate * xp.exp(2 * (1 - trust) * (past.trained == 0)),
+        _RATE * scale * rate * xp.exp(2 * (1 - keeps_rate) * (past.trained == 0)),
         decay / xp.sqrt(1000 * now.horizon),
         _MOMENTUM * momentum * (now.horizon / 400) ** 0.4,
         xp.minimum(_MEMORY * memory, _MEMORY + now.horizon / 4),
     )
+
+
+def _shared_ratio(backend: Backend, past: Progress) -> Array:
+    """0 if the gradients are independent, and -1 if later steps undo each step in full."""
+    return past.shared / backend.xp.where(past.energy > 1e-12, past.energy, 1)
 
 
 def _scale(backend: Backend, shapes: Shapes, past: Progress, rms: Array) -> tuple[Array, Array]:
@@ -172,8 +179,7 @@ def _gather_inputs(
     meets no setting that was never tried.
     """
     xp, voices = backend.xp, shapes.fan * (past.num_used > 1)
-    ratio = past.shared / xp.where(past.energy > 1e-12, past.energy, 1)
-    own_agreement = xp.log(xp.clip(1 + ratio, 0, 7) + 0.15)
+    own_agreement = xp.log(xp.clip(1 + _shared_ratio(backend, past), 0, 7) + 0.15)
     agreement = average(own_agreement, voices)
     noise = average(xp.log(xp.clip(past.noise, 0.03, 1) / 0.15), voices)
     shrinkage = average(xp.clip(past.shrinkage, -1.5, 0), voices)
