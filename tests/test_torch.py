@@ -109,26 +109,23 @@ def test_it_follows_jax_for_a_matrix_whose_bases_are_refreshed_less_often():
 
 
 @pytest.mark.heavy
-def test_a_whole_run_of_low_rank_ends_at_jaxs_loss():
+def test_a_run_of_low_rank_has_jaxs_losses():
+    """Past 20 steps it is chaotic: a change in the last bit of `x` can double its final loss."""
     random = np.random.default_rng(0)
-    x, start = random.normal(size=(8, 20)).astype(np.float32), np.ones((20, 20), np.float32) / 9
+    x, w = random.normal(size=(8, 20)).astype(np.float32), np.ones((20, 20), np.float32) / 9
     y = random.normal(size=(8, 20)).astype(np.float32)
-    ours, theirs = lopt.pretrained(), torch.tensor(start, requires_grad=True)
-    w, state, optimizer = (
-        start,
-        ours.init({"weight": start}, num_steps=60),
-        Pretrained([theirs], 60),
-    )
-    update = eqx.filter_jit(ours.update)
+    ours, theirs = lopt.pretrained(), torch.tensor(w, requires_grad=True)
+    state, update = ours.init({"weight": w}, num_steps=60), eqx.filter_jit(ours.update)
+    optimizer, losses = Pretrained([theirs], 60), []
     for _ in range(60):
         step, state = update({"weight": x.T @ (x @ w - y)}, state, {"weight": w})
         w = w + np.asarray(step["weight"])
         theirs.grad = torch.tensor(x.T @ (x @ theirs.numpy(force=True) - y))
         optimizer.step()
-    first, expected, found = (
-        np.sum((x @ p - y) ** 2) for p in (start, w, theirs.numpy(force=True))
-    )
-    assert expected < first / 20 and found == pytest.approx(expected, rel=0.05)
+        losses.append([np.sum((x @ p - y) ** 2) for p in (w, theirs.numpy(force=True))])
+    expected, found = np.transpose(losses)
+    np.testing.assert_allclose(found[:20], expected[:20], rtol=2e-3)
+    assert max(expected[-1], found[-1]) < expected[0] / 100
 
 
 def network(dtype=torch.float32, device=DEVICE):

@@ -58,6 +58,7 @@ class Shapes(NamedTuple):
     is_kernel: Array
     may_be_head: Array
     is_layer: Array
+    is_shortest_vector: Array
     fan: Array
     root_fan: Array
     votes: Array
@@ -82,7 +83,8 @@ def read_shapes(backend: Backend, layouts: Sequence[Layout], counts: Sequence[in
     root_fan = np.sqrt(np.where(is_layer, fan, _VECTOR_FAN))
     # A table may be fixed, as sinusoidal positions are, so it counts only where there is no layer.
     votes = fan * (is_layer + 1e-3 * is_table)
-    kinds = is_vector, is_table, is_kernel, may_be_head, is_layer
+    is_shortest_vector = is_vector & (fan == fan.min(where=is_vector, initial=np.inf))
+    kinds = is_vector, is_table, is_kernel, may_be_head, is_layer, is_shortest_vector
     return Shapes(*backend.array([*kinds, fan, root_fan, votes]))
 
 
@@ -93,6 +95,7 @@ def choose(
     past: Progress,
     sizes: Sizes,
     inflation: Array,
+    softmax: Array,
     now: Moment,
 ) -> Choice:
     """The rule's knobs, with the corrections that `weights` make.
@@ -100,12 +103,16 @@ def choose(
     The more each gradient repeats the last, the less noise there is to average. Whatever the
     weights are, first the decay then fades, next the corrections do, and at last the rate rises.
     The decay also fades if later steps undo much of each step, which noise does not make them do.
+
+    A softmax over examples that it has learned by heart has no minimum to converge to, and its
+    held-out loss would rise for ever. So there the fading is undone.
     """
     xp = backend.xp
     scale, own_size = _scale(backend, shapes, past, sizes.rms)
     inputs = _gather_inputs(backend, shapes, past, sizes, own_size, inflation, now)
     scale = scale * xp.exp(0.6 * inputs["sparsity"] - 0.3 * inputs["noise"])
     scale = scale * _brake(backend, shapes, past, inflation, inputs)
+    undone = xp.clip(2 * softmax - 1, 0, 1) * xp.clip(0.3 * (inputs["memorising"] - 2), 0, 1)
     inputs = xp.stack([inputs[name] + xp.zeros_like(scale) for name in INPUTS])
     gain, low, high = backend.array(list(KNOBS.values())).T[:, :, None]
     wanted = gain * (weights[:, :, None] * inputs).sum(1)
@@ -114,6 +121,9 @@ def choose(
         xp.clip((limit - past.repetition) / 0.1, 0, 1) for limit in (0.2, 0.3, 0.45)
     )
     keeps_decay = keeps_decay * xp.clip((_shared_ratio(backend, past) + 0.55) / 0.2, 0, 1)
+    keeps_decay, trust, keeps_rate = (
+        xp.maximum(x, undone) for x in (keeps_decay, trust, keeps_rate)
+    )
     rate, momentum, memory, decay = xp.exp(trust * bound * xp.tanh(wanted / bound))
     # A tensor that may be trained is not pulled towards zero, and nor is a bias or a gain.
     decay = _DECAY * decay * keeps_decay * (past.trained == 0) * (1 - shapes.is_vector)

@@ -37,13 +37,15 @@ class Sizes(NamedTuple):
     """For each matrix, the RMS of its gradient and of its values, and the mean of their product.
 
     The product is over the gradient's RMS. A gradient that is not finite has an RMS that is not.
-    `density` is the share of a table's rows that have a gradient, and 1 for anything else.
+    `density` is the share of a table's rows that have a gradient, and 1 for anything else. `total`
+    is the sum of a vector's gradient over its norm, and 1 for anything else.
     """
 
     grad_rms: Array
     rms: Array
     product: Array
     density: Array
+    total: Array
 
 
 class Knobs(NamedTuple):
@@ -73,10 +75,12 @@ def measure(backend: Backend, layout: Layout, grads: Array, params: Array) -> Si
     largest = backend.stop_gradient(xp.maximum(xp.amax(grads, (1, 2)), -xp.amin(grads, (1, 2))))
     unit = grads / xp.where(largest > 0, largest, 1)[:, None, None]
     unit_rms, rms = (xp.sqrt(mean_product(x, x) + 1e-35) for x in (unit, params))
-    density = xp.ones_like(rms)
+    density, total = xp.ones_like(rms), xp.ones_like(rms)
     if layout.is_table:
         density *= xp.count_nonzero(xp.amax(unit, 2) - xp.amin(unit, 2), 1) / layout.rows
-    return Sizes(largest * unit_rms, rms, mean_product(unit, params) / unit_rms, density)
+    if min(layout.rows, layout.columns) == 1:
+        total = unit.sum((1, 2)) / (unit_rms * math.sqrt(layout.rows * layout.columns))
+    return Sizes(largest * unit_rms, rms, mean_product(unit, params) / unit_rms, density, total)
 
 
 def move(

@@ -209,7 +209,8 @@ class AutoSoap(AbstractOptimizer):
         plans = plan_stacks(params, dict(self.axes))
         if not plans:
             return {}, state
-        parts = [part for plan in plans for part in _divide(plan)]
+        divisions = [_divide(plan) for plan in plans]
+        parts = [part for division in divisions for part in division]
         layouts = [self._layout(part.reading) for part in parts]
         tensors, grads = (as_real_tensors(tree, params) for tree in (params, grads))
         momentum, records = (_by_index(tree, params) for tree in (state.momentum, state.records))
@@ -230,8 +231,8 @@ class AutoSoap(AbstractOptimizer):
         decays = self._weight_decays(params, parts)
         settings = rule.Settings(read_setting(self, "step_scale"), decays, fine_tune)
         samples = [
-            jnp.concatenate([trained.sample(part.join(tensors)) for part in _divide(plan)])
-            for plan in plans
+            jnp.concatenate([trained.sample(part.join(tensors)) for part in division])
+            for division in divisions
         ]
         decided, totals = rule.decide(
             JAX, self.weights, measured, lambda: samples, settings, state.totals, now
@@ -244,8 +245,8 @@ class AutoSoap(AbstractOptimizer):
             momentum |= part.split(mean)
             records |= part.write_records(records, record)
         each_parts_knobs = (knobs for knobs, _ in decided)
-        for plan in plans:
-            knobs = [next(each_parts_knobs) for _ in _divide(plan)]
+        for plan, division in zip(plans, divisions, strict=True):
+            knobs = [next(each_parts_knobs) for _ in division]
             self._turn_if_due(plan, knobs, grads, momentum, records, step)
         trees = _as_tree(momentum, state.momentum), _as_tree(records, state.records)
         # The old arrays are never chosen, but the compiler now shards the new ones as they were.

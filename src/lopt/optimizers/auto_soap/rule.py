@@ -28,12 +28,15 @@ class Totals(NamedTuple):
     """What is kept for the whole model.
 
     - `inflation`: The running mean of 1 if larger weights would lower the loss, and -1 if not.
+    - `softmax`: The running share of steps in which the shortest vector's gradient summed to zero,
+        as that of a softmax's bias always does.
     - `skipped_steps`: The number of steps in which some gradient was not finite.
     - `rate`, `least_rate`, `greatest_rate`: Over the tensors that have moved, at the last step.
     - `trained`: The mean of `Progress.trained` over the parameters.
     """
 
     inflation: Array
+    softmax: Array
     skipped_steps: Array
     rate: Array
     least_rate: Array
@@ -41,8 +44,8 @@ class Totals(NamedTuple):
     trained: Array
 
     def metrics(self) -> dict[str, Array]:
-        """What the optimizer reports, by name."""
-        return {name: x for name, x in self._asdict().items() if name != "inflation"}
+        """What the optimizer reports, by name: all but the first two."""
+        return dict(zip(self._fields[2:], self[2:], strict=True))
 
 
 class Settings(NamedTuple):
@@ -100,9 +103,11 @@ def decide(
         trained=backend.replace_if(is_first.any(), judge, past.trained),
         first_rms=xp.where(is_first, sizes.rms, past.first_rms),
     )
-    choice = control.choose(backend, weights, shapes, past, sizes, totals.inflation, now)
+    choice = control.choose(
+        backend, weights, shapes, past, sizes, totals.inflation, totals.softmax, now
+    )
     knobs, progress = _take_in(backend, past, sizes.grad_rms, choice, settings, now)
-    totals = _add_up(backend, totals, sizes, shapes.fan**2, knobs, progress)
+    totals = _add_up(backend, totals, sizes, shapes, knobs, progress)
 
     table, ends = xp.stack([*knobs, *progress]), itertools.accumulate(counts)
     parts = [table[:, end - count : end] for count, end in zip(counts, ends, strict=True)]
@@ -162,16 +167,22 @@ def _size_so_far(backend: Backend, past: Progress, grad_rms: Array) -> Array:
 
 
 def _add_up(
-    backend: Backend, past: Totals, sizes: Sizes, counts: Array, knobs: Knobs, progress: Progress
+    backend: Backend,
+    past: Totals,
+    sizes: Sizes,
+    shapes: control.Shapes,
+    knobs: Knobs,
+    progress: Progress,
 ) -> Totals:
-    """`counts` are the numbers of the matrices' entries."""
-    xp, is_used, rates = backend.xp, knobs.weight > 0, progress.rate
+    xp, is_used, rates, counts = backend.xp, knobs.weight > 0, progress.rate, shapes.fan**2
     grad_rms = knobs.grad_rms * is_used
     products = xp.nan_to_num(sizes.product * counts * (grad_rms / (grad_rms.max() + 1e-37)))
     inflation = -xp.sign(backend.stop_gradient(products.sum()))
-    has_moved = progress.num_used > 0
+    softmax = average(abs(sizes.total) < 0.02, shapes.is_shortest_vector * is_used)
+    has_moved, share = progress.num_used > 0, average(knobs.signals, counts)
     return Totals(
-        past.inflation + average(knobs.signals, counts) * (inflation - past.inflation),
+        past.inflation + share * (inflation - past.inflation),
+        past.softmax + share * (softmax - past.softmax),
         past.skipped_steps + ~xp.isfinite(sizes.grad_rms).all(),
         xp.exp(average(xp.log(rates + 1e-37), counts * has_moved)) * has_moved.any(),
         xp.where(has_moved, rates, rates.max()).min(),
