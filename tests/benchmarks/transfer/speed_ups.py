@@ -3,9 +3,10 @@
     python -m tests.benchmarks.transfer.speed_ups validation [OPTIMIZER ...] [--tasks NAME ...]
 
 An optimizer is a saved file, the name of a pretrained one, or `rule` for the newest before its
-meta-training. AdamW, Muon and SOAP are tuned as
-`lopt.compare` tunes them, on the validation split and a seed of their own. The best is tuned again
-for half and for twice the steps. All figures are from the test split, on other seeds.
+meta-training. AdamW, Muon and SOAP are tuned as `lopt.compare` tunes them, on the validation split
+and a seed of their own. The best is tuned again for half and for twice the steps. All figures are
+from the test split, on other seeds. The suite `v2` is the twelve tasks on which v2 was tested, and
+there v2 is the baseline.
 
 Tuning takes many hours, so its runs are kept with the source, in `baselines/`. A second call goes
 on from the first. With `--rates-only` the baselines' search is cut short, which flatters the rest.
@@ -19,6 +20,7 @@ import json
 import math
 import re
 from pathlib import Path
+from typing import NamedTuple
 
 import equinox as eqx
 import jax
@@ -32,11 +34,12 @@ from lopt.evaluation import search
 from lopt.evaluation.baselines import BASELINES
 from lopt.evaluation.speed_up import lengths_to_run, speed_up
 from lopt.unrolls import descent
-from tests.benchmarks.transfer import figure, suites
+from tests.benchmarks.transfer import figure, suites, unseen
 from tests.benchmarks.transfer.cores import pinned_pool
 from tests.benchmarks.transfer.tables import print_table
 
 SUITES = {"validation": suites.VALIDATION, "test": suites.TEST}
+SUITES["v2"] = {name: suites.VALIDATION[name] for name in unseen.TASKS}
 BASELINES_FOLDER = Path(__file__).with_name("baselines")
 TUNED, TUNING_SEED = ("adamw", "muon", "soap"), 100
 # The optimizers that also need no tuning, each at one rate for all tasks.
@@ -84,6 +87,10 @@ class KeptRuns:
         label = " ".join([name, *(f"{key}={x:.3g}" for key, x in sorted(setting.items()))])
         argument = jax.tree.map(jnp.float32, setting)
         return self._run(self.baselines_file, label, _maker(name), argument, num_steps, seed)
+
+    def of_v2(self, num_steps, seed):
+        optimizer = lopt.pretrained("v2")
+        return self._run(self.baselines_file, "v2", _as_given, optimizer, num_steps, seed)
 
     def of_optimizer(self, optimizer, seed):
         label = hashlib.sha256(repr(jax.tree.structure(optimizer)).encode())
@@ -151,10 +158,20 @@ def reference(runs, seeds, rates_only):
     return BASELINES[best].name, by_length
 
 
+class Found(NamedTuple):
+    best: str
+    speed_ups: dict[str, float]
+    losses: dict[str, float]
+
+
 def measure(name, options):
-    """The best baseline on one task, and each optimizer's speed-up over it."""
+    """The best baseline on one task, each optimizer's speed-up over it, and their mean losses."""
     runs, seeds = KeptRuns(name, SUITES[options.suite][name], options.results), range(options.seeds)
-    best, by_length = reference(runs, seeds, options.rates_only)
+    if options.suite == "v2":
+        best, lengths = "v2", lengths_to_run(runs.num_steps)
+        by_length = {n: np.array([runs.of_v2(n, seed)[1] for seed in seeds]) for n in lengths}
+    else:
+        best, by_length = reference(runs, seeds, options.rates_only)
     losses = {}
     for label in options.optimizers:
         load = lopt.load if label.endswith(".eqx") else lopt.pretrained
@@ -165,15 +182,15 @@ def measure(name, options):
         losses[f"{BASELINES[rival].name} at {rate:g}"] = [run(runs.num_steps, x)[1] for x in seeds]
     # A process that keeps every task's programs runs out of memory maps.
     jax.clear_caches()
-    return best, {x: speed_up(np.array(losses[x]), runs.num_steps, by_length)[0] for x in losses}
+    speed_ups = {x: speed_up(np.array(losses[x]), runs.num_steps, by_length)[0] for x in losses}
+    means = {x: np.mean(each) for x, each in ({"Best": by_length[runs.num_steps]} | losses).items()}
+    return Found(best, speed_ups, means)
 
 
 def show(found):
-    labels = list(next(iter(found.values()))[1])
-    rows = [
-        [name, best, *(f"{x:.2f}" for x in row.values())] for name, (best, row) in found.items()
-    ]
-    columns = np.array([list(row.values()) for _, row in found.values()]).T
+    labels = list(next(iter(found.values())).speed_ups)
+    rows = [[name, x.best, *(f"{x.speed_ups[y]:.2f}" for y in labels)] for name, x in found.items()]
+    columns = np.array([list(x.speed_ups.values()) for x in found.values()]).T
     summaries = {
         "Geometric mean": lambda column: np.exp(np.log(column).mean()),
         "Median": np.median,
@@ -181,6 +198,18 @@ def show(found):
     }
     rows += [[name, "", *(f"{f(x):.2f}" for x in columns)] for name, f in summaries.items()]
     print_table(["Task", "Best baseline", *labels], rows)
+    rows = [[name, *(f"{loss:.4g}" for loss in x.losses.values())] for name, x in found.items()]
+    print_table(["Held-out loss", "Best baseline", *labels], rows)
+
+    rows = []
+    for label, column in zip(labels[1:], columns[1:], strict=True):
+        wins = sum(x.losses[labels[0]] < x.losses[label] for x in found.values())
+        logs = np.sort(np.log(columns[0] / column))
+        ratios = (f"{np.exp(x.mean()):.2f}" for x in (logs, logs[: max(len(logs) - 2, 1)]))
+        rows.append([label, f"{wins} of {len(found)}", *ratios])
+    if rows:
+        heading = "Tasks with a lower loss", "Ratio of speed-ups", "Without its best two tasks"
+        print_table([f"{labels[0]} against", *heading], rows)
 
 
 def main():
@@ -201,7 +230,7 @@ def main():
         found = {name: job.result() for name, job in jobs.items()}
     show(found)
     if options.figure:
-        figure.draw({name: row for name, (_, row) in found.items()}, options.figure)
+        figure.draw({name: x.speed_ups for name, x in found.items()}, options.figure)
 
 
 if __name__ == "__main__":

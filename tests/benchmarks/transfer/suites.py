@@ -33,7 +33,7 @@ _digits = functools.partial(distorted_digits, seed=9)
 _values = functools.partial(teacher, 16, 4, 0.05, seed=9)
 
 
-def _definitions():
+def definitions():
     return ascii_text("\n".join(dictionary.paragraphs()[:60_000]))
 
 
@@ -45,7 +45,7 @@ def _on_code(wrapper, *arguments, count=None):
     """A GPT that has read the dictionary, and now reads Python's source."""
     code = ascii_text(source_code())
     code = code if count is None else few_examples(code, count)
-    return wrapper(_gpt(code), trained(_gpt(_definitions()), 4000), *arguments)
+    return wrapper(_gpt(code), trained(_gpt(definitions()), 4000), *arguments)
 
 
 def _from_clothes(data, new=None):
@@ -60,20 +60,20 @@ _OVERFITTING = "Bag of words", "Convex softmax"
 VALIDATION = {name: Case(make, name in _OVERFITTING) for name, make in unseen.TASKS.items()} | {
     "MLP, 1,024 wide": Case(lambda: (tasks.ImageMLP(_digits(), (1024, 1024), 128), 60)),
     "Transformer, 24 deep": Case(
-        lambda: (tasks.GPT(_definitions(), width=16, depth=24, length=16, batch_size=8), 500)
+        lambda: (tasks.GPT(definitions(), width=16, depth=24, length=16, batch_size=8), 500)
     ),
     "Batches of 2": Case(lambda: (tasks.ImageMLP(_digits(), (48, 48), 2), 10_000)),
     "Batches of 2,048": Case(lambda: (tasks.RegressionMLP(_values(), (64, 64), 2048), 300)),
     "30 steps": Case(lambda: (tasks.ImageMLP(_clothes(14), (128, 64), 256), 30)),
     "100,000 steps": Case(lambda: (tasks.RegressionMLP(_values(), (16, 16), 16), 100_000)),
     "Small weights": Case(lambda: (rescaled(tasks.ImageMLP(_digits(), (64, 64), 64), 0.02), 800)),
-    "Large weights": Case(lambda: (rescaled(_gpt(_definitions()), 50.0), 500)),
+    "Large weights": Case(lambda: (rescaled(_gpt(definitions()), 50.0), 500)),
     "Large targets": Case(lambda: (tasks.RegressionMLP(_values(scale=1000.0), (48, 48), 64), 1500)),
     "Small targets": Case(lambda: (tasks.RegressionMLP(_values(scale=0.01), (48, 48), 64), 1500)),
     "Few images": Case(
         lambda: (tasks.ConvNet(few_examples(_digits(12), 1500), (16, 32), 32), 800), True
     ),
-    "Little text": Case(lambda: (_gpt(few_examples(_definitions(), 20_000)), 600), True),
+    "Little text": Case(lambda: (_gpt(few_examples(definitions(), 20_000)), 600), True),
     "GPT, fine-tuned": Case(lambda: (_on_code(FineTuning), 200)),
     "GPT, fine-tuned on little": Case(lambda: (_on_code(FineTuning, count=3000), 60), True),
     "GPT, adapters": Case(lambda: (_on_code(Adapters, "blocks"), 200)),
@@ -109,7 +109,7 @@ def _gmlp(text):
 
 def _gmlp_on_manual():
     manual = ascii_text(python_docs())
-    return FineTuning(_gmlp(manual), trained(_gmlp(_definitions()), 4000))
+    return FineTuning(_gmlp(manual), trained(_gmlp(definitions()), 4000))
 
 
 def _flow():
@@ -126,7 +126,7 @@ TEST = {
     "Segmenter": _outside("Segmenter", 32, 600),
     "Collinear, batches of 2": _outside("Collinear", 2, 5000),
     "Mixer": Case(lambda: (_mixer(_clothes()), 800)),
-    "gMLP, small weights": Case(lambda: (rescaled(_gmlp(_definitions()), 0.05), 600)),
+    "gMLP, small weights": Case(lambda: (rescaled(_gmlp(definitions()), 0.05), 600)),
     "Highway, 1,024 wide": Case(lambda: (Supervised(kinds.Highway(), _clothes(14), 128), 50)),
     "Flow, 24 deep": Case(lambda: (_flow(), 1000)),
     "Deep sets, large targets, batches of 2,048": Case(lambda: (kinds.DeepSets(), 400)),
