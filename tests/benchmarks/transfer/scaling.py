@@ -20,6 +20,7 @@ import lopt
 from tests.benchmarks.transfer import suites
 from tests.benchmarks.transfer.cores import pinned_pool
 from tests.benchmarks.transfer.speed_ups import KeptRuns
+from tests.benchmarks.transfer.step_sizes import best_octave
 from tests.benchmarks.transfer.tables import print_table
 
 USUAL = {"Width": 64, "Depth": 1, "Batch": 16, "Steps": 200}
@@ -42,9 +43,7 @@ def measure(sizes, folder):
     def loss(octave):
         return runs.of_optimizer(lopt.pretrained(step_scale=jnp.float32(2.0**octave)), 0)[0]
 
-    best = 0
-    while (better := min((best, best - 1, best + 1), key=loss)) != best:
-        best = better
+    best = best_octave(loss)
     below, least, above = map(loss, (best - 1, best, best + 1))
     shift = (below - above) / (below - 2 * least + above) / 2 if math.isfinite(above) else 0
     found = 2 ** (best + shift), loss(0), least

@@ -41,6 +41,12 @@ def read_weights(variation):
     return jnp.asarray(weights)
 
 
+def best_octave(loss, octave=0):
+    """Walks downhill in the base-2 logarithm of `step_scale`, until neither neighbour is better."""
+    best = min((x for x in (octave, octave - 1, octave + 1) if x in _OCTAVES), key=loss)
+    return best if best == octave else best_octave(loss, best)
+
+
 def measure(name, variations):
     """The best `step_scale`, its loss, its gain from a longer run, and the variations' losses."""
     task, num_steps = TASKS[name].make(), TASKS[name].num_steps
@@ -52,12 +58,7 @@ def measure(name, variations):
         sizes = jnp.int32(length), batches_to_score(num_steps)
         return float(jnp.nan_to_num(validation_loss(optimizer, task, *sizes, jr.key(0)), nan=1e30))
 
-    def best_near(octave):
-        nearby = (x for x in (octave, octave - 1, octave + 1) if x in _OCTAVES)
-        best = min(nearby, key=lambda x: loss(octave=x))
-        return best if best == octave else best_near(best)
-
-    best = best_near(0)
+    best = best_octave(lambda x: loss(octave=x))
     gain = math.log2(loss(octave=best, length=num_steps // 2) / loss(octave=best))
     found = 2.0**best, loss(octave=best), gain, [loss(x) for x in variations]
     jax.clear_caches()

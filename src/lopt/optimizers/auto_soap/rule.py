@@ -44,8 +44,9 @@ class Totals(NamedTuple):
     trained: Array
 
     def metrics(self) -> dict[str, Array]:
-        """What the optimizer reports, by name: all but the first two."""
-        return dict(zip(self._fields[2:], self[2:], strict=True))
+        """What the optimizer reports, by name."""
+        signals = "inflation", "softmax"
+        return {name: x for name, x in self._asdict().items() if name not in signals}
 
 
 class Settings(NamedTuple):
