@@ -57,25 +57,34 @@ def methods(cls):
     }
 
 
-def torch_optimizer():
-    """The arguments and docstring of its class, and those of the methods of its own.
+TORCH_CLASSES = {
+    "Pretrained": ("pretrained.py", "cool_down", "metrics", "summary"),
+    "FromJax": ("from_jax.py", "step", "metrics"),
+    "TrainerCallback": ("trainer_callback.py",),
+}
+
+
+def torch_class(name):
+    """The call and the docstring of one of `TORCH_CLASSES`, and then those of its own methods.
 
     They are read from its source, so that they are known whether or not PyTorch is installed.
     """
-    source = ast.parse(
-        Path(lopt.__file__).with_name("torch").joinpath("optimizer.py").read_text("utf-8")
-    )
-    [cls] = [node for node in source.body if getattr(node, "name", "") == "Pretrained"]
+    file, *methods = TORCH_CLASSES[name]
+    source = ast.parse((Path(lopt.__file__).with_name("torch") / file).read_text("utf-8"))
+    [cls] = [node for node in source.body if getattr(node, "name", "") == name]
     functions = {node.name: node for node in cls.body if isinstance(node, ast.FunctionDef)}
-    for name in "__init__", "cool_down", "metrics":
-        described = cls if name == "__init__" else functions[name]
-        given = functions[name].args
+
+    def call(method):
+        if method not in functions:
+            return "()"
+        given = functions[method].args
         for argument in given.args + given.kwonlyargs:
             argument.annotation = None
-        yield (
-            f"{name}({ast.unparse(given).removeprefix('self').removeprefix(', ')})",
-            ast.get_docstring(described),
-        )
+        return f"({ast.unparse(given).removeprefix('self').removeprefix(', ')})"
+
+    yield f"lopt.torch.{name}{call('__init__')}", ast.get_docstring(cls)
+    for method in methods:
+        yield method + call(method), ast.get_docstring(functions[method])
 
 
 def is_built(cls):

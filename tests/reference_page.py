@@ -11,8 +11,9 @@ from tests import interface
 PAGE = Path(__file__).parents[1] / "docs/reference.md"
 SECTIONS = {
     "The pretrained optimizers, and SOAP": """
-        pretrained torch.Pretrained load_published AutoSoap soap to_optax
+        pretrained load_published AutoSoap soap to_optax
     """,
+    "PyTorch": "torch.Pretrained torch.FromJax torch.TrainerCallback",
     "Optimizers": """
         AbstractOptimizer FromOptax Hyperparameters LearnableSGD LearnableMomentum LearnableAdam
         RateController
@@ -82,9 +83,10 @@ def entries():
         cls = pkgutil.resolve_name(f"lopt.{path}")
         members = {name: getattr(cls, name) for name in interface.MEMBERS.get(cls.__name__, ())}
         found[cls.__name__] = _entry(None, cls.__doc__, _members(members))
-    (call, docstring), *methods = interface.torch_optimizer()
-    name = "lopt.torch.Pretrained"
-    return found | {name: _entry(call.replace("__init__", name), docstring, methods)}
+    for name in interface.TORCH_CLASSES:
+        (call, docstring), *methods = interface.torch_class(name)
+        found[f"lopt.torch.{name}"] = _entry(call, docstring, methods)
+    return found
 
 
 def _members(members):

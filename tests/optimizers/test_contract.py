@@ -96,8 +96,10 @@ def test_half_precision_only_rounds_the_update(cls, scale):
     arguments = perturb_weights(default(cls)), in_each_dtype(0), in_each_dtype(1, scale)
     single, *halves = compiled_two_steps(*arguments)[0]
     assert all_finite(single)
+    # An AutoSoap rounds to the parameters' spacing, and keeps the remainder for its next steps.
+    tolerance = 2e-2 if cls is lopt.AutoSoap else 1e-2
     for half, dtype in zip(halves, DTYPES[1:], strict=True):
-        assert_close(half, jax.tree.map(lambda x, d=dtype: array(x, d), single), 1e-2)
+        assert_close(half, jax.tree.map(lambda x, d=dtype: array(x, d), single), tolerance)
 
 
 @every_optimizer

@@ -22,7 +22,13 @@ from lopt.curvature.jaxprs.flow import DataFlow
 from lopt.curvature.jaxprs.graph import GraphNode, GraphValue, TracedGraph, trace
 from lopt.curvature.jaxprs.parts import Part
 from lopt.curvature.jaxprs.products import NoBlockError
-from lopt.curvature.jaxprs.replay import LeakyEvaluator, NodeEvaluator, replay, tap_zero
+from lopt.curvature.jaxprs.replay import (
+    LeakyEvaluator,
+    NodeEvaluator,
+    in_full_precision,
+    replay,
+    tap_zero,
+)
 from lopt.curvature.jaxprs.roles import Role, find_roles
 from lopt.curvature.jaxprs.uses import ParameterUsage, ParameterUse
 from lopt.curvature.likelihoods import AbstractLikelihood
@@ -93,6 +99,19 @@ class TracedModel:
 
         outputs = outputs or [likelihood.outputs() for likelihood in likelihoods]
         return jnp.stack(list(map(mean_loss, likelihoods, outputs))).sum()
+
+    def rounding_of_products(self, likelihoods: Likelihoods) -> Float[Array, ""]:
+        """How much the loss of the model's own `likelihoods` may be off, if products are rounded.
+
+        That is so by default on accelerators. It is zero on a CPU.
+        """
+        exact = self._run(self.leaves, evaluate=in_full_precision)[1][0]
+
+        def error(ours: AbstractLikelihood, exact: AbstractLikelihood) -> Array:
+            errors = jnp.abs(ours.losses(z := ours.outputs()) - exact.losses(exact.outputs()))
+            return errors.sum().astype(self.dtype) / self.batch_size_of(z)
+
+        return jnp.stack(list(map(error, likelihoods, exact))).sum()
 
     def last_leaves(self, size: int) -> list[int]:
         """The indices of the leaves that are read last, with at least `size` numbers in all.

@@ -23,6 +23,7 @@ from lopt._internal.checks import check_choice, check_count
 from lopt._internal.trees import as_threefry
 from lopt.optimizers.optax_bridge import AnyOptimizer, as_optimizer
 from lopt.optimizers.optimizer import AbstractOptimizer
+from lopt.parallel import backend
 from lopt.parallel.host_reads import ReadAhead, raising_read_errors
 from lopt.parallel.problems import make_mesh, map_problems, replicate, use_mesh
 from lopt.tasks.task import AbstractTask, AbstractTaskFamily
@@ -34,6 +35,8 @@ RecordFunction = Callable[..., PyTree]
 
 # How many batches a final model is scored on.
 _SCORING_BATCHES = 32
+# The rest of an accelerator's memory is left for whatever else the caller keeps there.
+_MEMORY_SHARE = 0.7
 
 
 @final
@@ -104,7 +107,8 @@ class MultiSeedRunner(eqx.Module):
     ) -> Curves:
         """Trains with `make(argument)`, called under `jit` so that all values compile once."""
         flags = {x: np.asarray(scored is None or x in scored) for x in self.splits}
-        curves = self._run(make, *replicate((argument, key, flags), self.mesh))
+        arguments: tuple = self, make, *replicate((argument, key, flags), self.mesh)
+        curves = raising_read_errors(_run)(*arguments, at_once=self._seeds_at_once(arguments))
         # CPU devices deadlock once a few dozen computations that exchange data are queued.
         return jax.block_until_ready(curves)
 
@@ -119,17 +123,18 @@ class MultiSeedRunner(eqx.Module):
 
         return jax.vmap(normalise_seed)(loss, self._seed_keys(key))
 
-    @raising_read_errors
-    @eqx.filter_jit
-    def _run(self, make: Callable, argument: PyTree, key: PRNGKeyArray, score: PyTree) -> Curves:
-        def prepare(shared: PyTree) -> PyTree:
-            runner, make, argument, score = shared
-            optimizer = as_optimizer(make(argument))
-            return lambda key: (None, runner._train(optimizer, key, score))
-
-        with use_mesh(self.mesh):
-            shared, keys = (self, make, argument, score), self._seed_keys(key)
-            return Curves(*map_problems(prepare, shared, keys, vectorise=False)[1])
+    def _seeds_at_once(self, arguments: tuple) -> int:
+        """As many seeds as an accelerator's memory holds, by the compiled program's own account."""
+        count = 1 if backend.on_cpu() else -(-self.num_seeds // self.mesh.size)
+        while count > 1:
+            program = _run.lower(*arguments, at_once=count).compile()  # pyright: ignore[reportFunctionMemberAccess]
+            use = program.compiled.memory_analysis()
+            needed = use.argument_size_in_bytes + use.output_size_in_bytes + use.temp_size_in_bytes
+            room = _MEMORY_SHARE * backend.device_capacity(self.mesh.local_devices[0])
+            if needed <= room:
+                break
+            count = max(int(count * room / needed), 1)
+        return count
 
     def _seed_keys(self, key: PRNGKeyArray) -> Key[Array, " seeds"]:
         return jr.split(as_threefry(key), self.num_seeds)
@@ -162,6 +167,27 @@ class MultiSeedRunner(eqx.Module):
             split: _score(task, state, split, score_key, score[split]) for split in self.splits
         }
         return losses, eqx.filter(state.model, eqx.is_inexact_array), records, final
+
+
+@eqx.filter_jit
+def _run(
+    runner: MultiSeedRunner,
+    make: Callable,
+    argument: PyTree,
+    key: PRNGKeyArray,
+    score: PyTree,
+    at_once: int,
+) -> Curves:
+    def prepare(shared: PyTree) -> PyTree:
+        runner, make, argument, score = shared
+        optimizer = as_optimizer(make(argument))
+        return lambda key: (None, runner._train(optimizer, key, score))
+
+    with use_mesh(runner.mesh):
+        shared, keys = (runner, make, argument, score), runner._seed_keys(key)
+        return Curves(
+            *map_problems(prepare, shared, keys, vectorise=False, most_at_once=at_once)[1]
+        )
 
 
 def held_out_splits(tasks: AbstractTaskFamily) -> list[str]:

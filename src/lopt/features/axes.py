@@ -1,8 +1,5 @@
 """Reads a tensor of any rank as a stack of matrices, for optimizers that work on matrices.
 
-A reading is a letter for each axis: `s` stacks independent tensors, `r` is part of the rows, and
-`c` is part of the columns. With no `c`, the tensor is a vector or a stack of them.
-
 A shape does not say which axis is which. Equinox puts a convolution's window last and Flax puts it
 first; `(4, 32, 32)` may be four layers, a 1-D convolution or an attention projection; and `(4, 32)`
 may be a matrix or four stacked biases. So `read_leaves` goes by, in this order:
@@ -22,48 +19,8 @@ import jax
 from jaxtyping import PyTree
 
 from lopt._internal.paths import match_paths
+from lopt._internal.readings import Reading, Shape, StackShape, guess_letters
 from lopt._internal.trees import leaf_paths
-
-Shape = tuple[int, ...]
-StackShape = tuple[int, int, int]
-"""The `(count, rows, columns)` to reshape a tensor to. A vector has one row or one column."""
-
-
-class Reading(NamedTuple):
-    """How one leaf is read.
-
-    **Attributes:**
-
-    - `shape`: The leaf's shape.
-    - `letters`: One of `s`, `r` and `c` for each axis.
-    - `reason`: What the letters were taken from, in words.
-    - `is_table`: Whether it is an embedding, whose rows are looked up.
-    - `is_guess`: Whether the same evidence would fit other letters.
-    - `rows_are_outputs`: Whether a layer's weight is laid out as in Equinox and PyTorch, where
-        Flax has its inputs first.
-    """
-
-    shape: Shape
-    letters: str
-    reason: str
-    is_table: bool = False
-    is_guess: bool = False
-    rows_are_outputs: bool = False
-
-    def sizes(self, letter: str) -> Shape:
-        """The lengths of the axes that have this letter."""
-        return tuple(n for n, its in zip(self.shape, self.letters, strict=True) if its == letter)
-
-    @property
-    def stack_shape(self) -> StackShape:
-        """How many matrices there are, and their rows and columns."""
-        count, rows, columns = (math.prod(self.sizes(letter)) for letter in "src")
-        return count, rows, columns
-
-    @property
-    def may_mix_layers(self) -> bool:
-        """Whether a guess made one matrix of more than two axes, of which one may stack layers."""
-        return self.is_guess and sum(n > 1 for n in self.sizes("r") + self.sizes("c")) > 2
 
 
 class _Place(NamedTuple):
@@ -72,22 +29,6 @@ class _Place(NamedTuple):
     node: Any
     name: str
     holder: "_Place | None"
-
-
-def check_axes(axes: Any) -> tuple[tuple[str, str], ...]:
-    """The user's `axes` as pairs, which a static field can hold, if their letters make sense."""
-    try:
-        pairs = tuple(dict(axes or {}).items())
-    except (TypeError, ValueError):
-        example = '{"*experts*": "src"}'
-        raise ValueError(f"`axes` must be a dictionary such as {example}, got {axes!r}.") from None
-    for pattern, letters in pairs:
-        if not (isinstance(pattern, str) and isinstance(letters, str)) or set(letters) - set("src"):
-            raise ValueError(
-                "`axes` must map patterns of paths to the letters 's' (stack), 'r' (rows) and 'c' "
-                f"(columns), got {pattern!r}: {letters!r}."
-            )
-    return pairs
 
 
 def read_leaves(params: PyTree, axes: Mapping[str, str] | None = None) -> dict[str, Reading]:
@@ -201,7 +142,7 @@ def _read_leaf(leaf: _Place, stacked: int) -> Reading:
         long_axes = [axis for axis, size in enumerate(shape) if size > 1]
         letters = "r" * (len(shape) - max(long_axes, default=0))
         return _ending_in(letters, shape, f"named {leaf.name}")
-    letters = _guess_letters(shape[stacked:])
+    letters = guess_letters(shape[stacked:])
     reason = "its shape, in a stacked block" if stacked else "its shape"
     rows_are_outputs = leaf.name == "weight" or letters.endswith("ccc")
     return _ending_in(letters, shape, reason, is_guess=True, rows_are_outputs=rows_are_outputs)
@@ -264,7 +205,7 @@ def _read_flax_kernel(layer: _Place, stacked: int) -> Reading:
         is_guess = len(shape) - stacked == 4 and shape[-4] != shape[-3] and 1 not in shape[-4:-2]
         letters = "r" * (len(shape) - stacked - 1) + "c"
         return _ending_in(letters, shape, "a convolution's kernel", is_guess=is_guess)
-    letters = fitting[0] if bias and fitting else _guess_letters(shape[stacked:])
+    letters = fitting[0] if bias and fitting else guess_letters(shape[stacked:])
     return _ending_in(letters, shape, "its shape", is_guess=True)
 
 
@@ -282,31 +223,4 @@ def _shape_in(layer: PyTree, name: str) -> Shape | None:
 
 
 def _read_shape(shape: Shape) -> Reading:
-    return Reading(shape, _guess_letters(shape), "its shape", is_guess=True)
-
-
-def _guess_letters(shape: Shape) -> str:
-    """The likeliest letters for a tensor of which only the shape is known.
-
-    - A convolution's kernel is flattened to its outputs by all else. Its window may come last, as
-      in Equinox, or before the channels, as in Flax.
-    - A first axis that is no longer than the second or the last stacks layers.
-    - Any other first axis is set against all the rest, as attention's inputs are against its heads.
-    """
-    if len(shape) <= 2:
-        return "rc"[: len(shape)]
-    for rank in (3, 2):
-        if len(shape) >= rank + 2:
-            kernel = shape[-rank - 2 :]
-            if _is_window(kernel[2:], kernel[:2]):
-                return ("r" + "c" * (rank + 1)).rjust(len(shape), "s")
-            if _is_window(kernel[:-2], kernel[-2:]):
-                return ("r" * (rank + 1) + "c").rjust(len(shape), "s")
-    if shape[0] <= min(shape[1], shape[-1]):
-        return "s" + _guess_letters(shape[1:])
-    return "r" + "c" * (len(shape) - 1)
-
-
-def _is_window(sides: Shape, channels: Shape) -> bool:
-    """Whether `sides` look like a convolution's window: equal, and no longer than the channels."""
-    return len(set(sides)) == 1 and sides[0] <= max(channels)
+    return Reading(shape, guess_letters(shape), "its shape", is_guess=True)

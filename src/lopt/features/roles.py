@@ -16,7 +16,8 @@ from jaxtyping import ArrayLike, Bool, Float, PyTree
 
 from lopt._internal.checks import check_choice
 from lopt._internal.paths import match_paths
-from lopt.features.axes import Reading, read_leaves
+from lopt._internal.readings import Reading
+from lopt.features.axes import read_leaves
 from lopt.features.tensors import real_shapes
 
 RoleName = Literal["embedding", "input", "hidden", "output", "vector"]

@@ -204,8 +204,11 @@ def real_shapes(params: PyTree) -> tuple[list[int], PyTree]:
     return [i for i, x in enumerate(shapes) if x is not None], structure.unflatten(shapes)
 
 
-def as_real_tensors(tree: PyTree, params: PyTree) -> dict[int, Array]:
-    """The leaves of `tree` for each tensor to train, by index, in float32. `None` becomes zeros."""
+def as_real_tensors(tree: PyTree, params: PyTree, dtype: Any = jnp.float32) -> dict[int, Array]:
+    """The leaves of `tree` for each tensor to train, by index. A leaf of `None` becomes zeros.
+
+    With `dtype=None` each keeps its own precision.
+    """
     tensors, structure = _flatten_tensors(params)
     leaves = structure.flatten_up_to(as_arrays(tree))
 
@@ -213,7 +216,7 @@ def as_real_tensors(tree: PyTree, params: PyTree) -> dict[int, Array]:
         leaf = jnp.zeros_like(tensor) if leaf is None else jnp.asarray(leaf)
         if jnp.iscomplexobj(tensor):
             leaf = jnp.concatenate([jnp.atleast_1d(leaf.real), jnp.atleast_1d(leaf.imag)], -1)
-        return leaf.astype(jnp.float32)
+        return leaf if dtype is None else leaf.astype(dtype)
 
     return {i: as_float(leaves[i], x) for i, x in enumerate(tensors) if x is not None and x.size}
 

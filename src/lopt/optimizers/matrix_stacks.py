@@ -21,7 +21,8 @@ from jax.core import Tracer
 from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array, Float, PyTree
 
-from lopt.features.axes import Reading, read_leaves
+from lopt._internal.readings import Reading
+from lopt.features.axes import read_leaves
 from lopt.features.tensors import OTHER_PARAMETERS, as_real_tensors, as_updates, real_shapes
 
 Stack = Float[Array, "count rows columns"]
@@ -37,7 +38,7 @@ class StackPlan(NamedTuple):
     def join(self, tensors: Mapping[int, Array]) -> Stack:
         """The stack of these tensors. Their own stacking axes vary slowest, to stay sharded."""
         count, rows, columns = self.reading.stack_shape
-        order = self._axis_order()
+        order = self.reading.axis_order
         parts = [tensors[i].transpose(order).reshape(count, 1, rows, columns) for i in self.indices]
         return jnp.concatenate(parts, 1).reshape(-1, rows, columns)
 
@@ -48,36 +49,12 @@ class StackPlan(NamedTuple):
 
     def split(self, stack: Stack) -> dict[int, Array]:
         """Undoes `join`."""
-        order = self._axis_order()
+        order = self.reading.axis_order
         shape, inverse = [self.reading.shape[axis] for axis in order], np.argsort(order).tolist()
         parts = jnp.unstack(stack.reshape(-1, len(self.indices), *stack.shape[1:]), axis=1)
         return {
             i: x.reshape(shape).transpose(inverse) for i, x in zip(self.indices, parts, strict=True)
         }
-
-    def join_records(self, tensors: Mapping[int, Array]) -> Float[Array, "count size"]:
-        """As `join`, for arrays with one more axis than the leaves. Each matrix's part is flat."""
-        count, order = self.reading.stack_shape[0], [*self._axis_order(), -1]
-        parts = [tensors[i].transpose(order).reshape(count, 1, -1) for i in self.indices]
-        return jnp.concatenate(parts, 1).reshape(count * len(parts), -1)
-
-    def write_records(
-        self, tensors: Mapping[int, Array], stack: Float[Array, "count size"]
-    ) -> dict[int, Array]:
-        """These tensors, with each matrix's part starting as it does in `stack`."""
-        order, size = [*self._axis_order(), len(self.reading.shape)], stack.shape[1]
-        parts = jnp.unstack(stack.reshape(-1, len(self.indices), size), axis=1)
-
-        def write(tensor: Array, part: Array) -> Array:
-            tensor = tensor.transpose(order)
-            flat = jax.lax.dynamic_update_slice(tensor.reshape(len(part), -1), part, (0, 0))
-            return flat.reshape(tensor.shape).transpose(np.argsort(order).tolist())
-
-        return {i: write(tensors[i], x) for i, x in zip(self.indices, parts, strict=True)}
-
-    def _axis_order(self) -> list[int]:
-        letters = self.reading.letters
-        return sorted(range(len(letters)), key=lambda axis: "src".index(letters[axis]))
 
 
 def read_parameters(params: PyTree, axes: Mapping[str, str]) -> dict[int, tuple[str, Reading]]:

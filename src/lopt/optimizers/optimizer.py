@@ -48,7 +48,7 @@ _Value = TypeVar("_Value")
 
 # How to supply each keyword that an optimizer may need.
 _HINTS = {
-    "loss": "Pass `loss=` to `update`, or `value=` if it is wrapped by `to_optax`.",
+    "loss": "Pass `loss=` to `update` or to PyTorch's `step`, or `value=` after `to_optax`.",
     "num_steps": "Pass `num_steps=` to `to_optax` or `init`, or meta-train on episodes that end.",
     "predict": "Pass `predict=`, or define `predict` on the task.",
     "batch": "Pass `batch=`.",

@@ -1,13 +1,23 @@
 """The choices that depend on the hardware. None of them changes a result beyond rounding."""
 
+import math
 import os
 from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import psutil
 from jax.custom_batching import sequential_vmap
+from jaxtyping import Array
 
 from lopt._internal.checks import check_count
+
+# The longest side for which PyTorch, too, takes cuBLAS's batched QR.
+_LARGEST_BATCHED = 256
+_MEMORY_LIMIT_FILES = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 def use_cpu_cores(count: int | None = None) -> None:
@@ -51,21 +61,65 @@ def on_cpu() -> bool:
 def unbatched(factorise: Callable[..., Any]) -> Callable[..., Any]:
     """Makes `vmap` loop over a function that calls LAPACK. Reverse mode cannot go through it.
 
-    It is for lopt's own calls, which a user may `vmap` outside `adapt_to_cpu`.
+    It is for lopt's own calls, which a user may `vmap` outside `adapt_to_cpu`. On an accelerator it
+    loops only over large matrices: cuBLAS's batched routines are meant for small ones.
     """
-    return sequential_vmap(factorise) if on_cpu() else factorise
+
+    def call(*arrays: Array) -> Any:
+        is_large = max((side for x in arrays for side in x.shape), default=0) > _LARGEST_BATCHED
+        return (sequential_vmap(factorise) if on_cpu() or is_large else factorise)(*arrays)
+
+    return call
 
 
-def problems_at_once(num_problems: int, state_bytes: int | None) -> int:
+def count_devices(array: Array) -> int:
+    """Over how many devices the compiler is free to spread the work on an array."""
+    mesh = jax.typeof(array).sharding.mesh
+    return math.prod(mesh.shape[name] for name in mesh.auto_axes)
+
+
+def divide_among_devices(factorise: Callable[[Array], Array], matrices: Array) -> Array:
+    """Has each device factorise its own share of a batch of square matrices.
+
+    The compiler cannot split a factorisation, and would have every device repeat them all.
+    """
+    mesh, count = jax.typeof(matrices).sharding.mesh, len(matrices)
+    if (num_devices := count_devices(matrices)) == 1:
+        return factorise(matrices)
+    size, spec = matrices.shape[-1], jax.sharding.PartitionSpec(mesh.auto_axes)
+    filling = jnp.tile(jnp.eye(size, dtype=matrices.dtype), (-count % num_devices, 1, 1))
+    divided = jax.shard_map(
+        factorise,
+        mesh=mesh,
+        in_specs=spec,
+        out_specs=spec,
+        axis_names=set(mesh.auto_axes),
+        check_vma=False,
+    )
+    return divided(jnp.concatenate([matrices, filling]))[:count]
+
+
+def problems_at_once(num_problems: int, state_bytes: int | None, most: int | None = None) -> int:
     """How many of a device's problems to vectorise; the blocks run one after another.
 
-    An accelerator wants them all at once. A CPU core wants as many as keep its cache warm, which
-    for all but the smallest problems is one. `state_bytes` is one problem's size, if it is known.
+    An accelerator wants them all at once, or the `most` that its memory holds. A CPU core wants as
+    many as keep its cache warm, which for all but the smallest problems is one. `state_bytes` is
+    one problem's size, if it is known.
     """
-    if not on_cpu():
-        return num_problems
-    fit = min(num_problems, max(1, 2**14 // state_bytes)) if state_bytes else 1
+    fit = max(1, 2**14 // state_bytes) if state_bytes else 1
+    fit = min(num_problems, fit if on_cpu() else most or num_problems)
     return next(size for size in range(fit, 0, -1) if num_problems % size == 0)
+
+
+def device_capacity(device: Any) -> int:
+    """The bytes that `device` can hold. A host's CPU devices share them."""
+    if limit := (device.memory_stats() or {}).get("bytes_limit"):
+        return limit
+    limits = [psutil.virtual_memory().total]
+    for file in _MEMORY_LIMIT_FILES:
+        with suppress(OSError, ValueError):
+            limits.append(int(Path(file).read_text()))
+    return min(limits)
 
 
 def tile_size(size: int, width: int) -> int:

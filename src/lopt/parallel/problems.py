@@ -87,6 +87,7 @@ def map_problems(
     problems: PyTree,
     *,
     vectorise: bool = True,
+    most_at_once: int | None = None,
 ) -> tuple[PyTree, PyTree]:
     """Computes `summand, result = prepare(shared)(problem)` for every problem.
 
@@ -96,6 +97,7 @@ def map_problems(
     - `shared`: Everything that the problems have in common.
     - `problems`: Arrays with the problems on their leading axis.
     - `vectorise`: False if the problems are larger than their arrays suggest.
+    - `most_at_once`: How many of them an accelerator has the memory for, if not for all.
 
     **Returns:**
 
@@ -114,7 +116,9 @@ def map_problems(
             unravels.append(unravel)
             return vector, result
 
-        vectors, results = adapt_to_cpu(_map_blocks)(run_and_pack, problems, vectorise)
+        vectors, results = adapt_to_cpu(_map_blocks)(
+            run_and_pack, problems, vectorise, most_at_once
+        )
         total = jnp.sum(vectors, axis=0, where=is_real[:, None])
         total = lax.psum(total, DEVICE_AXIS) if devices > 1 and total.size else total
         return unravels[0](total), results
@@ -139,12 +143,14 @@ def _count_devices() -> int:
     return jax.sharding.get_abstract_mesh().shape.get(DEVICE_AXIS, 1)
 
 
-def _map_blocks(run: Callable[[PyTree], PyTree], problems: PyTree, vectorise: bool) -> PyTree:
+def _map_blocks(
+    run: Callable[[PyTree], PyTree], problems: PyTree, vectorise: bool, most: int | None
+) -> PyTree:
     """Applies `run` to each of one device's problems, a block at a time."""
     leaves = jax.tree.leaves(problems)
     count = len(leaves[0])
     size = backend.problems_at_once(
-        count, sum(x.size * x.dtype.itemsize for x in leaves) // count if vectorise else None
+        count, sum(x.size * x.dtype.itemsize for x in leaves) // count if vectorise else None, most
     )
     if size == 1:
         # An axis that no array has: `any_in_block` finds its name, and nothing is vectorised.

@@ -10,20 +10,19 @@ import math
 import re
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from contextlib import contextmanager
 from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-import psutil
 from jaxtyping import Array, PyTree
 
 from lopt._internal.checks import UserError
 from lopt._internal.trees import as_key
 from lopt.estimators.mixture import without_members
+from lopt.parallel.backend import device_capacity
 from lopt.parallel.host_reads import raising_read_errors
 from lopt.parallel.problems import place, replicate, replicated
 from lopt.parallel.rewriting import adapt_to_cpu
@@ -36,7 +35,6 @@ _LONGEST_QUEUE = 24
 
 
 # A container's limit, under either version of Linux's control groups.
-_MEMORY_LIMIT_FILES = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 # Counts that take no memory.
 _TAKES_NO_MEMORY = re.compile(
     r"(\.(seed|every|burn_in|outer_steps|\w*_period)|^fit\.num_steps)$|\.outer_optimizer\."
@@ -247,17 +245,6 @@ def _pack_metrics(metrics: dict[str, Any]) -> tuple[list[str], list[Array]]:
         return jnp.array([jnp.asarray(metrics[name]).astype(kind) for name in names], kind)
 
     return ["step", *floats, *integers], [stack(floats, float), stack(integers, int)]
-
-
-def device_capacity(device: Any) -> int:
-    """The bytes that `device` can hold. A host's CPU devices share them."""
-    if limit := (device.memory_stats() or {}).get("bytes_limit"):
-        return limit
-    limits = [psutil.virtual_memory().total]
-    for file in _MEMORY_LIMIT_FILES:
-        with suppress(OSError, ValueError):
-            limits.append(int(Path(file).read_text()))
-    return min(limits)
 
 
 def _tree_bytes(tree: PyTree) -> int:

@@ -94,8 +94,9 @@ def run(
 
     The result is that of `trainer.init(meta, jax.random.key(seed))` and `steps` calls of
     `trainer.step`. A run that is stopped and resumed on the same number of devices ends bit for bit
-    as an unbroken one does. On several hosts, call `jax.distributed.initialize` first, and then
-    this in every process; only process 0 prints and writes.
+    as an unbroken one does; a GPU needs `XLA_FLAGS=--xla_gpu_deterministic_ops=true` for that. On
+    several hosts, call `jax.distributed.initialize` first, and then this in every process; only
+    process 0 prints and writes.
 
     ```python
     unroll = lopt.InnerTraining(lopt.tasks.Quadratics(10), lopt.ConstantSchedule(50))

@@ -6,6 +6,7 @@ extension that holds its shape, the name of its dtype, and its bytes. Nothing in
 
 import functools
 import operator
+import re
 from pathlib import Path
 from typing import Any
 
@@ -43,6 +44,12 @@ def load_published(name: str, path: str | Path, **settings: ScalarSetting) -> Ab
 
     An ordinary optimizer, which can be saved, compared and meta-trained further.
     """
+    # Its weights have the same names and shapes as Celo2's, so only its place can tell them apart.
+    if re.search(r"celo2[-_]?base", f"{name} {Path(path).absolute()}", re.IGNORECASE):
+        raise UserError(
+            f"{path} is taken for celo2-base, by its name or its folder's. That was trained for "
+            "another rule than Celo2's, which lopt does not have. Use `amoudgl/celo2`."
+        )
     check_choice("name", name, _NAMES)
     if unknown := sorted(set(settings) - set(_SETTINGS[name])):
         known = ", ".join(f"`{setting}`" for setting in _SETTINGS[name]) or "none"

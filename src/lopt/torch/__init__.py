@@ -1,5 +1,7 @@
-"""The pretrained optimizer for PyTorch. Nothing here imports JAX."""
+"""lopt's optimizers for PyTorch. Only `FromJax` imports JAX, and only `TrainerCallback` imports
+`transformers`.
+"""
 
-from lopt.torch.optimizer import Pretrained
+import lazy_loader as _lazy_loader
 
-__all__ = ["Pretrained"]
+__getattr__, __dir__, __all__ = _lazy_loader.attach_stub(__name__, __file__)

@@ -1,41 +1,45 @@
 """The pretrained optimizer as a `torch.optim.Optimizer`: its settings, groups and saved state."""
 
-import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from lopt._internal.checks import check_count, check_positive
 from lopt._internal.paths import match_paths
+from lopt._internal.readings import check_axes
 from lopt.optimizers.auto_soap import timetable
+from lopt.optimizers.auto_soap.layout import PROGRESS_SIZE, summarise
 from lopt.optimizers.auto_soap.rule import Totals, check_settings
 from lopt.storage.shipped import NEWEST, shipped_optimizers
-from lopt.torch import stacks, stored
-from lopt.torch.readings import read
+from lopt.torch import stored
+from lopt.torch.backend import full_precision
+from lopt.torch.optimizer import Group, Optimizer
+from lopt.torch.stacks import Stack, plan_stacks, stack_of
+from lopt.torch.step import looks_trained, take_step
 
-_FORMAT = 2
 
-
-class Pretrained(torch.optim.Optimizer):
+class Pretrained(Optimizer):
     """`lopt.pretrained()` as a PyTorch optimizer. It has no rate to tune, and needs no scheduler.
 
     **Arguments:**
 
-    - `params`: A module, which is best, since its embeddings and norms are then known; or named
-        parameters, parameters, or groups of either. A group may set any of the arguments below but
-        `num_steps` and `weights`.
-    - `num_steps`: The length of the run. It holds even if a state is loaded, so a larger one
-        extends the run. With `None` the run is open-ended until `cool_down` is called, or as long
-        as a loaded state says.
+    - `params`: A module, its parameters with names or without, or groups of those. A group may set
+        `axes`, `weight_decay`, `fine_tune`, `step_scale`, `max_side` and `refresh_every`.
+    - `num_steps`: The length of the run. With `None` the run is open-ended until `cool_down` is
+        called, or as long as a loaded state says. Like any setting that you give, it holds even if
+        a state is loaded, so a larger one extends the run.
     - `weights`: The file of an `AutoSoap` that was meta-trained further. By default, the pretrained
         one's. Its own settings hold unless you give others.
     - `axes`: Maps patterns of names to a letter for each axis, as for `lopt.AutoSoap`.
     - `weight_decay`: Decoupled, as in AdamW. It spares vectors, unless their group sets it.
     - `fine_tune`, `step_scale`, `max_side`, `refresh_every`: As for `lopt.AutoSoap`.
+    - `process_group`: Under `DistributedDataParallel`, the ranks among which to divide the work
+        and the state. Save that state with `torch.distributed.checkpoint`. FSDP2 needs no group.
+    - `lr`: Is not read. It is here for code that gives one to every optimizer.
     """
 
     def __init__(
@@ -50,66 +54,51 @@ class Pretrained(torch.optim.Optimizer):
         step_scale: float | int | None = None,
         max_side: int | None = None,
         refresh_every: int | None = None,
+        process_group: Any = None,
+        lr: float | int | Tensor = 1.0,
     ):
-        plan = timetable.start(np)
-        if num_steps is not None:
-            check_count("num_steps", num_steps)
-            plan = timetable.with_length(np, plan, num_steps)
-        table, defaults = stored.read_optimizer(
-            Path(weights or shipped_optimizers()[NEWEST]).expanduser(),
-            axes=None if axes is None else dict(axes),
-            weight_decay=weight_decay,
-            fine_tune=fine_tune,
-            step_scale=step_scale,
-            max_side=max_side,
-            refresh_every=refresh_every,
-        )
-        self._holders = {}
-        if isinstance(params, nn.Module):
-            # An embedding that is tied to a head is still an embedding, so those come last.
-            modules = sorted(params.modules(), key=lambda x: isinstance(x, nn.Embedding))
-            self._holders = {p: module for module in modules for p in module.parameters(False)}
-            params = params.named_parameters()
-        # Schedulers and trainers expect an `lr`. It is never read.
-        super().__init__(params, defaults | {"lr": 1.0})
-        del self._holders
-        self.defaults["num_steps"] = None if num_steps is None else int(num_steps)
-        names = [name for group in self.param_groups for name in group["param_names"]]
+        settings = {
+            "axes": None if axes is None else dict(check_axes(axes)),
+            "weight_decay": weight_decay,
+            "fine_tune": fine_tune,
+            "step_scale": step_scale,
+            "max_side": max_side,
+            "refresh_every": refresh_every,
+        }
+        file = Path(weights or shipped_optimizers()[NEWEST]).expanduser()
+        table, defaults = stored.read_optimizer(file, **settings)
+        # The names of the settings that the user gave: for all groups, and then for each.
+        given = settings | {"weights": weights}
+        self._given = [{name for name, value in given.items() if value is not None}]
+        super().__init__(params, num_steps, defaults | {"lr": lr})
+        named = self._named_parameters()
+        names = [name for name, _, _ in named]
         origin = f"The `axes` in {weights}" if axes is None else "`axes`"
         match_paths(names, defaults["axes"], lambda x: f"{origin} names {x!r}, not in {names}.")
+        self._mesh = None
+        if process_group is not None:
+            meshes = torch.distributed.device_mesh.DeviceMesh
+            self._mesh = meshes.from_group(process_group, named[0][1].device.type)
+
         # What belongs to the whole run is kept with the first group, so that it is saved.
-        totals = torch.zeros(len(Totals._fields), dtype=torch.float32, device="cpu")
-        self.param_groups[0] |= {"weights": table.tolist(), "totals": totals, "format": _FORMAT}
-        self._timetable = plan
+        totals = {x: torch.zeros((), dtype=torch.float32, device="cpu") for x in Totals._fields}
+        first = self.param_groups[0]
+        first |= {"weights": table.tolist(), "totals": totals, "format": stored.FORMAT}
+        self._timetable = timetable.start(np)
+        self._keep_own_length()
 
-    @property
-    def _timetable(self) -> timetable.Timetable:
-        saved, like = self.param_groups[0]["timetable"], timetable.start(np)._asdict()
-        return timetable.Timetable(**{x: np.asarray(saved[x], like[x].dtype) for x in like})
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_given": self._given, "_mesh": self._mesh}
 
-    @_timetable.setter
-    def _timetable(self, plan: timetable.Timetable) -> None:
-        # NumPy's numbers would make the saved state unsafe to load.
-        self.param_groups[0]["timetable"] = {name: x.item() for name, x in plan._asdict().items()}
-
-    def add_param_group(self, param_group: dict[str, Any]) -> None:
+    def add_param_group(self, param_group: Group) -> None:
         """Adds parameters, which warm up by themselves and then follow the run's decay."""
-        for name in param_group.keys() & {"num_steps", "weights"}:
-            raise ValueError(f"`{name}` belongs to the whole optimizer, so a group cannot set it.")
-        group: dict[str, Any] = self.defaults | param_group
-        group.setdefault("decay_vectors", "weight_decay" in param_group)
-        for name in "step_scale", "weight_decay":
-            check_positive(name, float(group[name]), or_zero=True)
-            group[name] = group[name] if isinstance(group[name], Tensor) else float(group[name])
+        group = {"decay_vectors": "weight_decay" in param_group} | self.defaults | param_group
+        check_positive("weight_decay", float(group["weight_decay"]), or_zero=True)
         check_settings(group["fine_tune"], group["max_side"], group["refresh_every"])
-        given = [group["params"]] if isinstance(group["params"], Tensor) else group["params"]
-        # PyTorch wants names in all groups or in none, so a parameter without one gets "".
-        named = [x if isinstance(x, tuple) else ("", x) for x in given]
-        holders = getattr(self, "_holders", {})
-        group["readings"] = [read(p, name, holders.get(p), group["axes"]) for name, p in named]
-        if not isinstance(given, set):  # PyTorch refuses one, since it has no order.
-            group |= {"params": named, "param_names": [name for name, _ in named]}
-        super().add_param_group(group)
+        # NumPy's numbers would make the saved state unsafe to load.
+        group |= {name: x.item() for name, x in group.items() if isinstance(x, np.generic)}
+        super().add_param_group(group | {"axes": dict(check_axes(group["axes"]))})
+        self._given.append(param_group.keys() & (self.defaults.keys() - {"lr", "betas"}))
 
     def cool_down(self, steps_left: int) -> None:
         """Ends the run after so many more steps, with a linear decay."""
@@ -118,85 +107,88 @@ class Pretrained(torch.optim.Optimizer):
 
     def metrics(self) -> dict[str, float]:
         """The rates of the last step, and the steps that were skipped, as `lopt.AutoSoap` gives."""
-        return Totals(*self.param_groups[0]["totals"].tolist()).metrics()
+        totals = Totals(**self.param_groups[0]["totals"])
+        return {name: x.item() for name, x in totals.metrics().items()}
 
+    def summary(self) -> str:
+        """A table of how each trained parameter is read and why, and of the size of its state."""
+        rows = []
+        for index, (name, p, group) in enumerate(self._named_parameters()):
+            if p.requires_grad and p.numel():
+                stack = self._stack_of(p, group)
+                size = PROGRESS_SIZE * stack.num_matrices
+                size += sum(torch.Size(shape).numel() for shape in stack.state_shapes().values())
+                rows.append((name or f"[{index}]", stack.reading, stack.layout, size))
+        return summarise(rows)
+
+    @torch.compiler.disable  # Its operations are batched already, and change from step to step.
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:  # pyright: ignore[reportIncompatibleMethodOverride]
         """Makes one update. A parameter with no gradient stays as it is."""
-        with torch.enable_grad():
-            loss = None if closure is None else closure()
-        first = self.param_groups[0]
-        if "timetable" not in first or any(
-            len(group["params"]) != len(group.get("readings", ())) for group in self.param_groups
-        ):
-            raise ValueError("`param_groups` was edited. Add parameters with `add_param_group`.")
-        self._say_if_a_rate_was_set()
+        loss, first = self._begin_step(closure), self.param_groups[0]
+        if "timetable" not in first:
+            raise ValueError("The first of `param_groups` held the run's progress, and is gone.")
+        active = [
+            (p, group)
+            for _, p, group in self._named_parameters()
+            if p.numel() and (p.grad is not None or self.state.get(p))
+        ]
         now, plan = timetable.advance(np, self._timetable)
-        if planned := stacks.plan_stacks(self.param_groups, self.state):
-            if not any(self.state.values()):
-                stacks.look_at_frozen_matrices(self.param_groups, planned)
-            for stack in planned:
-                for p in stack.params:
-                    self.state[p] = self.state[p] or stack.new_state(p)
-                    if self.state[p]["records"].shape != (*p.shape, stack.layout.copies):
-                        raise ValueError("The state that was loaded is for other shapes.")
-            with torch.autocast(planned[0].params[0].device.type, enabled=False):
-                totals = stacks.step(planned, self.state, first["weights"], first["totals"], now)
-            first["totals"] = totals
+        if stacks := plan_stacks(active, self._read_parameters(), self._mesh):
+            with full_precision(stacks[0].params[0].device):
+                has_new, totals = self._prepare_states(stacks), Totals(**first["totals"])
+                totals = take_step(stacks, self.state, first["weights"], totals, now, has_new)
+            first["totals"] = totals._asdict()
         self._timetable = plan
         return loss
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Loads a state, by name if both sides have the same names. It stays in float32."""
-        if state_dict["param_groups"][0].get("format") not in (1, _FORMAT):
-            raise ValueError("This is the state of another optimizer, or of a newer lopt's.")
-        given, own_groups = [], self.param_groups
+        """Loads a state, by name if both sides have names. It stays in float32."""
+        own_groups, states = self.param_groups, {}
 
-        def restore(_: Any) -> None:
-            is_old = self.param_groups[0]["format"] == 1
-            pairs = zip(given[0]["param_groups"], own_groups, strict=True)
-            for group, (saved, own) in zip(self.param_groups, pairs, strict=True):
-                places = _places_in(saved["param_names"], own["param_names"])
-                for key in "param_names", "readings":
-                    group[key] = [saved[key][place] for place in places]
-                group |= {key: own[key] for key in own.keys() - group.keys()}
-                for place, p, reading in zip(places, own["params"], group["readings"], strict=True):
-                    self.state.pop(p, None)
-                    if not (state := given[0]["state"].get(saved["params"][place])):
-                        continue
-                    state = (
-                        stored.migrate_state(p.detach(), state, reading, group) if is_old else state
-                    )
-                    self.state[p] = {key: x.to(p.device, copy=True) for key, x in state.items()}
-            if is_old:
-                self._timetable = stored.migrate_timetable(self.param_groups[0]["timetable"])
-                self.param_groups[0] |= {"weights": own_groups[0]["weights"], "format": _FORMAT}
-            if self.defaults["num_steps"] is not None:
-                length = self.defaults["num_steps"]
-                self._timetable = timetable.with_length(np, self._timetable, length)
+        def take_states(_: Any, final: dict[str, Any]) -> dict[str, Any]:
+            given = [self._given[0] | own for own in self._given[1:]]
+            groups = stored.merge_groups(final["param_groups"], own_groups, given)
+            states.update(stored.read_states(final, own_groups, groups, self._stack_of))
+            return {"state": {}, "param_groups": groups}  # PyTorch would cast the states.
+
+        def put_states(_: Any) -> None:
+            self.state.update(states)
+            self._keep_own_length()
 
         # These run next to the loading itself, within any hooks of the user's.
         with (
-            self.register_load_state_dict_pre_hook(lambda _, final: given.append(final)),
-            self.register_load_state_dict_post_hook(restore, prepend=True),
+            self.register_load_state_dict_pre_hook(take_states),
+            self.register_load_state_dict_post_hook(put_states, prepend=True),
         ):
             super().load_state_dict(state_dict)
 
-    def _say_if_a_rate_was_set(self) -> None:
-        rates = [group["lr"] for group in self.param_groups if group["lr"] != 1]
-        if rates and not getattr(self, "_has_said", False):
-            self._has_said = True
-            warnings.warn(
-                f"Something set `lr` to {float(rates[0]):g}. This optimizer chooses its own rates "
-                "and schedule, so it trains just as it would without that. To scale a group's "
-                "steps, set its `step_scale`.",
-                stacklevel=2,
-            )
+    @property
+    def _timetable(self) -> timetable.Timetable:
+        saved, like = self.param_groups[0]["timetable"], timetable.start(np)._asdict()
+        return timetable.Timetable(**{x: np.asarray(saved[x], like[x].dtype) for x in like})
 
+    @_timetable.setter
+    def _timetable(self, plan: timetable.Timetable) -> None:
+        self.param_groups[0]["timetable"] = stored.as_numbers(plan)
 
-def _places_in(saved: list[str], names: list[str]) -> list[int]:
-    """Where each parameter is among the saved ones: by name, or else by position."""
-    places = {name: place for place, name in enumerate(saved)}
-    if len(places) == len(saved) and places.keys() == set(names):
-        return [places[name] for name in names]
-    return list(range(len(names)))
+    def _prepare_states(self, stacks: Sequence[Stack]) -> bool:
+        """Checks the states, makes those that are missing, and says whether any were."""
+        # Vectors cannot show by themselves that they are trained, but frozen matrices can.
+        may_hide = not any(self.state.values()) and all(min(x.layout[:2]) == 1 for x in stacks)
+        if may_hide and looks_trained(p for _, p, _ in self._named_parameters()):
+            for group in self.param_groups:
+                group["fine_tune"] = group["fine_tune"] is not False
+        has_new = any(not self.state.get(p) for stack in stacks for p in stack.params)
+        for stack in stacks:
+            for p in stack.params:
+                self.state[p] = stored.fit_state(self.state.get(p) or stack.new_state(), stack)
+        return has_new
+
+    def _keep_own_length(self) -> None:
+        if self.num_steps is not None:
+            self._timetable = timetable.with_length(np, self._timetable, self.num_steps)
+
+    def _stack_of(self, p: Tensor, group: Group) -> Stack:
+        reading = self._readings.get(p) or self._read_parameters()[p]
+        return stack_of(p, reading, group, self._mesh)

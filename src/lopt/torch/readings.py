@@ -1,60 +1,66 @@
-"""Reads a PyTorch parameter as a stack of matrices, by the letters of `lopt.features.axes`."""
+"""Reads a PyTorch parameter as a stack of matrices: by its layer, else its name, else its shape."""
 
+import gc
 import re
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping
 
-import torch
 from torch import Tensor, nn
 
 from lopt._internal.paths import match_path
-from lopt.optimizers.auto_soap.layout import Layout, choose_layout
+from lopt._internal.readings import Reading, guess_letters
+
+Holders = dict[Tensor, tuple[nn.Module, str]]
+
+_TABLE = r"(^|_)emb(ed)?(_tokens|_positions|_in)?$|embedding(s|bag)?$|^w[tp]e$|^shared$"
+_NORM = r"norm(\d+d?)?$|^ln(_|\d|$)"
 
 
-def read(p: Tensor, name: str, holder: Any, axes: Mapping[str, str]) -> tuple[str, bool]:
-    """A letter for each axis, and whether the parameter is an embedding."""
-    if not isinstance(p, Tensor):
-        raise TypeError(f"`params` must hold tensors, got a {type(p).__name__}.")
-    if p.is_complex() or hasattr(p, "device_mesh") or nn.parameter.is_lazy(p):
-        raise ValueError(
-            "Pretrained takes no complex parameters, DTensors, or unbuilt lazy layers."
-        )
-    *_, layer, own = "", *name.lower().split(".")
-    kind = layer if holder is None else type(holder).__name__.lower()
-    tables = r"(^|_)emb(ed)?(_tokens|_positions|_in)?$|embedding(s|bag)?$|^w[tp]e$|^shared$"
-    is_table = isinstance(holder, nn.Embedding) or (own == "weight" and re.search(tables, kind))
-    if own == "bias" or re.search(r"norm(\d+d?)?$|^ln(_|\d|$)", kind):
+def find_holders() -> Holders:
+    """The layer that holds each parameter in this process, and the parameter's name there.
+
+    A parameter does not know its layer, and `model.parameters()` and most trainers hand over no
+    more than that. But an embedding that is taken for a matrix upsets the whole model's rates.
+    """
+    modules = [x for x in gc.get_objects() if issubclass(type(x), nn.Module)]
+    # An embedding that is tied to a head is still an embedding, so those come last.
+    modules.sort(key=lambda module: isinstance(module, nn.Embedding))
+    return {
+        p: (module, name)
+        for module in modules
+        for name, p in vars(module).get("_parameters", {}).items()
+        if p is not None
+    }
+
+
+def read(p: Tensor, name: str, holders: Holders, axes: Mapping[str, str]) -> Reading:
+    """The reading of a parameter, whose `name` may be empty."""
+    _check(p)
+    *_, kind, own = "", *name.lower().split(".")
+    holder, own = holders.get(p, (None, own))
+    reason = "its name" if holder is None else type(holder).__name__
+    kind = kind if holder is None else reason.lower()
+    is_table = isinstance(holder, nn.Embedding) or (own == "weight" and re.search(_TABLE, kind))
+    is_table, is_guess = bool(is_table) and p.ndim == 2, False
+    if own == "bias" or re.search(_NORM, kind):
         letters = "r" * p.ndim
+    elif is_table or (re.search("conv|(?<!bi)linear$", kind) and p.ndim < 6 and own == "weight"):
+        letters = guess_letters(p.shape) if "linear" in kind else "rcccc"[: p.ndim]
     else:
-        letters = "rcccc"[: p.ndim] if "conv" in kind and p.ndim < 6 else _guess_letters(p.shape)
+        letters, reason, is_guess = guess_letters(p.shape), "its shape", True
     if (pattern := match_path(name, axes)) is not None:
-        letters = axes[pattern]
-    if not re.fullmatch(f"[src]{{{p.ndim}}}", letters):
+        letters, reason, is_guess = axes[pattern], f"axes[{pattern!r}]", False
+    if len(letters) != p.ndim:
         raise ValueError(f"`axes` must give {name} {p.ndim} of the letters s, r and c.")
-    return letters, bool(is_table) and p.ndim == 2
+    # GPT-2's `Conv1D` is a linear layer that has its inputs first.
+    rows_are_outputs = not (is_table or (kind.endswith("conv1d") and p.ndim == 2))
+    return Reading(tuple(p.shape), letters, reason, is_table, is_guess, rows_are_outputs)
 
 
-def _guess_letters(shape: tuple[int, ...]) -> str:
-    """A first axis that is short stacks layers, unless the tensor looks like a kernel."""
-    is_kernel = len(shape) > 3 and len(set(shape[2:])) == 1 and shape[2] <= max(shape[:2])
-    if len(shape) > 2 and not is_kernel and shape[0] <= min(shape[1], shape[-1]):
-        return "s" + _guess_letters(shape[1:])
-    return "r".ljust(len(shape), "c")[: len(shape)]
-
-
-def layout_of(p: Tensor, reading: Sequence[Any], max_side: int) -> Layout:
-    """What the rule keeps for each of the parameter's matrices."""
-    letters, is_table = reading
-    return choose_layout(p.shape, letters, is_table, not is_table, max_side)
-
-
-def in_order(tensor: Tensor, letters: str) -> Tensor:
-    """A view with the stacking axes first, then the rows', the columns', and any further ones."""
-    order = sorted(range(len(letters)), key=lambda axis: "src".index(letters[axis]))
-    return tensor.permute([*order, *range(len(letters), tensor.ndim)])
-
-
-def join(tensors: Sequence[Tensor], letters: str, *shape: int) -> Tensor:
-    """The tensors' matrices in one float32 stack, each in `shape`. It may be a view."""
-    parts = [in_order(tensor, letters).reshape(-1, *shape).float() for tensor in tensors]
-    return parts[0] if len(parts) == 1 else torch.cat(parts)
+def _check(p: Tensor) -> None:
+    if p.is_complex() or nn.parameter.is_lazy(p):
+        raise ValueError("This optimizer takes no complex parameters, and no unbuilt lazy layers.")
+    if hasattr(p, "_fsdp_flattened") or hasattr(p, "_is_flat_param"):
+        raise ValueError(
+            "`FullyShardedDataParallel` flattens the parameters, which hides their matrices. Shard "
+            "the model with FSDP2's `torch.distributed.fsdp.fully_shard` instead."
+        )

@@ -1,7 +1,9 @@
-"""Reads what was stored: a saved optimizer's file, and a `state_dict` of the first format."""
+"""Reads what was stored: a saved optimizer's file, and a `state_dict`."""
 
 import ast
+import collections
 import io
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +13,12 @@ from torch import Tensor
 
 from lopt._internal.records import MODULE_FORMAT, checksum, read_record
 from lopt.optimizers.auto_soap import timetable
-from lopt.optimizers.auto_soap.bases import change_bases
-from lopt.optimizers.auto_soap.control import USUAL_SIZES
-from lopt.optimizers.auto_soap.layout import PROGRESS_SIZE, Progress, Side, write_records
-from lopt.torch.readings import in_order, layout_of
-from lopt.torch.stacks import Stack, backend_on
+from lopt.optimizers.auto_soap.layout import Progress
+from lopt.torch import migration, sharding
+from lopt.torch.optimizer import Group, plain_names
+from lopt.torch.stacks import Stack, State
+
+FORMAT = 2
 
 
 def read_optimizer(path: Path, **given: Any) -> tuple[np.ndarray, dict[str, Any]]:
@@ -50,59 +53,83 @@ def read_optimizer(path: Path, **given: Any) -> tuple[np.ndarray, dict[str, Any]
     return arrays[".weights"], settings | {"axes": dict(settings["axes"])}
 
 
-def migrate_timetable(old: dict[str, Any]) -> timetable.Timetable:
-    """The timetable at the same step of a run of the same length. The rate warms up again."""
-    plan = timetable.start(np)
-    if old["end"] is not None:
-        plan = timetable.with_length(np, plan, old["end"])
-    return plan._replace(step=np.int32(old["step"]))
+def as_numbers(plan: timetable.Timetable) -> dict[str, int | float]:
+    """A timetable as it is stored. NumPy's numbers would make it unsafe to load."""
+    return {name: x.item() for name, x in plan._asdict().items()}
 
 
-def migrate_state(
-    p: Tensor, old: dict[str, Tensor], reading: Any, group: dict[str, Any]
-) -> dict[str, Tensor]:
-    """One parameter's state from v2's, with its momentum and second moments in the new bases."""
-    old = {name: x.to(p.device).float() for name, x in old.items()}
-    layout = layout_of(p, reading, group["max_side"])
-    # v2's moments were in units of the largest gradient, and these are in those of a recent one.
-    unit = old["recent"].clamp(min=1e-30)[:, None, None]
-    left, right = (old.get(f"{side} basis") for side in ("left", "right"))
-    mean = old["mean"] if left is None else left @ old["mean"]
-    mean = (mean if right is None else mean @ right.mT) / unit.sqrt()
+def merge_groups(saved: Sequence[Group], own: Sequence[Group], given: Sequence[set]) -> list[Group]:
+    """The saved groups, but with our own parameters' names, and the settings that were `given`."""
+    if (version := saved[0].get("format")) not in (1, FORMAT):
+        raise ValueError("This is the state of another optimizer, or of a newer lopt's.")
+    if len(saved) != len(own):
+        raise ValueError(f"The state has {len(saved)} groups of parameters, and not {len(own)}.")
+    groups = []
+    for index, (theirs, ours) in enumerate(zip(saved, own, strict=True)):
+        kept = {"param_names", *(given[index] if index < len(given) else ())}
+        kept |= {"weights", "format"} if version == 1 else set()
+        merged = ours | {x: theirs[x] for x in theirs.keys() - kept - {"readings"}}
+        groups.append(merged | {"params": list(range(len(ours["params"])))})
+    if version == 1:
+        groups[0]["timetable"] = as_numbers(migration.migrate_timetable(groups[0]["timetable"]))
+    return groups
 
-    def covariance_blocks(side: str, block: int) -> Tensor:
-        basis = old.get(f"{side} basis")
-        if basis is not None:
-            whole = (basis @ old[side] @ basis.mT).unflatten(2, (-1, block))
-            return whole.unflatten(1, (-1, block)).diagonal(0, 1, 3).permute(0, 3, 1, 2)
-        values = old[side] if side in old else old["squares"].mean(2 if side == "left" else 1)
-        return values.unflatten(1, (-1, block)).diag_embed()
 
-    def make_side(side: str, block: int) -> Side:
-        values, basis = torch.linalg.eigh(covariance_blocks(side, block) / unit[..., None])
-        return Side(basis.flip(3) if block > 1 else None, values.abs().flip(2).flatten(1))
+def read_states(
+    saved: dict[str, Any],
+    own: Sequence[Group],
+    merged: Sequence[Group],
+    stack_of: Callable[[Tensor, Group], Stack],
+) -> dict[Tensor, State]:
+    """A copy of each of our parameters' saved state, in the place where it is kept."""
+    theirs, states = saved["param_groups"], {}
+    keys = [key for group in theirs for key in group["params"]]
+    params = [(p, x) for group, x in zip(own, merged, strict=True) for p in group["params"]]
+    if len(keys) != len(params):
+        raise ValueError(f"The state is of {len(keys)} parameters, and not of {len(params)}.")
+    # PyTorch's distributed checkpoints have already matched the parameters, and key them by name.
+    places = range(len(keys)) if isinstance(keys[0], str) else _places_by_name(theirs, own)
+    for place, (p, group) in zip(places, params, strict=True):
+        if not (state := saved["state"].get(keys[place])):
+            continue
+        stack = stack_of(p, group)
+        if theirs[0]["format"] == 1:
+            letters = [reading[0] for x in theirs for reading in x["readings"]][place]
+            state = migration.migrate_state(stack, state, letters)
+        if any(map(sharding.is_another_ranks, state.values())):
+            raise ValueError(
+                "This state is another rank's part of a sharded one. Save and load it on every "
+                "rank, with `torch.distributed.checkpoint`."
+            )
+        state = {name: x.to(p.device, torch.float32, copy=True) for name, x in state.items()}
+        for name in state.keys() - set(Progress._fields):
+            state[name] = sharding.spread(state[name], stack.mesh)
+        states[p] = fit_state(state, stack)
+    return states
 
-    backend = backend_on(p.device)
-    if layout.is_rotated:
-        moments = make_side("left", layout.blocks[0]), make_side("right", layout.blocks[1])
-        mean = change_bases(backend, mean, moments[0].basis, moments[1].basis)
-    elif "squares" in old:
-        moments = old["squares"] / unit
-    else:
-        rows, columns = (covariance_blocks(side, 1).flatten(1) for side in ("left", "right"))
-        moments = rows[:, :, None] * columns[:, None] / (rows.mean(1)[:, None, None] + 1e-30) / unit
 
-    # A model that has grown since its start must not be taken for one that started large.
-    rms = in_order(p, reading[0]).reshape(mean.shape).float().square().mean((1, 2)).sqrt() + 1e-18
-    usual = USUAL_SIZES[0] / (layout.rows * layout.columns) ** 0.25
-    progress = Progress(*torch.zeros(PROGRESS_SIZE, len(mean), device=p.device))._replace(
-        num_used=old["num_used"],
-        size=old["peak"] * old["recent"].sqrt(),
-        noise=torch.full_like(rms, 0.15),
-        first_rms=rms if group["fine_tune"] else rms.clamp(max=usual),
-        trained=torch.full_like(rms, bool(group["fine_tune"])),
-    )
-    stack = Stack([p], reading[0], layout, group)
-    state = stack.new_state(p)
-    stack.store([state], mean, write_records(backend, layout, progress, moments))
+def fit_state(state: State, stack: Stack) -> State:
+    """Checks a state against its parameter, which may since have changed its precision."""
+    shapes = stack.state_shapes()
+    if "remainder" not in shapes:
+        state.pop("remainder", None)
+    elif "remainder" not in state:
+        state["remainder"] = torch.zeros_like(state["momentum"])
+    if shapes != {name: x.shape for name, x in state.items() if name not in Progress._fields}:
+        raise ValueError(
+            f"The state of a parameter of shape {stack.reading.shape} was made for another shape, "
+            "or with other `axes` or another `max_side`."
+        )
     return state
+
+
+def _places_by_name(saved: Sequence[Group], own: Sequence[Group]) -> Sequence[int]:
+    """Where each parameter is among the saved ones: by name, or else by position."""
+    theirs, ours = plain_names(saved), plain_names(own)
+    counts = collections.Counter(theirs)
+    places = {name: place for place, name in enumerate(theirs) if name and counts[name] == 1}
+    found = [places.get(name, place) for place, name in enumerate(ours)]
+    if len(set(found)) < len(found):
+        missing = [name for name in ours if name not in places]
+        raise ValueError(f"The state is in another order, and has none for {missing}.")
+    return found

@@ -68,7 +68,7 @@ def test_a_stack_that_is_updated_in_parts_moves_as_it_would_whole(monkeypatch):
     grads[0][6, 1], grads[2][:, 0] = np.nan, 100 * grads[2][:, 0]
 
     def updates(largest):
-        monkeypatch.setattr("lopt.optimizers.auto_soap.optimizer.LARGEST_STACK", largest)
+        monkeypatch.setattr("lopt.optimizers.auto_soap.layout.LARGEST_STACK", largest)
 
         def step(state, grads):
             return optimizer.update(grads, state, params)[::-1]

@@ -1,5 +1,7 @@
 """The size of the state, and that it goes wherever the parameters go."""
 
+import re
+
 import equinox as eqx
 import flax.linen as nn
 import jax
@@ -13,6 +15,7 @@ from hypothesis import strategies as st
 from jax.sharding import PartitionSpec as P
 
 import lopt
+from lopt._internal.readings import Reading
 from lopt.optimizers.auto_soap.layout import choose_layout
 from tests.optimizers.support import assert_close, draw
 
@@ -35,9 +38,9 @@ def numbers_for_each(params, **settings):
 
 @given(SIDES, SIDES, st.booleans(), st.integers(1, 9000))
 def test_any_matrix_keeps_at_most_four_numbers_an_entry(rows, columns, is_table, max_side):
-    layout = choose_layout((rows, columns), "rc", is_table, True, max_side)
-    assert layout.copies <= 3 or rows * columns < 5
-    assert layout.record_size <= layout.copies * rows * columns and max(layout.blocks) <= max_side
+    layout = choose_layout(Reading((rows, columns), "rc", "", is_table), max_side)
+    assert layout.record_size <= 3 * rows * columns or rows * columns < 5
+    assert max(layout.blocks) <= max_side
     assert rows % layout.blocks[0] == columns % layout.blocks[1] == 0
 
 
@@ -108,3 +111,48 @@ def test_the_state_of_other_parameters_is_refused(other):
         jax.eval_shape(
             lambda p, q: optimizer.update(p, optimizer.init(q), p), params, shaped(other)
         )
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16], ids=["bfloat16", "float16"])
+def test_steps_below_a_half_precision_spacing_add_up(dtype):
+    spacing = float(jnp.finfo(dtype).eps)
+    optimizer = lopt.to_optax(lopt.pretrained(step_scale=0.005 * spacing), 200)
+    start, grad = (
+        jr.uniform(jr.key(0), (6, 8), minval=1.4, maxval=1.6).astype(dtype),
+        jr.normal(jr.key(1), (6, 8)),
+    )
+
+    def run(param):
+        def step(carry, _):
+            update, state = optimizer.update(grad.astype(dtype), *carry[::-1])
+            return (optax.apply_updates(carry[0], update), state), update
+
+        (param, _), updates = jax.lax.scan(step, (param, optimizer.init(param)), length=200)
+        return np.asarray(param, np.float32), updates
+
+    (half, _), (exact, updates) = run(start), run(start.astype(jnp.float32))
+    assert abs(updates).max() < spacing / 2 < abs(exact - start).max() / 4
+    assert abs(half - exact).max() < 0.55 * spacing
+
+
+@pytest.mark.heavy
+def test_no_device_repeats_anothers_factorisation():
+    mesh, optimizer = (
+        jax.sharding.Mesh(np.array(jax.devices()[:4]), "x"),
+        lopt.to_optax(lopt.pretrained()),
+    )
+    params, grads = (draw([(16, 16)] * 8, seed) for seed in (0, 1))
+    arguments = grads, optimizer.init(params), params
+    sharded = jax.tree.map(
+        lambda x: jax.device_put(x, jax.NamedSharding(mesh, P(*["x"][: x.ndim]))), arguments
+    )
+    update = jax.jit(optimizer.update).lower(*sharded).compile()
+    updates, state = update(*sharded)
+    expected_updates, expected = jax.jit(optimizer.update)(*arguments)
+    assert_close(updates, expected_updates, 1e-4)
+    assert_close(state.records, expected.records, 1e-3)
+    assert all(x.addressable_data(0).size * 4 == x.size for x in state.records)
+    # Each side has 8 bases. A device loops over its own share, and factorises one at a time.
+    loops = re.findall(r"while\(.*shard_map.*known_trip_count.:..n.:.(\d+)", update.as_text())
+    assert loops == ["2", "2"]

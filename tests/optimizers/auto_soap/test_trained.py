@@ -12,7 +12,7 @@ import pytest
 
 import lopt
 from lopt.optimizers.auto_soap import trained
-from lopt.optimizers.auto_soap.optimizer import JAX
+from lopt.optimizers.auto_soap.step import JAX
 from tests.optimizers.support import array
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")

@@ -155,3 +155,20 @@ def test_a_step_that_is_not_finite_is_as_good_as_one_with_no_gradient(name, bad_
     assert (
         optax.losses.cosine_similarity(found[-1].ravel(), last_update(0.0, 2.0)[-1].ravel()) > 0.9
     )
+
+
+def test_the_weights_of_the_base_variant_are_not_run_as_celo2s(tmp_path):
+    (folder := tmp_path / "models--amoudgl--celo2-base" / "snapshots" / "0").mkdir(parents=True)
+    (folder / "theta.state").write_bytes((FOLDER / "celo2.state").read_bytes())
+    with pytest.raises(ValueError, match="is taken for celo2-base"):
+        lopt.load_published("celo2", folder / "theta.state")
+
+
+@pytest.mark.heavy
+def test_celo2_gives_adam_the_vectors_and_whatever_has_embed_in_its_path():
+    ones = np.ones((3, 4), np.float32)
+    params = {"bias": ones[0], "embed_tokens": {"w": ones}, "hidden": ones, "pos_embed": ones}
+    optimizer = lopt.load_published("celo2", FOLDER / "celo2.state", rate=1, adam_scale=1)
+    updates, _ = optimizer.update(params, optimizer.init(params), params)
+    is_adams = [np.allclose(x, -0.1 / 0.05**0.5) for x in jax.tree.leaves(updates)]
+    assert is_adams == [True, True, False, True]

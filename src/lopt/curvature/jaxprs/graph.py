@@ -88,11 +88,11 @@ class GraphNode:
     def params(self) -> dict[str, Any]:
         return self.eqn.params
 
-    def bind(self, operands: Sequence[Any]) -> Sequence[Any]:
-        """Evaluates the operation as it was traced."""
+    def bind(self, operands: Sequence[Any], **changes: Any) -> Sequence[Any]:
+        """Evaluates the operation as it was traced, but for any `changes` to its parameters."""
         primitive = self.eqn.primitive
         with self.eqn.ctx.manager:
-            result = primitive.bind(*operands, **primitive.get_bind_params(self.params))
+            result = primitive.bind(*operands, **primitive.get_bind_params(self.params | changes))
         return result if primitive.multiple_results else [result]
 
     def primitives(self) -> set[str]:

@@ -104,6 +104,15 @@ def replay(
     return [values.get(value, value.constant) for value in graph.outputs], records
 
 
+def in_full_precision(node: GraphNode, operands: list[Any]) -> Sequence[Any]:
+    """Evaluates an operation without an accelerator's rounding of a product's inputs."""
+    if (callee := node.callee()) is not None:
+        return replay(callee, operands, {}, in_full_precision)[0]
+    if node.name in ("dot_general", "conv_general_dilated"):
+        return node.bind(operands, precision=(lax.Precision.HIGHEST,) * 2)
+    return node.bind(operands)
+
+
 def tap_zero(use: ParameterUse) -> Array:
     """The zero to add to a use's result.
 

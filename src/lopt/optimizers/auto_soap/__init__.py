@@ -5,5 +5,5 @@ has three parts. `direction.measure` takes the sizes of each stack of matrices, 
 chooses the knobs of all the model's matrices at once, and `direction.move` makes each stack's step.
 Now and then `direction.turn` follows, and renews the stack's eigenvectors.
 
-Only `optimizer`, which is the rule's form for JAX, imports JAX.
+`optimizer`, `step`, `stacks` and `records` are the rule's form for JAX. The rest imports no JAX.
 """

@@ -15,18 +15,18 @@ class Backend(NamedTuple):
 
     - `xp`: `jax.numpy` or `torch`.
     - `array`: Makes a float32 array of numbers on the host.
+    - `identity`: Makes the identity matrix of a size.
     - `einsum`: Contracts two arrays, in full precision.
     - `mean_product`: The mean of the products of two arrays' entries, over their last two axes.
-    - `replace_if`: `replace_if(condition, compute, old)` is `compute()` or else `old`.
     - `stop_gradient`, `take_along_axis`: As in JAX.
     - `orthonormalise`: The Q of the QR decomposition of each of a batch of matrices.
     """
 
     xp: Any
     array: Callable[[Any], Array]
+    identity: Callable[[int], Array]
     einsum: Callable[[str, Array, Array], Array]
     mean_product: Callable[[Array, Array], Array]
-    replace_if: Callable[[Any, Callable[[], Any], Any], Any]
     stop_gradient: Callable[[Array], Array]
     take_along_axis: Callable[[Array, Array, int], Array]
     orthonormalise: Callable[[Array], Array]
@@ -35,3 +35,15 @@ class Backend(NamedTuple):
 def average(values: Array, weights: Array) -> Array:
     """The weighted mean, or zero if there is no weight."""
     return (values * weights).sum() / (weights.sum() + 1e-9)
+
+
+def round_updates(
+    xp: Any, rounded: Callable[[Array], Array], params: Array, updates: Array, remainder: Array
+) -> tuple[Array, Array]:
+    """The updates that half-precision parameters can take, and the remainder for later steps.
+
+    `rounded` gives the nearest numbers of their precision. An entry that is to rest does so.
+    """
+    wanted = updates + remainder
+    taken = xp.where(updates == 0, 0, rounded(rounded(params + wanted) - params))
+    return taken, wanted - (rounded(params + taken) - params)

@@ -9,7 +9,7 @@ Every array has a first axis over a stack of matrices.
 """
 
 from lopt.optimizers.auto_soap.arrays import Array, Backend
-from lopt.optimizers.auto_soap.layout import Progress, Side, identity
+from lopt.optimizers.auto_soap.layout import Progress, Side
 
 Sides = tuple[Side, Side]
 
@@ -32,10 +32,10 @@ def change_bases(
     return matrices
 
 
-def relative_to_mean(backend: Backend, values: Array) -> tuple[Array, Array]:
+def relative_to_mean(values: Array) -> tuple[Array, Array]:
     """The mean of each row, and the row over it. A row of zeros counts as ones."""
+    values = values + 1e-12  # Their mean is of order one, since they are in the gradient's units.
     mean = values.mean(1)[:, None]
-    values, mean = (backend.xp.where(mean > 1e-20, x, 1) for x in (values, mean))
     return mean, values / mean
 
 
@@ -44,8 +44,8 @@ def update_eigenvalues(
 ) -> Sides:
     """Takes `keep` of each eigenvalue, and `add` of what the `rotated` gradient shows it to be."""
     (left, right), squares = sides, rotated**2
-    of_rows = backend.einsum("smn,sn->sm", squares, _weights(backend, right))
-    of_columns = backend.einsum("smn,sm->sn", squares, _weights(backend, left))
+    of_rows = backend.einsum("smn,sn->sm", squares, _weights(right))
+    of_columns = backend.einsum("smn,sm->sn", squares, _weights(left))
     keep, add = keep[:, None], add[:, None]
     return (
         Side(left.basis, keep * left.values + add * of_rows),
@@ -63,7 +63,7 @@ def refresh(
     has the higher rank if batches are small. Otherwise it would only repeat the gradient.
     """
     xp, (left, right) = backend.xp, sides
-    of_rows, of_columns = _weights(backend, left)[:, :, None], _weights(backend, right)[:, None, :]
+    of_rows, of_columns = _weights(left)[:, :, None], _weights(right)[:, None, :]
 
     def scaled(x: Array, part: Array) -> Array:
         """The matrices, at the size that gives their whitened entries this mean square."""
@@ -81,9 +81,9 @@ def refresh(
     return change_bases(backend, mean, left_turn, right_turn), (left, right)
 
 
-def _weights(backend: Backend, side: Side) -> Array:
+def _weights(side: Side) -> Array:
     """The weights of a mean over this side that whitens it."""
-    return 1 / ((relative_to_mean(backend, side.values)[1] + _DAMPING) * side.values.shape[1])
+    return (relative_to_mean(side.values)[1] + _DAMPING) ** -1 / side.values.shape[1]
 
 
 def _turn(
@@ -93,8 +93,8 @@ def _turn(
     if side.basis is None:
         return side, None
     xp, (count, blocks, block, _) = backend.xp, side.basis.shape
-    on_diagonal = identity(backend, block)
-    values = relative_to_mean(backend, side.values)[1].reshape(count, blocks, block, 1)
+    on_diagonal = backend.identity(block)
+    values = relative_to_mean(side.values)[1].reshape(count, blocks, block, 1)
     columns = xp.concatenate(samples, 2).reshape(count, blocks, block, -1)
     covariance = share * backend.einsum("skin,skjn->skij", columns, columns)
     covariance += on_diagonal * (1 - share) * values
@@ -107,5 +107,5 @@ def _turn(
     turn = backend.einsum("skji,skjl->skil", side.basis, basis)
     # Rounding can leave an eigenvalue below zero.
     values = abs((turn * backend.einsum("skij,skjl->skil", covariance, turn)).sum(2))
-    values = relative_to_mean(backend, values.reshape(count, -1))[1]
+    values = relative_to_mean(values.reshape(count, -1))[1]
     return Side(basis, values * side.values.mean(1)[:, None]), turn

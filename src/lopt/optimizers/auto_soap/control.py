@@ -21,7 +21,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lopt.optimizers.auto_soap.arrays import Array, Backend, average
-from lopt.optimizers.auto_soap.direction import Sizes
 from lopt.optimizers.auto_soap.layout import Layout, Progress
 from lopt.optimizers.auto_soap.timetable import Moment
 
@@ -93,7 +92,8 @@ def choose(
     weights: Array,
     shapes: Shapes,
     past: Progress,
-    sizes: Sizes,
+    rms: Array,
+    density: Array,
     inflation: Array,
     softmax: Array,
     now: Moment,
@@ -108,18 +108,17 @@ def choose(
     held-out loss would rise for ever. So there the fading is undone.
     """
     xp = backend.xp
-    scale, own_size = _scale(backend, shapes, past, sizes.rms)
-    inputs = _gather_inputs(backend, shapes, past, sizes, own_size, inflation, now)
+    scale, own_size = _scale(backend, shapes, past, rms)
+    inputs = _gather_inputs(backend, shapes, past, density, own_size, inflation, now)
     scale = scale * xp.exp(0.6 * inputs["sparsity"] - 0.3 * inputs["noise"])
     scale = scale * _brake(backend, shapes, past, inflation, inputs)
     undone = xp.clip(2 * softmax - 1, 0, 1) * xp.clip(0.3 * (inputs["memorising"] - 2), 0, 1)
-    inputs = xp.stack([inputs[name] + xp.zeros_like(scale) for name in INPUTS])
+    inputs = xp.stack([xp.broadcast_to(inputs[name], scale.shape) for name in INPUTS])
     gain, low, high = backend.array(list(KNOBS.values())).T[:, :, None]
     wanted = gain * (weights[:, :, None] * inputs).sum(1)
     bound = xp.where(wanted < 0, low, high)
-    keeps_decay, trust, keeps_rate = (
-        xp.clip((limit - past.repetition) / 0.1, 0, 1) for limit in (0.2, 0.3, 0.45)
-    )
+    limits = backend.array([0.2, 0.3, 0.45])[:, None]
+    keeps_decay, trust, keeps_rate = xp.clip((limits - past.repetition) / 0.1, 0, 1)
     keeps_decay = keeps_decay * xp.clip((_shared_ratio(backend, past) + 0.55) / 0.2, 0, 1)
     keeps_decay, trust, keeps_rate = (
         xp.maximum(x, undone) for x in (keeps_decay, trust, keeps_rate)
@@ -178,7 +177,7 @@ def _gather_inputs(
     backend: Backend,
     shapes: Shapes,
     past: Progress,
-    sizes: Sizes,
+    density: Array,
     own_size: Array,
     inflation: Array,
     now: Moment,
@@ -194,10 +193,10 @@ def _gather_inputs(
     noise = average(xp.log(xp.clip(past.noise, 0.03, 1) / 0.15), voices)
     shrinkage = average(xp.clip(past.shrinkage, -1.5, 0), voices)
     return {
-        "constant": 1,
+        "constant": backend.array(1),
         "vector": shapes.is_vector,
         "table": shapes.is_table,
-        "sparsity": -xp.log(xp.clip(sizes.density, 0.02, 1)) / 2,
+        "sparsity": -xp.log(xp.clip(density, 0.02, 1)) / 2,
         "own_size": xp.clip(xp.log(own_size) - 0.5, -2.5, 2.5) / 1.5,
         "fan": shapes.is_layer * xp.clip(xp.log(shapes.fan / 48), -1.5, 1.5),
         "horizon": xp.clip(xp.log(now.horizon / 400), -2.5, 4) / 1.5,

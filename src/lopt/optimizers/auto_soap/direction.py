@@ -5,20 +5,14 @@ to be the product of its row's eigenvalue and its column's, so no array of squar
 not rotated keeps one, and follows Adam. An entry whose value and gradient are both zero stays zero.
 """
 
-import math
+import functools
+import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from lopt.optimizers.auto_soap import bases
 from lopt.optimizers.auto_soap.arrays import Array, Backend
-from lopt.optimizers.auto_soap.layout import (
-    Layout,
-    Progress,
-    Side,
-    read_moments,
-    read_progress,
-    write_records,
-)
+from lopt.optimizers.auto_soap.layout import Layout, Moments, Progress, Side
 
 # Once both sides are this long, turning the bases is much of the cost. It is done less often, and
 # less often still once the first steps, in which they turn fastest, are over. The signals are then
@@ -30,22 +24,32 @@ _DAMPING = 1e-6
 # The small eigenvalues' directions get longer steps than whitening gives, by this further power.
 _TILT = -0.08
 # The newest gradient's share in a step, beside the momentum's.
-_NEWEST_SHARE = 0.1
+NEWEST_SHARE = 0.1
 
 
 class Sizes(NamedTuple):
-    """For each matrix, the RMS of its gradient and of its values, and the mean of their product.
+    """For each matrix, its gradient's largest entry, and means over the gradient in those units.
 
-    The product is over the gradient's RMS. A gradient that is not finite has an RMS that is not.
-    `density` is the share of a table's rows that have a gradient, and 1 for anything else. `total`
-    is the sum of a vector's gradient over its norm, and 1 for anything else.
+    `grad_square` is the mean square of the gradient, `square` is that of the values, and `product`
+    is the mean of their products. A gradient that is not finite has sizes that are not. `marks` is
+    the share of a table's rows that have a gradient, and the mean of a vector's gradient.
     """
 
-    grad_rms: Array
-    rms: Array
+    largest: Array
+    grad_square: Array
+    square: Array
     product: Array
-    density: Array
-    total: Array
+    marks: Array
+
+
+class Signals(NamedTuple):
+    """Means of the products of a gradient and the momentum before it, whitened and as they are."""
+
+    whitened_product: Array
+    whitened_square: Array
+    product: Array
+    square: Array
+    momentum_square: Array
 
 
 class Knobs(NamedTuple):
@@ -56,6 +60,8 @@ class Knobs(NamedTuple):
     - `rescale`: Takes the moments from their last units to these.
     - `momentum`, `memory`, `signals`: The gradient's shares in the running means of itself, of its
         squares and of the signals.
+    - `kept_momentum`, `kept_squares`: What is left of the first two, in the new units.
+    - `stride`: Multiplies the whitened direction.
     - `decay`: The share of its values that the matrix loses.
     """
 
@@ -65,6 +71,9 @@ class Knobs(NamedTuple):
     momentum: Array
     memory: Array
     signals: Array
+    kept_momentum: Array
+    kept_squares: Array
+    stride: Array
     decay: Array
 
 
@@ -73,48 +82,59 @@ def measure(backend: Backend, layout: Layout, grads: Array, params: Array) -> Si
     xp, mean_product = backend.xp, backend.mean_product
     # Dividing before squaring keeps the squares in range. The units need no derivative.
     largest = backend.stop_gradient(xp.maximum(xp.amax(grads, (1, 2)), -xp.amin(grads, (1, 2))))
-    unit = grads / xp.where(largest > 0, largest, 1)[:, None, None]
-    unit_rms, rms = (xp.sqrt(mean_product(x, x) + 1e-35) for x in (unit, params))
-    density, total = xp.ones_like(rms), xp.ones_like(rms)
-    if layout.is_table:
-        density *= xp.count_nonzero(xp.amax(unit, 2) - xp.amin(unit, 2), 1) / layout.rows
+    unit = grads / (largest + (largest == 0))[:, None, None]
+    marks = largest
     if min(layout.rows, layout.columns) == 1:
-        total = unit.sum((1, 2)) / (unit_rms * math.sqrt(layout.rows * layout.columns))
-    return Sizes(largest * unit_rms, rms, mean_product(unit, params) / unit_rms, density, total)
+        marks = unit.mean((1, 2))
+    elif layout.is_table:
+        marks = xp.count_nonzero(xp.amax(unit, 2) - xp.amin(unit, 2), 1) / layout.rows
+    squares = mean_product(unit, unit), mean_product(params, params)
+    return Sizes(largest, *squares, mean_product(unit, params), marks)
 
 
 def move(
-    backend: Backend, layout: Layout, knobs: Knobs, progress: Progress, arrays: Sequence[Array]
-) -> tuple[Array, Array, Array]:
-    """A stack's updates, its next momentum, and the start of its next records, up to the bases.
+    backend: Backend, layout: Layout, knobs: Knobs, arrays: Sequence[Array]
+) -> tuple[Array, Array, Moments, Signals]:
+    """A stack's updates, its next momentum and second moments, and its signals. The bases stay.
 
-    `arrays` are its gradients, values, momentum and records. `progress` has this step's rate.
+    `arrays` are its gradients, values, momentum and second moments.
     """
-    xp, (grads, params, mean, records) = backend.xp, arrays
+    xp, (grads, params, mean, moments) = backend.xp, arrays
     each = Knobs(*(x[:, None, None] for x in knobs))
-    moments = read_moments(backend, layout, records)
     left, right = [side.basis for side in moments] if layout.is_rotated else [None, None]
     rotated = bases.change_bases(backend, _admit(backend, grads, knobs), left, right)
 
     moments, factors = _whiten(backend, moments, rotated, knobs)
     sample = (..., *[slice(None, None, 5 if _is_large(layout) else 1)] * 2)
-    whitener = math.prod(factor[sample] for factor in factors)
-    progress = _watch(
-        backend, progress, knobs, rotated[sample], each.rescale * mean[sample], whitener
-    )
+    latest, earlier = rotated[sample], mean[sample]
+    weights = functools.reduce(operator.mul, [factor[sample] for factor in factors]) ** 2
+    product, square = latest * earlier, latest * latest
+    terms = weights * product, weights * square, product, square, earlier * earlier
+    signals = Signals(*xp.stack(terms).mean((2, 3)))
 
-    mean *= each.rescale * (1 - each.momentum)
+    mean *= each.kept_momentum
     mean += each.momentum * rotated
-    rotated *= _NEWEST_SHARE / (1 - _NEWEST_SHARE)
+    rotated *= NEWEST_SHARE / (1 - NEWEST_SHARE)
     rotated += mean
-    for factor in -(1 - _NEWEST_SHARE) * progress.rate[:, None, None] * factors[0], *factors[1:]:
+    for factor in each.stride * factors[0], *factors[1:]:
         rotated *= factor
     updates = bases.change_bases(backend, rotated, left, right, back=True)
     updates -= each.decay * params
-    updates = xp.where(xp.logical_or(grads, params) & (each.weight > 0), updates, 0)
-    if layout.is_rotated:
-        moments = Side(None, moments[0].values), Side(None, moments[1].values)
-    return updates, mean, write_records(backend, layout, progress, moments)
+    may_move = xp.logical_and(xp.logical_or(grads, params), each.weight)
+    return xp.where(may_move, updates, 0), mean, moments, signals
+
+
+def watch(past: Progress, knobs: Knobs, signals: Signals) -> Progress:
+    """The running means, after the signals of one more step."""
+    # With this factor, `shared` is minus `energy` if later steps undo each step in full.
+    shared = 2 * knobs.rescale * signals.whitened_product / (knobs.momentum + (knobs.momentum == 0))
+    both = signals.square + knobs.rescale**2 * signals.momentum_square
+    repetition, share = knobs.rescale * signals.product / (both + 1e-12), 0.05 * (knobs.weight > 0)
+    return past._replace(
+        shared=past.shared + knobs.signals * (shared - past.shared),
+        energy=past.energy + knobs.signals * (signals.whitened_square - past.energy),
+        repetition=past.repetition + share * (repetition - past.repetition),
+    )
 
 
 def plan_turn(layout: Layout, step: Any, refresh_every: int | None) -> tuple[Any, Any]:
@@ -125,20 +145,19 @@ def plan_turn(layout: Layout, step: Any, refresh_every: int | None) -> tuple[Any
 
 
 def turn(
-    backend: Backend, layout: Layout, knobs: Knobs, period: Any, arrays: Sequence[Array]
-) -> tuple[Array, Array]:
-    """A stack's momentum and records in new bases.
+    backend: Backend, knobs: Knobs, progress: Progress, period: Any, arrays: Sequence[Array]
+) -> tuple[Array, tuple[Side, Side]]:
+    """A stack's momentum and sides in new bases.
 
-    `arrays` are its gradients, and its momentum and records as `move` left them.
+    `arrays` are its gradients, and its momentum and sides as `move` left them. `progress` has
+    watched this step.
     """
-    xp, (grads, mean, records) = backend.xp, arrays
-    progress, (left, right) = read_progress(records), read_moments(backend, layout, records)
+    xp, (grads, mean, (left, right)) = backend.xp, arrays
     rotated = bases.change_bases(backend, _admit(backend, grads, knobs), left.basis, right.basis)
     # The longer the bases have stood, the further they turn. At rest they do not.
     share = xp.clip(1 / xp.clip(progress.num_used, 1, None), period / (period + 20), None)
     share = share * (knobs.weight > 0)
-    mean, sides = bases.refresh(backend, (left, right), rotated, mean, share, progress)
-    return mean, write_records(backend, layout, progress, sides)
+    return bases.refresh(backend, (left, right), rotated, mean, share, progress)
 
 
 def _is_large(layout: Layout) -> bool:
@@ -147,41 +166,23 @@ def _is_large(layout: Layout) -> bool:
 
 def _admit(backend: Backend, grads: Array, knobs: Knobs) -> Array:
     """The gradients in the moments' units, or zeros for those that are skipped."""
-    admitted = backend.xp.where(knobs.weight[:, None, None] > 0, grads, 0)
+    admitted = backend.xp.nan_to_num(grads)
     admitted /= knobs.grad_rms[:, None, None]
     admitted *= knobs.weight[:, None, None]
     return admitted
 
 
 def _whiten(
-    backend: Backend, moments: Any, rotated: Array, knobs: Knobs
-) -> tuple[Any, list[Array]]:
+    backend: Backend, moments: Moments, rotated: Array, knobs: Knobs
+) -> tuple[Moments, list[Array]]:
     """The second moments with this gradient, and the factors of 1 over each entry's RMS."""
-    keep = (1 - knobs.memory) * knobs.rescale**2
+    keep = knobs.kept_squares
     if isinstance(moments, tuple):
         sides = bases.update_eigenvalues(backend, moments, rotated, keep, knobs.memory)
-        spectra = (bases.relative_to_mean(backend, side.values) for side in sides)
-        left, right = (
-            level**-0.25 * (x + _DAMPING) ** -0.5 * (x + 0.01) ** _TILT for level, x in spectra
-        )
+        levels, spectra = zip(*(bases.relative_to_mean(side.values) for side in sides), strict=True)
+        left, right = ((x + _DAMPING) ** -0.5 * (x + 0.01) ** _TILT for x in spectra)
+        left = left * (levels[0] * levels[1]) ** -0.25
         return sides, [left[:, :, None], right[:, None, :]]
     squares = keep[:, None, None] * moments + knobs.memory[:, None, None] * rotated**2
-    level, relative = bases.relative_to_mean(backend, squares.reshape(len(squares), -1))
-    return squares, [(level**-0.5 * (relative + _DAMPING) ** -0.5).reshape(squares.shape)]
-
-
-def _watch(
-    backend: Backend, past: Progress, knobs: Knobs, latest: Array, earlier: Array, whitener: Array
-) -> Progress:
-    """The running means after one more gradient, beside the momentum of the `earlier` ones."""
-    product, square, weights = latest * earlier, latest * latest, whitener**2
-    terms = [weights * product, weights * square, product, square + earlier**2]
-    shared, energy, product, both = backend.xp.stack(terms).mean((2, 3))
-    # With this factor, `shared` is minus `energy` if later steps undo each step in full.
-    shared = 2 * shared / (knobs.momentum + (knobs.momentum == 0))
-    repetition, share = product / (both + 1e-12), 0.05 * (knobs.weight > 0)
-    return past._replace(
-        shared=past.shared + knobs.signals * (shared - past.shared),
-        energy=past.energy + knobs.signals * (energy - past.energy),
-        repetition=past.repetition + share * (repetition - past.repetition),
-    )
+    level, relative = bases.relative_to_mean(squares.reshape(len(squares), -1))
+    return squares, [((level * (relative + _DAMPING)) ** -0.5).reshape(squares.shape)]

@@ -1,24 +1,22 @@
-"""What is kept for one matrix, and how that is packed into arrays of the parameter's own shape.
-
-Beside its momentum, a matrix has a *record*: a few numbers of `Progress`, and then its second
-moments. The record is padded to a whole number of `copies` of the matrix, so that the state can be
-sharded, offloaded and restored wherever the parameter can. Before the first step it is all zeros,
-so a basis is kept as its difference from the identity.
+"""What is kept for one matrix: its momentum, a few numbers of `Progress`, and its second moments.
 
 Each side keeps its eigenvalues, and a rotated one its basis too. Where that would not fit in three
-copies, it is block-diagonal: a side of n entries in blocks of b takes n b numbers.
+copies of the matrix, it is block-diagonal: a side of n entries in blocks of b takes n b numbers.
 """
 
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from lopt.optimizers.auto_soap.arrays import Array, Backend
+from lopt._internal.paths import align_columns
+from lopt._internal.readings import Reading
+from lopt.optimizers.auto_soap.arrays import Array
 
 MAX_SIDE = 8192
 # Tensors of one shape are joined in a stack, which takes fewer operations to update. Beyond this
-# many parameters, the copies would cost more time and memory than that saves.
-LARGEST_STACK = 2**18
+# many parameters, the copies would cost a CPU more time and memory than that saves. An accelerator
+# pays more for each operation, and less for each copy.
+LARGEST_STACK, LARGEST_STACK_ON_ACCELERATOR = 2**18, 2**25
 
 # The longer side is rotated only if it is at most this long, or at most twice the shorter.
 _MAX_LONG_SIDE = 800
@@ -67,6 +65,10 @@ class Side(NamedTuple):
     values: Array
 
 
+Moments = Array | tuple[Side, Side]
+"""The mean squares of a stack's entries, or if it is rotated its two sides."""
+
+
 class Layout(NamedTuple):
     """A matrix's shape and kind, and the size of the blocks of each side's basis, or 1 for none.
 
@@ -89,14 +91,9 @@ class Layout(NamedTuple):
 
     @property
     def record_size(self) -> int:
-        """The length of the record, without its padding."""
+        """How many numbers its progress and its second moments take."""
         sides = self.rows + self.columns + sum(map(_basis_size, self[:2], self.blocks))
         return PROGRESS_SIZE + (sides if self.is_rotated else self.rows * self.columns)
-
-    @property
-    def copies(self) -> int:
-        """How many numbers the padded record has for each of the matrix's."""
-        return math.ceil(self.record_size / (self.rows * self.columns))
 
     def describe(self, count: int) -> str:
         """Such as "4 matrices of 8 by 16, rows rotated, columns rotated in blocks of 4"."""
@@ -112,24 +109,17 @@ class Layout(NamedTuple):
         return ", ".join([shape, *(sides or ["not rotated"])])
 
 
-def stack_shape(shape: Sequence[int], letters: str) -> tuple[int, ...]:
-    """How many matrices a tensor holds, and their rows and columns, by the letters of its axes."""
-    sizes = list(zip(shape, letters, strict=True))
-    return tuple(math.prod(n for n, its in sizes if its == letter) for letter in "src")
-
-
-def choose_layout(
-    shape: Sequence[int], letters: str, is_table: bool, rows_are_outputs: bool, max_side: int
-) -> Layout:
+def choose_layout(reading: Reading, max_side: int) -> Layout:
     """The largest blocks that fit. The shorter side chooses first, or of equal ones the inputs.
 
     An embedding's rows are looked up apart, so they are never rotated.
     """
-    sizes, blocks = stack_shape(shape, letters)[1:], [1, 1]
+    shape, letters, is_table = reading.shape, reading.letters, reading.is_table
+    sizes, blocks = reading.stack_shape[1:], [1, 1]
     rows, columns = sizes
     room = rows * columns * (_COPIES if rows * columns <= _LARGE else _COPIES_IF_LARGE)
     room -= PROGRESS_SIZE + rows + columns
-    for axis in sorted((0, 1), key=lambda axis: (sizes[axis], axis != rows_are_outputs)):
+    for axis in sorted((0, 1), key=lambda axis: (sizes[axis], axis != reading.rows_are_outputs)):
         size = sizes[axis]
         is_long = size > max(2 * min(sizes), _MAX_LONG_SIDE)
         if min(sizes) == 1 or is_long or (axis == 0 and is_table):
@@ -145,47 +135,18 @@ def choose_layout(
     return Layout(rows, columns, is_table, is_kernel, may_be_head, (blocks[0], blocks[1]))
 
 
-def read_progress(records: Array) -> Progress:
-    """The start of each record. Only that need be given."""
-    return Progress(*(records[:, index] for index in range(PROGRESS_SIZE)))
-
-
-def read_moments(backend: Backend, layout: Layout, records: Array) -> Array | tuple[Side, Side]:
-    """The mean squares of a stack's entries, or if it is rotated its two sides."""
-    count, start = len(records), PROGRESS_SIZE
-
-    def take(*shape: int) -> Array:
-        nonlocal start
-        start += math.prod(shape)
-        return records[:, start - math.prod(shape) : start].reshape(count, *shape)
-
-    def take_basis(size: int, block: int) -> Array | None:
-        return None if block == 1 else take(size // block, block, block) + identity(backend, block)
-
-    if not layout.is_rotated:
-        return take(layout.rows, layout.columns)
-    rows, columns = take(layout.rows), take(layout.columns)
-    left, right = map(take_basis, layout[:2], layout.blocks)
-    return Side(left, rows), Side(right, columns)
-
-
-def write_records(
-    backend: Backend, layout: Layout, progress: Progress, moments: Array | tuple[Side, Side]
-) -> Array:
-    """Undoes `read_progress` and `read_moments`. The result has no padding."""
-    parts = [moments]
-    if layout.is_rotated:
-        parts = [side.values for side in moments]
-        bases = (side.basis for side in moments if side.basis is not None)
-        parts += [x - identity(backend, x.shape[-1]) for x in bases]
-    parts = [backend.xp.stack(progress, 1), *parts]
-    return backend.xp.concatenate([x.reshape(len(x), -1) for x in parts], 1)
-
-
-def identity(backend: Backend, size: int) -> Array:
-    """The identity matrix. It is computed, since a constant would be compiled in whole."""
-    indices = backend.array(range(size))
-    return backend.xp.clip(1 - abs(indices[:, None] - indices[None, :]), 0, None)
+def summarise(tensors: Sequence[tuple[str, Reading, Layout, int]]) -> str:
+    """A table of how tensors are read and why, from their names and the sizes of their states."""
+    lines, parameters, kept = [("Leaf", "Shape", "Axes", "Read as", "State", "Why")], 0, 0
+    for name, reading, layout, size in tensors:
+        read_as = layout.describe(reading.stack_shape[0])
+        reason = reading.reason + ", a guess" * reading.may_mix_layers
+        lines.append((name, str(reading.shape), reading.letters, read_as, f"{size:,}", reason))
+        parameters, kept = parameters + math.prod(reading.shape), kept + size
+    return (
+        f"{align_columns(lines)}\n{parameters:,} parameters. The state has {kept:,} numbers, "
+        f"{kept / max(parameters, 1):.2f} for each, in {4 * kept / 1e6:,.1f} MB."
+    )
 
 
 def _basis_size(size: int, block: int) -> int:

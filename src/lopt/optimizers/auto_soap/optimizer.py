@@ -7,28 +7,18 @@ from typing import Any, NamedTuple, final
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Float, PyTree, Shaped
 
-from lopt._internal.paths import align_columns
-from lopt._internal.trees import replace_if, select
-from lopt.features.axes import Reading, check_axes
+from lopt._internal.readings import check_axes
 from lopt.features.tensors import OTHER_PARAMETERS, as_real_tensors, as_updates
-from lopt.optimizers.auto_soap import direction, rule, timetable, trained
-from lopt.optimizers.auto_soap.arrays import Backend
+from lopt.optimizers.auto_soap import records, rule, timetable
 from lopt.optimizers.auto_soap.control import INPUTS, KNOBS
-from lopt.optimizers.auto_soap.layout import (
-    LARGEST_STACK,
-    MAX_SIDE,
-    PROGRESS_SIZE,
-    Layout,
-    choose_layout,
-    read_progress,
-)
+from lopt.optimizers.auto_soap.layout import MAX_SIDE, summarise
+from lopt.optimizers.auto_soap.stacks import Stack, plan_stacks
+from lopt.optimizers.auto_soap.step import Tensors, take_step
 from lopt.optimizers.matrix_stacks import (
     StackPlan,
     on_automatic_axes,
-    plan_stacks,
     read_parameters,
     warn_of_guesses,
 )
@@ -42,13 +32,12 @@ from lopt.optimizers.optimizer import (
     spread_mask,
     static_setting,
 )
-from lopt.optimizers.soap.eigenbases import orthonormalise
 
 
 class AutoSoapState(NamedTuple):
     """`momentum` and `records` have the structure of the parameters.
 
-    A leaf's momentum has the leaf's shape, and its records have one more axis, of at most three.
+    A leaf's momentum has the leaf's shape, and its records have one more axis.
     """
 
     timetable: timetable.Timetable
@@ -130,15 +119,15 @@ class AutoSoap(AbstractOptimizer):
         plan = timetable.start(jnp)
         if num_steps is not None:
             plan = timetable.with_length(jnp, plan, require_num_steps(self, num_steps))
-        readings = read_parameters(params, dict(self.axes))
-        warn_of_guesses(dict(readings.values()))
-        tensors = as_real_tensors(params, params)
-        momentum = {i: jnp.zeros_like(x) for i, x in tensors.items()}
-        records = {
-            i: jnp.stack([x] * self._layout(readings[i][1]).copies, -1) for i, x in momentum.items()
+        warn_of_guesses(dict(read_parameters(params, dict(self.axes)).values()))
+        momentum = {i: jnp.zeros_like(x) for i, x in as_real_tensors(params, params).items()}
+        kept = {
+            i: jnp.stack([momentum[i]] * stack.copies, -1)
+            for stack in self._stacks(params)
+            for i in stack.indices
         }
         totals = rule.Totals(*(jnp.zeros((), jnp.float32) for _ in rule.Totals._fields))
-        return AutoSoapState(plan, totals, _as_tree(momentum, params), _as_tree(records, params))
+        return AutoSoapState(plan, totals, _as_tree(momentum, params), _as_tree(kept, params))
 
     @on_automatic_axes
     def update(
@@ -173,11 +162,13 @@ class AutoSoap(AbstractOptimizer):
 
     def state_by_path(self, state: AutoSoapState, params: PyTree) -> dict[str, PyTree]:
         """Each tensor's `Progress`, whose arrays have an entry for each of its matrices."""
-        records = _by_index(state.records, params)
-        return {
-            path: read_progress(StackPlan(reading, [index]).join_records(records))
-            for index, (path, reading) in read_parameters(params, dict(self.axes)).items()
+        kept, paths = _by_index(state.records, params), read_parameters(params, dict(self.axes))
+        found = {
+            i: records.read_progress(records.join(stack.plan._replace(indices=[i]), kept))
+            for stack in self._stacks(params)
+            for i in stack.indices
         }
+        return {path: found[index] for index, (path, _) in paths.items()}
 
     def summary(self, params: PyTree) -> str:
         """A table of how each leaf is read and why, and of the size of its state.
@@ -186,121 +177,58 @@ class AutoSoap(AbstractOptimizer):
 
         - `params`: The parameters, or their shapes from `jax.eval_shape`.
         """
-        lines, parameters, kept = [("Leaf", "Shape", "Axes", "Read as", "State", "Why")], 0, 0
-        for path, reading in read_parameters(params, dict(self.axes)).values():
-            layout, count = self._layout(reading), math.prod(reading.shape)
-            size, reason = count * (1 + layout.copies), reading.reason
-            cells = str(reading.shape), reading.letters, layout.describe(reading.stack_shape[0])
-            reason += ", a guess" * reading.may_mix_layers
-            lines.append((path or "(the array)", *cells, f"{size:,}", reason))
-            parameters, kept = parameters + count, kept + size
-        return (
-            f"{align_columns(lines)}\n{parameters:,} parameters. The state has {kept:,} numbers, "
-            f"{kept / max(parameters, 1):.2f} for each, in {4 * kept / 1e6:,.1f} MB."
-        )
+        stacks, rows = {i: x for x in self._stacks(params) for i in x.indices}, []
+        for index, (path, reading) in read_parameters(params, dict(self.axes)).items():
+            size = math.prod(reading.shape) * (1 + stacks[index].copies)
+            rows.append((path or "(the array)", reading, stacks[index].layout, size))
+        return summarise(rows)
 
-    def _layout(self, reading: Reading) -> Layout:
-        facts = reading.is_table, reading.rows_are_outputs
-        return choose_layout(reading.shape, reading.letters, *facts, self.max_side)
+    def _stacks(self, params: PyTree) -> list[Stack]:
+        return plan_stacks(params, dict(self.axes), self.max_side)
 
     def _step(
         self, grads: PyTree, state: AutoSoapState, params: PyTree, now: timetable.Moment
     ) -> tuple[dict[int, Array], AutoSoapState]:
-        plans = plan_stacks(params, dict(self.axes))
-        if not plans:
+        stacks, old = self._stacks(params), (state.momentum, state.records)
+        if not stacks:
             return {}, state
-        divisions = [_divide(plan) for plan in plans]
-        parts = [part for division in divisions for part in division]
-        layouts = [self._layout(part.reading) for part in parts]
-        tensors, grads = (as_real_tensors(tree, params) for tree in (params, grads))
-        momentum, records = (_by_index(tree, params) for tree in (state.momentum, state.records))
-        for part, layout in zip(parts, layouts, strict=True):
-            shape = *part.reading.shape, layout.copies
-            if any(index not in records or records[index].shape != shape for index in part.indices):
-                raise ValueError(OTHER_PARAMETERS)
-        stacks = [
-            (*map(part.join, (grads, tensors, momentum)), part.join_records(records))
-            for part in parts
-        ]
-
-        measured = [
-            rule.Measured(layout, _measure(JAX, layout, *x[:2]), x[3][:, :PROGRESS_SIZE])
-            for layout, x in zip(layouts, stacks, strict=True)
-        ]
-        fine_tune = JAX.array(-1 if self.fine_tune is None else self.fine_tune)
-        decays = self._weight_decays(params, parts)
-        settings = rule.Settings(read_setting(self, "step_scale"), decays, fine_tune)
-        samples = [
-            jnp.concatenate([trained.sample(part.join(tensors)) for part in division])
-            for division in divisions
-        ]
-        decided, totals = rule.decide(
-            JAX, self.weights, measured, lambda: samples, settings, state.totals, now
+        tensors = Tensors(
+            *(as_real_tensors(tree, params, dtype=None) for tree in (grads, params)),
+            *(_by_index(tree, params) for tree in old),
         )
+        shapes = {i: (*x.plan.reading.shape, x.copies) for x in stacks for i in x.indices}
+        if shapes != {i: x.shape for i, x in tensors.records.items()}:
+            raise ValueError(OTHER_PARAMETERS)
 
-        updates, step = {}, state.timetable.step
-        for part, layout, stack, own in zip(parts, layouts, stacks, decided, strict=True):
-            update, mean, record = _move(JAX, layout, *own, stack)
-            updates |= part.split(update)
-            momentum |= part.split(mean)
-            records |= part.write_records(records, record)
-        each_parts_knobs = (knobs for knobs, _ in decided)
-        for plan, division in zip(plans, divisions, strict=True):
-            knobs = [next(each_parts_knobs) for _ in division]
-            self._turn_if_due(plan, knobs, grads, momentum, records, step)
-        trees = _as_tree(momentum, state.momentum), _as_tree(records, state.records)
-        # The old arrays are never chosen, but the compiler now shards the new ones as they were.
-        trees = select(step >= 0, trees, (state.momentum, state.records))
-        return updates, AutoSoapState(state.timetable, totals, *trees)
+        fine_tune = jnp.float32(-1 if self.fine_tune is None else self.fine_tune)
+        decays = self._weight_decays(params, stacks)
+        settings = rule.Settings(read_setting(self, "step_scale"), decays, fine_tune)
+        updates, tensors, totals = take_step(
+            self.weights,
+            stacks,
+            tensors,
+            settings,
+            state.totals,
+            now,
+            state.timetable.step,
+            self.refresh_every,
+        )
+        new = _as_tree(tensors.momentum, old[0]), _as_tree(tensors.records, old[1])
+        return updates, AutoSoapState(state.timetable, totals, *new)
 
-    def _turn_if_due(
-        self,
-        plan: StackPlan,
-        knobs: list[direction.Knobs],
-        grads: dict[int, Array],
-        momentum: dict[int, Array],
-        records: dict[int, Array],
-        step: Array,
-    ) -> None:
-        """Replaces a stack's entries in `momentum` and `records`, given the knobs of its parts.
-
-        A turn is rare, and long to compile. So it takes a stack whole, however large that is.
-        """
-        layout, count = self._layout(plan.reading), plan.reading.stack_shape[0]
-        if not layout.is_rotated:
-            return
-        is_due, period = direction.plan_turn(layout, step, self.refresh_every)
-
-        def join(*parts: Array) -> Array:
-            return jnp.concatenate([x.reshape(count, -1) for x in parts], 1).ravel()
-
-        def turn() -> tuple[dict[int, Array], dict[int, Array]]:
-            arrays = plan.join(grads), plan.join(momentum), plan.join_records(records)
-            mean, record = direction.turn(JAX, layout, jax.tree.map(join, *knobs), period, arrays)
-            return plan.split(mean), plan.write_records(records, record)
-
-        old = tuple({i: x[i] for i in plan.indices} for x in (momentum, records))
-        for arrays, new in zip((momentum, records), replace_if(is_due, turn, old), strict=True):
-            arrays |= new
-
-    def _weight_decays(self, params: PyTree, plans: list[StackPlan]) -> Array | float:
+    def _weight_decays(self, params: PyTree, stacks: list[Stack]) -> Array | float:
         """The `weight_decay` of each matrix, which is zero where `mask` says so."""
         if self.weight_decay == 0:
             return 0.0
         flags = _by_index(spread_mask(self.mask, params), params)
 
-        def for_stack(plan: StackPlan) -> Array:
+        def for_part(plan: StackPlan) -> Array:
             is_matrix = "c" in plan.reading.letters
             own = [is_matrix if self.mask is None else flags[index] for index in plan.indices]
             return jnp.tile(jnp.array(own, jnp.float32), plan.reading.stack_shape[0])
 
-        return read_setting(self, "weight_decay") * jnp.concatenate([*map(for_stack, plans)])
-
-
-def _divide(plan: StackPlan) -> list[StackPlan]:
-    """The stack in parts of at most `LARGEST_STACK` parameters, or else of one leaf."""
-    count, indices = max(LARGEST_STACK // math.prod(plan.reading.shape), 1), plan.indices
-    return [StackPlan(plan.reading, indices[i : i + count]) for i in range(0, len(indices), count)]
+        each = [for_part(part) for stack in stacks for part in stack.parts]
+        return read_setting(self, "weight_decay") * jnp.concatenate(each)
 
 
 def _is_none(node: PyTree) -> bool:
@@ -319,33 +247,3 @@ def _as_tree(arrays: Mapping[int, Array], like: PyTree) -> PyTree:
     """Undoes `_by_index`, with `None` for a leaf that has no array."""
     structure = jax.tree.structure(like, _is_none)
     return structure.unflatten(arrays.get(index) for index in range(structure.num_leaves))
-
-
-def _einsum(letters: str, first: Array, second: Array) -> Array:
-    """Leaves out the axes of length one, which would keep XLA from its fastest products."""
-    operands, result = letters.split("->")
-    lengths = dict(zip(operands.replace(",", ""), first.shape + second.shape, strict=True))
-    kept = "".join(x for x in letters if lengths.get(x) != 1)
-    # An accelerator rounds a product's inputs by default, which would blur small eigenvalues.
-    product = jnp.einsum(kept, first.squeeze(), second.squeeze(), precision="highest")
-    return product.reshape([lengths[x] for x in result])
-
-
-def _orthonormalise(matrices: Array) -> Array:
-    return jax.vmap(orthonormalise)(matrices.reshape(-1, *matrices.shape[2:])).reshape(
-        matrices.shape
-    )
-
-
-JAX = Backend(
-    xp=jnp,
-    array=lambda values: jnp.asarray(np.asarray(values, np.float32)),
-    einsum=_einsum,
-    mean_product=lambda first, second: jnp.mean(first * second, (-2, -1)),
-    replace_if=replace_if,
-    stop_gradient=jax.lax.stop_gradient,
-    take_along_axis=jnp.take_along_axis,
-    orthonormalise=_orthonormalise,
-)
-# The parts of a large stack are alike, so each of these is traced once for them all.
-_measure, _move = (jax.jit(x, static_argnums=(0, 1)) for x in (direction.measure, direction.move))

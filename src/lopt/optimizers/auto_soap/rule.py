@@ -10,15 +10,13 @@ Three guarantees come from this file's form, whatever the knobs are.
   and no square leaves float32's range.
 """
 
-import itertools
-from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from lopt._internal.checks import check_count
-from lopt.optimizers.auto_soap import control, trained
+from lopt.optimizers.auto_soap import control
 from lopt.optimizers.auto_soap.arrays import Array, Backend, average
-from lopt.optimizers.auto_soap.direction import Knobs, Sizes
-from lopt.optimizers.auto_soap.layout import Layout, Progress, read_progress
+from lopt.optimizers.auto_soap.direction import NEWEST_SHARE, Knobs, Sizes
+from lopt.optimizers.auto_soap.layout import Progress
 from lopt.optimizers.auto_soap.timetable import WARM_UP, Moment
 
 _SPIKE = 4.0
@@ -57,14 +55,6 @@ class Settings(NamedTuple):
     fine_tune: Array
 
 
-class Measured(NamedTuple):
-    """One stack before it moves. `progress` is the start of its records."""
-
-    layout: Layout
-    sizes: Sizes
-    progress: Array
-
-
 def check_settings(fine_tune: Any, max_side: Any, refresh_every: Any) -> None:
     """Checks the settings that JAX's and PyTorch's optimizers take in the same form."""
     if not isinstance(fine_tune, bool | None):
@@ -77,42 +67,26 @@ def check_settings(fine_tune: Any, max_side: Any, refresh_every: Any) -> None:
 def decide(
     backend: Backend,
     weights: Array,
-    stacks: Sequence[Measured],
-    samples: Callable[[], Sequence[Array]],
+    shapes: control.Shapes,
+    sizes: Sizes,
+    past: Progress,
     settings: Settings,
     totals: Totals,
     now: Moment,
-) -> tuple[list[tuple[Knobs, Progress]], Totals]:
-    """Each stack's knobs and its progress with this gradient, and the new totals.
+) -> tuple[Knobs, Progress, Totals]:
+    """Each matrix's knobs and its progress with this gradient, and the new totals.
 
-    `samples()` gives the `trained.sample` of every matrix, in stacks. Only a tensor's first step
-    calls it.
+    By a matrix's first step, `trained.judge` must have set its `past.trained`.
     """
-    xp, counts = backend.xp, [len(stack.progress) for stack in stacks]
-    shapes = control.read_shapes(backend, [stack.layout for stack in stacks], counts)
-    sizes = Sizes(*xp.concatenate([xp.stack(stack.sizes) for stack in stacks], 1))
-    past = read_progress(xp.concatenate([stack.progress for stack in stacks]))
-    is_first = past.first_rms == 0
-
-    def judge() -> Array:
-        found = [xp.stack(trained.examine(backend, backend.stop_gradient(x))) for x in samples()]
-        evidence = trained.Evidence(*xp.concatenate(found, 1))
-        verdict = trained.judge(backend, evidence, shapes, settings.fine_tune)
-        return xp.where(is_first, verdict, past.trained)
-
-    past = past._replace(
-        trained=backend.replace_if(is_first.any(), judge, past.trained),
-        first_rms=xp.where(is_first, sizes.rms, past.first_rms),
-    )
+    xp = backend.xp
+    unit_rms, rms = xp.sqrt(sizes.grad_square + 1e-35), xp.sqrt(sizes.square + 1e-35)
+    density = xp.where(shapes.is_table > 0, sizes.marks, 1)
+    past = past._replace(first_rms=xp.where(past.first_rms == 0, rms, past.first_rms))
     choice = control.choose(
-        backend, weights, shapes, past, sizes, totals.inflation, totals.softmax, now
+        backend, weights, shapes, past, rms, density, totals.inflation, totals.softmax, now
     )
-    knobs, progress = _take_in(backend, past, sizes.grad_rms, choice, settings, now)
-    totals = _add_up(backend, totals, sizes, shapes, knobs, progress)
-
-    table, ends = xp.stack([*knobs, *progress]), itertools.accumulate(counts)
-    parts = [table[:, end - count : end] for count, end in zip(counts, ends, strict=True)]
-    return [(Knobs(*x[: len(knobs)]), Progress(*x[len(knobs) :])) for x in parts], totals
+    knobs, progress = _take_in(backend, past, sizes.largest * unit_rms, choice, settings, now)
+    return knobs, progress, _add_up(backend, totals, sizes, unit_rms, shapes, knobs, progress)
 
 
 def _take_in(
@@ -149,7 +123,19 @@ def _take_in(
     rate = settings.step_scale * level * choice.rate
     decay = xp.clip(settings.step_scale * level * choice.decay, None, 0.2)
     decay = decay + settings.weight_decay * rate
-    knobs = Knobs(grad_rms, is_used * ratio / growth, 1 / growth, momentum, memory, signals, decay)
+    rescale = growth**-1
+    knobs = Knobs(
+        grad_rms=grad_rms,
+        weight=is_used * ratio * rescale,
+        rescale=rescale,
+        momentum=momentum,
+        memory=memory,
+        signals=signals,
+        kept_momentum=(1 - momentum) * rescale,
+        kept_squares=(1 - memory) * rescale**2,
+        stride=(NEWEST_SHARE - 1) * rate,
+        decay=decay,
+    )
     return knobs, past._replace(
         num_used=num_used,
         size=xp.where(is_used, xp.clip(size * growth, 1e-37, None), past.size),
@@ -171,20 +157,25 @@ def _add_up(
     backend: Backend,
     past: Totals,
     sizes: Sizes,
+    unit_rms: Array,
     shapes: control.Shapes,
     knobs: Knobs,
     progress: Progress,
 ) -> Totals:
     xp, is_used, rates, counts = backend.xp, knobs.weight > 0, progress.rate, shapes.fan**2
     grad_rms = knobs.grad_rms * is_used
-    products = xp.nan_to_num(sizes.product * counts * (grad_rms / (grad_rms.max() + 1e-37)))
+    products = xp.nan_to_num(
+        sizes.product / unit_rms * counts * (grad_rms / (grad_rms.max() + 1e-37))
+    )
     inflation = -xp.sign(backend.stop_gradient(products.sum()))
-    softmax = average(abs(sizes.total) < 0.02, shapes.is_shortest_vector * is_used)
+    softmax = average(
+        abs(sizes.marks) * shapes.fan < 0.02 * unit_rms, shapes.is_shortest_vector * is_used
+    )
     has_moved, share = progress.num_used > 0, average(knobs.signals, counts)
     return Totals(
         past.inflation + share * (inflation - past.inflation),
         past.softmax + share * (softmax - past.softmax),
-        past.skipped_steps + ~xp.isfinite(sizes.grad_rms).all(),
+        past.skipped_steps + ~xp.isfinite(unit_rms).all(),
         xp.exp(average(xp.log(rates + 1e-37), counts * has_moved)) * has_moved.any(),
         xp.where(has_moved, rates, rates.max()).min(),
         rates.max(),

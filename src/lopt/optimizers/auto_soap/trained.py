@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 from lopt.optimizers.auto_soap.arrays import Array, Backend, average
 from lopt.optimizers.auto_soap.control import Shapes
+from lopt.optimizers.auto_soap.layout import Progress
 
 _SAMPLE_SIDE = 256
 # In standard deviations: what marks a matrix in a trained model, and what marks one in any model.
@@ -70,8 +71,12 @@ def examine(backend: Backend, samples: Array) -> Evidence:
     return Evidence(sums[:count] / deviation, unevenness, variance, mean_square)
 
 
-def judge(backend: Backend, evidence: Evidence, shapes: Shapes, fine_tune: Array) -> Array:
-    """`Progress.trained` of every matrix. Where `fine_tune` is 0 or 1 it overrides the evidence.
+def judge(
+    backend: Backend, evidence: Evidence, shapes: Shapes, fine_tune: Array, past: Progress
+) -> Progress:
+    """Sets `trained` for the matrices that are at their first step.
+
+    Where `fine_tune` is 0 or 1, it overrides the evidence.
 
     Single matrices can mislead, so the model is judged first, by the matrices' `votes`. In a
     trained model, a matrix that looks random may be a new head, or one that training hardly
@@ -87,4 +92,5 @@ def judge(backend: Backend, evidence: Evidence, shapes: Shapes, fine_tune: Array
         (is_unusual | is_varied_vector) & (share > _SOME)
     )
     is_trained = is_trained | ((fine_tune == 1) & (share <= MOST))
-    return xp.where(is_trained, 1.0, 0.5 * (share > MOST)) * is_drawn * (fine_tune != 0)
+    verdict = xp.where(is_trained, 1.0, 0.5 * (share > MOST)) * is_drawn * (fine_tune != 0)
+    return past._replace(trained=xp.where(past.first_rms == 0, verdict, past.trained))

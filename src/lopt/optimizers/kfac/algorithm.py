@@ -25,7 +25,7 @@ import jax.random as jr
 from jaxtyping import Array, Int, PyTree, Shaped
 
 from lopt._internal.checks import check_choice, check_count, check_positive
-from lopt._internal.trees import all_finite, replace_if, select
+from lopt._internal.trees import all_finite, select
 from lopt.curvature import estimation, padding
 from lopt.curvature.blocks import SHARINGS
 from lopt.curvature.estimation import Average
@@ -49,6 +49,7 @@ from lopt.optimizers.kfac.settings import (
 )
 from lopt.optimizers.kfac.state import KFACState, KFACStats
 from lopt.optimizers.optimizer import AbstractOptimizer
+from lopt.parallel.periods import replace_if_due
 
 # Folded into the key, to set K-FAC's samples apart from any that `predict` draws with it.
 _SAMPLING_SALT = 0x6B666163
@@ -332,7 +333,7 @@ class KFAC(AbstractOptimizer):
 
         total_damping = damping + l2
         average = self._update_average(model, layers, state, t, total_damping)
-        inverses = replace_if(
+        inverses = replace_if_due(
             started & (t % self.inverse_period == 0),
             lambda: estimation.invert_blocks(layers, average, total_damping, state.inverses),
             state.inverses,
@@ -391,7 +392,7 @@ class KFAC(AbstractOptimizer):
             ceiling = min(self.max_damping, float(jnp.finfo(model.dtype).max) ** 0.5)
             return step_size.adapted_damping(old.damping, verdict, self.min_damping, ceiling), rho
 
-        return replace_if(is_due, adapt, (old.damping, old.rho))
+        return replace_if_due(is_due, adapt, (old.damping, old.rho))
 
     def _update_average(
         self,
@@ -417,7 +418,7 @@ class KFAC(AbstractOptimizer):
 
         if self.curvature_period == 1:
             return add_batch()
-        return replace_if(t % self.curvature_period == 0, add_batch, state.average)
+        return replace_if_due(t % self.curvature_period == 0, add_batch, state.average)
 
     def _plan_layers(self, model: TracedModel) -> tuple[Layer, ...]:
         return plan_layers(model, self.blocks, self.max_factor_size, self.strict, self.sharing)

@@ -89,7 +89,8 @@ def _backtrack(
     assert step.slope is not None and step.curvature is not None
     own_slope, curvature = step.slope, step.curvature
     leaves, penalty = lax.stop_gradient(model.leaves), l2 * dot(step.delta, step.delta)
-    before = lax.stop_gradient(model.shards.mean(model.loss(model.likelihoods(model.leaves))))
+    current = model.likelihoods(model.leaves)
+    before = lax.stop_gradient(model.shards.mean(model.loss(current)))
     rounding = 16 * max(jnp.finfo(leaf.dtype).eps.item() for leaf in leaves) * jnp.abs(before)
 
     def attempt(scale: Scalar) -> tuple[Scalar, Bool[Array, ""]]:
@@ -97,9 +98,12 @@ def _backtrack(
         after = lax.stop_gradient(model.shards.mean(model.loss(model.likelihoods(moved))))
         predicted = scale * slope + scale**2 * (curvature + penalty) / 2
         excess = after - before - scale * own_slope - scale**2 * curvature / 2
-        holds = excess <= (1 - _LEAST_SHARE) * jnp.abs(predicted) + rounding
+        excess -= (1 - _LEAST_SHARE) * jnp.abs(predicted) + rounding
         # Where the targets are placeholders that give no loss, nothing contradicts the step.
-        holds |= ~jnp.isfinite(before)
+        holds = (excess <= 0) | ~jnp.isfinite(before)
+        holds = replace_if(
+            ~holds, lambda: excess <= model.shards.mean(model.rounding_of_products(current)), holds
+        )
         return jnp.where(holds, scale, scale / _BACKTRACK), holds
 
     def retry(found: tuple[Scalar, Array], _: None) -> tuple[tuple[Scalar, Array], None]:

@@ -25,7 +25,6 @@ class _Move(NamedTuple):
     shape: tuple[int, ...]
     order: tuple[int, ...]
     target: tuple[int, ...]
-    is_embedding: bool
 
 
 class HaikuLayout:
@@ -36,14 +35,16 @@ class HaikuLayout:
         nodes = jax.tree.leaves_with_path(
             shapes, is_leaf=lambda node: isinstance(node, _LAYERS | eqx.nn.Embedding)
         )
+        leaves = [(path, node, *x) for path, node in nodes for x in jax.tree.leaves_with_path(node)]
         self._moves = [
-            _find_move(
-                node, jax.tree_util.keystr(inner or path, simple=True, separator="/"), leaf.shape
-            )
-            for path, node in nodes
-            for inner, leaf in jax.tree.leaves_with_path(node)
+            _find_move(node, jax.tree_util.keystr(inner, simple=True), leaf.shape)
+            for _, node, inner, leaf in leaves
         ]
-        self.is_embedding = [move.is_embedding for move in self._moves]
+        # Celo2's authors take anything for an embedding that has "embed" in its path.
+        self.is_embedding = [
+            isinstance(node, eqx.nn.Embedding) or "embed" in jax.tree_util.keystr(path)
+            for path, node, _, _ in leaves
+        ]
 
     def tensors(self, tree: PyTree) -> list[Array]:
         """The tensors of the parameters, or of their gradients."""
@@ -66,9 +67,7 @@ def _find_move(holder: Any, name: str, shape: tuple[int, ...]) -> _Move:
     """Any axes before a layer's own stack several layers, and stay where they are."""
     axes, window = list(range(len(shape))), getattr(holder, "num_spatial_dims", 0)
     if isinstance(holder, _LAYERS) and name in ("bias", "bias_n"):
-        return _Move(
-            shape, tuple(axes), (*shape[: -window - 1], math.prod(shape[-window - 1 :])), False
-        )
+        return _Move(shape, tuple(axes), (*shape[: -window - 1], math.prod(shape[-window - 1 :])))
     if isinstance(holder, _LAYERS) and name in ("weight", "weight_ih", "weight_hh"):
         first = len(shape) - window - 2
         outputs, inputs, *spatial = axes[first:]
@@ -76,6 +75,5 @@ def _find_move(holder: Any, name: str, shape: tuple[int, ...]) -> _Move:
             [outputs, inputs] if isinstance(holder, eqx.nn.ConvTranspose) else [inputs, outputs]
         )
         axes = [*axes[:first], *spatial, *channels]
-    is_named = name.removesuffix("/value").split("/")[-1] in ("embedding", "embeddings")
     target = tuple(shape[axis] for axis in axes) or (math.prod(shape),)
-    return _Move(shape, tuple(axes), target, is_named or isinstance(holder, eqx.nn.Embedding))
+    return _Move(shape, tuple(axes), target)

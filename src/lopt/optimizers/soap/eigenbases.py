@@ -17,8 +17,8 @@ import jax.numpy as jnp
 import jax.scipy.linalg
 from jaxtyping import Array, Bool, Float, Int
 
-from lopt._internal.trees import replace_if
 from lopt.parallel import backend
+from lopt.parallel.periods import replace_if_due
 
 Matrix = Float[Array, "rows columns"]
 Scalar = Float[Array, ""]
@@ -132,7 +132,7 @@ def refresh_if_due(moments: Moments, step: Int[Array, ""], period: int | Int[Arr
     is_due: Bool[Array, ""] = (step < _FIRST_REFRESHES) | ((step + 1) % period == 0)
     # Early covariances are of low rank. Without a shift, rounding would choose the other vectors.
     shift = 0.1 / jnp.square(step.astype(jnp.float32) + 1) + 1e-7
-    return replace_if(is_due, lambda: _refresh(moments, shift), moments)
+    return replace_if_due(is_due, lambda: _refresh(moments, shift), moments)
 
 
 def _refresh(moments: Moments, shift: Scalar) -> Moments:

@@ -9,7 +9,7 @@ import optax
 from jaxtyping import Array, Int, PyTree
 
 from lopt._internal.checks import check_count
-from lopt.features.axes import Reading, check_axes
+from lopt._internal.readings import Reading, check_axes
 from lopt.optimizers.matrix_stacks import init_stacks, on_automatic_axes, update_stacks
 from lopt.optimizers.optax_bridge import to_optax
 from lopt.optimizers.optimizer import AbstractOptimizer, ScalarSetting, check_decay

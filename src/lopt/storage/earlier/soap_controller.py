@@ -15,8 +15,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PyTree
 
 from lopt._internal.paths import align_columns
+from lopt._internal.readings import Reading, check_axes
 from lopt._internal.trees import select
-from lopt.features.axes import Reading, check_axes
 from lopt.optimizers.matrix_stacks import (
     init_stacks,
     on_automatic_axes,

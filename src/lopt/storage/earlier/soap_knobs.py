@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from lopt.features.axes import Reading
+from lopt._internal.readings import Reading
 from lopt.optimizers.soap.eigenbases import Scalar
 from lopt.storage.earlier.soap_rule import Knobs, Measurements, RuleState
 from lopt.storage.earlier.soap_timetable import Timetable

@@ -21,7 +21,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
-from lopt.features.axes import Reading
+from lopt._internal.readings import Reading
 from lopt.optimizers.soap import eigenbases
 from lopt.optimizers.soap.eigenbases import Matrix, Moments, Scalar
 from lopt.storage.earlier.soap_timetable import Timetable
