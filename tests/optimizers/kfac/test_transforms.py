@@ -110,8 +110,10 @@ def test_kfacs_own_products_ask_for_full_precision_and_the_models_are_left_alone
 
     with jax.default_matmul_precision(None):
         found = products(jax.make_jaxpr(jax.grad(size_of_step))(0.1).jaxpr)
-    asked = {(eqn.outvars[0].aval.dtype.name, eqn.params["precision"]) for eqn in found}
-    assert asked == {("float32", None), ("float64", (lax.Precision.HIGHEST,) * 2)}
+    asked = [(eqn.outvars[0].aval.dtype.name, eqn.params["precision"]) for eqn in found]
+    full = (lax.Precision.HIGHEST,) * 2
+    assert set(asked) == {("float32", None), ("float32", full), ("float64", full)}
+    assert asked.count(("float32", full)) == 2  # One pass, to see what rounding does to the loss.
 
 
 def on_shards(optimizer, params, batches, state):
