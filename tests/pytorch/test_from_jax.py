@@ -26,7 +26,7 @@ class Extrapolate(lopt.AbstractOptimizer):
     """A user's own, whose state holds the very gradient that it was given, a count and a key."""
 
     def init(self, params, key):
-        return jax.tree.map(jnp.zeros_like, params), jnp.int32(0), key
+        return jax.tree.map(jnp.zeros_like, params), 0, key
 
     def update(self, grads, state, params):
         last, count, key = state

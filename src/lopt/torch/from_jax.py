@@ -151,7 +151,9 @@ class FromJax(Optimizer):
 
 @eqx.filter_jit
 def _init(optimizer: Any, params: PyTree, key: Array, num_steps: int | None) -> PyTree:
-    return optimizer.init(params, num_steps=num_steps, key=key)
+    state = optimizer.init(params, num_steps=num_steps, key=key)
+    # Only arrays are kept from step to step, and a count may well start as a plain 0.
+    return jax.tree.map(lambda x: jnp.asarray(x) if isinstance(x, int | float) else x, state)
 
 
 @eqx.filter_jit

@@ -43,8 +43,10 @@ def read(p: Tensor, name: str, holders: Holders, axes: Mapping[str, str]) -> Rea
     is_table, is_guess = bool(is_table) and p.ndim == 2, False
     if own == "bias" or re.search(_NORM, kind):
         letters = "r" * p.ndim
-    elif is_table or (re.search("conv|(?<!bi)linear$", kind) and p.ndim < 6 and own == "weight"):
-        letters = guess_letters(p.shape) if "linear" in kind else "rcccc"[: p.ndim]
+    elif "conv" in kind and p.ndim < 6:
+        letters = "rcccc"[: p.ndim]
+    elif is_table or (holder is not None and p.ndim < 3):
+        letters = "rc"[: p.ndim]
     else:
         letters, reason, is_guess = guess_letters(p.shape), "its shape", True
     if (pattern := match_path(name, axes)) is not None:
