@@ -145,6 +145,6 @@ TEST = {
     "t5-small, LoRA": _with_lora(_T5._replace(least_rate=1e-4), ["q", "v"]),
     "dinov2-small": _DINO,
     "dinov2-small, LoRA": _with_lora(
-        _DINO._replace(least_rate=2e-5), ["query", "value"], ["classifier"]
+        _DINO._replace(least_rate=2e-5), ["q_proj", "v_proj"], ["classifier"]
     ),
 }

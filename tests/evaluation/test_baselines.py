@@ -92,6 +92,22 @@ def test_schedule_free_ends_at_its_average_and_prodigy_is_optaxs():
     assert abs(average - last) > 0.01
 
 
+def test_prodigy_takes_a_complex_parameter_as_two_real_ones():
+    optimizer = BASELINES["prodigy"].make(BASELINES["prodigy"].setting(1.0) | {"clip": np.inf}, 20)
+
+    @jax.jit
+    def end(start):
+        def step(carry, _):
+            update, state = optimizer.update(carry[0], *carry[::-1])
+            return (carry[0] + update, state), None
+
+        return jax.lax.scan(step, (start, optimizer.init(start)), length=20)[0][0]
+
+    with jax.numpy_dtype_promotion("standard"):
+        found, expected = end(jnp.array([1 + 2j])), end(jnp.array([1.0, 2.0]))
+    np.testing.assert_allclose([found.real[0], found.imag[0]], expected, 1e-5)
+
+
 def test_muon_orthogonalises_matrices_and_kernels_but_not_biases():
     rng = np.random.default_rng(0)
     left, right = np.linalg.qr(rng.normal(size=(3, 3)))[0], np.linalg.qr(rng.normal(size=(8, 3)))[0]

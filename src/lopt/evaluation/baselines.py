@@ -210,7 +210,8 @@ def _prodigy(setting: Setting, num_steps: int) -> AnyOptimizer:
         weight_decay=setting["weight_decay"],
         safeguard_warmup=True,
     )
-    return _clipped(setting, prodigy)
+    # Its estimate of the distance is an inner product, which must be real.
+    return _clipped(setting, optax.contrib.split_real_and_imaginary(prodigy))
 
 
 def _schedule_free(setting: Setting, num_steps: int) -> AnyOptimizer:
