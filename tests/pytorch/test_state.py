@@ -171,7 +171,9 @@ def test_a_saved_optimizer_brings_its_settings(as_setting, tmp_path):
 
     expected = first_step(fine_tune=True, step_scale=0.25, weight_decay=0.5)
     assert torch.equal(first_step(weights=file), expected)
-    assert first_step(weights=file, fine_tune=False).norm() > 3 * expected.norm()
+    overridden = first_step(fine_tune=False, step_scale=0.25, weight_decay=0.5)
+    assert torch.equal(first_step(weights=file, fine_tune=False), overridden)
+    assert not torch.equal(overridden, expected)
 
 
 def test_a_saved_optimizer_whose_settings_cannot_be_carried_over_is_refused(tmp_path):
