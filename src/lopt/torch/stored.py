@@ -89,13 +89,13 @@ def read_states(
         raise ValueError(f"The state is of {len(keys)} parameters, and not of {len(params)}.")
     # PyTorch's distributed checkpoints have already matched the parameters, and key them by name.
     places = range(len(keys)) if isinstance(keys[0], str) else _places_by_name(theirs, own)
+    old_letters = [reading[0] for group in theirs for reading in group.get("readings", ())]
     for place, (p, group) in zip(places, params, strict=True):
         if not (state := saved["state"].get(keys[place])):
             continue
         stack = stack_of(p, group)
         if theirs[0]["format"] == 1:
-            letters = [reading[0] for x in theirs for reading in x["readings"]][place]
-            state = migration.migrate_state(stack, state, letters)
+            state = migration.migrate_state(stack, state, old_letters[place])
         if any(map(sharding.is_another_ranks, state.values())):
             raise ValueError(
                 "This state is another rank's part of a sharded one. Save and load it on every "

@@ -46,15 +46,10 @@ class Stack(NamedTuple):
         return len(self.indices) * self.plan.reading.stack_shape[0]
 
     @property
-    def record_size(self) -> int:
-        """The length of a matrix's record, without its padding."""
-        entries = self.layout.rows * self.layout.columns
-        return self.layout.record_size + entries * (self.half is not None)
-
-    @property
     def copies(self) -> int:
         """How many numbers the padded record has for each of the matrix's."""
-        return math.ceil(self.record_size / (self.layout.rows * self.layout.columns))
+        entries = self.layout.rows * self.layout.columns
+        return math.ceil(self.layout.record_size / entries) + (self.half is not None)
 
 
 def plan_stacks(params: PyTree, axes: Mapping[str, str], max_side: int) -> list[Stack]:
