@@ -101,6 +101,12 @@ def test_it_follows_jax_for_a_matrix_whose_bases_are_refreshed_less_often():
 
 
 @pytest.mark.heavy
+def test_it_follows_jax_where_a_wide_step_is_shortened():
+    gradients = [draw(LARGE, seed)["large"] for seed in range(1, 4)]
+    assert_follows(LARGE, [{"large": x[:, :2] @ x[:2]} for x in gradients], 30, max_side=1)
+
+
+@pytest.mark.heavy
 def test_a_run_of_low_rank_has_jaxs_losses():
     """Past 20 steps it is chaotic: a change in the last bit of `x` can double its final loss."""
     random = np.random.default_rng(0)

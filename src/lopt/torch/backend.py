@@ -25,6 +25,7 @@ def backend_on(device: torch.device) -> Backend:
         array=array,
         identity=lambda size: torch.eye(size, dtype=torch.float32, device=device),
         einsum=torch.einsum,
+        add_product=Tensor.addcmul_,
         mean_product=_mean_product,
         stop_gradient=torch.detach,
         take_along_axis=torch.take_along_dim,

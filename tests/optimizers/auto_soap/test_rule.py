@@ -122,6 +122,24 @@ def test_the_rate_falls_as_the_root_of_the_width_whatever_the_scale_of_the_weigh
 
 
 @pytest.mark.heavy
+@pytest.mark.parametrize("rank", [1, 4, 400])
+def test_a_wide_new_layers_step_is_shortened_if_its_rank_is_low(rank):
+    """Unrotated, the first step is the gradient's signs."""
+    left, right, weight = draw([(400, rank), (rank, 600), (400, 600)], 0, scale=0.04)
+    grads, params = {"weight": left @ right}, {"weight": weight}
+
+    def size_over_rate(fine_tune):
+        optimizer = lopt.AutoSoap(max_side=1, fine_tune=fine_tune)
+        updates, state = eqx.filter_jit(optimizer.update)(grads, optimizer.init(params), params)
+        return np.median(abs(updates["weight"])) / optimizer.metrics(state)["rate"]
+
+    squares = np.linalg.svdvals(np.sign(grads["weight"])) ** 2
+    concentration = np.sqrt(400 * 600) * np.sum(squares**2) / np.sum(squares) ** 2
+    assert size_over_rate(False) == pytest.approx(min(1, np.sqrt(10 / concentration)), rel=0.05)
+    assert size_over_rate(True) == pytest.approx(1, rel=0.01)
+
+
+@pytest.mark.heavy
 def test_a_trained_layers_rate_falls_with_its_fan_and_less_so_if_it_is_a_kernel():
     def caution(shape):
         optimizers = (lopt.AutoSoap(fine_tune=x, max_side=1) for x in (True, False))

@@ -17,6 +17,7 @@ class Backend(NamedTuple):
     - `array`: Makes a float32 array of numbers on the host.
     - `identity`: Makes the identity matrix of a size.
     - `einsum`: Contracts two arrays, in full precision.
+    - `add_product`: The first array plus the product of the other two. It may overwrite the first.
     - `mean_product`: The mean of the products of two arrays' entries, over their last two axes.
     - `stop_gradient`, `take_along_axis`: As in JAX.
     - `orthonormalise`: The Q of the QR decomposition of each of a batch of matrices.
@@ -26,6 +27,7 @@ class Backend(NamedTuple):
     array: Callable[[Any], Array]
     identity: Callable[[int], Array]
     einsum: Callable[[str, Array, Array], Array]
+    add_product: Callable[[Array, Array, Array], Array]
     mean_product: Callable[[Array, Array], Array]
     stop_gradient: Callable[[Array], Array]
     take_along_axis: Callable[[Array, Array, int], Array]

@@ -44,12 +44,12 @@ def update_eigenvalues(
 ) -> Sides:
     """Takes `keep` of each eigenvalue, and `add` of what the `rotated` gradient shows it to be."""
     (left, right), squares = sides, rotated**2
-    of_rows = backend.einsum("smn,sn->sm", squares, _weights(right))
-    of_columns = backend.einsum("smn,sm->sn", squares, _weights(left))
+    of_rows = backend.einsum("smn,sn->sm", squares, _weights(backend, right))
+    of_columns = backend.einsum("smn,sm->sn", squares, _weights(backend, left))
     keep, add = keep[:, None], add[:, None]
     return (
-        Side(left.basis, keep * left.values + add * of_rows),
-        Side(right.basis, keep * right.values + add * of_columns),
+        Side(left.basis, backend.add_product(keep * left.values, add, of_rows)),
+        Side(right.basis, backend.add_product(keep * right.values, add, of_columns)),
     )
 
 
@@ -63,7 +63,7 @@ def refresh(
     has the higher rank if batches are small. Otherwise it would only repeat the gradient.
     """
     xp, (left, right) = backend.xp, sides
-    of_rows, of_columns = _weights(left)[:, :, None], _weights(right)[:, None, :]
+    of_rows, of_columns = _weights(backend, left)[:, :, None], _weights(backend, right)[:, None, :]
 
     def scaled(x: Array, part: Array) -> Array:
         """The matrices, at the size that gives their whitened entries this mean square."""
@@ -81,9 +81,9 @@ def refresh(
     return change_bases(backend, mean, left_turn, right_turn), (left, right)
 
 
-def _weights(side: Side) -> Array:
+def _weights(backend: Backend, side: Side) -> Array:
     """The weights of a mean over this side that whitens it."""
-    return (relative_to_mean(side.values)[1] + _DAMPING) ** -1 / side.values.shape[1]
+    return backend.xp.divide(1 / side.values.shape[1], relative_to_mean(side.values)[1] + _DAMPING)
 
 
 def _turn(

@@ -3,6 +3,9 @@
 Its direction is Adam's, in the eigenbases of the gradient. The mean square of each entry is taken
 to be the product of its row's eigenvalue and its column's, so no array of squares is kept. What is
 not rotated keeps one, and follows Adam. An entry whose value and gradient are both zero stays zero.
+
+The rule's rate falls as the root of the width, which holds a step's spectral norm only if its rank
+grows with the width. A wide layer's often does not, so there the step is measured, and shortened.
 """
 
 import functools
@@ -62,7 +65,8 @@ class Knobs(NamedTuple):
         squares and of the signals.
     - `kept_momentum`, `kept_squares`: What is left of the first two, in the new units.
     - `stride`: Multiplies the whitened direction.
-    - `decay`: The share of its values that the matrix loses.
+    - `shrink`: Minus the share of its values that the matrix loses.
+    - `restraint`: Multiplies a wide step's concentration, which shortens it by any excess over 1.
     """
 
     grad_rms: Array
@@ -74,7 +78,8 @@ class Knobs(NamedTuple):
     kept_momentum: Array
     kept_squares: Array
     stride: Array
-    decay: Array
+    shrink: Array
+    restraint: Array
 
 
 def measure(backend: Backend, layout: Layout, grads: Array, params: Array) -> Sizes:
@@ -113,13 +118,15 @@ def move(
     signals = Signals(*xp.stack(terms).mean((2, 3)))
 
     mean *= each.kept_momentum
-    mean += each.momentum * rotated
-    rotated *= NEWEST_SHARE / (1 - NEWEST_SHARE)
-    rotated += mean
+    mean = backend.add_product(mean, each.momentum, rotated)
+    rotated = backend.add_product(rotated, backend.array(1 / NEWEST_SHARE - 1), mean)
     for factor in each.stride * factors[0], *factors[1:]:
         rotated *= factor
     updates = bases.change_bases(backend, rotated, left, right, back=True)
-    updates -= each.decay * params
+    if _is_large(layout) and layout.rows * layout.columns > _LARGE_SIDE**2 and not layout.is_table:
+        excess = _concentration(backend, updates[sample], layout) * knobs.restraint
+        updates *= xp.clip(excess, 1, None)[:, None, None] ** -0.5
+    updates = backend.add_product(updates, each.shrink, params)
     may_move = xp.logical_and(xp.logical_or(grads, params), each.weight)
     return xp.where(may_move, updates, 0), mean, moments, signals
 
@@ -164,6 +171,20 @@ def _is_large(layout: Layout) -> bool:
     return min(layout.rows, layout.columns) >= _LARGE_SIDE
 
 
+def _concentration(backend: Backend, samples: Array, layout: Layout) -> Array:
+    """The geometric mean of the matrices' sides over their ranks, from some rows and columns.
+
+    With singular values s, the rank is (Σ s²)² / Σ s⁴. A sample of noise has a low rank only
+    because it is small, so that part is exchanged for the whole matrix's.
+    """
+    _, rows, columns = samples.shape
+    gram = backend.einsum("sin,sjn->sij" if rows < columns else "sni,snj->sij", samples, samples)
+    trace = backend.xp.linalg.diagonal(gram).sum(1)
+    gram /= (trace + (trace == 0))[:, None, None]
+    of_noise = 1 / layout.rows + 1 / layout.columns - 1 / rows - 1 / columns
+    return ((gram**2).sum((1, 2)) + of_noise) * (layout.rows * layout.columns) ** 0.5
+
+
 def _admit(backend: Backend, grads: Array, knobs: Knobs) -> Array:
     """The gradients in the moments' units, or zeros for those that are skipped."""
     admitted = backend.xp.nan_to_num(grads)
@@ -183,6 +204,7 @@ def _whiten(
         left, right = ((x + _DAMPING) ** -0.5 * (x + 0.01) ** _TILT for x in spectra)
         left = left * (levels[0] * levels[1]) ** -0.25
         return sides, [left[:, :, None], right[:, None, :]]
-    squares = keep[:, None, None] * moments + knobs.memory[:, None, None] * rotated**2
+    keep, add = keep[:, None, None], knobs.memory[:, None, None]
+    squares = backend.add_product(keep * moments, add, rotated**2)
     level, relative = bases.relative_to_mean(squares.reshape(len(squares), -1))
     return squares, [((level * (relative + _DAMPING)) ** -0.5).reshape(squares.shape)]

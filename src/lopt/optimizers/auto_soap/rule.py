@@ -20,6 +20,8 @@ from lopt.optimizers.auto_soap.layout import Progress
 from lopt.optimizers.auto_soap.timetable import WARM_UP, Moment
 
 _SPIKE = 4.0
+# The geometric mean of a matrix's sides, over its step's rank, is about this in narrow layers.
+_USUAL_CONCENTRATION = 10
 
 
 class Totals(NamedTuple):
@@ -101,10 +103,11 @@ def _take_in(
     xp = backend.xp
     is_used = xp.isfinite(grad_rms) & (grad_rms > 1e-37)
     grad_rms, num_used = xp.where(is_used, grad_rms, 1), past.num_used + is_used
+    count = xp.clip(num_used, 1, None)
 
     def share(forget: Array) -> Array:
         """The newest gradient's weight in a running mean, with Adam's correction."""
-        return is_used * forget / -xp.expm1(xp.clip(num_used, 1, None) * xp.log1p(-forget))
+        return is_used * forget / -xp.expm1(count * xp.log1p(-forget))
 
     # The momentum must outlast neither the memory that scales it, nor the run.
     momentum = xp.minimum(xp.minimum(choice.momentum, choice.memory), now.steps_left / 2)
@@ -133,8 +136,10 @@ def _take_in(
         signals=signals,
         kept_momentum=(1 - momentum) * rescale,
         kept_squares=(1 - memory) * rescale**2,
-        stride=(NEWEST_SHARE - 1) * rate,
-        decay=decay,
+        stride=-NEWEST_SHARE * rate,
+        shrink=-decay,
+        # A trained matrix's rate allows for its width already.
+        restraint=(past.trained == 0) / _USUAL_CONCENTRATION,
     )
     return knobs, past._replace(
         num_used=num_used,

@@ -149,6 +149,7 @@ JAX = Backend(
     array=lambda values: jnp.asarray(np.asarray(values, np.float32)),
     identity=records.identity,
     einsum=_einsum,
+    add_product=lambda total, first, second: total + first * second,
     mean_product=lambda first, second: jnp.mean(first * second, (-2, -1)),
     stop_gradient=jax.lax.stop_gradient,
     take_along_axis=jnp.take_along_axis,
