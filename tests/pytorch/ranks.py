@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import distributed, nn
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.checkpoint import state_dict as states
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -19,6 +19,7 @@ from lopt.torch import Pretrained
 
 # A longer run is chaotic: the last bit of a weight changes the 16th step by a hundredth.
 NUM_STEPS, HALFWAY = 8, 5
+GATHERED = states.StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
 
 
 def make_model():
@@ -79,18 +80,41 @@ def spread(way, count):
     return model, Pretrained(model.parameters(), NUM_STEPS)
 
 
+def state_of(model, optimizer, options=None):
+    parts = states.get_state_dict(model, optimizer, options=options)
+    return dict(zip(("model", "optimizer"), parts, strict=True))
+
+
+def save(model, optimizer, checkpoint, rank):
+    """A gathered checkpoint is one file, which the first rank writes and reads."""
+    if "gathered" not in checkpoint.name:
+        state = state_of(model, optimizer)
+        dcp.save(state, checkpoint_id=checkpoint)
+        return
+    state = state_of(model, optimizer, GATHERED)
+    if rank == 0:
+        torch.save(state, checkpoint)
+
+
+def load(model, optimizer, checkpoint, rank):
+    if "gathered" in checkpoint.name:
+        state = torch.load(checkpoint) if rank == 0 else {"model": {}, "optimizer": {}}
+        options = GATHERED
+    else:
+        state, options = state_of(model, optimizer), None
+        dcp.load(state, checkpoint_id=checkpoint)
+    states.set_model_state_dict(model, state["model"], options=options)
+    states.set_optimizer_state_dict(model, optimizer, state["optimizer"], options=options)
+
+
 def run(way, rank, count, folder):
     (model, optimizer), work = spread(way, count), Work()
     inner, checkpoint = getattr(optimizer, "optimizer", optimizer), folder / way
     if is_resumed := checkpoint.exists():
-        state = dict(zip(("model", "optimizer"), get_state_dict(model, inner), strict=True))
-        dcp.load(state, checkpoint_id=checkpoint)
-        given = {"model_state_dict": state["model"], "optim_state_dict": state["optimizer"]}
-        set_state_dict(model, inner, **given)
+        load(model, inner, checkpoint, rank)
     else:
         train(model, optimizer, range(HALFWAY), work)
-        state = dict(zip(("model", "optimizer"), get_state_dict(model, inner), strict=True))
-        dcp.save(state, checkpoint_id=checkpoint)
+        save(model, inner, checkpoint, rank)
     train(model, optimizer, range(HALFWAY, NUM_STEPS), work)
     params = [p.full_tensor() if hasattr(p, "full_tensor") else p for p in model.parameters()]
     return {

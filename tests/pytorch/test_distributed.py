@@ -15,7 +15,7 @@ from lopt.torch import Pretrained
 from tests.pytorch import ranks
 from tests.pytorch.support import flat, network, train
 
-DIVIDED = ["FSDP2", "HSDP", "DDP, divided"]
+DIVIDED = ["FSDP2", "FSDP2, gathered", "HSDP", "DDP, divided"]
 DIVIDED += ["accelerate"] * bool(importlib.util.find_spec("accelerate"))
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 

@@ -61,10 +61,7 @@ class Optimizer(torch.optim.Optimizer):
         """The readings, made anew if something has added parameters, or swapped or reshaped any."""
         named, known = self._named_parameters(), self._readings
         if not all(p in known and known[p].shape == p.shape for _, p, _ in named):
-            holders = find_holders()
-            self._readings = {
-                p: read(p, name, holders, group.get("axes", {})) for name, p, group in named
-            }
+            self._readings = read_groups(self.param_groups)
         return self._readings
 
     def _begin_step(self, closure: Callable[[], Any] | None) -> Any:
@@ -81,6 +78,16 @@ class Optimizer(torch.optim.Optimizer):
             )
         with torch.enable_grad():
             return None if closure is None else closure()
+
+
+def read_groups(groups: Sequence[Group]) -> dict[Tensor, Reading]:
+    """How each parameter of these groups is read."""
+    holders = find_holders()
+    return {
+        p: read(p, name, holders, group.get("axes", {}))
+        for group in groups
+        for name, p in zip(_names_in(group), group["params"], strict=True)
+    }
 
 
 def _names_in(group: Group) -> list[str]:

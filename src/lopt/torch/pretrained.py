@@ -17,7 +17,7 @@ from lopt.optimizers.auto_soap.rule import Totals, check_settings
 from lopt.storage.shipped import NEWEST, shipped_optimizers
 from lopt.torch import stored
 from lopt.torch.backend import full_precision
-from lopt.torch.optimizer import Group, Optimizer
+from lopt.torch.optimizer import Group, Optimizer, read_groups
 from lopt.torch.stacks import Stack, plan_stacks, stack_of
 from lopt.torch.step import looks_trained, take_step
 
@@ -112,10 +112,10 @@ class Pretrained(Optimizer):
 
     def summary(self) -> str:
         """A table of how each trained parameter is read and why, and of the size of its state."""
-        rows = []
+        rows, readings = [], self._read_parameters()
         for index, (name, p, group) in enumerate(self._named_parameters()):
             if p.requires_grad and p.numel():
-                stack = self._stack_of(p, group)
+                stack = stack_of(p, readings[p], group, self._mesh)
                 size = PROGRESS_SIZE * stack.num_matrices
                 size += sum(torch.Size(shape).numel() for shape in stack.state_shapes().values())
                 rows.append((name or f"[{index}]", stack.reading, stack.layout, size))
@@ -144,16 +144,19 @@ class Pretrained(Optimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Loads a state, by name if both sides have names. It stays in float32."""
-        own_groups, states = self.param_groups, {}
+        states, readings = {}, {}
 
         def take_states(_: Any, final: dict[str, Any]) -> dict[str, Any]:
             given = [self._given[0] | own for own in self._given[1:]]
-            groups = stored.merge_groups(final["param_groups"], own_groups, given)
-            states.update(stored.read_states(final, own_groups, groups, self._stack_of))
+            groups = stored.merge_groups(final["param_groups"], self.param_groups, given)
+            readings.update(read_groups(groups))  # The state may have brought its `axes`.
+            states.update(stored.read_states(final, groups, readings, self._mesh))
+            groups = [x | {"params": list(range(len(x["params"])))} for x in groups]
             return {"state": {}, "param_groups": groups}  # PyTorch would cast the states.
 
         def put_states(_: Any) -> None:
             self.state.update(states)
+            self._readings = readings
             self._keep_own_length()
 
         # These run next to the loading itself, within any hooks of the user's.
@@ -188,7 +191,3 @@ class Pretrained(Optimizer):
     def _keep_own_length(self) -> None:
         if self.num_steps is not None:
             self._timetable = timetable.with_length(np, self._timetable, self.num_steps)
-
-    def _stack_of(self, p: Tensor, group: Group) -> Stack:
-        reading = self._readings.get(p) or self._read_parameters()[p]
-        return stack_of(p, reading, group, self._mesh)

@@ -3,7 +3,7 @@
 import ast
 import collections
 import io
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +11,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lopt._internal.readings import Reading
 from lopt._internal.records import MODULE_FORMAT, checksum, read_record
 from lopt.optimizers.auto_soap import timetable
 from lopt.optimizers.auto_soap.layout import Progress
 from lopt.torch import migration, sharding
 from lopt.torch.optimizer import Group, plain_names
-from lopt.torch.stacks import Stack, State
+from lopt.torch.stacks import Stack, State, stack_of
 
 FORMAT = 2
 
@@ -59,17 +60,16 @@ def as_numbers(plan: timetable.Timetable) -> dict[str, int | float]:
 
 
 def merge_groups(saved: Sequence[Group], own: Sequence[Group], given: Sequence[set]) -> list[Group]:
-    """The saved groups, but with our own parameters' names, and the settings that were `given`."""
+    """The saved groups, with our own parameters and names, and the settings that were `given`."""
     if (version := saved[0].get("format")) not in (1, FORMAT):
         raise ValueError("This is the state of another optimizer, or of a newer lopt's.")
     if len(saved) != len(own):
         raise ValueError(f"The state has {len(saved)} groups of parameters, and not {len(own)}.")
     groups = []
     for index, (theirs, ours) in enumerate(zip(saved, own, strict=True)):
-        kept = {"param_names", *(given[index] if index < len(given) else ())}
+        kept = {"params", "param_names", *(given[index] if index < len(given) else ())}
         kept |= {"weights", "format"} if version == 1 else set()
-        merged = ours | {x: theirs[x] for x in theirs.keys() - kept - {"readings"}}
-        groups.append(merged | {"params": list(range(len(ours["params"])))})
+        groups.append(ours | {x: theirs[x] for x in theirs.keys() - kept - {"readings"}})
     if version == 1:
         groups[0]["timetable"] = as_numbers(migration.migrate_timetable(groups[0]["timetable"]))
     return groups
@@ -78,13 +78,13 @@ def merge_groups(saved: Sequence[Group], own: Sequence[Group], given: Sequence[s
 def read_states(
     saved: dict[str, Any],
     own: Sequence[Group],
-    merged: Sequence[Group],
-    stack_of: Callable[[Tensor, Group], Stack],
+    readings: Mapping[Tensor, Reading],
+    mesh: sharding.Mesh,
 ) -> dict[Tensor, State]:
     """A copy of each of our parameters' saved state, in the place where it is kept."""
     theirs, states = saved["param_groups"], {}
     keys = [key for group in theirs for key in group["params"]]
-    params = [(p, x) for group, x in zip(own, merged, strict=True) for p in group["params"]]
+    params = [(p, group) for group in own for p in group["params"]]
     if len(keys) != len(params):
         raise ValueError(f"The state is of {len(keys)} parameters, and not of {len(params)}.")
     # PyTorch's distributed checkpoints have already matched the parameters, and key them by name.
@@ -93,7 +93,7 @@ def read_states(
     for place, (p, group) in zip(places, params, strict=True):
         if not (state := saved["state"].get(keys[place])):
             continue
-        stack = stack_of(p, group)
+        stack = stack_of(p, readings[p], group, mesh)
         if theirs[0]["format"] == 1:
             state = migration.migrate_state(stack, state, old_letters[place])
         if any(map(sharding.is_another_ranks, state.values())):
