@@ -52,6 +52,7 @@ def test_an_ordinary_step_of_gpt2_never_waits_for_the_host_and_makes_few_calls()
     assert len(operations.names) <= 1143
 
 
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="It reads each backend's own precision.")
 @pytest.mark.parametrize("way", ["general", "by backend"])
 def test_its_products_are_spared_tf32_and_autocast_and_the_models_are_not(way, monkeypatch):
     model, matmul = network(device="cpu"), torch.backends.cuda.matmul

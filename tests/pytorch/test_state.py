@@ -105,12 +105,12 @@ def test_a_setting_that_is_given_outlasts_a_loaded_state_and_the_others_are_load
     assert [optimizer.param_groups[0][x] for x in ("step_scale", "weight_decay")] == [0.5, 0.1]
 
 
-def test_a_state_brings_the_axes_under_which_it_was_made():
+def test_a_state_brings_the_names_and_the_axes_under_which_it_was_made():
     plain, model = network(), network()
     axes = {name: "sr" for name, p in model.named_parameters() if p.ndim == 2}
     train(plain, Pretrained(plain, 20, axes=axes), range(6))
     train(model, first := Pretrained(model, 20, axes=axes), range(3))
-    (second := Pretrained(model)).load_state_dict(first.state_dict())
+    (second := Pretrained(model.parameters())).load_state_dict(first.state_dict())
     train(model, second, range(3, 6))
     assert torch.equal(flat(model), flat(plain))
 

@@ -60,14 +60,15 @@ def as_numbers(plan: timetable.Timetable) -> dict[str, int | float]:
 
 
 def merge_groups(saved: Sequence[Group], own: Sequence[Group], given: Sequence[set]) -> list[Group]:
-    """The saved groups, with our own parameters and names, and the settings that were `given`."""
+    """The saved groups, with our parameters, any names of ours, and the settings `given`."""
     if (version := saved[0].get("format")) not in (1, FORMAT):
         raise ValueError("This is the state of another optimizer, or of a newer lopt's.")
     if len(saved) != len(own):
         raise ValueError(f"The state has {len(saved)} groups of parameters, and not {len(own)}.")
     groups = []
     for index, (theirs, ours) in enumerate(zip(saved, own, strict=True)):
-        kept = {"params", "param_names", *(given[index] if index < len(given) else ())}
+        kept = {"params", *(given[index] if index < len(given) else ())}
+        kept |= ours.keys() & {"param_names"}
         kept |= {"weights", "format"} if version == 1 else set()
         groups.append(ours | {x: theirs[x] for x in theirs.keys() - kept - {"readings"}})
     if version == 1:
