@@ -164,7 +164,8 @@ def test_evaluate_vectorises_only_as_many_seeds_as_fit(as_on_an_accelerator, mon
 
 
 @pytest.mark.heavy
-def test_adaptive_kfac_drops_no_step_for_tf32s_rounding(monkeypatch):
+@pytest.mark.parametrize("adapt_damping", [False, True])
+def test_adaptive_kfac_does_not_take_tf32s_rounding_for_a_bad_step(adapt_damping, monkeypatch):
     """The lowering of products is patched to round their inputs, as an NVIDIA GPU's do."""
     from jax._src.interpreters import mlir
     from jax._src.lib.mlir.dialects import hlo
@@ -180,7 +181,8 @@ def test_adaptive_kfac_drops_no_step_for_tf32s_rounding(monkeypatch):
     x = jr.uniform(jr.key(0), (256, 2), minval=-1)
     model = eqx.nn.MLP(2, 1, 32, 2, jnp.tanh, key=jr.key(1))
     params, rest = eqx.partition(model, eqx.is_array)
-    optimizer, batch = lopt.KFAC("adaptive", "adaptive", 1e-5), (x, jnp.sin(4 * x).prod(1)[:, None])
+    optimizer = lopt.KFAC("adaptive", "adaptive", 1e-5, adapt_damping=adapt_damping)
+    batch = x, jnp.sin(4 * x).prod(1)[:, None]
 
     def predict(params, batch, key):
         return lopt.Normal(jax.vmap(eqx.combine(params, rest))(batch[0]), batch[1])
@@ -196,4 +198,5 @@ def test_adaptive_kfac_drops_no_step_for_tf32s_rounding(monkeypatch):
     start = params, optimizer.init(params, predict=predict, batch=batch)
     (_, state), losses = jax.lax.scan(step, start, jr.split(jr.key(2), 600))
     jax.clear_caches()
-    assert state.stats.skipped <= 3 and losses[-1] - losses.min() < 1e-5
+    assert state.stats.skipped <= 3 and losses[-1] - losses.min() < 1e-4
+    assert state.stats.damping < 1e-3

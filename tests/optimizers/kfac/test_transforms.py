@@ -113,7 +113,8 @@ def test_kfacs_own_products_ask_for_full_precision_and_the_models_are_left_alone
     asked = [(eqn.outvars[0].aval.dtype.name, eqn.params["precision"]) for eqn in found]
     full = (lax.Precision.HIGHEST,) * 2
     assert set(asked) == {("float32", None), ("float32", full), ("float64", full)}
-    assert asked.count(("float32", full)) == 2  # One pass, to see what rounding does to the loss.
+    # To see what rounding does to the loss takes one pass for the step, and one for the damping.
+    assert asked.count(("float32", full)) == 4
 
 
 def on_shards(optimizer, params, batches, state):

@@ -385,9 +385,12 @@ class KFAC(AbstractOptimizer):
         def adapt() -> tuple[Array, Array]:
             before, after = watch(step.delta)
             predicted = step_size.predicted_change(model, self.mode, gradient, step, l2)
-            rho = verdict = step_size.reduction_ratio(after - before, predicted)
+            rho = step_size.reduction_ratio(after - before, predicted)
+            verdict = step_size.allow_for_rounding(model, rho, predicted)
             if self.safeguards:
-                verdict = jnp.where(safeguards.overfits(step, predicted, before, old.step), 0, rho)
+                verdict = jnp.where(
+                    safeguards.overfits(step, predicted, before, old.step), 0, verdict
+                )
             # Even with no upper limit, a long run of bad batches must not make it infinite.
             ceiling = min(self.max_damping, float(jnp.finfo(model.dtype).max) ** 0.5)
             return step_size.adapted_damping(old.damping, verdict, self.min_damping, ceiling), rho

@@ -19,6 +19,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, PyTree
 
+from lopt._internal.trees import replace_if
 from lopt.curvature.blocks import PRECISION
 from lopt.curvature.estimation import output_curvature_root
 from lopt.curvature.likelihoods import MissingTargetsError
@@ -139,6 +140,16 @@ def reduction_ratio(actual: Scalar, predicted: Scalar) -> Scalar:
     """
     ratio = lax.stop_gradient(actual / predicted)
     return jnp.where(jnp.isfinite(ratio), ratio, 0)
+
+
+def allow_for_rounding(model: TracedModel, rho: Scalar, predicted: Scalar) -> Scalar:
+    """The ratio, or a half if it would raise the damping and the products' rounding may be why."""
+
+    def reconsider() -> Scalar:
+        rounding = model.shards.mean(model.rounding_of_products(model.likelihoods(model.leaves)))
+        return jnp.where((0.25 - rho) * jnp.abs(predicted) < rounding, 0.5, rho)
+
+    return replace_if(rho < 0.25, reconsider, rho)
 
 
 def adapted_damping(damping: Scalar, rho: Scalar, low: float | int, high: float | int) -> Scalar:
