@@ -126,3 +126,25 @@ def test_evaluate_finds_the_tasks_that_the_run_does(write, monkeypatch, override
     alone, whole = build_evaluation(recipe), build_plan(recipe).evaluation
     assert (list(alone.tasks), alone.protocol.num_steps) == (names, num_steps)
     assert (alone.tasks, alone.protocol.num_steps) == (whole.tasks, whole.protocol.num_steps)
+
+
+def test_each_recipe_has_its_own_helpers_as_they_are_now(tmp_path, write):
+    def rate(folder, value):
+        file = write('type = "LearnableSGD"\nrate = 0.1', 'type = "my-meta.py:make"', f"{folder}/r")
+        (file.parent / "parts").mkdir(exist_ok=True)
+        (file.parent / "parts" / "rates.py").write_text("from common import RATE")
+        (file.parent / "common.py").write_text(f"RATE = {value}")
+        (file.parent / "optax.py").write_text("raise ImportError('It must not hide a library.')")
+        (file.parent / "my-meta.py").write_text(
+            "import lopt, optax\ndef make():\n    import parts.rates\n"
+            "    return lopt.LearnableSGD(parts.rates.RATE)"
+        )
+        return float(build_plan(read_recipe(file)).meta.rate)
+
+    assert [rate("a", 1), rate("b", 2), rate("a", 3)] == pytest.approx([1, 2, 3])
+
+
+@pytest.mark.parametrize("part", ["a.", '"a b" . '])
+def test_a_key_of_very_many_parts_is_refused_unparsed(write, part):
+    with pytest.raises(ValueError, match=r"mine\.toml is nested too deeply"):
+        lopt.check_recipe(write("[meta]", f"[define.{part * 100_000}b]\n[meta]"))

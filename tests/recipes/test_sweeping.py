@@ -1,15 +1,15 @@
 """A sweep's runs are those of `run_recipe`, compiled once, and none is lost or made twice."""
 
-import json
 import math
 import shutil
 import statistics
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import lopt
-from lopt._internal.checks import RunWarning
+from lopt.evaluation.task_comparison import TaskComparison
 from lopt.runs import sweep
 from tests.fixtures.stored import FIXTURES
 from tests.runs.processes import TOY, Run, results
@@ -25,49 +25,34 @@ def sweep_toy(folder, grid, **options):
 
 @pytest.fixture
 def compilations(monkeypatch):
-    """The plans for which a sweep compiled a trainer."""
-    plans, compile = [], sweep.CompiledTrainer
+    """The executable step of each trainer that a sweep has had."""
+    steps, compile = set(), sweep.CompiledTrainer
 
-    def counted(plan, swept):
-        compiled = compile(plan, swept)
-        plans.append(plan)
+    def counted(*arguments):
+        steps.add((compiled := compile(*arguments))._step)
         return compiled
 
     monkeypatch.setattr(sweep, "CompiledTrainer", counted)
-    return plans
-
-
-@pytest.fixture
-def recipe_with_code(tmp_path):
-    """The toy recipe, with lines added to the start of its unroll's step."""
-
-    def make(lines):
-        folder = shutil.copytree(TOY, tmp_path / "toy")
-        old = "        state = self.leak * state + meta.force\n"
-        added = "".join(f"        {line}\n" for line in lines)
-        (folder / "toy.py").write_text((TOY / "toy.py").read_text().replace(old, added + old))
-        return folder / "toy.toml"
-
-    return make
+    return steps
 
 
 @pytest.mark.heavy
 def test_numbers_and_seeds_share_one_program_and_give_what_runs_apart_give(tmp_path, compilations):
-    grid = {SIGMA: [0.1, 0.3], RATE: np.array([0.01, 0.05]), LEAK: [0.5, 0.25]}
+    grid = {LEAK: [0.5, 0.25], SIGMA: [0.1, 0.3], RATE: np.array([0.01, 0.05])}
     swept = sweep_toy(tmp_path, grid, seeds=2)
     rows = swept.rows()
-    assert len(compilations) == 1 and len({row["loss"] for row in rows}) == len(rows) == 16
+    assert len(compilations) == 2 and len({row["loss"] for row in rows}) == len(rows) == 16
     assert rows == lopt.read_runs(tmp_path)
 
     last = rows[-1]
-    assert [last[key] for key in (*grid, "seed", "status")] == [0.3, 0.05, 0.25, 1, "finished"]
+    assert [last[key] for key in (*grid, "seed", "status")] == [0.25, 0.3, 0.05, 1, "finished"]
     alone = lopt.run_recipe(f"{last['folder']}/recipe.toml", devices=1, progress=False)
-    assert last["recent_loss"] == pytest.approx(alone.metrics["loss"][-1], rel=1e-5)
+    assert last["recent_loss"] == alone.metrics["loss"][-1]
     learned = lopt.load(f"{last['folder']}/optimizer.eqx", like=alone.meta)
     np.testing.assert_allclose(learned.force, alone.meta.force, rtol=1e-4)
 
     losses = [rows[7]["recent_loss"], last["recent_loss"]]
-    line = next(x for x in repr(swept).splitlines() if x.split()[:3] == ["0.3", "0.05", "0.25"])
+    line = next(x for x in repr(swept).splitlines() if x.split()[:3] == ["0.25", "0.3", "0.05"])
     assert float(line.split()[6]) == pytest.approx(statistics.fmean(losses), rel=0.01)
     page = (tmp_path / "report.html").read_text()
     for key in "sigma", "learning_rate", "leak":
@@ -75,45 +60,16 @@ def test_numbers_and_seeds_share_one_program_and_give_what_runs_apart_give(tmp_p
 
 
 @pytest.mark.slow
-def test_the_floats_of_meta_a_task_and_a_chain_are_swept_and_counts_compiled(
-    tmp_path, write, compilations
-):
-    recipe = write('type = "LearnableSGD"\nrate = 0.1', 'type = "MLPOptimizer"\nwidth = 2')
-    chain = [{"type": "optax.clip", "max_delta": 1.0}, {"type": "optax.sgd", "learning_rate": 0.1}]
-    overrides = {"trainer.outer_optimizer": chain, "evaluation.num_seeds": 2}
-    grid = {
-        "meta.width": [2, 3],
-        "meta.step_scale": [0.01, 0.1],
-        "trainer.outer_optimizer.0.max_delta": [1.0, 0.001],
-        "trainer.estimators.bowl.unroll.tasks.noise": [0.1, 0.5],
-    }
-    options = {"devices": 2, "progress": False}
-    swept = lopt.sweep_recipe(recipe, grid, folder=tmp_path / "s", overrides=overrides, **options)
-    assert len(compilations) == 2
-    last = swept.rows()[-1]
+def test_runs_on_the_same_tasks_tune_their_baselines_once(tmp_path, write):
+    noise, options = "trainer.estimators.bowl.unroll.tasks.noise", {"devices": 2, "progress": False}
+    grid, tune = {"meta.rate": [0.01, 0.1], noise: [0.1, 0.5]}, TaskComparison._run_baseline
+    with mock.patch.object(TaskComparison, "_run_baseline", autospec=True, side_effect=tune) as spy:
+        last = lopt.sweep_recipe(write(), grid, folder=tmp_path / "s", **options).rows()[-1]
+    assert spy.call_count == 2
     lopt.run_recipe(f"{last['folder']}/recipe.toml", folder=tmp_path / "alone", **options)
     (alone,) = lopt.read_runs(tmp_path / "alone")
-    for name in "loss", "grad_norm", "evaluation/bowl/mean_loss", "evaluation/bowl/AdamW/mean_loss":
-        assert last[name] == pytest.approx(alone[name], rel=1e-3)
-    assert lopt.load(f"{last['folder']}/optimizer.eqx").step_scale == 0.1
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    "line",
-    [
-        "state = state + 1 if self.leak > 0.4 else state",
-        "state = state + 1 if isinstance(self.leak, float) else state",
-    ],
-)
-def test_a_number_that_must_be_a_float_is_compiled_for_each_value(
-    tmp_path, recipe_with_code, compilations, line
-):
-    recipe, options = recipe_with_code([line]), {"steps": 3, "devices": 1, "progress": False}
-    with pytest.warns(RunWarning, match="each value is compiled"):
-        rows = lopt.sweep_recipe(recipe, {LEAK: [0.25, 0.5]}, folder=tmp_path / "s", **options)
-    alone = lopt.run_recipe(recipe, **options)
-    assert len(compilations) == 2 and rows.rows()[1]["loss"] == alone.metrics["loss"][-1]
+    for name in "loss", "evaluation/bowl/mean_loss", "evaluation/bowl/AdamW/mean_loss":
+        assert last[name] == alone[name]
 
 
 @pytest.mark.slow
@@ -128,8 +84,8 @@ def test_points_that_fail_or_diverge_are_recorded_and_only_failures_are_tried_ag
     assert "diverged" in (tmp_path / "report.html").read_text()
 
     def times():
-        files = (tmp_path / "outcomes" / f"{row['run']}.json" for row in swept.rows())
-        return [json.loads(file.read_text())["time"] for file in files]
+        files = (tmp_path / row["run"] / "outcome.json" for row in swept.rows())
+        return [file.stat().st_mtime_ns for file in files]
 
     before = times()
     sweep_toy(tmp_path, grid, steps=120, resume=True)
@@ -145,6 +101,7 @@ def test_points_that_fail_or_diverge_are_recorded_and_only_failures_are_tried_ag
         ({SIGMA: []}, "must have a list of values"),
         ({SIGMA: 0.1}, "must have a list of values"),
         ({"seed": [0, 1]}, "seeds"),
+        ({SIGMA: range(1, 10**12)}, "the limit is 10,000"),
         ({SIGMA: range(1, 200), LEAK: range(200)}, "the limit is 10,000"),
     ],
 )
@@ -163,6 +120,8 @@ def test_a_sweep_gains_values_seeds_and_steps_and_ends_as_an_unbroken_one_does(t
         sweep_toy(folder, grid)
     with pytest.raises(ValueError, match=r"cannot resume, since .*window"):
         sweep_toy(folder, grid, overrides={"trainer.estimators.drift.window": 2}, resume=True)
+    with pytest.raises(ValueError, match="steps was 4, and is now 3"):
+        sweep_toy(folder, grid, steps=3, resume=True)
     with pytest.raises(ValueError, match="its grid was"):
         sweep_toy(folder, {LEAK: [0.1]}, resume=True)
     sweep_toy(folder, grid, seeds=2, resume=True)
@@ -181,7 +140,7 @@ def test_processes_share_a_folder_and_take_up_the_run_of_one_that_was_killed(tmp
 
     with start() as killed:
         killed.wait_until(lambda: any(folder.glob("*/checkpoints/*.json")))
-    assert not any(folder.glob("outcomes/*.json")), "It was to be killed within its first run."
+    assert not any(folder.glob("*/outcome.json")), "It was to be killed within its first run."
     for process in [start(), start()]:
         process.wait()
     rows = lopt.read_runs(folder)
@@ -201,6 +160,77 @@ def test_the_command_prints_the_table_and_keeps_text_as_text(command, tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["s"]
     run = lopt.read_runs("s")[1]
     assert run["description"] == "../up" and lopt.report(run["folder"]).exists()
+
+
+@pytest.mark.heavy
+def test_a_deleted_run_is_made_again_and_a_damaged_one_holds_up_no_other(tmp_path):
+    first = sweep_toy(tmp_path, {}, seeds=5).rows()
+    shutil.rmtree(tmp_path / "seed=1")
+    for name in (
+        "seed=0/run.json",
+        "seed=0/outcome.json",
+        "seed=2/outcome.json",
+        "seed=3/metrics.jsonl",
+    ):
+        (tmp_path / name).write_bytes(bytes(30) + (tmp_path / name).read_bytes()[30:])
+    rows = sweep_toy(tmp_path, {}, seeds=5, resume=True).rows()
+    assert [rows[i] for i in (1, 2, 4)] == [first[i] for i in (1, 2, 4)]
+    assert "run.json is damaged" in rows[0]["message"] and "Line 1 of" in rows[3]["message"]
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize(
+    ("file", "old", "new"), [("targets.txt", "1", "3"), ("toy.py", "** 2)", "** 4)")]
+)
+def test_a_finished_sweep_is_not_widened_with_other_data_or_code(tmp_path, file, old, new):
+    toy, options = shutil.copytree(TOY, tmp_path / "toy"), {"steps": 2, "folder": tmp_path / "s"}
+    lopt.sweep_recipe(toy / "toy.toml", {SIGMA: [0.1]}, **options)
+    (toy / file).write_text((TOY / file).read_text().replace(old, new))
+    with pytest.raises(ValueError, match=r"cannot resume, since the (data|code) .* has changed"):
+        lopt.sweep_recipe(toy / "toy.toml", {SIGMA: [0.1, 0.2]}, resume=True, **options)
+    assert len(lopt.read_runs(tmp_path / "s")) == 1
+
+
+@pytest.mark.heavy
+def test_a_sweep_is_not_widened_with_another_comparison(tmp_path, write):
+    task = tmp_path / "held_out.py"
+    task.write_text("import lopt\nmake = lambda: lopt.tasks.Quadratics(3)")
+    evaluation = {"baselines": [], "num_seeds": 1, "tasks": [{"type": f"{task}:make"}]}
+
+    def run(seeds, **changes):
+        options = {"overrides": {"evaluation": evaluation | changes}, "devices": 1, "resume": True}
+        lopt.sweep_recipe(write(), {}, seeds=seeds, folder=tmp_path / "s", **options)
+
+    run(1)
+    with pytest.raises(ValueError, match=r"evaluation.num_seeds was 1, and is now 2"):
+        run(2, num_seeds=2)
+    task.write_text(task.read_text().replace("3", "4"))
+    with pytest.raises(ValueError, match="the code of its evaluation has changed"):
+        run(2)
+
+
+@pytest.mark.heavy
+def test_only_runs_of_one_length_are_ranked_together(tmp_path):
+    swept = sweep_toy(tmp_path / "lengths", {"steps": [2, 9], SIGMA: [0.1, 1.0]})
+    assert [cell.best for cell in swept.columns()[-1].cells] == [True, False, True, False]
+    sweep_toy(tmp_path / "extended", {SIGMA: [0.1, 1.0]}, steps=2)
+    rows = sweep_toy(tmp_path / "extended", {SIGMA: [1.0]}, steps=4, resume=True).rows()
+    assert [(x["step"], x["status"]) for x in rows] == [(2, "unfinished"), (4, "finished")]
+
+
+@pytest.mark.heavy
+def test_a_sweep_runs_the_code_as_it_was_at_its_start_and_leaves_jaxs_caches(tmp_path):
+    (helper := tmp_path / "helper.py").write_text("LEAK = 0.5")
+    (tmp_path / "own.py").write_text(
+        "import pathlib\nfrom tests.runs.toy.toy import Drift\n"
+        f"def make():\n    pathlib.Path({str(helper)!r}).write_text('LEAK = 0.9')\n"
+        f"    import helper\n    return Drift({str(TOY / 'targets.txt')!r}, helper.LEAK)"
+    )
+    unroll = {"trainer.estimators.drift.unroll": {"type": f"{tmp_path}/own.py:make"}}
+    with mock.patch("jax.clear_caches", side_effect=AssertionError):
+        edited = sweep_toy(tmp_path / "edited", {}, seeds=2, overrides=unroll).rows()
+    plain = sweep_toy(tmp_path / "plain", {}, seeds=2).rows()
+    assert [row["loss"] for row in edited] == [row["loss"] for row in plain]
 
 
 def test_a_stored_sweep_opens():

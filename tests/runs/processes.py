@@ -11,7 +11,6 @@ from pathlib import Path
 from unittest import mock
 
 import psutil
-import pytest
 
 TOY = Path(__file__).parent / "toy"
 DEADLINE = 240
@@ -70,8 +69,6 @@ class Run:
         self.process.join(seconds)
         found = self.process.exitcode
         self.kill()
-        if "JAX crashed as the processes parted" in self.output:
-            pytest.xfail("On a busy machine, JAX's coordinator now and then aborts as it stops.")
         assert found is not None, f"Still running after {seconds} s:\n{self.output}"
         assert found != 0 if status is None else found == status, f"Exit {found}:\n{self.output}"
         return self.output

@@ -56,7 +56,7 @@ def test_the_best_meta_is_kept_across_a_resume_and_callbacks_see_it(tmp_path):
     assert (watcher.settings["steps"], watcher.settings["trainer.estimators.0.num_tasks"]) == (6, 1)
     resumed = run(steps=8, resume=True, **options)
     assert resumed.best == lopt.load(tmp_path / "run/best.eqx", like=first.meta) == {"x": 4}
-    with pytest.raises(ValueError, match=r"validation\.scorer\.target was 4\.5"):
+    with pytest.raises(ValueError, match=r"first validation score was 4\.5"):
         run(steps=10, resume=True, **options | {"validation": distance_from(9.0)})
 
 

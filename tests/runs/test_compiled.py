@@ -48,7 +48,7 @@ def test_sizes_that_cannot_fit_are_refused_with_the_setting_to_lower(recipe, set
         with pytest.raises(UserError) as caught:
             CompiledTrainer(toy_plan(setting, recipe=recipe))
     advice = f"this machine has 1.0 GB. Lower {setting.replace('=', ' = ')}."
-    assert str(caught.value).startswith(what) and str(caught.value).endswith(advice)
+    assert what in str(caught.value) and str(caught.value).endswith(advice)
 
 
 def test_running_out_all_the_same_gets_the_advice_and_other_errors_do_not():

@@ -7,20 +7,17 @@ import subprocess
 import sys
 import threading
 import types
-import warnings
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 import jax.random as jr
 import numpy as np
 import optax
 import pytest
-import tomli_w
 from numpy.testing import assert_array_equal
 
 import lopt
-from lopt.runs.plan import RunIdentity, describe_settings
+from lopt.runs.plan import changed_settings, describe_settings
 from tests.estimators.support import flat, linear, linear_meta
 from tests.evaluation.toys import Bowl, Descent
 from tests.runs.processes import TOY, environment, host_flags, results
@@ -110,47 +107,22 @@ def test_an_interrupted_run_resumes_bit_for_bit(tmp_path):
     assert results(tmp_path / "broken") == results(tmp_path / "whole")
 
 
-def differences(before, after, meta=None, version=optax.__version__):
-    tables = [
-        describe_settings(before, linear_meta(), None) | {"optax_version": version},
-        describe_settings(after, linear_meta() if meta is None else meta, None),
-    ]
-    first, second = (RunIdentity(tomli_w.dumps(table), {}) for table in tables)
-    return "; ".join(first.differences(second))
+def differences(before, after):
+    tables = (describe_settings(x, linear_meta(), None) for x in (before, after))
+    return "; ".join(changed_settings(*tables))
 
 
 @pytest.mark.parametrize(
     ("change", "named"),
     [
-        ({"outer_optimizer": optax.adam(0.01)}, "step_size was -0.05, and is now -0.01"),
-        ({"outer_optimizer": optax.adam(0.05, b1=0.8)}, "b1 was 0.9, and is now 0.8"),
-        ({"outer_optimizer": optax.adamw(0.05)}, "trainer.outer_optimizer"),
-        ({"outer_optimizer": optax.adam(optax.linear_schedule(0.05, 0, 9))}, "scale_by_schedule"),
         ({"kind": lopt.NRES}, "trainer.estimators.line was PES, and is now NRES"),
         ({"unroll": linear(schedule=lopt.ConstantSchedule(8))}, "length was 7, and is now 8"),
         ({"l2": 0.5}, "trainer.l2 was 0.0, and is now 0.5"),
         ({"trainable": {"s0": False, "w": True}}, "trainer.trainable"),
     ],
 )
-def test_every_kind_of_change_to_a_trainer_is_named(change, named):
+def test_a_change_to_a_plain_field_is_named(change, named):
     assert named in differences(make_trainer(), make_trainer(**change))
-
-
-def test_other_weights_or_another_optax_are_no_change_but_another_shape_is():
-    trainer, other = make_trainer(), make_trainer(optax.adam(0.01))
-    assert not differences(trainer, trainer, {"s0": jnp.float32(5), "w": jnp.ones(2)})
-    assert not differences(trainer, other, version="0.0.1")
-    assert "meta.w was" in differences(trainer, trainer, {"s0": jnp.float32(5), "w": jnp.ones(3)})
-
-
-def test_a_closure_with_an_unassigned_variable_can_be_described():
-    def make_schedule(decays):
-        if decays:
-            decay = 0.9
-        return lambda step: 0.05 * decay**step if decays else 0.05
-
-    first, second = (make_trainer(optax.sgd(make_schedule(False))) for _ in range(2))
-    assert not differences(first, second)
 
 
 @pytest.mark.heavy
@@ -295,15 +267,12 @@ def test_two_hosts_resume_bit_for_bit(tmp_path):
 
 
 @pytest.mark.heavy
-def test_a_run_that_resumes_warns_only_if_meta_has_other_weights(tmp_path):
-    first = run(tmp_path)
-    other, settings = jax.tree.map(lambda x: x + 1, linear_meta()), {"steps": 12, "resume": True}
-    with pytest.warns(UserWarning, match="began with other weights"):
-        again = lopt.run(make_trainer(), other, folder=tmp_path, **settings)
-    assert_array_equal(flat(again.meta), flat(first.meta))
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", UserWarning)
-        run(tmp_path, **settings)
+def test_a_run_resumes_with_its_first_weights_or_what_it_learned_and_no_others(tmp_path):
+    first, settings = run(tmp_path), {"steps": 12, "resume": True, "folder": tmp_path}
+    with pytest.raises(ValueError, match="other weights than the run began with"):
+        lopt.run(make_trainer(), jax.tree.map(lambda x: x + 1, linear_meta()), **settings)
+    for meta in first.meta, jax.tree.map(lambda x: x * (1 + 2e-7), linear_meta()):
+        assert_array_equal(flat(lopt.run(make_trainer(), meta, **settings).meta), flat(first.meta))
 
 
 @pytest.mark.heavy

@@ -3,8 +3,6 @@
 import functools
 import shutil
 import signal
-import subprocess
-import sys
 from contextlib import ExitStack, contextmanager
 from unittest import mock
 
@@ -13,7 +11,6 @@ import pytest
 
 from lopt._internal.checks import UserError
 from lopt.reports.run_files import read_metrics
-from lopt.runs import lost_processes
 from lopt.runs.compiled import CompiledTrainer
 from lopt.runs.hosts import ClusterSettings
 from tests.runs.processes import TOY, Run, host_flags, last_step, results
@@ -115,15 +112,11 @@ def _freeze_after_step_20(frozen):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("frozen", [0, 1])
-def test_a_frozen_process_gives_the_other_a_message(tmp_path, frozen):
+def test_a_frozen_process_ends_the_other(tmp_path, frozen):
     prepare = [functools.partial(_freeze_after_step_20, index == frozen) for index in (0, 1)]
     with pair(tmp_path / "run", prepare=prepare) as runs:
         output = runs[1 - frozen].wait(None)
-    *_, error, advice = output.splitlines()
-    assert error.startswith("Error: Another process has frozen") and "--resume" in advice
-    assert "stack trace" not in output and "coordination_service" not in output
-    if frozen:
-        assert error.endswith("(stopped sending heartbeats): 1")
+    assert "detected fatal errors" in output
 
 
 @pytest.mark.parametrize(
@@ -199,10 +192,3 @@ def test_only_its_flag_turns_on_cluster_detection(tmp_path, flags, expected):
 def test_flags_that_could_only_hang_are_refused(arguments, reason):
     with pytest.raises(UserError, match=reason):
         ClusterSettings(*arguments)
-
-
-def test_a_crash_of_jax_at_shutdown_becomes_a_message():
-    native = b"step 40\nF1230 server.cc:584] Check failed: queue.Pop() == nullptr\n  @ 0x7f24\n"
-    script = [sys.executable, "-I", lost_processes.__file__]
-    before, message = subprocess.run(script, input=native, capture_output=True).stdout.splitlines()
-    assert before == b"step 40" and b"Every step is saved" in message and b"--resume" in message

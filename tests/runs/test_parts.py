@@ -4,6 +4,7 @@ import errno
 import math
 import os
 import signal
+import tomllib
 from unittest import mock
 
 import numpy as np
@@ -18,7 +19,7 @@ from lopt.reports.run_files import MetricsLog, read_metrics
 from lopt.runs.checkpoints import CheckpointPolicy, Checkpoints
 from lopt.runs.folder import RunFolder, default_folder, keep_copies, keep_replaced_results
 from lopt.runs.loop import Stopped, StopRequest
-from lopt.runs.plan import RunIdentity, RunPlan
+from lopt.runs.plan import RunPlan, changed_settings
 from lopt.runs.progress import ProgressDisplay
 
 STATE = {"x": np.arange(3.0)}
@@ -129,7 +130,7 @@ RECIPE = {
 def test_only_a_change_that_affects_training_keeps_a_run_from_resuming(old, new, difference):
     text = tomli_w.dumps(RECIPE)
     assert old in text
-    differences = RunIdentity(text, {}).differences(RunIdentity(text.replace(old, new), {}))
+    differences = changed_settings(RECIPE, tomllib.loads(text.replace(old, new)))
     assert differences[-1:] == ([difference] if difference else [])
 
 
@@ -146,10 +147,10 @@ def test_the_default_folder_is_the_next_number_or_on_resuming_the_last(tmp_path,
 
 
 def test_a_run_of_a_newer_lopt_is_refused_and_unlocked(tmp_path):
-    plan = mock.Mock(RunPlan, is_recipe=True)
+    plan = mock.Mock(RunPlan, is_recipe=True, table={})
     plan.name = "name"
     with RunFolder(tmp_path, resume=False) as folder:
-        folder.begin(plan, RunIdentity("", {}), None)
+        folder.begin(plan, {}, is_fresh=True)
     (tmp_path / "run.json").write_bytes(encode_record("lopt.run", 99, {}))
     for _ in range(2):
         with pytest.raises(UserError, match="format version 99"), RunFolder(tmp_path, resume=True):

@@ -147,11 +147,11 @@ def test_init_refuses_weights_of_another_kind(tmp_path):
 @pytest.mark.slow
 def test_the_best_weights_are_kept_across_a_resume(tmp_path):
     start = functools.partial(Run, TOY / "validated.toml", "--out", tmp_path)
-    assert "those of step 20, will get no score" in start("--steps", 20).wait()
-    assert "no score" not in start("--resume").wait()
+    start("--steps", 20).wait()
+    start("--resume").wait()
     rows = read_metrics(tmp_path / "metrics.jsonl")
     scores = {row["step"]: row["validation/loss"] for row in rows if "validation/loss" in row}
-    assert list(scores) == list(range(3, 25, 3))
+    assert list(scores) == sorted([*range(3, 25, 3), 20])
     best = min(scores, key=scores.get)
     assert 3 < best <= 20, "the recipe must reach its best weights before the resume"
     notes = json.loads((tmp_path / "best.json").read_text())["notes"]

@@ -14,6 +14,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+import lopt
 from lopt._internal.checks import UserError
 from lopt.cli.process import RunProcess, plain_errors, start_jax
 from lopt.recipes.reading import bundled_recipes, read_grid, read_recipe
@@ -69,14 +70,12 @@ def show(recipe: _RecipeArgument) -> None:
 
 @recipes.command()
 def check(recipe: _RecipeArgument, overrides: _SetOption = None) -> None:
-    """Build a recipe and trace one step of it, without compiling or training."""
+    """Build a recipe and trace its step, validation and comparison, without training."""
     with plain_errors():
         parsed = read_recipe(recipe, overrides or ())
         start_jax()
-        from lopt.recipes.running import trace_one_step
-
-        plan = trace_one_step(parsed)
-    typer.echo(f"{parsed.file} is valid: {type(plan.meta).__name__}, {plan.steps:,} steps.")
+        lopt.check_recipe(recipe, overrides=overrides)
+    typer.echo(f"{parsed.file} is valid.")
 
 
 @recipes.command()
@@ -124,25 +123,24 @@ def run(
     with plain_errors():
         parsed = read_recipe(recipe, overrides or (), steps=steps, seed=seed)
         # Imported late, so that a mistyped recipe is refused without the wait for JAX.
-        from lopt.recipes.running import check_runs_on_several_hosts, launch_recipe, prepare_plan
-        from lopt.recipes.stored_recipes import as_meant
         from lopt.reports.findings import print_comparison
-        from lopt.runs.folder import default_folder
         from lopt.runs.hosts import ClusterSettings
 
-        resumed = (out or default_folder(parsed.file, resume=True)) if resume else None
-        parsed = as_meant(parsed, resumed)
         cluster = ClusterSettings(coordinator, num_processes, process_id, detect_cluster)
-        if cluster.is_requested:
-            check_runs_on_several_hosts(parsed)
     process = RunProcess(devices, cluster)
 
     def work() -> None:
-        # Joining a cluster has chosen each process's devices.
-        plan = prepare_plan(parsed, None if cluster.is_requested else devices)
-        # Chosen only after the wait for the data, or two runs begun together would choose the same.
-        process.folder = folder = out or default_folder(parsed.file, resume=resume)
-        result = launch_recipe(parsed, plan, folder, resume, init, on_trained=process.leave_cluster)
+        folder = process.choose_folder(out, parsed.file, resume)
+        result = lopt.run_recipe(
+            recipe,
+            overrides=overrides,
+            steps=steps,
+            seed=seed,
+            folder=folder,
+            resume=resume,
+            init=init,
+            devices=None if cluster.is_requested else devices,  # Joining has chosen them.
+        )
         if result.comparison is not None:
             print_comparison(result.comparison)
         if result.folder is not None:
@@ -174,21 +172,40 @@ def sweep(
             "--resume", help="Make the runs that are left. Several processes can at once."
         ),
     ] = False,
+    workers: Annotated[
+        int | None,
+        typer.Option(
+            min=1, help="Make the runs in this many processes, on their own cores or GPU."
+        ),
+    ] = None,
+    dask: Annotated[
+        str | None,
+        typer.Option(
+            metavar="ADDRESS", help="Make the runs on the Dask cluster of this scheduler."
+        ),
+    ] = None,
 ) -> None:
     """Run a recipe with every combination of some values, and compare the results."""
     with plain_errors():
         parsed = read_recipe(recipe, overrides or (), steps=steps)
-        values = read_grid(parsed, grid or [])
-        from lopt.recipes import sweeping
-        from lopt.runs.folder import default_folder
+        read_grid(parsed, grid or [])
+        from lopt.cli.workers import choose_executor
         from lopt.runs.hosts import ClusterSettings
 
     def work() -> None:
-        folder = out or default_folder(Path(f"{parsed.name}-sweep.toml"), resume=resume)
-        process.folder = folder
-        results = sweeping.sweep(
-            parsed, values, folder, seeds=seeds, resume=resume, devices=devices
-        )
+        with choose_executor(workers, dask, devices) as executor:
+            results = lopt.sweep_recipe(
+                recipe,
+                grid or [],
+                folder=process.choose_folder(out, Path(f"{parsed.name}-sweep.toml"), resume),
+                seeds=seeds,
+                overrides=overrides,
+                steps=steps,
+                resume=resume,
+                devices=devices,
+                executor=executor,
+            )
+        folder = results.folder
         results.print()
         typer.echo(f"Saved in {typer.format_filename(folder)}: {REPORT}, and a folder for each run")
         if all("message" in row for row in results.rows()):

@@ -61,7 +61,7 @@ class RunProcess:
         self._devices, self._cluster = devices, cluster
         self._on_several_hosts = cluster.is_requested
         self.folder: Path | None = None
-        self._process_index, self._left_cluster = 0, False
+        self._process_index, self._made_folder = 0, False
 
     def supervise(self, work: Callable[[], None]) -> int:
         """Joins the other processes, calls `work`, and returns the exit status."""
@@ -72,7 +72,7 @@ class RunProcess:
 
         status = 1
         try:
-            with _plain_warnings(), StopRequest() as stop:
+            with plain_warnings(), StopRequest() as stop:
                 start_jax(self._devices)
                 if self._on_several_hosts:
                     with stop.fatal():
@@ -93,17 +93,26 @@ class RunProcess:
                 self._print_error(f"Error: Another process has failed.{self._how_to_resume()}")
             else:
                 self._print_error(traceback.format_exc() + self._how_to_resume().lstrip())
-        if self._on_several_hosts and not self._left_cluster and jax.distributed.is_initialized():
+        finally:
+            if self._made_folder and self.folder is not None:
+                with suppress(OSError):  # It stays if the run began.
+                    self.folder.rmdir()
+        if self._on_several_hosts and jax.distributed.is_initialized():
             _exit_at_once(status)
         return status
 
-    def leave_cluster(self) -> None:
-        """Lets the other processes end while process 0 runs the comparison on its own devices."""
-        import jax
+    def choose_folder(self, out: Path | None, recipe: Path, resume: bool) -> Path:
+        """The run's folder. A new default is made at once, so that no other run chooses it."""
+        from lopt.runs.folder import default_folder
 
-        if jax.distributed.is_initialized():
-            jax.distributed.shutdown()
-        self._left_cluster = True
+        self.folder = out or default_folder(recipe, resume=resume)
+        while not (out or resume or self._process_index or self._made_folder):
+            self.folder = default_folder(recipe, resume=False)
+            self.folder.parent.mkdir(exist_ok=True)
+            with suppress(FileExistsError):
+                self.folder.mkdir()
+                self._made_folder = True
+        return self.folder
 
     def _print_error(self, message: str) -> None:
         prefix = f"Process {self._process_index}: " if self._process_index else ""
@@ -139,7 +148,7 @@ class RunProcess:
 
 
 @contextmanager
-def _plain_warnings() -> Iterator[None]:
+def plain_warnings() -> Iterator[None]:
     """Prints a run's warnings as messages, without the line of lopt that raised them."""
     show = warnings.showwarning
 

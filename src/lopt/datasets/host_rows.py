@@ -6,13 +6,15 @@ count. `sources.py` and `tokens.py` say what a row is.
 """
 
 import abc
+import collections
 import functools
 import hashlib
 import math
 import mmap
 import os
+import time
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, final
@@ -27,10 +29,14 @@ from lopt.datasets.file_contents import check_is_file
 from lopt.parallel.host_reads import AbstractHostReader
 
 SMALL_BYTES = 2**28
-"""An array of up to this size is read whole: for its checksum, and to count its classes."""
+"""An array of up to this size is read whole: for its fingerprint, and to count its classes."""
 
-# A larger array's checksum is of this many stretches, evenly spaced, each of about this size.
+# A larger array's fingerprint is of this many stretches, evenly spaced, each of about this size.
 _NUM_STRETCHES, _STRETCH_BYTES = 1024, 2**14
+_BLOCK_BYTES = 2**23
+
+Storage = tuple[int, Callable[[int, int], dict[Any, np.ndarray]]]
+"""A number of rows, and the function that reads the columns of those from a start to a stop."""
 
 
 class BatchRequest(NamedTuple):
@@ -53,6 +59,25 @@ class AbstractRowReader(AbstractHostReader):
 
         With a `length`, each of `rows` begins a run of that many, on an axis of its own.
         """
+
+    @abc.abstractmethod
+    def storage(self) -> list[Storage]:
+        """Each of the arrays or other sources that hold the rows."""
+
+    def whole_checksum(self, seconds: float) -> str | None:
+        digests, began = collections.defaultdict(hashlib.sha256), time.monotonic()
+        for index, (length, read) in enumerate(self.storage()):
+            start, count, spent = 0, 1, time.monotonic() - began
+            while start < length:
+                columns = read(start, min(start + count, length))
+                for name, column in columns.items():
+                    digests[index, name].update(column.tobytes())
+                start += count
+                count *= 2 if sum(x.nbytes for x in columns.values()) < _BLOCK_BYTES else 1
+                elapsed = time.monotonic() - began - spent
+                if elapsed > seconds / 10 and spent + elapsed * length / start > seconds:
+                    return None
+        return hashlib.sha256(b"".join(x.digest() for x in digests.values())).hexdigest()
 
     def read_batches(self, seeds: np.ndarray, draw: BatchRequest) -> tuple[PyTree, np.ndarray]:
         num_starts = draw.num_rows - (draw.length or 1) + 1
@@ -173,6 +198,10 @@ class HostArray:
         length = max(1, _STRETCH_BYTES // row_bytes)
         starts = np.linspace(0, len(self) - length, count).astype(np.int64)
         return self.take_runs(starts, length).reshape(-1, *self.array.shape[1:])
+
+    def storage(self) -> Storage:
+        """The array, as one column."""
+        return len(self), lambda start, stop: {"": self.take_runs(np.array([start]), stop - start)}
 
     def fingerprint(self) -> str:
         """A checksum of the dtype, the shape and the `sampled_rows`."""

@@ -26,6 +26,7 @@ from lopt.datasets.host_rows import (
     HostArray,
     HostColumn,
     NumberedClasses,
+    Storage,
     map_npy,
 )
 
@@ -130,6 +131,10 @@ class _ArraySource:
         """A checksum of all of a small array, and of a sample of a large one."""
         return self._rows.fingerprint()
 
+    def storage(self, names: Sequence[Any]) -> Storage:
+        """The whole array, whichever columns are used."""
+        return self._rows.storage()
+
 
 class _IndexedSource:
     """Any other object with a length and an index, whose own code makes each row."""
@@ -158,6 +163,10 @@ class _IndexedSource:
         for column in self.take(rows, names).values():
             digest.update(f"{column.dtype}{column.shape}".encode() + column.tobytes())
         return digest.hexdigest()
+
+    def storage(self, names: Sequence[Any]) -> Storage:
+        """Some columns of all the rows."""
+        return len(self), lambda start, stop: self.take(np.arange(start, stop), names)
 
     def _read_rows(self, indices: list[int]) -> list[Mapping[Any, Any]]:
         with _ONE_READ_AT_A_TIME:
@@ -252,6 +261,9 @@ class _SourceReader(AbstractRowReader):
         if all(column.shape == rows.shape for column in x.values()):
             return np.stack(list(x.values()), -1).astype(jax.dtypes.canonicalize_dtype(float)), y
         return x, y
+
+    def storage(self) -> list[Storage]:
+        return [x.storage(names) for x, names in zip(self._parts, self._names, strict=True)]
 
     def fingerprint(self) -> str:
         sums = [x.fingerprint(names) for x, names in zip(self._parts, self._names, strict=True)]

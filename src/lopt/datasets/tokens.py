@@ -20,6 +20,7 @@ from lopt.datasets.host_rows import (
     HostArray,
     HostColumn,
     NumberedClasses,
+    Storage,
     map_npy,
 )
 
@@ -101,6 +102,9 @@ class _TokenReader(AbstractRowReader):
         _check_ids(stream, runs, self._vocabulary_size)
         runs = runs.astype(np.int32)
         return (runs[..., :-1], runs[..., 1:]) if length else (runs[..., 0], runs[..., 1])
+
+    def storage(self) -> list[Storage]:
+        return [x.storage() for x in dict.fromkeys(stream for stream, _ in self._splits)]
 
     def fingerprint(self) -> str:
         streams = dict.fromkeys(stream for stream, _ in self._splits)

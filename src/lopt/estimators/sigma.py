@@ -29,8 +29,10 @@ def check_sigma(sigma: Any, name: str = "sigma") -> None:
         for key, value in sigma.items() if isinstance(sigma, Mapping) else enumerate(sigma):
             check_sigma(value, f"{name}.{key}")
     elif eqx.is_array(sigma):
-        for value in () if isinstance(sigma, Tracer) else (np.min(sigma), np.max(sigma)):
-            check_positive(name, float(value))
+        if not isinstance(sigma, Tracer):
+            values = np.asarray(sigma)
+            for value in values.min(), values.max():
+                check_positive(name, float(value))
     elif not (callable(sigma) or isinstance(sigma, eqx.Module)):
         check_positive(name, sigma)
 

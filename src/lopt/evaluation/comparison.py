@@ -4,7 +4,6 @@
 meta-trains. `task_comparison.py` then does the work, a task at a time.
 """
 
-import itertools
 import re
 import sys
 from collections import Counter
@@ -13,6 +12,7 @@ from contextlib import contextmanager, nullcontext
 from typing import Any, Literal, final
 
 import numpy as np
+from jax.stages import Lowered
 from rich.console import Console
 from rich.text import Text
 
@@ -24,13 +24,11 @@ from lopt.evaluation.task_comparison import (
     AnyBaseline,
     Protocol,
     TaskComparison,
-    naming_optimizer_and_task,
 )
 from lopt.optimizers.optax_bridge import AnyOptimizer, FromOptax, as_optimizer
 from lopt.reports.results import Comparison
 from lopt.reports.table import printable
 from lopt.tasks.task import AbstractTaskFamily
-from lopt.unrolls import descent
 
 _Tasks = AbstractTaskFamily | Sequence[AbstractTaskFamily] | Mapping[str, AbstractTaskFamily]
 _ShowStage = Callable[[str], object]
@@ -180,7 +178,16 @@ class Evaluation:
             speed_up,
             seed,
         )
-        self._comparisons: dict[str, TaskComparison] = {}
+        self._comparisons: list[TaskComparison] = []
+
+    def lower(
+        self, optimizers: Mapping[str, AnyOptimizer], devices: Sequence[Any] | None = None
+    ) -> list[Lowered]:
+        """Traces the programs of a comparison, and so raises if it could not be made."""
+        self._comparisons = self._comparisons or [
+            TaskComparison(name, task, self.protocol, devices) for name, task in self.tasks.items()
+        ]
+        return [x for comparison in self._comparisons for x in comparison.lower(optimizers)]
 
     def compare(
         self,
@@ -194,17 +201,9 @@ class Evaluation:
             raise UserError("There is nothing to compare: no optimizers and no baselines.")
         taken = {baseline.name for baseline in protocol.baselines}
         optimizers = {f"{n} (given)" if n in taken else n: o for n, o in optimizers.items()}
-        # A task that an optimizer cannot even start on should not wait for hours on the others.
-        for (name, optimizer), task in itertools.product(optimizers.items(), self.tasks):
-            with naming_optimizer_and_task(name, task):
-                descent.check_start(as_optimizer(optimizer), self.tasks[task], protocol.num_steps)
-        results = []
-        for name, task in self.tasks.items():
-            if name not in self._comparisons:
-                self._comparisons[name] = TaskComparison(name, task, protocol, devices)
-            results.append(
-                self._comparisons[name].compare(optimizers, progress or (lambda _: None))
-            )
+        self.lower(optimizers, devices)  # A task that cannot run should not wait on the others.
+        show = progress or (lambda _: None)
+        results = [comparison.compare(optimizers, show) for comparison in self._comparisons]
         steps = thin_curves(np.arange(protocol.num_steps, dtype=float)[None])[0]
         counts = protocol.num_steps, protocol.num_seeds, protocol.seed
         return Comparison(*counts, protocol.measure, steps, results)

@@ -17,6 +17,7 @@ import jax.random as jr
 import numpy as np
 from jax import lax
 from jax.sharding import Mesh
+from jax.stages import Lowered
 from jaxtyping import Array, Float, Key, PRNGKeyArray, PyTree
 
 from lopt._internal.checks import check_choice, check_count
@@ -106,11 +107,21 @@ class MultiSeedRunner(eqx.Module):
         scored: Sequence[str] | None = None,
     ) -> Curves:
         """Trains with `make(argument)`, called under `jit` so that all values compile once."""
-        flags = {x: np.asarray(scored is None or x in scored) for x in self.splits}
-        arguments: tuple = self, make, *replicate((argument, key, flags), self.mesh)
+        arguments = self._arguments(make, argument, key, scored)
         curves = raising_read_errors(_run)(*arguments, at_once=self._seeds_at_once(arguments))
         # CPU devices deadlock once a few dozen computations that exchange data are queued.
         return jax.block_until_ready(curves)
+
+    def lower(self, make: OptimizerFactory, argument: PyTree, key: PRNGKeyArray) -> Lowered:
+        """Traces `run_with_factory`, which finds any fault between the optimizer and the task."""
+        arguments = self._arguments(make, argument, key, None)
+        return _run.lower(*arguments, at_once=1).lowered  # pyright: ignore[reportFunctionMemberAccess]
+
+    def _arguments(
+        self, make: OptimizerFactory, argument: PyTree, key: Array, scored: Sequence[str] | None
+    ) -> tuple:
+        flags = {x: np.asarray(scored is None or x in scored) for x in self.splits}
+        return self, make, *replicate((argument, key, flags), self.mesh)
 
     @eqx.filter_jit
     def normalise(

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import equinox as eqx
 import jax.random as jr
 import numpy as np
+from jax.stages import Lowered
 
 from lopt._internal.checks import UserError
 from lopt.evaluation import search
@@ -24,7 +25,7 @@ from lopt.evaluation.seeds import Curves, MultiSeedRunner, held_out_splits
 from lopt.evaluation.speed_up import lengths_to_run, speed_up
 from lopt.evaluation.summaries import OptimizerRuns, final_loss, has_diverged, summarise_task
 from lopt.evaluation.tuning import Trials
-from lopt.optimizers.optax_bridge import AnyOptimizer
+from lopt.optimizers.optax_bridge import AnyOptimizer, as_optimizer
 from lopt.reports.results import TaskResults, TuningResult
 from lopt.tasks.task import AbstractTaskFamily
 
@@ -79,6 +80,20 @@ class TaskComparison:
         self._for_speed_up: dict[str, _Winner] = {}
         self._reference_losses: dict[int, np.ndarray] = {}
 
+    def lower(self, optimizers: Mapping[str, AnyOptimizer]) -> list[Lowered]:
+        """Traces a run of each optimizer and of each baseline, which finds what cannot be run."""
+        runner, programs = self._runner_for(self._protocol.num_steps), []
+        for name, optimizer in optimizers.items():
+            with naming_optimizer_and_task(name, self._name):
+                optimizer = as_optimizer(optimizer)
+                programs.append(runner.lower(as_optimizer, optimizer, self._reporting_key))
+        for baseline in filter(self._can_run, self._protocol.baselines):
+            is_own = isinstance(baseline, Baseline)
+            setting = baseline.settings[0] if is_own else baseline.setting(baseline.rates[0])
+            with naming_optimizer_and_task(baseline.name, self._name):
+                programs.append(self._trials(baseline, runner).lower(setting))
+        return programs
+
     def compare(
         self, optimizers: Mapping[str, AnyOptimizer], progress: Callable[[str], object]
     ) -> TaskResults:
@@ -90,8 +105,7 @@ class TaskComparison:
             with naming_optimizer_and_task(name, self._name):
                 all_runs.append(self._run_given(name, optimizer, runner))
         for baseline in protocol.baselines:
-            needs_predict = isinstance(baseline, BuiltInBaseline) and baseline.needs_predict
-            if needs_predict and not self._has_predict:
+            if not self._can_run(baseline):
                 warnings.append(f"{baseline.name} is left out: this task has no `predict`.")
                 continue
             if baseline.name not in self._baseline_runs:
@@ -112,6 +126,9 @@ class TaskComparison:
         return summarise_task(
             self._name, all_runs, warnings, protocol.reference, has_target, pace_setter
         )
+
+    def _can_run(self, baseline: AnyBaseline) -> bool:
+        return self._has_predict or isinstance(baseline, Baseline) or not baseline.needs_predict
 
     @property
     def _speed_up_measure(self) -> str:

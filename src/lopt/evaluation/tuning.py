@@ -1,5 +1,6 @@
 """Tries an optimizer's settings on a task, so that a comparison with it is fair."""
 
+import functools
 import math
 import warnings
 from collections.abc import Callable, Hashable, Sequence
@@ -9,7 +10,8 @@ from typing import Any, Literal, final
 import equinox as eqx
 import jax
 import numpy as np
-from jaxtyping import Array, PRNGKeyArray
+from jax.stages import Lowered
+from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from lopt._internal.checks import check_count
 from lopt.evaluation.baselines import list_settings
@@ -120,14 +122,21 @@ class Trials:
 
     def run(self, setting: Any, key: PRNGKeyArray, scored: Sequence[str] | None = None) -> Curves:
         """As `MultiSeedRunner.run`, with the optimizer that `setting` makes."""
+        run = functools.partial(self._runner.run_with_factory, key=key, scored=scored)
+        return self._call(run, setting)
+
+    def lower(self, setting: Any) -> Lowered:
+        """As `MultiSeedRunner.lower`, with the optimizer that `setting` makes."""
+        return self._call(functools.partial(self._runner.lower, key=self._key), setting)
+
+    def _call(self, method: Callable[[OptimizerFactory, PyTree], Any], setting: Any) -> Any:
         if self._traceable and any(isinstance(x, float) for x in jax.tree.leaves(setting)):
             try:
-                traced = jax.tree.map(_as_array_if_float, setting)
-                return self._runner.run_with_factory(self._make, traced, key, scored=scored)
+                return method(self._make, jax.tree.map(_as_array_if_float, setting))
             except (TypeError, ValueError):
                 # Either it needs a Python number, or the same error is about to come up again.
                 self._traceable = False
-        return self._runner.run(self._make(setting), key, scored=scored)
+        return method(as_optimizer, as_optimizer(self._make(setting)))
 
     def score(self, setting: Any, measure: str) -> float:
         """The mean of `measure` over the tuning seeds. It is infinite if any of them diverged."""

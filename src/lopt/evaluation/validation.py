@@ -6,13 +6,14 @@ from typing import Any, Literal, final
 
 import jax.random as jr
 import numpy as np
+from jax.stages import Lowered
 from jaxtyping import PRNGKeyArray, PyTree
 
 from lopt._internal.checks import check_count
 from lopt.evaluation.comparison import name_tasks
 from lopt.evaluation.seeds import MultiSeedRunner, check_measure
 from lopt.evaluation.summaries import has_diverged, measure_loss
-from lopt.optimizers.optax_bridge import AnyOptimizer
+from lopt.optimizers.optax_bridge import AnyOptimizer, as_optimizer
 from lopt.tasks.task import AbstractTaskFamily
 
 # Folded into the key, so that meta-training and a comparison with the same `seed` use other seeds.
@@ -98,13 +99,16 @@ class Validation:
             if score.shape != () or score.dtype.kind not in "iufV":
                 raise ValueError(f"`score` must return one real number, got {score!r}.")
             return float(score) if math.isfinite(score) else math.inf
+        return float(np.mean([self._score_task(runner, meta) for runner in self._on(devices)]))
+
+    def _on(self, devices: Sequence[Any]) -> list[MultiSeedRunner]:
         if (devices := tuple(devices)) not in self._runners:
             splits = ["valid"] if self.measure == "valid" else []
             self._runners[devices] = [
                 MultiSeedRunner(task, self.num_steps, self.num_seeds, None, splits, devices)
                 for task in self.tasks.values()
             ]
-        return float(np.mean([self._score_task(runner, meta) for runner in self._runners[devices]]))
+        return self._runners[devices]
 
     def _key(self) -> PRNGKeyArray:
         return jr.fold_in(jr.key(self.seed), _VALIDATION_SALT)
@@ -117,3 +121,9 @@ class Validation:
         if has_diverged(np.asarray(curves.loss, np.float64)).any() or not np.isfinite(loss).all():
             return math.inf
         return measure_loss(loss, self.measure)
+
+
+def lower_validation(validation: Validation, meta: PyTree, devices: Sequence[Any]) -> list[Lowered]:
+    """Traces the runs of its tasks, and so raises if they could not be made."""
+    runners = validation._on(devices) if validation.tasks else []
+    return [runner.lower(as_optimizer, meta, validation._key()) for runner in runners]

@@ -48,6 +48,10 @@ class AbstractHostReader(abc.ABC):
         """A checksum that tells this data from other data, without reading all of it."""
 
     @abc.abstractmethod
+    def whole_checksum(self, seconds: float) -> str | None:
+        """A checksum of all of the data, or `None` if that would take longer than this."""
+
+    @abc.abstractmethod
     def read_batches(self, seeds: np.ndarray, draw: Any) -> PyTree:
         """The batch that each seed chooses, stacked on the leading axes of `seeds`.
 
@@ -232,8 +236,18 @@ def _can_be_batched(equation: JaxprEqn) -> bool:
 
 def _callbacks(equation: JaxprEqn) -> Iterator[JaxprEqn]:
     """The equation if it is a callback, or else the callbacks in its calls and loops."""
-    if equation.primitive.name == "pure_callback":
+    return (x for x in all_equations([equation]) if x.primitive.name == "pure_callback")
+
+
+def all_equations(equations: Sequence[JaxprEqn]) -> Iterator[JaxprEqn]:
+    """Some equations, and those within their calls and loops."""
+    for equation in equations:
         yield equation
-    for jaxpr in jaxprs_in_params(equation.params):
-        for inner in jaxpr.eqns:
-            yield from _callbacks(inner)
+        for jaxpr in jaxprs_in_params(equation.params):
+            yield from all_equations(jaxpr.eqns)
+
+
+def readers_of(callbacks: Sequence[Any]) -> list[AbstractHostReader]:
+    """The host data that a program reads, from the `callback` parameters of its equations."""
+    functions = (getattr(callback, "callback_func", None) for callback in callbacks)
+    return list(dict.fromkeys(x.reader for x in functions if isinstance(x, _Callback)))

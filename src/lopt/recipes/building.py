@@ -10,7 +10,6 @@ names: in lopt, in optax, or in a user's file or module.
 """
 
 import copy
-import functools
 import importlib
 import inspect
 import re
@@ -21,7 +20,6 @@ import typing
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from importlib.util import find_spec
 from inspect import Parameter
 from pathlib import Path
 from types import ModuleType
@@ -36,8 +34,10 @@ import psutil
 import lopt
 from lopt._internal.checks import UserError, suggest
 from lopt.datasets.dataset import Dataset
+from lopt.recipes import array_settings
 from lopt.recipes.conversion import ArgumentConverter, WrongTypeError
-from lopt.recipes.reading import USER_CODE_NAME, Recipe, RecipeKey, replace_at, value_at
+from lopt.recipes.reading import USER_CODE_NAME, Recipe, RecipeKey, read_code, replace_at, value_at
+from lopt.recipes.user_code import UserCode
 from lopt.tasks.task import AbstractTaskFamily
 
 
@@ -54,7 +54,7 @@ class RecipeBuilder:
 
     def __init__(self, recipe: Recipe, built: dict[Any, Any] | None = None):
         self.recipe, self._built = recipe, {} if built is None else built
-        self._depends_on_seed = False
+        self._code, self._depends_on_seed = recipe.code or read_code([recipe]), False
         self._converter = ArgumentConverter(self._path, self._callable)
         self._defined: dict[str, Any] = {}
         self._pending: list[str] = []
@@ -100,7 +100,12 @@ class RecipeBuilder:
                 arguments[name] = self.build(value, (*key, name), annotation)
             if "key" in fixed:
                 _check_weights_fit(lambda: _call(constructor, parameters, arguments), table)
-            return _call(constructor, parameters, arguments)
+            if key[:1] in (("trainer",), ("fit",)):
+                arguments = array_settings.for_module(constructor, parameters, arguments)
+            result = _call(constructor, parameters, arguments)
+            if key[:2] == ("trainer", "outer_optimizer"):
+                return array_settings.for_outer_optimizer(result, constructor, arguments)
+            return result
 
     def build_definitions(self) -> None:
         """Builds what `[define]` holds, so that a fault shows even in a part that is not used."""
@@ -209,7 +214,7 @@ class RecipeBuilder:
             if source.endswith(".py"):
                 name = f"{self.recipe.locate(self._origin(key), source)}:{attribute}"
                 replace_at(self.table, self._origin(key), name)
-            return _find_callable(name)
+            return _find_callable(name, self._code)
 
     def _origin(self, key: RecipeKey) -> RecipeKey:
         """Where the value at `key` is written, which is under `[define]` if a `ref` led to it."""
@@ -289,14 +294,14 @@ def _describe_error(error: Exception) -> str:
     return f"{message} (at {frames[-1].filename}, line {frames[-1].lineno})" if frames else message
 
 
-def _find_callable(name: str) -> Callable[..., Any]:
+def _find_callable(name: str, code: UserCode) -> Callable[..., Any]:
     """Resolves `PES`, `datasets.load`, `optax.adam`, `file.py:Name` or `package.module:Name`."""
     if ":" not in name:
         return _find_built_in(name.removeprefix("lopt."))
     if not (match := USER_CODE_NAME.fullmatch(name)):
         raise ValueError(f"{name!r} is neither 'file.py:Name' nor 'package.module:Name'.")
     source, attribute = match["source"], match["attribute"]
-    found: Any = _run_file(Path(source)) if source.endswith(".py") else _import(source)
+    found: Any = code.run(Path(source)) if source.endswith(".py") else _import(source)
     for part in attribute.split("."):
         if not hasattr(found, part):
             hint = suggest(part, _public_callables(found))
@@ -346,29 +351,3 @@ def _import(module: str) -> ModuleType:
         raise ValueError(
             f"There is no module {module!r}. Install it, or name its file, as in 'file.py:Name'."
         ) from None
-
-
-def _run_file(file: Path) -> ModuleType:
-    if not file.is_file():
-        nearby = [other.name for other in file.parent.glob("*.py")]
-        raise ValueError(f"{file} does not exist. {suggest(file.name, nearby) if nearby else ''}")
-    return _run_once(file, file.read_bytes())
-
-
-@functools.cache
-def _run_once(file: Path, source: bytes) -> ModuleType:
-    """Runs a user's file as a module, once for each version of its `source`.
-
-    Running it for every use would make classes that differ from one use to the next.
-    """
-    # As for a script, its neighbours can be imported. Their classes are the ones that they import.
-    if str(file.parent) not in sys.path:
-        sys.path.append(str(file.parent))
-    name = file.stem
-    spec = find_spec(name) if name.isidentifier() and name not in sys.modules else None
-    if spec is None or spec.origin != str(file):
-        name = f"lopt_recipe_{zlib.crc32(bytes(file)):08x}"
-    module = sys.modules[name] = ModuleType(name)
-    module.__file__ = str(file)
-    exec(compile(source, file, "exec"), module.__dict__)
-    return module

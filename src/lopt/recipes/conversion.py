@@ -99,6 +99,12 @@ class ArgumentConverter:
         return _as_array(value, option) if _is_array(option) else None
 
 
+def takes_scalar_array(annotation: Any) -> bool:
+    """Whether an annotation names arrays, and a float of JAX's fits it."""
+    arrays = filter(_is_array, _union_options(annotation))
+    return any(isinstance(jax.device_put(0.0), option) for option in arrays)
+
+
 def _union_options(annotation: Any) -> tuple[Any, ...]:
     """The types that an annotation allows, with nested unions flattened."""
     if get_origin(annotation) in (typing.Union, types.UnionType):

@@ -8,18 +8,20 @@ names, so that it can be shown before any of it runs.
 
 import codecs
 import copy
+import math
 import re
 import sys
 import tomllib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import tomli_w
 
 from lopt._internal.checks import UserError, suggest
+from lopt.recipes.user_code import UserCode
 from lopt.reports.run_files import RECIPE
 
 RecipeKey = tuple[str | int, ...]
@@ -30,7 +32,12 @@ SECTIONS = (
     *("description", "steps", "seed", "define", "meta", "trainer", "fit"),
     *("evaluation", "validation", "checkpoints", "callbacks"),
 )
+MOST_RUNS = 10_000
+"""The most that a sweep may have."""
+
 _MAX_BYTES = 2**24
+# The time to parse a dotted key grows as the square of its length.
+_LONG_KEY = re.compile(r"""(?:\.[ \t]*+(?:[\w-]++|"[^"\n]*+"|'[^'\n]*+')[ \t]*+){200}""")
 
 
 USER_CODE_NAME = re.compile(r"(?P<source>.*\.py|\w[\w.-]*):(?P<attribute>[\w.]+)", re.DOTALL)
@@ -39,7 +46,11 @@ USER_CODE_NAME = re.compile(r"(?P<source>.*\.py|\w[\w.-]*):(?P<attribute>[\w.]+)
 
 @dataclass(frozen=True)
 class Recipe:
-    """A recipe's data, after `overrides`. The keys that those set are listed in `overridden`."""
+    """A recipe's data, after `overrides`. The keys that those set are listed in `overridden`.
+
+    It holds the working directory, and in a sweep the user's `code`, so that it means the same in
+    any process.
+    """
 
     name: str
     file: Path
@@ -47,6 +58,8 @@ class Recipe:
     table: dict[str, Any]
     overrides: tuple[str, ...] = ()
     overridden: tuple[RecipeKey, ...] = ()
+    working_directory: Path = field(default_factory=Path.cwd)
+    code: UserCode | None = None
 
     def error(self, key: RecipeKey, message: str) -> UserError:
         """An error that names the file and the key."""
@@ -56,15 +69,18 @@ class Recipe:
 
     def locate(self, key: RecipeKey, path: str) -> Path:
         """A path is relative to where it was written: the recipe, or the working directory."""
-        folder = Path.cwd() if self._is_overridden(key) else self.file.parent
+        folder = self.working_directory / ("" if self._is_overridden(key) else self.file.parent)
         return (folder / Path(path).expanduser()).resolve()
 
     def with_overrides(self, overrides: Iterable[str]) -> "Recipe":
         """A copy with each `KEY=VALUE` applied."""
-        overrides, table = tuple(overrides), copy.deepcopy(self.table)
+        try:
+            overrides, table = tuple(overrides), copy.deepcopy(self.table)
+        except RecursionError as error:
+            raise self.error((), "It is nested too deeply.") from error
         keys = [key for override in overrides for key in _apply_override(table, override)]
-        history = self.overrides + overrides, (*self.overridden, *keys)
-        recipe = Recipe(self.name, self.file, self.text, table, *history)
+        overrides, overridden = self.overrides + overrides, (*self.overridden, *keys)
+        recipe = replace(self, table=table, overrides=overrides, overridden=overridden)
         for name in table:
             if name not in SECTIONS:
                 raise recipe.error((name,), f"A recipe has no such key. {suggest(name, SECTIONS)}")
@@ -98,9 +114,13 @@ def read_grid(recipe: Recipe, grid: Sequence[str] | Mapping[str, Any]) -> dict[s
     pairs: Any = grid.items() if isinstance(grid, Mapping) else map(_split_values, grid)
     for name, values in pairs:
         key = ".".join(parts := _key_parts(name))
+        if isinstance(values, range) or getattr(values, "ndim", 0):
+            values = values[: MOST_RUNS + 1]
         values = values.tolist() if hasattr(values, "tolist") else values
         if not isinstance(values, list | tuple | range) or not values:
             raise UserError(f"The grid must have a list of values for {key}, got {values!r}.")
+        if len(values) * math.prod(map(len, found.values())) > MOST_RUNS:
+            raise UserError(f"The sweep has too many runs: the limit is {MOST_RUNS:,}.")
         if key == "seed":
             raise UserError("The seed is not a key of the grid. Give --seeds (`seeds=`) a count.")
         if key in found or any(x in values[:index] for index, x in enumerate(values[:1000])):
@@ -176,6 +196,8 @@ def _read_text(file: Path) -> str:
 
 
 def _parse(file: Path, text: str) -> dict[str, Any]:
+    if _LONG_KEY.search(text):
+        raise UserError(f"{file} is nested too deeply to be a recipe.")
     try:
         return tomllib.loads(text)
     except ValueError as error:
@@ -280,17 +302,24 @@ def announce_code(parts: Iterable[tuple[Recipe, Iterable[RecipeKey]]]) -> None:
     sources = [source for recipe, keys in parts for source in _named_code(recipe, keys)]
     for source in dict.fromkeys(sources):
         # A file's name could hold the control characters that erase a line.
-        shown = source if source.isprintable() else ascii(source)
+        shown = str(source) if isinstance(source, Path) else f"the module {source}"
+        shown = shown if shown.isprintable() else ascii(shown)
         print(f"Running Python code from {shown}", file=sys.stderr, flush=True)
 
 
-def _named_code(recipe: Recipe, keys: Iterable[RecipeKey]) -> list[str]:
+def read_code(recipes: Iterable[Recipe]) -> UserCode:
+    """The Python files that these recipes name, as they are now. Nothing is run."""
+    found = (x for recipe in recipes for x in _named_code(recipe, [(key,) for key in recipe.table]))
+    return UserCode({source for source in found if isinstance(source, Path)})
+
+
+def _named_code(recipe: Recipe, keys: Iterable[RecipeKey]) -> list[Path | str]:
     """The files and modules that building the recipe's values at `keys` runs."""
     definitions, followed = recipe.table.get("define"), set()
 
-    def visit(key: RecipeKey, node: Any) -> Iterator[str]:
+    def visit(key: RecipeKey, node: Any) -> Iterator[Path | str]:
         if isinstance(node, str) and (name := USER_CODE_NAME.fullmatch(node)):
-            yield from _describe_source(recipe, key, name["source"])
+            yield from _find_source(recipe, key, name["source"])
         ref = node.get("ref") if isinstance(node, dict) else None
         if isinstance(ref, str) and isinstance(definitions, dict) and ref not in followed:
             followed.add(ref)
@@ -311,12 +340,12 @@ def _named_code(recipe: Recipe, keys: Iterable[RecipeKey]) -> list[str]:
     return found
 
 
-def _describe_source(recipe: Recipe, key: RecipeKey, source: str) -> list[str]:
-    """How to list a file or module. A file that is not found cannot run, so it is left out."""
+def _find_source(recipe: Recipe, key: RecipeKey, source: str) -> list[Path | str]:
+    """A file, or a module's name. A file that is not found cannot run, so it is left out."""
     if not source.endswith(".py"):
-        return [f"the module {source}"]
+        return [source]
     try:
         file = recipe.locate(key, source)
-        return [str(file)] if file.is_file() else []
+        return [file] if file.is_file() else []
     except (OSError, ValueError, RuntimeError):
         return []

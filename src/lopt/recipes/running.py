@@ -1,19 +1,15 @@
 """Runs or checks a recipe: what `lopt recipe run` and `lopt recipe check` do."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import equinox as eqx
-import jax.random as jr
-from jaxtyping import PyTree
-
 from lopt._internal.checks import check_count
-from lopt.recipes.building import RecipeBuilder
 from lopt.recipes.reading import Recipe, announce_code, read_recipe
 from lopt.recipes.sections import build_plan, plan_keys
 from lopt.recipes.stored_recipes import as_meant
 from lopt.runs import hosts
+from lopt.runs.compiled import check_trainer, lower_scoring
 from lopt.runs.folder import is_recipe_of_a_run
 from lopt.runs.launch import RunResult, launch
 from lopt.runs.plan import RunPlan
@@ -23,7 +19,7 @@ from lopt.storage.shipped import resolve_weights
 def run_recipe(
     recipe: str | Path,
     *,
-    overrides: Mapping[str, Any] | None = None,
+    overrides: Mapping[str, Any] | Sequence[str] | None = None,
     steps: int | None = None,
     seed: int | None = None,
     folder: str | Path | None = None,
@@ -46,7 +42,7 @@ def run_recipe(
 
     - `recipe`: A bundled recipe's name, or a TOML file. Any Python files that it names are listed
         on standard error, and then run.
-    - `overrides`: Values in place of the recipe's, by dotted key, as `--set` takes them. A value is
+    - `overrides`: Values in place of the recipe's, by dotted key or as `KEY=VALUE`. A value is
         anything that TOML can hold, and a path is relative to the working directory.
     - `steps`, `seed`: In place of the recipe's.
     - `folder`, `resume`, `progress`: As for `run`. To resume from a run's own `recipe.toml`, you
@@ -65,14 +61,21 @@ def run_recipe(
     parsed = as_meant(parsed, Path(folder) if resume and folder is not None else None)
     if devices is not None:
         check_count("devices", devices)
-    if hosts.is_multihost():
-        check_runs_on_several_hosts(parsed)
-    plan = prepare_plan(parsed, devices)
-    return launch_recipe(parsed, plan, folder, resume, init, progress=progress)
+    if hosts.is_multihost() and "fit" in parsed.table:
+        raise parsed.error(("fit",), "It trains on one device, so run it on one host.")
+    if hosts.is_multihost() and devices is not None:
+        raise ValueError(
+            "On several hosts a run uses every device, so leave `devices` out. To choose each "
+            "process's, give `local_device_ids` to `jax.distributed.initialize`."
+        )
+    init = None if init is None else resolve_weights(Path(init))
+    return launch(_prepare_plan(parsed, devices), folder, resume, progress, init)
 
 
-def check_recipe(recipe: str | Path, *, overrides: Mapping[str, Any] | None = None) -> None:
-    """Builds a recipe and traces one step of it, without compiling or training.
+def check_recipe(
+    recipe: str | Path, *, overrides: Mapping[str, Any] | Sequence[str] | None = None
+) -> None:
+    """Builds a recipe, and traces its step, its validation and its comparison, without training.
 
     ```python
     lopt.check_recipe("quickstart", overrides={"meta.width": 8})
@@ -86,56 +89,16 @@ def check_recipe(recipe: str | Path, *, overrides: Mapping[str, Any] | None = No
 
     Nothing. A fault raises a `ValueError` that names the file and the key.
     """
-    trace_one_step(read_recipe(recipe, overrides or {}))
+    plan = _prepare_plan(as_meant(read_recipe(recipe, overrides or {})))
+    check_trainer(plan)
+    lower_scoring(plan)
+    if plan.validation is not None and not plan.validation.tasks:
+        with plan.blame("validation"):
+            plan.validation.score(plan.meta)
 
 
-def check_runs_on_several_hosts(recipe: Recipe) -> None:
-    """Refuses a `[fit]` recipe, which has no problems to spread over hosts."""
-    if "fit" in recipe.table:
-        raise recipe.error(("fit",), "It trains on one device, so run it on one host.")
-
-
-def prepare_plan(recipe: Recipe, devices: int | None = None) -> RunPlan:
+def _prepare_plan(recipe: Recipe, devices: int | None = None) -> RunPlan:
     """Lists the user's code that a recipe names, and then builds its plan, which runs that code."""
-    if devices is not None and hosts.is_multihost():
-        raise ValueError(
-            "On several hosts a run uses every device, so leave `devices` out. To choose each "
-            "process's, give `local_device_ids` to `jax.distributed.initialize`."
-        )
     if hosts.is_leader():
         announce_code([(recipe, plan_keys(recipe))])
     return build_plan(recipe, devices)
-
-
-def launch_recipe(
-    recipe: Recipe,
-    plan: RunPlan,
-    folder: str | Path | None,
-    resume: bool,
-    init: str | Path | None,
-    *,
-    progress: bool = True,
-    on_trained: Callable[[], None] = lambda: None,
-) -> RunResult:
-    """`launch`, for the plan of `recipe`: a fault found in tracing names the recipe's key."""
-    init = None if init is None else resolve_weights(Path(init))
-    compiling = blaming_the_trainer(recipe)
-    return launch(plan, folder, resume, progress, init, compiling=compiling, on_trained=on_trained)
-
-
-def trace_one_step(recipe: Recipe) -> RunPlan:
-    """Builds a recipe's plan and traces a step, which finds the faults between its parts."""
-    plan = prepare_plan(as_meant(recipe))
-
-    def first_step() -> PyTree:
-        state = plan.trainer.init(plan.meta, jr.key(0))
-        return plan.trainer.step(state)  # pyright: ignore[reportArgumentType]
-
-    with blaming_the_trainer(recipe):
-        eqx.filter_eval_shape(first_step)
-    return plan
-
-
-def blaming_the_trainer(recipe: Recipe) -> Any:
-    """Turns any error within it into one that names the recipe's `[fit]` or `[trainer]`."""
-    return RecipeBuilder(recipe).blame(("fit" if "fit" in recipe.table else "trainer",))

@@ -74,6 +74,7 @@ def build_plan(
         checkpoints=policy,
         callbacks=callbacks,
         devices=tuple(jax.local_devices()[:devices]),
+        blame=lambda section: builder.blame((section,)),
     )
 
 

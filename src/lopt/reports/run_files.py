@@ -14,17 +14,20 @@ import re
 import tomllib
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 import numpy as np
 
-from lopt._internal.atomic import naming_path_in_errors
+from lopt._internal.atomic import naming_path_in_errors, write_atomically
 from lopt._internal.checks import DamagedFile, UserError
+from lopt._internal.records import encode_record, read_record
 from lopt.reports.results import Comparison
 
 RUN_FORMAT = "lopt.run", 2
 """The name and version of the format of `run.json`."""
+
+_OUTCOME_FORMAT = "lopt.sweep.outcome", 1
 
 OPTIMIZER = "optimizer.eqx"
 BEST = "best.eqx"
@@ -32,6 +35,7 @@ MODEL = "model.eqx"
 GOOD_WEIGHTS = "checkpoints/good.eqx"
 INITIAL = "initial.eqx"
 RECORD = "run.json"
+OUTCOME = "outcome.json"
 LOCK = ".lock"
 RECIPE = "recipe.toml"
 SETTINGS = "settings.toml"
@@ -149,6 +153,34 @@ def _decode_row(line: bytes, where: str) -> MetricsRow:
     if not all(isinstance(value, int | float | None) for value in row.values()):
         raise DamagedFile(f"{where} holds something other than numbers.")
     return {name: math.nan if value is None else value for name, value in row.items()}
+
+
+@dataclass(frozen=True)
+class RunOutcome:
+    """How a run ended.
+
+    **Attributes:**
+
+    - `status`: `"finished"`, `"diverged"` or `"failed"`.
+    - `steps`: The step at which it was to end.
+    """
+
+    status: str
+    message: str
+    steps: int
+
+    def write(self, folder: Path) -> None:
+        """Records this in a run's folder."""
+        write_atomically(folder / OUTCOME, encode_record(*_OUTCOME_FORMAT, asdict(self)))
+
+    @staticmethod
+    def read(file: Path) -> "RunOutcome | None":
+        """The outcome in a file, or `None` if that is missing or damaged."""
+        types = {"status": str, "message": str, "steps": int}
+        with suppress(OSError, DamagedFile):
+            record = read_record(file, *_OUTCOME_FORMAT, types)
+            return RunOutcome(**{name: record[name] for name in types})
+        return None
 
 
 @dataclass(frozen=True)

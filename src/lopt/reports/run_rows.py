@@ -7,8 +7,16 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from lopt.reports.run_files import METRICS, RunRecord, read_records, short_names
-from lopt.reports.sweep_files import SWEEP, RunOutcome, SweepRecord, parse_value
+from lopt._internal.checks import UserError
+from lopt.reports.run_files import (
+    METRICS,
+    OUTCOME,
+    RunOutcome,
+    RunRecord,
+    read_records,
+    short_names,
+)
+from lopt.reports.sweep_files import SWEEP, SweepRecord, parse_value, read_outcome
 
 RECENT_LOSS = "recent_loss"
 BEST_VALIDATION = "validation/best_loss"
@@ -31,8 +39,8 @@ def read_runs(folders: str | Path | Sequence[str | Path]) -> list[dict[str, Any]
     A dictionary for each run, and for each run of a sweep, with these entries:
 
     - `run`, `folder`: A short name, and the path.
-    - `status`: `"finished"` or `"unfinished"`. In a sweep it may also be `"diverged"` or
-        `"failed"`, with the reason as `message`.
+    - `status`: `"finished"`, `"unfinished"`, `"diverged"` or, in a sweep, `"failed"`. The last two
+        have their reason as `message`.
     - Every setting by its dotted key, such as `seed` and `meta.width`.
     - The last value of every metric, such as `step` and `loss`.
     - `recent_loss`: The mean of `loss` over the last tenth of the steps.
@@ -49,26 +57,36 @@ def read_runs(folders: str | Path | Sequence[str | Path]) -> list[dict[str, Any]
         if (path / SWEEP).exists():
             rows += sweep_rows(path, SweepRecord.read(path))
         else:
-            rows.append({"run": name, "folder": str(path)} | _row(read_records([path])[0]))
+            row = {"run": name, "folder": str(path)} | _row(read_records([path])[0])
+            rows.append(row | _fault(RunOutcome.read(path / OUTCOME)))
     return rows
 
 
 def sweep_rows(folder: Path, record: SweepRecord) -> list[dict[str, Any]]:
     """A row for each of `record.runs()`, even one that has not begun."""
-    rows = []
+    rows, lengths = [], record.lengths()
     for run in record.runs():
         row: dict[str, Any] = {"run": run.name, "folder": str(path := folder / run.name)}
         row |= {"status": "unfinished", "seed": run.seed}
         row |= dict(zip(record.grid, map(parse_value, run.point), strict=True))
-        if (path / METRICS).is_file():
-            row |= _row(read_records([path])[0])
-        # A run that has made its steps may yet be making its comparison.
-        if (outcome := RunOutcome.read(folder, run)) is None:
-            row["status"] = "unfinished"
-        elif outcome.status != "finished":
-            row |= {"status": outcome.status, "message": outcome.message}
+        try:
+            if (path / METRICS).is_file():
+                row |= _row(read_records([path])[0])
+        except UserError as error:
+            row |= {"status": "failed", "message": f"{error} Delete its folder to make it again."}
+        else:
+            # A run that has made its steps may yet be making its comparison, or be due for more.
+            outcome = read_outcome(path)
+            is_whole = outcome is not None and outcome.steps == lengths[run.point]
+            row |= {"status": "finished" if is_whole else "unfinished"} | _fault(outcome)
         rows.append(row)
     return rows
+
+
+def _fault(outcome: RunOutcome | None) -> dict[str, str]:
+    if outcome is None or outcome.status == "finished":
+        return {}
+    return {"status": outcome.status, "message": outcome.message}
 
 
 def _row(record: RunRecord) -> dict[str, Any]:

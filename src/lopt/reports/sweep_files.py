@@ -1,4 +1,4 @@
-"""The files of a sweep's folder: `sweep.json`, which says what its runs are, and their outcomes.
+"""The files of a sweep's folder: `sweep.json`, which says what its runs are, and their folders.
 
 A run's folder is named by its values and its seed, so a sweep can gain values and seeds without any
 run changing its place. docs/formats.md says what each file holds.
@@ -7,22 +7,20 @@ run changing its place. docs/formats.md says what each file holds.
 import hashlib
 import itertools
 import re
-import time
 import tomllib
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from lopt._internal.atomic import write_atomically
 from lopt._internal.records import encode_record, read_record
+from lopt.reports.run_files import OUTCOME, RECORD, RunOutcome
 
 FORMAT, VERSION = "lopt.sweep", 2
-OUTCOME_FORMAT = "lopt.sweep.outcome", 1
 
 SWEEP = "sweep.json"
-OUTCOMES = "outcomes"
 
-# A file's name may have 255 bytes, and an outcome's temporary file adds to the run's.
+# A file's name may have 255 bytes.
 _LONGEST_NAME = 200
 
 
@@ -76,13 +74,23 @@ class SweepRecord:
         """Every run: all the points with the first seed, and then with the next."""
         labels = list(map(_for_file_name, self.labels()))
 
-        def name(point: tuple[str, ...], seed: int) -> str:
+        def prefix(point: tuple[str, ...]) -> str:
             values = (_for_file_name(show_value(text)) for text in point)
             pairs = "".join(f"{label}={x}_" for label, x in zip(labels, values, strict=True))
-            return f"{pairs if len(pairs) < _LONGEST_NAME else _digest(pairs) + '_'}seed={seed}"
+            return pairs if len(pairs) < _LONGEST_NAME else _digest(pairs) + "_"
 
-        points = list(itertools.product(*self.grid.values()))
-        return [SweepRun(name(point, seed), point, seed) for seed in self.seeds for point in points]
+        points = [(prefix(point), point) for point in itertools.product(*self.grid.values())]
+        return [
+            SweepRun(f"{x}seed={seed}", point, seed) for seed in self.seeds for x, point in points
+        ]
+
+    def lengths(self) -> dict[tuple[str, ...], Any]:
+        """The `steps` of each point."""
+        usual = tomllib.loads(self.recipe).get("steps")
+        points = (
+            dict(zip(self.grid, x, strict=True)) for x in itertools.product(*self.grid.values())
+        )
+        return {(*x.values(),): parse_value(x["steps"]) if "steps" in x else usual for x in points}
 
     def includes(self, other: "SweepRecord") -> bool:
         """Whether every run of `other` is one of this sweep's."""
@@ -103,35 +111,15 @@ class SweepRecord:
         return SweepRecord(record["name"], record["recipe"], grid, seeds, record["version"])
 
 
-@dataclass(frozen=True)
-class RunOutcome:
-    """How a run of a sweep ended.
-
-    **Attributes:**
-
-    - `status`: `"finished"`, `"diverged"` or `"failed"`.
-    - `steps`: The step at which it was to end.
-    - `time`: When it ended, which tells one attempt from the next.
-    """
-
-    status: str
-    message: str
-    steps: int
-    time: float = field(default_factory=time.time)
-
-    def write(self, folder: Path, run: SweepRun) -> None:
-        """Records this in the sweep's folder, in place of any earlier outcome of `run`."""
-        data = encode_record(*OUTCOME_FORMAT, asdict(self))
-        write_atomically(folder / OUTCOMES / f"{run.name}.json", data)
-
-    @staticmethod
-    def read(folder: Path, run: SweepRun) -> "RunOutcome | None":
-        """The outcome of `run`, or `None` if it has not ended."""
-        if not (path := folder / OUTCOMES / f"{run.name}.json").exists():
-            return None
-        types = {"status": str, "message": str, "steps": int, "time": float}
-        record = read_record(path, *OUTCOME_FORMAT, types)
-        return RunOutcome(**{name: record[name] for name in types})
+def read_outcome(folder: Path) -> RunOutcome | None:
+    """How the run of a sweep in `folder` ended, or `None` if it has not."""
+    if outcome := RunOutcome.read(folder / OUTCOME):
+        return outcome
+    # A sweep of version 1 kept its outcomes apart. One for a run that was deleted does not count.
+    earlier = RunOutcome.read(folder.parent / "outcomes" / f"{folder.name}.json")
+    return (
+        earlier if earlier and (earlier.status == "failed" or (folder / RECORD).exists()) else None
+    )
 
 
 def parse_value(text: str) -> Any:

@@ -61,11 +61,17 @@ class SweepResults:
         ]
         counts = [TableCell(f"{len(rows)} of {seeds}") for rows in self._finished.values()]
         columns.append(TableColumn("Runs finished", counts))
+        by_length: dict[str, list[_Point]] = {}
+        for point, length in self.record.lengths().items():
+            by_length.setdefault(str(length), []).append(point)
         for index, (name, heading) in enumerate(self._scores.items()):
             # A run that failed or diverged keeps its point from being marked as the best.
-            values = [self._values(point, name) for point in points]
-            padded = [[*found, *[math.nan] * (seeds - len(found))] for found in values]
-            columns.append(TableColumn(heading, table.loss_cells(padded), index >= _MAIN_SCORES))
+            cells = {}
+            for rivals in by_length.values():
+                values = [self._values(point, name) for point in rivals]
+                padded = [[*found, *[math.nan] * (seeds - len(found))] for found in values]
+                cells |= zip(rivals, table.loss_cells(padded), strict=True)
+            columns.append(TableColumn(heading, [cells[x] for x in points], index >= _MAIN_SCORES))
         return columns
 
     def notes(self) -> list[str]:
@@ -159,7 +165,7 @@ class SweepResults:
             lines.setdefault(", ".join(pairs), []).append(
                 _mean_and_error(self._values(point, name))
             )
-        if len(lines) <= _MOST_LINES:
+        if len(lines) <= _MOST_LINES or ("steps" in self.record.grid and labels[axis] != "steps"):
             return lines
         by_value = zip(*lines.values(), strict=True)
         best = [min(found, key=lambda pair: (math.isnan(pair[0]), pair[0])) for found in by_value]

@@ -5,36 +5,37 @@
 settings to lower. A run that simply tried would be killed by the operating system, with no message.
 """
 
-import copy
 import math
 import re
 import warnings
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import jax.random as jr
 import numpy as np
+from jax.stages import Lowered
 from jaxtyping import Array, PyTree
 
 from lopt._internal.checks import UserError
+from lopt._internal.records import checksum
 from lopt._internal.trees import as_key
 from lopt.estimators.mixture import without_members
+from lopt.evaluation.validation import lower_validation
 from lopt.parallel.backend import device_capacity
-from lopt.parallel.host_reads import raising_read_errors
+from lopt.parallel.host_reads import all_equations, raising_read_errors, readers_of
 from lopt.parallel.problems import place, replicate, replicated
 from lopt.parallel.rewriting import adapt_to_cpu
 from lopt.reports.run_files import MetricsRow
+from lopt.runs.identity import program_digest
 from lopt.runs.plan import RunPlan
-from lopt.runs.swept_numbers import SweptTrainer
 
 # Several CPU devices deadlock if more than 32 programs with an exchange in them are queued.
 _LONGEST_QUEUE = 24
 
-
-# A container's limit, under either version of Linux's control groups.
 # Counts that take no memory.
 _TAKES_NO_MEMORY = re.compile(
     r"(\.(seed|every|burn_in|outer_steps|\w*_period)|^fit\.num_steps)$|\.outer_optimizer\."
@@ -43,6 +44,19 @@ _TAKES_NO_MEMORY = re.compile(
 _BYTES_PER_PROBLEM = 32
 # A curve is kept in float32, and summarised in float64.
 _BYTES_PER_LOSS = 12
+# What a run's log and `read_runs` add to the metrics of a step.
+_OWN_METRICS = re.compile(
+    r"step|steps|seed|run|folder|status|message|recent_loss|validation/(best_)?loss"
+    r"|evaluation/.*/(mean_loss|final_loss|valid_.*|test_.*)"
+)
+
+
+class _Program(NamedTuple):
+    """An executable, the checksum of its text, and the Python functions that it calls."""
+
+    digest: str
+    callbacks: list[Any]
+    executable: Any
 
 
 class CompiledTrainer:
@@ -50,39 +64,44 @@ class CompiledTrainer:
 
     The compiled functions take flat lists of arrays, so a step costs the host next to nothing.
 
-    The floats at the indices `swept` become arguments of the program, as `SweptTrainer` explains.
+    The trainer's arrays are arguments of its programs. So an `earlier` compiled trainer that
+    differs only in those lends it its own, as in a sweep.
 
     **Attributes:**
 
     - `step`: The number of steps that the state has had.
+    - `is_sound`: False once a step has failed, which leaves no state that can be used.
+    - `digest`: The checksum of its programs and of its metrics' names.
+    - `readers`: The host data that its programs read.
     """
 
     # Both are found while tracing.
     _make_state: Callable[[list[Any]], PyTree]
     _metric_names: list[str]
 
-    def __init__(self, plan: RunPlan, swept: Collection[int] = ()):
-        self._swept = swept
-        self._take_up(plan)
-        with self._budget.guard():
-            self._shapes = self._compile_init()
-            self._compile_step(self._shapes)
-
-    def for_plan(self, plan: RunPlan) -> "CompiledTrainer":
-        """The same programs, with no state yet, for a plan that they can run as well."""
-        other = copy.copy(self)
-        other._take_up(plan)
-        return other
+    def __init__(self, plan: RunPlan, earlier: "CompiledTrainer | None" = None):
+        self._plan, self._mesh, self.step, self.is_sound = plan, plan.trainer.mesh, 0, True
+        self._arrays: list[Array] = []
+        self._trainer_arrays, self._make_trainer = _flatten(plan.trainer)
+        self._budget = MemoryBudget(self._mesh, plan.table)
+        self._programs: list[_Program] = []
+        lent = [] if earlier is None else earlier._programs
+        with plan.blame(plan.section), self._budget.guard():
+            _check_counts(plan)
+            self._shapes = self._compile_init(lent)
+            self._compile_step(self._shapes, lent)
+        self.digest = checksum(repr([self._metric_names, *(x[0] for x in self._programs)]).encode())
+        self.readers = readers_of([x for program in self._programs for x in program.callbacks])
 
     @property
     def template(self) -> PyTree:
         """The state, with shapes in place of arrays."""
-        return self._with_floats(self._make_state(self._shapes))
+        return self._make_state(self._shapes)
 
     @property
     def state(self) -> PyTree:
         """The trainer's state. The next step deletes its arrays."""
-        return self._with_floats(self._make_state(self._arrays))
+        return self._make_state(self._arrays)
 
     @raising_read_errors
     def start(self, meta: PyTree) -> None:
@@ -99,26 +118,20 @@ class CompiledTrainer:
     def advance(self, count: int) -> list[MetricsRow]:
         """Takes `count` steps, and returns their metrics."""
         rows = []
+        self.is_sound = False
         with self._budget.guard():
             while len(rows) < count:
                 rows += self._advance_in_one_queue(min(count - len(rows), _LONGEST_QUEUE))
+        self.is_sound = True
         return rows
+
+    def drop_state(self) -> None:
+        """Frees the state's memory."""
+        self._arrays = []
 
     def as_text(self) -> str:
         """The compiled step, as XLA prints it."""
         return self._step.as_text() or ""
-
-    def _take_up(self, plan: RunPlan) -> None:
-        self._plan, self._mesh, self.step = plan, plan.trainer.mesh, 0
-        self._arrays: list[Array] = []
-        trainer, self._meta, self._with_floats = plan.trainer, plan.meta, lambda tree: tree
-        if self._swept:
-            trainer = SweptTrainer(plan, self._swept)
-            self._meta, self._with_floats = trainer.meta, trainer.with_floats
-            trainer = eqx.tree_at(lambda trainer: trainer.meta, trainer, None)
-        self._trainer_arrays, self._make_trainer = _flatten(trainer)
-        self._budget = MemoryBudget(self._mesh, plan.table)
-        _check_counts(plan)
 
     @raising_read_errors
     def _advance_in_one_queue(self, count: int) -> list[MetricsRow]:
@@ -141,23 +154,23 @@ class CompiledTrainer:
         seed = np.array([0, self._plan.seed], np.uint32)
         return self._trainer_arrays, *replicate((_flatten(meta)[0], seed), self._mesh)
 
-    def _compile_init(self) -> list[jax.ShapeDtypeStruct]:
+    def _compile_init(self, lent: list[_Program]) -> list[jax.ShapeDtypeStruct]:
         """Compiles `init`, and returns the shapes and shardings of the state's arrays."""
-        make_meta = _flatten(self._meta)[1]
+        make_meta = _flatten(self._plan.meta)[1]
 
         def init(trainer: list[Array], meta: list[Array], seed: Array) -> list[Array]:
             state = self._make_trainer(trainer).init(make_meta(meta), as_key(seed))
             arrays, self._make_state = _flatten(state)
             return arrays
 
-        traced = jax.jit(adapt_to_cpu(init)).trace(*self._init_arguments(self._plan.meta))
+        jitted = jax.jit(adapt_to_cpu(init), keep_unused=True)
+        traced = jitted.trace(*self._init_arguments(self._plan.meta))
         self._budget.check(_tree_bytes(traced.out_info) // self._mesh.size, "The run's state")
-        self._init = traced.lower().compile()
-        self._check_memory(self._init, "Starting the run")
+        self._init = self._compile(traced, lent, "Starting the run")
         outputs = zip(traced.out_info, self._init.output_shardings, strict=True)
         return [jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=where) for x, where in outputs]
 
-    def _compile_step(self, shapes: list[jax.ShapeDtypeStruct]) -> None:
+    def _compile_step(self, shapes: list[jax.ShapeDtypeStruct], lent: list[_Program]) -> None:
         """Compiles `step` to keep the state's shardings, so that it can reuse their memory."""
 
         def step(trainer: list[Array], arrays: list[Array]) -> tuple[list[Array], list[Array]]:
@@ -166,17 +179,59 @@ class CompiledTrainer:
             return _flatten(state)[0], packed
 
         shardings = [shape.sharding for shape in shapes], replicated(self._mesh)
-        jitted = jax.jit(adapt_to_cpu(step), donate_argnums=1, out_shardings=shardings)
+        jitted = jax.jit(
+            adapt_to_cpu(step), donate_argnums=1, out_shardings=shardings, keep_unused=True
+        )
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Some donated buffers were not usable")
-            self._step = jitted.lower(self._trainer_arrays, shapes).compile()
-        self._check_memory(self._step, "One step")
+            self._step = self._compile(jitted.trace(self._trainer_arrays, shapes), lent, "One step")
 
-    def _check_memory(self, executable: Any, what: str) -> None:
+    def _compile(self, traced: Any, lent: list[_Program], what: str) -> Any:
+        """The executable, which is one that was `lent` if that is the same."""
+        lowered, equations = traced.lower(), all_equations(traced.jaxpr.eqns)
+        callbacks = [x.params["callback"] for x in equations if "callback" in x.params]
+        digest = program_digest([lowered.as_text()])
+        same = [x.executable for x in lent if (x.digest, x.callbacks) == (digest, callbacks)]
+        executable = same[0] if same else lowered.compile()
+        self._programs.append(_Program(digest, callbacks, executable))
         if analysis := executable.memory_analysis():
             needed = analysis.output_size_in_bytes + analysis.temp_size_in_bytes
             data = {id(array): array for array in self._trainer_arrays}
             self._budget.check(needed + _tree_bytes(data), what)
+        return executable
+
+
+def check_trainer(plan: RunPlan) -> None:
+    """Traces a step, which finds the faults between a plan's parts, and the impossible sizes."""
+    trainer: Any = plan.trainer
+    budget = MemoryBudget(trainer.mesh, plan.table)
+
+    def first_step() -> PyTree:
+        state, metrics = trainer.step(trainer.init(plan.meta, jr.key(0)))
+        return state, _pack_metrics(metrics)[1]
+
+    with plan.blame(plan.section):
+        _check_counts(plan)
+        jaxpr, shapes, _ = eqx.filter_make_jaxpr(first_step)()
+        budget.check(_tree_bytes(shapes) // trainer.mesh.size, "The run's state")
+        # Other arrays may be fused away, but not those that a loop takes or gives.
+        for loop in (x for x in all_equations(jaxpr.eqns) if x.primitive.name == "scan"):
+            budget.check(_tree_bytes([x.aval for x in loop.outvars]), "One step")
+
+
+def lower_scoring(plan: RunPlan) -> dict[str, list[Lowered]]:
+    """Traces the validation and the comparison, so that neither fails after hours of training."""
+    programs = {}
+    if plan.validation is not None:
+        with plan.blame("validation"):
+            programs["validation"] = lower_validation(plan.validation, plan.meta, plan.devices)
+    if plan.evaluation is not None:
+        with plan.blame("evaluation"):
+            programs["evaluation"] = plan.evaluation.lower(plan.named(plan.meta), plan.devices)
+    for name, each in programs.items():
+        needed = max((_tree_bytes(x.out_info) for x in each), default=0) // len(plan.devices)
+        MemoryBudget(plan.trainer.mesh, plan.table, [name, "define"]).check(needed, f"The {name}")
+    return programs
 
 
 class MemoryBudget:
@@ -237,7 +292,11 @@ def _pack_metrics(metrics: dict[str, Any]) -> tuple[list[str], list[Array]]:
 
     The host then fetches two arrays for each step, however many metrics there are.
     """
-    names = sorted(set(metrics) - {"step"}, key=lambda name: (name != "loss", "/" in name, name))
+    for name in filter(_OWN_METRICS.fullmatch, metrics):
+        raise UserError(
+            f"A run logs {name!r} itself. Rename the estimator or the metric that it comes from."
+        )
+    names = sorted(metrics, key=lambda name: (name != "loss", "/" in name, name))
     floats = [name for name in names if jnp.issubdtype(jnp.result_type(metrics[name]), jnp.inexact)]
     integers = [name for name in names if name not in floats]
 

@@ -14,19 +14,39 @@ from pathlib import Path
 from typing import Any
 
 import filelock
+import tomli_w
 
 from lopt._internal.atomic import PARTIAL_FILE_PATTERN, write_atomically
 from lopt._internal.checks import UserError
 from lopt._internal.records import encode_record, read_record
 from lopt.reports import run_files
-from lopt.reports.run_files import EVALUATION, LOCK, METRICS, MODEL, OPTIMIZER, PLOT, RECIPE, RECORD
+from lopt.reports.run_files import (
+    EVALUATION,
+    LOCK,
+    METRICS,
+    MODEL,
+    OPTIMIZER,
+    OUTCOME,
+    PLOT,
+    RECIPE,
+    RECORD,
+)
 from lopt.runs.checkpoints import Checkpoints, new_run_advice
-from lopt.runs.plan import CHANGEABLE_SECTIONS, RunIdentity, RunPlan
-from lopt.storage.pairs import finish_interrupted_writes, manifest_path, read_pair
+from lopt.runs.plan import RunPlan
+from lopt.storage.earlier_defaults import with_earlier_defaults
+from lopt.storage.pairs import finish_interrupted_writes, manifest_path, read_pair, remove_pair
 
 FORMAT, VERSION = run_files.RUN_FORMAT
 
 _RECORD_TYPES = {"name": str, "recipe": str, "data": dict, "init": str | None}
+
+
+class FolderInUse(UserError):
+    """Another process holds a run's folder."""
+
+
+class RunChanged(UserError):
+    """A run is not the one that its folder holds."""
 
 
 class RunFolder:
@@ -56,7 +76,7 @@ class RunFolder:
         try:
             self._lock.acquire()
         except filelock.Timeout:
-            raise UserError(
+            raise FolderInUse(
                 f"Another run is writing to {self.path}. Stop it first, or choose another folder."
             ) from None
         try:
@@ -76,24 +96,23 @@ class RunFolder:
                     self.path.rmdir()
         self._lock.release()
 
-    def check_same_run(self, identity: RunIdentity, warn: Callable[[str], None]) -> None:
-        """Refuses another recipe or other data, and warns of first weights that will be unused."""
-        if self.record is None:
-            return
-        began = RunIdentity(self.record["recipe"], self.record["data"])
-        if self.record["version"] == 1:
-            began = began.of_version_1()
-        if differences := began.differences(identity):
-            changeable = ", ".join(CHANGEABLE_SECTIONS)
+    def read_record(self) -> None:
+        """Sets `record`. It needs no lock, since the file is only ever replaced whole."""
+        self.record = read_record(self.path / RECORD, FORMAT, VERSION, _RECORD_TYPES)
+
+    def settings(self) -> dict[str, Any]:
+        """The table that the run began with, and in version 1 with the defaults of its day."""
+        assert self.record is not None
+        table = tomllib.loads(self.record["recipe"])
+        return with_earlier_defaults(table) if self.record["version"] == 1 else table
+
+    def refuse_changes(self, differences: list[str]) -> None:
+        """Raises if there are any of these, which say how a run differs from the folder's."""
+        if differences:
             more = f"; and {len(differences) - 5} more" if len(differences) > 5 else ""
-            raise UserError(
+            raise RunChanged(
                 f"The run in {self.path} cannot resume, since {'; '.join(differences[:5])}{more}. "
-                f"Only these may change: {changeable}. {new_run_advice(self.path)}"
-            )
-        if began.began_with_other_weights(identity) and self.checkpoints.steps():
-            warn(
-                f"The run in {self.path} began with other weights than `meta` now has. It goes on "
-                "from its checkpoint, and ignores these. To start from them, choose a new folder."
+                f"Undo that, or choose another folder. {new_run_advice(self.path)}"
             )
 
     def check_resumable(self) -> None:
@@ -106,14 +125,15 @@ class RunFolder:
                 f"checkpoint, and starting again would replace its {found[0]}. {advice}"
             )
 
-    def begin(self, plan: RunPlan, identity: RunIdentity, init: str | None) -> None:
-        """Marks the folder as this run's. `init` is the checksum of the weights it starts from."""
-        if self.record is None:
-            fields = {"name": plan.name, **vars(identity), "init": init}
-            write_atomically(self.path / RECORD, encode_record(FORMAT, VERSION, fields))
-            self.record = fields | {"version": VERSION}
+    def begin(self, plan: RunPlan, identity: dict[str, Any], *, is_fresh: bool) -> None:
+        """Marks the folder as this run's. One that resumes keeps the recipe that it began with."""
+        text, old = tomli_w.dumps(plan.table), self.record or {"version": VERSION}
+        fields = {"name": plan.name, "recipe": text if is_fresh else old["recipe"], **identity}
+        (self.path / OUTCOME).unlink(missing_ok=True)
+        write_atomically(self.path / RECORD, encode_record(FORMAT, old["version"], fields))
+        self.record = fields | {"version": old["version"]}
         file = RECIPE if plan.is_recipe else run_files.SETTINGS
-        write_atomically(self.path / file, identity.recipe.encode())
+        write_atomically(self.path / file, text.encode())
 
     def _read_record_or_refuse(self) -> None:
         """Sets `record` if the folder holds a run to resume. Otherwise it must be empty."""
@@ -123,9 +143,9 @@ class RunFolder:
                     f"{self.path} already holds a run. Pass --resume (`resume=True`) to carry it "
                     "on, or choose another folder."
                 )
-            self.record = read_record(self.path / RECORD, FORMAT, VERSION, _RECORD_TYPES)
+            self.read_record()
         elif any(
-            file.name != LOCK and not file.match(PARTIAL_FILE_PATTERN)
+            file.name not in (LOCK, OUTCOME) and not file.match(PARTIAL_FILE_PATTERN)
             for file in self.path.iterdir()
         ):
             raise UserError(
@@ -169,7 +189,8 @@ def keep_replaced_results(folder: Path, step: int, steps: int, warn: Callable[[s
             f"metrics are kept as {folder}/*-step-{reached}*."
         )
     elif step == 0 and (folder / METRICS).exists():
-        keep_copies(folder, [METRICS], (folder / METRICS).read_bytes().count(b"\n"))
+        keep_copies(folder, [METRICS, run_files.BEST], (folder / METRICS).read_bytes().count(b"\n"))
+        remove_pair(folder / run_files.BEST)  # The run may have changed since it was scored.
     elif step == steps:
         return
     elif (folder / EVALUATION).exists() or reached == _planned_last_step(folder):

@@ -7,6 +7,7 @@ process, nothing here touches the network.
 
 import os
 import re
+import threading
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,12 +21,12 @@ from jaxtyping import PyTree
 
 from lopt._internal.checks import RunWarning, UserError
 from lopt._internal.trees import is_key
-from lopt.runs.lost_processes import explain_lost_processes
 
 # How long the others outlive a process that vanishes without closing its connections.
 _HEARTBEAT_SECONDS = 30
 _LOOPBACK = ("localhost", "127.0.0.1", "[::1]")
 _VISIBLE_GPUS = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
+_joined_here = threading.Event()
 
 
 @dataclass(frozen=True)
@@ -93,7 +94,6 @@ class ClusterSettings:
         jax.config.update("jax_enable_preemption_service", False)
         # With JAX 0.12, a program from the cache and a freshly compiled one wait for each other.
         jax.config.update("jax_enable_compilation_cache", False)
-        explain_lost_processes()
         try:
             jax.distributed.initialize(
                 self.coordinator,
@@ -129,6 +129,20 @@ class ClusterSettings:
                 os.dup2(nowhere.fileno(), 1)
         # Connecting times out if the processes reach their first exchange far apart.
         multihost_utils.sync_global_devices("lopt")
+        _joined_here.set()
+
+
+def part() -> None:
+    """Lets the other processes end while the leader compares, unless the user joined them.
+
+    `jax.distributed.shutdown` would also stop the leader's server, which now and then aborts the
+    process if a request is still arriving. So the server stays up until the process exits.
+    """
+    if _joined_here.is_set():
+        from jax._src.distributed import global_state
+
+        global_state.client.shutdown()  # pyright: ignore[reportOptionalMemberAccess]
+        global_state.client = None
 
 
 def is_multihost() -> bool:

@@ -8,9 +8,9 @@ import dataclasses
 import functools
 import warnings
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import nullcontext
 from pathlib import Path
-from typing import final
+from typing import Any, final
 
 import jax
 import numpy as np
@@ -19,11 +19,10 @@ from jaxtyping import PyTree
 from lopt._internal.checks import RunWarning, check_count
 from lopt.estimators.mixture import innermost
 from lopt.evaluation.validation import Validation
-from lopt.optimizers.optax_bridge import FromOptax
 from lopt.optimizers.optimizer import AbstractOptimizer
 from lopt.reports.page import write_report
 from lopt.reports.results import Comparison
-from lopt.reports.run_files import EVALUATION, PLOT, REPORT
+from lopt.reports.run_files import EVALUATION, PLOT, REPORT, RunOutcome
 from lopt.runs import hosts
 from lopt.runs.callbacks import AbstractCallback
 from lopt.runs.checkpoints import CheckpointPolicy
@@ -112,10 +111,10 @@ def run(
     - `steps`: The step at which to end. To extend a run, resume it with more.
     - `folder`: A new or empty folder for the metrics, the checkpoints and the result. With `None`,
         nothing is written.
-    - `resume`: Carry on from the folder's newest checkpoint, or start if it has no run yet. If the
-        trainer, its data, the seed or the validation differs from the run's, it is refused.
+    - `resume`: Carry on from the folder's newest checkpoint, or start if it has no run yet. It is
+        refused if the code, the settings, the first weights or the data differ from the run's.
     - `seed`: Chooses all of the run's random numbers.
-    - `validation`: Scores `meta` at intervals, so that the best so far is kept.
+    - `validation`: Scores `meta` at intervals and at the end, so that the best so far is kept.
     - `callbacks`: Each is given the run's settings, the metrics of every step, and `meta`.
     - `checkpoint_every`: The steps between checkpoints. A run also saves one every two minutes,
         when it is interrupted, and at its end.
@@ -127,6 +126,7 @@ def run(
     `KeyboardInterrupt` whose `result` is the `RunResult` so far. That is `None` if training had not
     begun, or if a second Ctrl-C cut the saving short. A run that ends far worse than it has been
     raises a `ValueError`, whose `result.meta` is its good weights. So is its `optimizer.eqx`.
+    An error from a validation or a callback has the `result` so far.
     """
     if not isinstance(trainer, Trainer):
         raise ValueError(f"`trainer` must be a `lopt.Trainer`, got a {type(trainer).__name__}.")
@@ -160,57 +160,43 @@ def run(
 
 
 def launch(
-    plan: RunPlan,
-    path: str | Path | None,
-    resume: bool,
-    progress: bool | PartDisplay,
-    init: Path | None = None,
-    *,
-    compiling: AbstractContextManager[object] | None = None,
-    compile: Callable[[RunPlan], CompiledTrainer] = CompiledTrainer,
-    on_trained: Callable[[], None] = lambda: None,
-    draw: bool = True,
+    plan: RunPlan, path: str | Path | None, resume: bool, progress: bool, init: Path | None = None
 ) -> RunResult:
-    """Carries out a plan. On several hosts, every process must call this together.
-
-    **Arguments:**
-
-    - `plan`: What to run.
-    - `path`, `resume`, `progress`: As `folder`, `resume` and `progress` are for `run`. In a
-        sweep, `progress` is the run's part of the sweep's display.
-    - `init`: Saved weights, or a run's folder, to start from in place of `plan.meta`.
-    - `compiling`: Entered while the trainer is traced, so that a recipe can name the key at fault.
-    - `compile`: Compiles the plan's trainer, or reuses a program.
-    - `on_trained`: Called once the processes have nothing more to exchange.
-    - `draw`: Whether to draw the run's plots and report. `lopt report` can draw them later.
-    """
+    """Carries out a plan, with the arguments of `run_recipe`. All hosts must call this together."""
     if resume and path is None:
         raise ValueError("`resume` needs the `folder` of the run.")
-    is_leader = hosts.is_leader()
-    display = progress
-    if not isinstance(display, PartDisplay):
-        display = ProgressDisplay(plan.steps, is_shown=display and is_leader)
-    with ExitStack() as stack:
-        stop, folder = stack.enter_context(StopRequest()), None
-        if is_leader and path is not None:
-            folder = stack.enter_context(RunFolder(Path(path), resume=resume))
-            if folder.record is not None:
-                plan = dataclasses.replace(plan, name=folder.record["name"])
-            elif resume:
-                _warn(f"There is no run in {path} to resume, so one starts there.")
-        resume_point = ResumePoint(plan, folder, init, _warn)
-        where = f" The run's folder is {path}." if folder else ""
+    display = ProgressDisplay(plan.steps, is_shown=progress and hosts.is_leader())
+    is_kept = hosts.is_leader() and path is not None
+    with RunFolder(Path(path or ""), resume=resume) if is_kept else nullcontext() as folder:
+        if folder is not None and folder.record is None and resume:
+            _warn(f"There is no run in {path} to resume, so one starts there.")
+        return carry_out(plan, folder, display, init)
+
+
+def carry_out(
+    plan: RunPlan,
+    folder: RunFolder | None,
+    display: ProgressDisplay | PartDisplay,
+    init: Path | None = None,
+    compile: Callable[[RunPlan], CompiledTrainer] = CompiledTrainer,
+    draw: bool = True,
+) -> RunResult:
+    """Carries out a plan in a folder that is claimed. Without `draw` it makes no report."""
+    if folder is not None and folder.record is not None:
+        plan = dataclasses.replace(plan, name=folder.record["name"])
+    with StopRequest() as stop:
+        resume_point = ResumePoint(plan, folder, init)
+        where = f" The run's folder is {folder.path}." if folder else ""
         display.say(f"Compiling {plan.name} for {_describe_devices(plan.trainer.mesh)}.{where}")
-        if is_leader:
+        if hosts.is_leader():
             _warn_of_uneven_shares(plan)
-            _warn_if_the_end_is_not_validated(plan)
-        with compiling or nullcontext():
-            compiled = compile(plan)
-        notes = resume_point.apply(compiled)
+        compiled = compile(plan)
+        resume_point.check(compiled)
+        notes = resume_point.apply(compiled, _warn)
         if compiled.step:
             display.say(f"Resuming from step {compiled.step}.")
 
-        recorder = RunRecorder(plan, folder, is_leader, _warn, notes)
+        recorder = RunRecorder(plan, folder, hosts.is_leader(), _warn, notes)
         with stop.deferred(), recorder.recording(compiled.step), display.showing(compiled.step):
             try:
                 signal = train(plan, compiled, recorder, stop, display.show)
@@ -218,17 +204,30 @@ def launch(
                 result = _result_so_far(plan, compiled, recorder, folder)
                 meta = result.meta if error.good is None else error.good
                 error.result = dataclasses.replace(result, meta=meta)
+                if folder is not None:
+                    RunOutcome("diverged", str(error), plan.steps).write(folder.path)
                 raise
-            result = _result_so_far(plan, compiled, recorder, folder)
-            on_trained()
-        del compiled  # The comparison may need its memory.
+            except Exception as error:
+                if compiled.is_sound and not hosts.is_multihost():
+                    _attach(_result_so_far(plan, compiled, recorder, folder), error)
+                raise
+            result, is_leader = _result_so_far(plan, compiled, recorder, folder), hosts.is_leader()
+            hosts.part()
+        compiled.drop_state()  # The comparison may need its memory.
         if signal := signal or stop.signal_number:
             raise Stopped(signal, result)
         try:
             return _compare_and_report(plan, result, display, draw) if is_leader else result
-        except Stopped as stopped:
-            stopped.result = result  # With no folder, this is the only copy of what was learned.
+        except (Stopped, Exception) as error:
+            _attach(result, error)
             raise
+
+
+def _attach(result: RunResult, error: Any) -> None:
+    """With no folder, the error carries the only copy of what was learned."""
+    error.result = result
+    if result.folder is None:
+        error.add_note(f"This error's `result` has what was learned in {result.step} steps.")
 
 
 def _result_so_far(
@@ -253,9 +252,8 @@ def _compare_and_report(
     """Compares the result with the plan's baselines, and writes a recipe's report."""
     if plan.evaluation is not None:
         display.say("Comparing with tuned baselines, on fresh seeds.")
-        name = plan.name if isinstance(result.meta, FromOptax) else type(result.meta).__name__
         with MemoryBudget(plan.trainer.mesh, plan.table, ["evaluation"]).guard():
-            comparison = plan.evaluation.compare({name: result.meta}, devices=plan.devices)
+            comparison = plan.evaluation.compare(plan.named(result.meta), devices=plan.devices)
         result = dataclasses.replace(result, comparison=comparison)
         if result.folder is not None:
             keep_copies(result.folder, [EVALUATION, PLOT], plan.steps)
@@ -265,6 +263,8 @@ def _compare_and_report(
                 comparison.write_json(result.folder / EVALUATION)
     if result.folder is not None and plan.is_recipe and draw:
         write_report([result.folder], result.folder / REPORT)
+    if result.folder is not None:
+        RunOutcome("finished", "", plan.steps).write(result.folder)
     return result
 
 
@@ -275,15 +275,6 @@ def _warn(message: str) -> None:
 def _describe_devices(mesh: jax.sharding.Mesh) -> str:
     devices = f"{mesh.size} {mesh.devices.flat[0].platform.upper()} device{'s' * (mesh.size > 1)}"
     return f"{devices} in {jax.process_count()} processes" if hosts.is_multihost() else devices
-
-
-def _warn_if_the_end_is_not_validated(plan: RunPlan) -> None:
-    """Validating there anyway would make a run that is extended differ from an unbroken one."""
-    if plan.validation is not None and plan.steps % plan.validation.every:
-        _warn(
-            f"The run is validated every {plan.validation.every} steps, so its last weights, those "
-            f"of step {plan.steps}, will get no score. Make `steps` a multiple of `every`."
-        )
 
 
 def _warn_of_uneven_shares(plan: RunPlan) -> None:

@@ -130,6 +130,7 @@ class RunRecorder:
     **Attributes:**
 
     - `best`: `meta` at its best validation score so far, or `None`.
+    - `logged_step`: The last step that it has logged.
     - `good_weights`: Watches meta-training's own loss. A fit has none.
     """
 
@@ -146,7 +147,7 @@ class RunRecorder:
         self._callbacks = plan.callbacks if is_leader else ()
         self.warn = warn if is_leader else lambda _: None
         self._log: MetricsLog | MetricsTable = MetricsTable()
-        self.best, self._best_score = None, math.inf
+        self.best, self._best_score, self.logged_step = None, math.inf, 0
         self.good_weights = None
         if isinstance(plan.trainer, Trainer):
             file = None if folder is None else folder.path / run_files.GOOD_WEIGHTS
@@ -174,17 +175,15 @@ class RunRecorder:
 
     def record(self, rows: list[MetricsRow], compiled: CompiledTrainer) -> None:
         """Logs the steps just made, after adding the validation score to the last if it is due."""
-        if self._validation is not None and compiled.step % self._validation.every == 0:
-            meta = on_device(hosts.fetch_to_host(compiled.state.meta))
-            score = rows[-1]["validation/loss"] = self._validation.score(meta, self._plan.devices)
-            if score < self._best_score:
-                self.best, self._best_score = meta, score
-                if self._folder is not None:
-                    notes = {"step": compiled.step, "validation/loss": score}
-                    save(self._folder.path / run_files.BEST, meta, notes=notes)
+        step, validation = compiled.step, self._validation
+        try:
+            if validation and (step % validation.every == 0 or step == self._plan.steps):
+                rows[-1]["validation/loss"] = self.validate(compiled)
+        finally:
+            self._log.append(rows)
+            self.logged_step = step
         if self.good_weights is not None:
             self.good_weights.observe(rows, compiled)
-        self._log.append(rows)
         for callback in self._callbacks:
             for row in rows:
                 callback.log(int(row["step"]), {k: x for k, x in row.items() if k != "step"})
@@ -192,6 +191,19 @@ class RunRecorder:
             if compiled.step % period == 0 or compiled.step == self._plan.steps:
                 meta = on_device(hosts.fetch_to_host(compiled.state.meta))
                 callback.log_meta(compiled.step, meta)
+
+    def validate(self, compiled: CompiledTrainer) -> float:
+        """Scores `meta`, and keeps it if it is the best so far. With no validation it gives NaN."""
+        if self._validation is None:
+            return math.nan
+        meta = on_device(hosts.fetch_to_host(compiled.state.meta))
+        score = self._validation.score(meta, self._plan.devices)
+        if score < self._best_score:
+            self.best, self._best_score = meta, score
+            if self._folder is not None:
+                notes = {"step": compiled.step, "validation/loss": score}
+                save(self._folder.path / run_files.BEST, meta, notes=notes)
+        return score
 
     def checkpoint(self, step: int, state: PyTree) -> None:
         """Saves a state, after the metrics that led to it."""
@@ -266,8 +278,9 @@ def train(
     between processes, so they agree on both after each burst.
     """
     if compiled.step == plan.steps:
-        # The run may have been killed between its last checkpoint and its weights.
+        # The run may have been killed before its last weights were published, or scored.
         recorder.publish(compiled.step, hosts.fetch_to_host(compiled.state))
+        recorder.validate(compiled)
     if recorder.good_weights is not None:
         recorder.good_weights.observe([], compiled)
     burst, wasted, saved_at = 1, 0, time.monotonic()
@@ -282,7 +295,13 @@ def train(
         )
         rows = compiled.advance(count)
         microseconds = min(int(1e6 * (time.monotonic() - began) / count), 10**9)
-        recorder.record(rows, compiled)
+        try:
+            recorder.record(rows, compiled)
+        except Exception:
+            # A validation or a callback that fails at the end must not keep the weights back.
+            if recorder.logged_step == plan.steps and not hosts.is_multihost():
+                recorder.checkpoint(compiled.step, hosts.fetch_to_host(compiled.state))
+            raise
         show(rows)
         for row in rows:
             wasted = wasted + 1 if row["weight"] == 0 else 0

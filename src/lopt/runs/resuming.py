@@ -1,4 +1,4 @@
-"""Gives a compiled trainer its first state: fresh, from given weights, or from a checkpoint.
+"""Checks that a run is the one in its folder, and gives its trainer the state to go on from.
 
 Only process 0 reads the folder, and it sends what it finds to the others, so the hosts need no
 shared disk. A `[fit]` run that resumes with another length also has its optimizer told of that
@@ -6,9 +6,7 @@ length, since an optimizer may pace itself by it.
 """
 
 import dataclasses
-import functools
 import json
-import tomllib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -21,138 +19,255 @@ from jaxtyping import PyTree
 
 from lopt._internal.checks import UserError
 from lopt._internal.records import checksum
+from lopt.parallel.host_reads import is_reader
 from lopt.reports.run_files import INITIAL, OPTIMIZER
-from lopt.runs import hosts
-from lopt.runs.compiled import CompiledTrainer
+from lopt.runs import hosts, identity
+from lopt.runs.checkpoints import new_run_advice
+from lopt.runs.compiled import CompiledTrainer, lower_scoring
 from lopt.runs.folder import RunFolder, keep_replaced_results
-from lopt.runs.plan import RunIdentity, RunPlan
+from lopt.runs.identity import FirstStep, RunIdentity, flat_floats
+from lopt.runs.loop import on_device
+from lopt.runs.plan import RunPlan, changed_settings
 from lopt.storage.leaves import decode_leaves, encode_leaves
 from lopt.storage.modules import load, save
 from lopt.training.fitter import Fitter, FitterState
+
+# An optimizer that accumulates gradients may rest for nearly this many steps.
+_LONGEST_REST = 100
 
 
 class ResumePoint:
     """Where a run starts from.
 
     Building one makes every check that needs no compiled trainer, so that a run is refused before
-    the wait for the compiler. `apply` does the rest. On several hosts, every process must do both
-    together.
+    the wait for the compiler. `check` and then `apply` do the rest. On several hosts, every process
+    must do all three together.
 
     **Arguments:**
 
     - `plan`: What to run.
-    - `folder`: The claimed folder, on the leader. The other processes get what they need from it.
+    - `folder`: The folder, on the leader. The other processes get what they need from it.
     - `init`: Weights, or a run's folder, to start from in place of `plan.meta`.
-    - `warn`: Is told of what is unexpected, but does not stop the run.
     """
 
-    def __init__(
-        self,
-        plan: RunPlan,
-        folder: RunFolder | None,
-        init: Path | None,
-        warn: Callable[[str], None],
-    ):
-        self._plan, self._folder, self._warn = plan, folder, warn
-        if hosts.is_multihost():
-            self._check_same_as_leader()
-        self._given_meta = self._init_checksum = None
+    def __init__(self, plan: RunPlan, folder: RunFolder | None, init: Path | None = None):
+        self._plan, self._folder = plan, folder
+        self._first_weights, self._fields = plan.meta, dict[str, Any](init=None)
         if init is not None and hosts.is_leader():
-            self._given_meta = load(init / OPTIMIZER if init.is_dir() else init, like=plan.meta)
-            self._init_checksum = checksum(encode_leaves(self._given_meta))
+            self._first_weights = load(init / OPTIMIZER if init.is_dir() else init, like=plan.meta)
+            self._fields["init"] = checksum(encode_leaves(self._first_weights))
+        # A run with no checkpoint starts again, so it has nothing to agree with.
+        self._began = folder.record if folder and folder.checkpoints.steps() else None
         if folder is not None:
-            folder.check_same_run(self._identity, warn)
             folder.check_resumable()
-            if init and folder.record is not None and folder.record["init"] != self._init_checksum:
-                raise UserError(
-                    f"The run in {folder.path} did not start from {init}. Leave out --init to "
-                    "resume it."
-                )
+            if self._began is not None:
+                folder.refuse_changes(changed_settings(folder.settings(), plan.table))
+            self._recall_first_weights(folder, init)
+        if hosts.is_multihost():
+            ours = [plan.table, plan.steps, plan.checkpoints.every]
+            table, *timing = _leaders(ours)
+            changes = changed_settings(table, _as_json(plan.table))
+            if timing != ours[1:]:
+                changes.append(f"steps and checkpoints.every were {timing}, and are {ours[1:]}")
+            _refuse_other_than_leaders(changes)
+            data = hosts.broadcast_bytes(encode_leaves(self._first_weights))
+            self._first_weights = decode_leaves(Path(INITIAL), data, plan.meta, on_host=True)
 
-    @functools.cached_property
-    def _identity(self) -> RunIdentity:
-        """Found only if it is needed, since it reads all the data on the devices."""
-        return RunIdentity.of(self._plan)
+    def check(self, compiled: CompiledTrainer, *, with_evaluation: bool = False) -> None:
+        """Refuses a run that could not be scored, or whose code or data is not the folder's."""
+        plan, folder, began = self._plan, self._folder, self._began or {}
+        scoring = lower_scoring(plan) if hosts.is_leader() else {}
+        if hosts.is_multihost():
+            ours = self._identify(compiled, {}, RunIdentity())
+            theirs = RunIdentity(**_leaders(vars(ours)))
+            _refuse_other_than_leaders(theirs.differences(self._identify(compiled, {}, theirs)))
+        if not hosts.max_over_hosts(int(folder is not None))[0]:
+            self._score(self._first_weights)
+            return
 
-    def apply(self, compiled: CompiledTrainer) -> dict[str, int]:
+        # A fit's length is part of its program, and may have changed.
+        if folder and began and plan.section == "fit" and "num_steps" not in plan.table["fit"]:
+            fitter: Any = plan.trainer
+            if (length := folder.settings()["steps"]) != plan.steps:
+                as_begun = dataclasses.replace(plan, trainer=Fitter(fitter.task, length))
+                compiled = CompiledTrainer(as_begun, compiled)
+        if folder is not None:
+            names = (field.name for field in dataclasses.fields(RunIdentity))
+            before = RunIdentity(**{x: began[x] for x in names if x in began})
+            now = self._identify(compiled, scoring, before)
+            folder.refuse_changes(before.differences(now, with_evaluation=with_evaluation))
+            self._fields |= vars(now)
+
+        replays = [self._replay(compiled, self._first_weights)]
+        recorded = self._fields["first_step"] = began.get("first_step", replays[0])
+        if hosts.max_over_hosts(len(identity.first_step_differences(recorded, *replays)))[0]:
+            # A chaotic step makes much of rounding. Weights that are nudged show how much.
+            replays += [
+                self._replay(compiled, _nudge(self._first_weights, x)) for x in (1e-6, -1e-5)
+            ]
+            if folder is not None:
+                folder.refuse_changes(identity.first_step_differences(recorded, *replays))
+
+    def apply(self, compiled: CompiledTrainer, warn: Callable[[str], None]) -> dict[str, int]:
         """Sets the state of `compiled`, and marks the folder as this run's.
 
         It returns the notes for the run's checkpoints: the length that a fit's state plans for.
         """
-        plan, trainer, warn = self._plan, self._plan.trainer, self._warn
+        plan, folder, trainer = self._plan, self._folder, self._plan.trainer
         notes = {"num_steps": trainer.num_steps} if isinstance(trainer, Fitter) else {}
-        if self._folder is None:
-            step, data = 0, b"" if self._given_meta is None else encode_leaves(self._given_meta)
-        else:
-            step, data = self._claim_and_read(self._folder, compiled)
-        [step], data = hosts.max_over_hosts(step), hosts.broadcast_bytes(data)
+        step, data = self._read_checkpoint(folder, compiled, warn) if folder else (0, b"")
+        is_extended = bool(folder and step and folder.settings()["steps"] <= step < plan.steps)
+        step, is_extended = hosts.max_over_hosts(step, int(is_extended))
         if step:
+            data = hosts.broadcast_bytes(data)
             state = decode_leaves(Path("the checkpoint"), data, compiled.template, on_host=True)
             if isinstance(trainer, Fitter) and (planned := self._outdated_length(step)):
                 state, notes["num_steps"] = _replan_fit(trainer, state, plan.seed, planned, warn)
+            if is_extended and not _can_move(compiled, state, step, plan.steps):
+                advice = new_run_advice(folder.path) if folder else ""
+                raise UserError(
+                    f"The run cannot be extended, since its optimizer takes no steps after step "
+                    f"{step}. Its schedule seems to have ended. {advice}"
+                )
             compiled.restore(state, step)
-        elif data:
-            compiled.start(decode_leaves(Path(INITIAL), data, plan.meta, on_host=True))
         else:
-            compiled.start(plan.meta)
+            compiled.start(self._first_weights)
+        if folder is not None:
+            keep_replaced_results(folder.path, step, plan.steps, warn)
+            folder.begin(plan, self._fields, is_fresh=not step)
+            if not (step and (folder.path / INITIAL).exists()):
+                save(folder.path / INITIAL, self._first_weights)
         return notes
+
+    def _recall_first_weights(self, folder: RunFolder, init: Path | None) -> None:
+        """Takes up the weights that the folder's run began with, and refuses others."""
+        if folder.record is None:
+            return
+        file, given = folder.path / INITIAL, folder.record["init"]
+        if init is not None and given != self._fields["init"]:
+            raise UserError(
+                f"The run in {folder.path} did not start from {init}. Leave out --init to resume "
+                "it."
+            )
+        self._fields["init"] = given
+        if given is not None and init is None:
+            if not file.exists():
+                raise UserError(f"The run in {folder.path} was begun with --init. Pass that again.")
+            self._first_weights = load(file, like=self._plan.meta)
+        if given is not None or self._began is None:
+            return
+        meta = self._plan.meta
+        if file.exists():
+            self._first_weights = load(file, like=meta)
+            is_same = _are_close(self._first_weights, meta)
+        else:  # Version 1 kept a checksum, and only for a run from Python.
+            sums = "".join(map(identity.array_checksum, _arrays(meta)))
+            is_same = folder.settings().get("first_weights") in (None, checksum(sums.encode()))
+        # To resume with what the run has learned is to ask for the same thing.
+        learned = folder.path / OPTIMIZER
+        if not (is_same or (learned.exists() and _are_close(load(learned, like=meta), meta))):
+            folder.refuse_changes(["`meta` has other weights than the run began with"])
+
+    def _identify(
+        self, compiled: CompiledTrainer, scoring: dict[str, list[Any]], began: RunIdentity
+    ) -> RunIdentity:
+        plan = self._plan
+        parts = {name: getattr(plan, name).tasks for name in scoring} | {"trainer": plan.trainer}
+        in_sight = set(filter(is_reader, jax.tree.leaves(plan.trainer, is_reader)))
+        parts["closures"] = [reader for reader in compiled.readers if reader not in in_sight]
+        programs = {plan.section: compiled.digest} | {
+            name: identity.program_digest(x.as_text() for x in each)
+            for name, each in scoring.items()
+        }
+        return RunIdentity.of(parts, programs, plan.trainer.mesh, began)
+
+    def _replay(self, compiled: CompiledTrainer, meta: PyTree) -> FirstStep:
+        compiled.start(meta)
+        before = hosts.fetch_to_host(compiled.state.weights)
+        loss = compiled.advance(1)[0]["loss"]
+        after = hosts.fetch_to_host(compiled.state.weights)
+        return identity.describe_first_step(loss, before, after, self._score(meta))
+
+    def _score(self, meta: PyTree) -> float:
+        """The validation score. Taking it before training shows that it can be taken."""
+        if self._plan.validation is None or not hosts.is_leader():
+            return 0.0
+        with self._plan.blame("validation"):
+            return self._plan.validation.score(on_device(meta), self._plan.devices)
+
+    def _read_checkpoint(
+        self, folder: RunFolder, compiled: CompiledTrainer, warn: Callable[[str], None]
+    ) -> tuple[int, bytes]:
+        """The step and the bytes of the state to go on from, or step 0 if there is none."""
+
+        def first_state() -> PyTree:
+            return self._plan.trainer.init(self._first_weights, jr.key(self._plan.seed))
+
+        step, data = folder.checkpoints.newest(compiled.template, warn, first_state) or (0, b"")
+        if step > self._plan.steps:
+            raise UserError(
+                f"The run in {folder.path} is at step {step}, past the {self._plan.steps} asked "
+                f"for. Pass --steps {step} (`steps=`) or more."
+            )
+        return step, data
 
     def _outdated_length(self, step: int) -> int | None:
         """The length that a fit's checkpoint plans for, if `steps` has since changed it.
 
         A checkpoint with no note of it has the length that the run began with.
         """
-        assert self._folder is not None and self._folder.record is not None
-        began = tomllib.loads(self._folder.record["recipe"])
+        assert self._folder is not None
+        began = self._folder.settings()
         planned = self._folder.checkpoints.notes(step).get("num_steps", began["steps"])
         return None if "num_steps" in began["fit"] or planned == self._plan.steps else planned
 
-    def _claim_and_read(self, folder: RunFolder, compiled: CompiledTrainer) -> tuple[int, bytes]:
-        """Marks the folder as this run's, and returns the step and the bytes to start from.
 
-        After step 0 the bytes are a whole state. At step 0 they are the weights that the run was
-        given, or empty if it starts from `plan.meta`.
-        """
+def _as_json(value: Any) -> Any:
+    return json.loads(json.dumps(value, default=str))
 
-        def first_state() -> PyTree:
-            meta = self._initial_meta(folder)
-            meta = self._plan.meta if meta is None else meta
-            return self._plan.trainer.init(meta, jr.key(self._plan.seed))
 
-        newest = folder.checkpoints.newest(compiled.template, self._warn, first_state)
-        step, data = newest or (0, b"")
-        if step > self._plan.steps:
-            raise UserError(
-                f"The run in {folder.path} is at step {step}, past the {self._plan.steps} asked "
-                f"for. Pass --steps {step} (`steps=`) or more."
-            )
-        keep_replaced_results(folder.path, step, self._plan.steps, self._warn)
-        folder.begin(self._plan, self._identity, self._init_checksum)
-        if self._given_meta is not None:
-            save(folder.path / INITIAL, self._given_meta)
-        if step:
-            return step, data
-        meta = self._initial_meta(folder)
-        return 0, b"" if meta is None else encode_leaves(meta)
+def _leaders(value: Any) -> Any:
+    """The leader's `value`, as JSON's data."""
+    return json.loads(hosts.broadcast_bytes(json.dumps(value, default=str).encode()))
 
-    def _initial_meta(self, folder: RunFolder) -> PyTree:
-        """The weights that the run was begun with by `init`, or `None` if it was given none."""
-        if folder.record is None or folder.record["init"] is None:
-            return None
-        if not (folder.path / INITIAL).exists():
-            raise UserError(f"The run in {folder.path} was begun with --init. Pass that again.")
-        return load(folder.path / INITIAL, like=self._plan.meta)
 
-    def _check_same_as_leader(self) -> None:
-        """Refuses a plan that is not process 0's: the run would hang, or quietly mix results."""
-        plan = self._plan
-        ours = [dataclasses.astuple(self._identity), plan.steps, plan.checkpoints.every]
-        identity, *timing = json.loads(hosts.broadcast_bytes(json.dumps(ours).encode()))
-        differences = RunIdentity(*identity).differences(self._identity)
-        if timing != ours[1:]:
-            differences.append(f"steps and checkpoints.every were {timing}, and are now {ours[1:]}")
-        if differences:
-            raise UserError(f"This process's run is not process 0's: {'; '.join(differences)}.")
+def _refuse_other_than_leaders(differences: list[str]) -> None:
+    """Such a run would hang, or quietly mix results."""
+    if differences:
+        raise UserError(f"This process's run is not process 0's: {'; '.join(differences)}.")
+
+
+def _arrays(tree: PyTree) -> list[Any]:
+    return list(filter(eqx.is_array, jax.tree.leaves(tree)))
+
+
+def _are_close(first: PyTree, second: PyTree) -> bool:
+    """Whether two `meta`s' floats differ by no more than another machine's rounding."""
+    pairs = zip(map(flat_floats, _arrays(first)), map(flat_floats, _arrays(second)), strict=True)
+    return all(np.allclose(a, b, 1e-5, 1e-6 * np.abs(a).max(initial=0), True) for a, b in pairs)
+
+
+def _nudge(tree: PyTree, share: float) -> PyTree:
+    """The floats in a pytree, each moved by a share of itself and a little more."""
+
+    def nudge(x: Any) -> Any:
+        is_float = eqx.is_inexact_array(x)
+        return np.asarray(np.asarray(x) * (1 + share) + share / 100, x.dtype) if is_float else x
+
+    return jax.tree.map(nudge, tree)
+
+
+def _can_move(compiled: CompiledTrainer, state: PyTree, step: int, end: int) -> bool:
+    """Whether steps from `state` change the weights. They are nudged, in case it has converged."""
+    state = hosts.fetch_to_host(state)  # A step deletes the arrays that it is given.
+    nudged = _nudge(state.weights, 1e-3)
+    state = eqx.tree_at(lambda x: jax.tree.leaves(x.weights), state, jax.tree.leaves(nudged))
+    compiled.restore(state, step)
+    for _ in range(min(end - step, _LONGEST_REST)):
+        compiled.advance(1)
+        if encode_leaves(hosts.fetch_to_host(compiled.state.weights)) != encode_leaves(nudged):
+            return True
+    return False
 
 
 def _replan_fit(

@@ -1,90 +1,118 @@
 """Carries out the runs of a sweep, in a folder that several processes may share.
 
-Each run is an ordinary run in a folder of its own. A process takes a run by locking it, and records
-how it ended before letting go, so no run is made twice and none is lost with a process that dies.
-Runs that are alike share their compiled program, and their tuned baselines.
+Each is an ordinary run, and its own folder is the only record of how it went. A process takes a run
+by locking that folder, so no run is made twice and none is lost with a process that dies. The runs
+that one thread makes in turn share their data, their compiled programs and their tuned baselines.
 """
 
 import dataclasses
-import warnings
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+import threading
+import tomllib
+from collections.abc import Callable, Sequence
+from concurrent.futures import Executor
+from contextlib import closing
 from pathlib import Path
+from typing import Any, NamedTuple
 
+import equinox as eqx
 import filelock
+import jax
 
 from lopt._internal.atomic import PARTIAL_FILE_PATTERN
-from lopt._internal.checks import RunWarning, UserError
+from lopt._internal.checks import DamagedFile, UserError
 from lopt.evaluation.comparison import Evaluation
-from lopt.reports.run_files import LOCK, RECORD
-from lopt.reports.sweep_files import OUTCOMES, SWEEP, RunOutcome, SweepRecord, SweepRun
-from lopt.reports.table import printable
+from lopt.reports.run_files import LOCK, RunOutcome
+from lopt.reports.sweep_files import SWEEP, SweepRecord, read_outcome
 from lopt.runs.compiled import CompiledTrainer
-from lopt.runs.launch import launch
+from lopt.runs.dispatch import BUSY, FAILED, dispatch
+from lopt.runs.folder import FolderInUse, RunChanged, RunFolder
+from lopt.runs.launch import carry_out
 from lopt.runs.loop import Diverged
-from lopt.runs.plan import RunIdentity, RunPlan
+from lopt.runs.plan import CHANGEABLE_SECTIONS, RunPlan, changed_settings
 from lopt.runs.progress import PartDisplay, ProgressDisplay
-from lopt.runs.swept_numbers import outline
-from lopt.unrolls.carry import array_ids
+from lopt.runs.resuming import ResumePoint
 
-# Builds a run's plan, and a context that names the recipe's key in a fault found by tracing.
-_Prepare = Callable[[SweepRun], tuple[RunPlan, AbstractContextManager[object]]]
+# JAX keeps what it has traced and compiled for the parts of each run, and Linux would end the
+# process after about 60 comparisons. So its caches are emptied after this many different trainers.
+_MOST_TRAINERS = 10
 
 
-class SharedPrograms:
-    """Compiles a trainer once for all the plans that differ only in their floats and arrays."""
+class Job(NamedTuple):
+    """One run of a sweep, as it is sent to a worker.
 
-    def __init__(self) -> None:
-        self._floats_seen: dict[Hashable, list[tuple[float, ...]]] = {}
-        self._compiled: dict[Hashable, CompiledTrainer] = {}
-        self._evaluations: dict[Hashable, Evaluation] = {}
+    **Attributes:**
 
-    def expect(self, plan: RunPlan) -> None:
-        """Notes a plan that will be run. The floats in which such plans differ are swept."""
-        shape, floats = _outline_of(plan)
-        self._floats_seen.setdefault(shape, []).append(floats)
+    - `sweep`: Tells this call of `sweep_recipe` from any other that the worker serves.
+    - `build`: Builds the plan, given a dictionary in which builders share their data.
+    """
+
+    sweep: str
+    folder: Path
+    steps: int
+    build: Callable[[dict[Any, Any]], RunPlan]
+
+    def is_left(self) -> bool:
+        """A run that failed is tried again. One that diverged would only diverge again."""
+        outcome = read_outcome(self.folder)
+        if outcome is None or outcome.status == FAILED:
+            return True
+        return outcome.status == "finished" and outcome.steps != self.steps
+
+
+class _Shared(threading.local):
+    """What a thread keeps from one run of a sweep for the next."""
+
+    def __init__(self, sweep: str = ""):
+        self._sweep, self._built, self._compiled, self._num_trainers = sweep, {}, None, 0
+        self._evaluations: list[tuple[str, Evaluation]] = []
+
+    def plan(self, job: Job) -> RunPlan:
+        """The job's plan, with an earlier plan's evaluation if that is the same."""
+        if job.sweep != self._sweep:
+            self.__init__(job.sweep)
+        if self._num_trainers >= _MOST_TRAINERS:
+            self._num_trainers, self._evaluations = 0, []
+            jax.clear_caches()
+        if (plan := job.build(self._built)).evaluation is None:
+            return plan
+        table = plan.table.get("evaluation")
+        definitions = plan.table.get("define") if "'ref'" in repr(table) else None
+        settings = repr([table, definitions, plan.evaluation.protocol.num_steps])
+        for other_settings, other in self._evaluations:
+            if other_settings == settings and eqx.tree_equal(other.tasks, plan.evaluation.tasks):
+                return dataclasses.replace(plan, evaluation=other)
+        self._evaluations.append((settings, plan.evaluation))
+        self._num_trainers += 1
+        return plan
 
     def compile(self, plan: RunPlan) -> CompiledTrainer:
-        """A compiled trainer for `plan`, which is an earlier one's program where that can be."""
-        shape, floats = _outline_of(plan)
-        columns = zip(*self._floats_seen.get(shape, []), strict=True)
-        swept = {index for index, values in enumerate(columns) if len(set(values)) > 1}
-        key = shape, tuple(None if i in swept else number for i, number in enumerate(floats))
-        if key not in self._compiled:
-            try:
-                self._compiled[key] = CompiledTrainer(plan, swept)
-            except Exception as error:
-                if not swept:
-                    raise
-                # Either something needs a Python float, or the same error is about to come again.
-                del self._floats_seen[shape]
-                compiled, reason = self.compile(plan), str(error).strip().partition("\n")[0]
-                message = f"A swept number cannot be traced, so each value is compiled: {reason}"
-                warnings.warn(message, RunWarning, stacklevel=1)
-                return compiled
-        return self._compiled[key].for_plan(plan)
-
-    def share_evaluation(self, plan: RunPlan) -> RunPlan:
-        """`plan` with an earlier plan's evaluation if that is the same, since it has tuned once."""
-        if plan.evaluation is None:
-            return plan
-        shared = self._evaluations.setdefault(outline(vars(plan.evaluation)), plan.evaluation)
-        return dataclasses.replace(plan, evaluation=shared)
+        """A compiled trainer, which has the last one's programs if they serve."""
+        last, self._compiled = self._compiled, CompiledTrainer(plan, self._compiled)
+        self._num_trainers += last is None or last.digest != self._compiled.digest
+        return self._compiled
 
 
-def _outline_of(plan: RunPlan) -> tuple[Hashable, tuple[float, ...]]:
-    parts = plan.trainer, plan.meta
-    return outline(parts, array_ids(parts))
+_shared = _Shared()
 
 
-def open_sweep_folder(path: Path, record: SweepRecord, *, resume: bool) -> None:
-    """Begins a sweep in a new or empty folder; or, with `resume`, joins or widens the one there."""
-    check_sweep_folder(path, record, resume=resume)
-    (path / OUTCOMES).mkdir(parents=True, exist_ok=True)
-    with filelock.FileLock(path / LOCK):
-        begun = check_sweep_folder(path, record, resume=resume)
-        if begun is None or record.includes(begun):
-            record.write(path)
+def run_sweep(
+    path: Path,
+    record: SweepRecord,
+    points: Sequence[Sequence[Job]],
+    executor: Executor | None,
+    progress: bool,
+) -> None:
+    """Begins or joins the sweep in `path`, and makes those of its points' runs that are left."""
+    try:
+        _check_points(points, executor)
+        path.mkdir(parents=True, exist_ok=True)
+        with filelock.FileLock(path / LOCK):
+            begun = check_sweep_folder(path, record, resume=True)
+            widest = record if begun is None or record.includes(begun) else begun
+            dataclasses.replace(widest, recipe=record.recipe).write(path)
+        _make_runs(path, [job for jobs in points for job in jobs], executor, progress)
+    finally:
+        _shared.__init__()
 
 
 def check_sweep_folder(path: Path, record: SweepRecord, *, resume: bool) -> SweepRecord | None:
@@ -92,7 +120,7 @@ def check_sweep_folder(path: Path, record: SweepRecord, *, resume: bool) -> Swee
     if path.exists() and not path.is_dir():
         raise UserError(f"{path} is a file, and not a folder.")
     # Listed first, since another process may begin the sweep at any moment.
-    found = [file for file in path.glob("*") if file.name not in (LOCK, OUTCOMES)]
+    found = [file for file in path.glob("*") if file.name != LOCK]
     if not (path / SWEEP).exists():
         if any(not file.match(PARTIAL_FILE_PATTERN) for file in found):
             raise UserError(f"{path} exists, and holds no sweep. Choose a new or empty folder.")
@@ -103,7 +131,12 @@ def check_sweep_folder(path: Path, record: SweepRecord, *, resume: bool) -> Swee
             "work on it beside other processes, or choose another folder."
         )
     begun = SweepRecord.read(path)
-    differences = RunIdentity(begun.recipe, {}).differences(RunIdentity(record.recipe, {}))
+    before, after = (tomllib.loads(sweep.recipe) for sweep in (begun, record))
+    changeable = [name for name in CHANGEABLE_SECTIONS if name != "evaluation"]
+    differences = changed_settings(before, after, changeable)
+    lengths = before.get("steps"), after.get("steps")
+    if all(isinstance(x, int | float) for x in lengths) and after["steps"] < before["steps"]:
+        differences.append("steps was {}, and is now {}".format(*lengths))
     if not (record.includes(begun) or begun.includes(record)):
         differences.append(f"its grid was {begun.grid}, with the seeds {begun.seeds}")
     if differences:
@@ -114,75 +147,80 @@ def check_sweep_folder(path: Path, record: SweepRecord, *, resume: bool) -> Swee
     return begun
 
 
-def run_sweep(
-    path: Path,
-    steps: dict[SweepRun, int],
-    prepare: _Prepare,
-    programs: SharedPrograms,
-    *,
-    progress: bool,
-) -> None:
-    """Makes each run of `steps` that is not done, and that no other process is making.
+def _check_points(points: Sequence[Sequence[Job]], executor: Executor | None) -> None:
+    """Refuses a sweep of which no point can be built, or whose runs so far could not resume.
 
-    A run that had failed before this call is tried again. One that diverged is not, since it would
-    only diverge again.
+    One run of each point is checked, even if it is finished, since new runs will be ranked with it.
     """
-    earlier = {run: RunOutcome.read(path, run) for run in steps}
-
-    def is_left(run: SweepRun) -> bool:
-        if (outcome := RunOutcome.read(path, run)) is None:
-            return True
-        is_short = outcome.status == "finished" and outcome.steps < steps[run]
-        return is_short or (outcome.status == "failed" and outcome == earlier[run])
-
-    # A run that was cut off goes last, in case it was the run itself that killed the process.
-    left = sorted(filter(is_left, steps), key=lambda run: (path / run.name).exists())
-    display = ProgressDisplay(sum(steps.values()), is_shown=progress)
-    done = sum(steps[run] for run in steps if run not in set(left))
-    display.say(f"{len(left)} of {len(steps)} runs are left. The sweep's folder is {path}.")
-    with display.showing(done):
-        for number, run in enumerate(left, start=1 + len(steps) - len(left)):
-            with _claim(path, run) as is_mine:
-                if is_mine and is_left(run):
-                    part = display.part(f"run {number}/{len(steps)}", done, steps[run])
-                    status, message = _attempt(path / run.name, run, prepare, programs, part)
-                    RunOutcome(status, message, steps[run]).write(path, run)
-                    if status != "finished":
-                        display.say(f"{run.name} {status}: {message}")
-            done += steps[run]
-
-
-@contextmanager
-def _claim(path: Path, run: SweepRun) -> Iterator[bool]:
-    """Whether this process has the run to itself. The lock ends with the process, if not before."""
-    lock = filelock.FileLock(path / OUTCOMES / f"{run.name}.lock", blocking=False)
-    try:
-        lock.acquire()
-    except filelock.Timeout:
-        yield False
+    begun = ([job for job in jobs if any(job.folder.glob("checkpoints/step-*"))] for jobs in points)
+    if first_begun := [jobs[0] for jobs in begun if jobs]:
+        with closing(dispatch(_check_same_run, first_begun, executor)) as results:
+            for job, status, message in results:
+                if status != "same":
+                    prefix = f"The run in {job.folder} cannot be checked. " * (status == FAILED)
+                    raise UserError(prefix + message)
         return
-    try:
-        yield True
-    finally:
-        lock.release()
+    messages = []
+    with closing(dispatch(_build, [jobs[0] for jobs in points], executor)) as results:
+        for _, status, message in results:
+            if status != FAILED:
+                return
+            messages.append(message)
+    raise UserError(messages[0])
 
 
-def _attempt(
-    folder: Path, run: SweepRun, prepare: _Prepare, programs: SharedPrograms, display: PartDisplay
-) -> tuple[str, str]:
-    """Makes one run, and returns its status and any message. Only a signal gets through."""
+def _make_runs(path: Path, jobs: list[Job], executor: Executor | None, progress: bool) -> None:
+    # A run that was cut off goes last, in case it was the run itself that killed the process.
+    left = sorted(filter(Job.is_left, jobs), key=lambda job: job.folder.exists())
+    total, count = sum(job.steps for job in jobs), len(jobs) - len(left)
+    done, display = (
+        total - sum(job.steps for job in left),
+        ProgressDisplay(total, is_shown=progress),
+    )
+    display.say(f"{len(left)} of {len(jobs)} runs are left. The sweep's folder is {path}.")
+
+    def make_here(job: Job) -> tuple[str, str]:
+        return _make(job, display.part(f"run {count + 1}/{len(jobs)}", done, job.steps))
+
+    results = dispatch(make_here if executor is None else _make, left, executor)
+    with closing(results), display.showing(done if executor is None else total):
+        for job, status, message in results:
+            count, done = count + 1, done + job.steps
+            if status == FAILED and job.is_left():
+                job.folder.mkdir(exist_ok=True)
+                RunOutcome(status, message, job.steps).write(job.folder)
+            if message or executor is not None:
+                display.say(f"{count}/{len(jobs)} {job.folder.name} {status}. {message}".strip())
+
+
+def _build(job: Job) -> tuple[str, str]:
+    _shared.plan(job)
+    return "built", ""
+
+
+def _check_same_run(job: Job) -> tuple[str, str]:
+    plan, folder = _shared.plan(job), RunFolder(job.folder, resume=True)
     try:
-        plan, compiling = prepare(run)
-        resume = (folder / RECORD).exists()
-        plan = programs.share_evaluation(plan)
-        launch(
-            plan, folder, resume, display, compiling=compiling, compile=programs.compile, draw=False
-        )
+        folder.read_record()
+        ResumePoint(plan, folder).check(_shared.compile(plan), with_evaluation=True)
+    except RunChanged as error:
+        return "changed", str(error)
+    except (DamagedFile, FileNotFoundError):  # It holds up no other run.
+        pass
+    return "same", ""
+
+
+def _make(job: Job, display: ProgressDisplay | PartDisplay | None = None) -> tuple[str, str]:
+    """Makes one run, unless another process has made it or is making it."""
+    if not (job.folder.parent / SWEEP).exists():
+        raise UserError(f"A worker cannot see {job.folder.parent}. Choose a folder that all share.")
+    try:
+        with RunFolder(job.folder, resume=True) as folder:
+            if job.is_left():
+                display = display or ProgressDisplay(job.steps, is_shown=False)
+                carry_out(_shared.plan(job), folder, display, compile=_shared.compile, draw=False)
+    except FolderInUse:
+        return BUSY, "Another process is making it."
     except Diverged as error:
         return "diverged", str(error)
-    except Exception as error:
-        is_explained = isinstance(error, UserError | OSError)
-        return "failed", printable(
-            str(error) if is_explained else f"{type(error).__name__}: {error}"
-        )
     return "finished", ""

@@ -37,6 +37,12 @@ class FitterState(eqx.Module):
     step: Int[Array, ""]
     key: UInt32[Array, "2"]
     num_model_arrays: int = eqx.field(static=True)
+    num_weight_arrays: int = eqx.field(static=True)
+
+    @property
+    def weights(self) -> list[Array]:
+        """What the steps train, which is the model without its state."""
+        return self.descent[: self.num_weight_arrays]
 
 
 @final
@@ -91,9 +97,13 @@ class Fitter(AbstractPicklable):
         descent.check_start(meta, self.task, self.num_steps)
         first, layout = self._start(meta, task, seed)
         step = jnp.zeros((), jnp.int32)
-        num_leaves = len(jax.tree.leaves((first.model, first.model_state)))
-        count = len(list(takewhile(lambda index: index < num_leaves, layout.slots)))
-        state = FitterState(meta, task_layout.pack(task), layout.pack(first), step, seed, count)
+
+        def count(*parts: PyTree) -> int:
+            num_leaves = len(jax.tree.leaves(parts))
+            return len(list(takewhile(lambda index: index < num_leaves, layout.slots)))
+
+        counts = count(first.model, first.model_state), count(first.model)
+        state = FitterState(meta, task_layout.pack(task), layout.pack(first), step, seed, *counts)
         return self._keep_on_mesh(state)
 
     def _unpack(self, state: FitterState) -> tuple[AbstractTask, descent.DescentState, CarryLayout]:

@@ -59,7 +59,7 @@ class Learner(AbstractPicklable):
     - `l2`: Adds `l2` times the norm (not its square) of the trained leaves to the objective.
     """
 
-    outer_optimizer: optax.GradientTransformation = eqx.field(static=True)
+    outer_optimizer: optax.GradientTransformation
     trainable: PyTree
     l2: float = eqx.field(static=True)
 
@@ -130,7 +130,7 @@ class Learner(AbstractPicklable):
         estimate = Estimate.combine(estimates)
         weights, frozen = partition_meta(state.meta, trainable_mask(state.meta, self.trainable))
         grad = _trained_part(estimate.grad, weights)
-        if eqx.is_array(self.l2) or self.l2:  # A sweep traces it.
+        if self.l2:
             norm = global_norm(weights)
             pull = jnp.where(norm > 0, self.l2 / norm, 0)
             grad = jax.tree.map(lambda g, w: g + pull.astype(w.dtype) * w, grad, weights)

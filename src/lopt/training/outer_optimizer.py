@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
+from jax.core import Tracer
 from jaxtyping import Array, ArrayLike, Float, Int, PyTree
 
 from lopt._internal.checks import check_positive
@@ -47,7 +48,9 @@ class OuterState(NamedTuple):
     control: StepControl
 
 
-def default_outer_optimizer(step_scale: float = 1.0) -> optax.GradientTransformation:
+def default_outer_optimizer(
+    step_scale: float | Float[Array, ""] = 1.0,
+) -> optax.GradientTransformation:
     """Adam, made fit for meta-gradients: there is no rate to choose, and no length to declare.
 
     It suits the weights of a network, logarithms, and plain numbers of any size. A leaf's steps
@@ -74,7 +77,8 @@ def default_outer_optimizer(step_scale: float = 1.0) -> optax.GradientTransforma
     An optax transformation, whose `update` needs `params`. To see a collapse it needs the loss too,
     as `value`, which a `Trainer` and a `Learner` give it.
     """
-    check_positive("step_scale", step_scale)
+    if not isinstance(step_scale, Tracer):
+        check_positive("step_scale", float(step_scale))
 
     def init(params: PyTree) -> OuterState:
         vector = ravel_weights(params)[0]

@@ -54,6 +54,11 @@ class TrainerState(eqx.Module):
     step: Int[Array, ""]
     key: UInt32[Array, "2"]
 
+    @property
+    def weights(self) -> PyTree:
+        """What the steps train, which is `meta`."""
+        return self.meta
+
 
 @final
 class Trainer(AbstractPicklable):
@@ -168,7 +173,10 @@ class Trainer(AbstractPicklable):
         metrics = without_members(summarise(Estimate.combine(estimates)))
         for index, name in enumerate(self.names):
             its_metrics = summarise(estimates[index]) | {"best_loss": best[index]}
-            metrics |= {f"{name}/{metric}": value for metric, value in its_metrics.items()}
+            its_metrics = {f"{name}/{metric}": value for metric, value in its_metrics.items()}
+            if taken := its_metrics.keys() & metrics.keys():
+                raise ValueError(f"Two metrics are called {min(taken)!r}. Rename {name!r}.")
+            metrics |= its_metrics
         state = self._assemble(learned, estimator_states, best, state.key)
         return state, *lax.with_sharding_constraint((metrics, gradient), replicated(self.mesh))
 

@@ -1,0 +1,191 @@
+"""What makes a later run the same one: its compiled programs, its data and its first step.
+
+The lowered text of a program holds every setting, closure and line of code that affects it, and no
+comment. So the digests of a run's programs, and the checksums of the data that they are given, say
+whether it has changed. That text also depends on the *platform*: the libraries' versions and the
+devices. So the first step is recorded too, and must come out the same wherever it is replayed.
+"""
+
+import functools
+import hashlib
+import importlib.metadata
+import math
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import jax.random as jr
+import numpy as np
+from jaxtyping import PyTree
+
+from lopt._internal.records import checksum
+from lopt._internal.trees import is_key
+from lopt.parallel.host_reads import is_reader
+
+FirstStep = dict[str, list[float | None]]
+"""Some figures of a run's first step, by name. `None` stands for one that is not finite."""
+
+_LIBRARIES = "jax", "jaxlib", "equinox", "optax", "numpy", "flax"
+# By what share of itself rounding may change a figure. Adam's first step is the gradient's signs,
+# so the update's direction is the least sure.
+_TOLERANCES = {"loss": 0.01, "validation score": 0.01, "update's length": 0.02, "update": 0.3}
+_UPDATE_ENTRIES, _HASHING_SECONDS = 256, 3.0
+
+
+@dataclass(frozen=True)
+class RunIdentity:
+    """What a run must share with the run that it resumes. docs/formats.md describes the fields."""
+
+    data: dict[str, str] = field(default_factory=dict)
+    details: dict[str, Any] = field(default_factory=dict)
+    platform: str = ""
+    programs: dict[str, str] = field(default_factory=dict)
+
+    @staticmethod
+    def of(
+        parts: PyTree, programs: dict[str, str], mesh: jax.sharding.Mesh, began: "RunIdentity"
+    ) -> "RunIdentity":
+        """The identity of some programs, and of the arrays and the host data in `parts`.
+
+        Host data is hashed whole if that is quick, or if it was when the run `began`.
+        """
+        data, details, found = {}, {}, {}
+        for path, leaf in jax.tree.leaves_with_path(parts, is_reader):
+            if not (eqx.is_array(leaf) or is_reader(leaf)):
+                continue
+            name = jax.tree_util.keystr(path, simple=True, separator=".")
+            if id(leaf) not in found and is_reader(leaf):
+                seconds = math.inf if began.details.get(name) else _HASHING_SECONDS
+                found[id(leaf)] = leaf.fingerprint(), leaf.whole_checksum(seconds)
+            elif id(leaf) not in found:
+                found[id(leaf)] = array_checksum(leaf), _sum_and_norm(leaf)
+            data[name], details[name] = found[id(leaf)]
+        return RunIdentity(data, details, _describe_platform(mesh), programs)
+
+    def differences(self, now: "RunIdentity", *, with_evaluation: bool = False) -> list[str]:
+        """What keeps `now` from carrying on this run, in words."""
+
+        def counted(names: Iterable[str]) -> list[str]:
+            return [x for x in names if with_evaluation or not x.startswith("evaluation")]
+
+        names = [name for name in counted(self.data) if not self._has_same_data(now, name)]
+        if names or self.platform != now.platform:
+            return [f"the data in {name} has changed" for name in names]
+        return [
+            f"the code of its {name} has changed, or a value that the code reads"
+            for name in counted(self.programs)
+            if self.programs[name] != now.programs.get(name)
+        ]
+
+    def _has_same_data(self, now: "RunIdentity", name: str) -> bool:
+        before, after = self.details.get(name), now.details.get(name)
+        if self.data[name] == now.data.get(name):
+            return not isinstance(before, str) or before == after
+        # Floats that were computed on another platform may have been rounded otherwise.
+        if self.platform != now.platform and isinstance(before, list) and isinstance(after, list):
+            return np.allclose(before, after, rtol=0, atol=1e-5 * before[1])
+        return False
+
+
+def program_digest(texts: Iterable[str]) -> str:
+    """A checksum of lowered programs, which ignores their functions' names and order.
+
+    Those, and whether two equal functions are merged, depend on what JAX had in its caches.
+    """
+    digests = []
+    for text in texts:
+        header, *functions = re.split(r"^  func\.func (?:public|private) ", text, flags=re.M)
+        bodies = dict(function.rstrip("}\n ").split("(", 1) for function in functions)
+        digests += [header, _function_digest("@main", bodies, {})]
+    return checksum("".join(digests).encode())
+
+
+def _function_digest(name: str, bodies: Mapping[str, str], known: dict[str, str]) -> str:
+    """The checksum of a function, with that of each function that it calls in place of the name."""
+    if name in bodies and name not in known:
+        # Callbacks are numbered in the order in which they were lowered.
+        body = re.sub(r"index = \d+ : ui64", "", bodies[name])
+        body = re.sub(
+            r'@(?:"[^"]*"|[\w.$]+)', lambda x: _function_digest(x[0], bodies, known), body
+        )
+        known[name] = checksum(body.encode())
+    return known.get(name, name)
+
+
+def describe_first_step(loss: float, before: PyTree, after: PyTree, score: float) -> FirstStep:
+    """The figures of a step that took some weights from `before` to `after`."""
+    update = flat_floats(after) - flat_floats(before)
+    entries = update[:: max(1, len(update) // _UPDATE_ENTRIES)]
+    figures = [loss], [score], [np.linalg.norm(update)], entries
+    return {
+        name: [float(x) if math.isfinite(x) else None for x in values]
+        for name, values in zip(_TOLERANCES, figures, strict=True)
+    }
+
+
+def first_step_differences(began: FirstStep, now: FirstStep, *again: FirstStep) -> list[str]:
+    """How a replay differs from a run's first step, beyond what further replays differ from it."""
+    differences = []
+    for name, tolerance in _TOLERANCES.items():
+        noise = max((_distance(now[name], other[name]) for other in again), default=0)
+        if _distance(began[name], now[name]) > max(tolerance, 10 * noise):
+            shown = [f"{np.array(x[name][:1], float).sum():.4g}" for x in (began, now)]
+            change = "has turned" if name == "update" else "was {}, and is now {}".format(*shown)
+            differences.append(f"its first {name} {change}")
+    return differences
+
+
+def _distance(first: list[float | None], second: list[float | None]) -> float:
+    """How far apart two vectors are, as a share of the longer."""
+    if len(first) != len(second):
+        return math.inf
+    a, b = (np.nan_to_num(np.array(x, float), nan=1e100) for x in (first, second))
+    return float(np.linalg.norm(a - b) / max(np.linalg.norm(a), np.linalg.norm(b), 1e-100))
+
+
+def flat_floats(tree: PyTree) -> np.ndarray:
+    """All the floats in a pytree as one vector, with the two parts of each complex number."""
+    arrays: list[Any] = [np.array(x).ravel() for x in jax.tree.leaves(tree) if _has_floats(x)]
+    arrays = [x.view(x.real.dtype) if np.iscomplexobj(x) else x for x in arrays]
+    return np.concatenate([np.zeros(0), *(x.astype(float) for x in arrays)])
+
+
+def array_checksum(leaf: Any) -> str:
+    """The SHA-256 of an array's dtype, shape and bytes."""
+    array = np.ascontiguousarray(jr.key_data(leaf) if is_key(leaf) else leaf)
+    digest = hashlib.sha256(f"{array.dtype.name}{list(array.shape)}".encode())
+    digest.update(array.reshape(-1).view(np.uint8).data)
+    return digest.hexdigest()
+
+
+def _has_floats(leaf: Any) -> bool:
+    return eqx.is_array(leaf) and jnp.issubdtype(leaf.dtype, jnp.inexact)
+
+
+def _sum_and_norm(leaf: Any) -> list[float] | None:
+    if not _has_floats(leaf):
+        return None
+    values = np.asarray(leaf).reshape(-1)
+    pieces = (flat_floats(values[x : x + 2**20]) for x in range(0, len(values), 2**20))
+    sums = [(x.sum(), x @ x) for x in (piece[np.isfinite(piece)] for piece in pieces)]
+    total, square = np.array([(0, 0), *sums]).sum(0)
+    return [float(total), math.sqrt(square)]
+
+
+def _describe_platform(mesh: jax.sharding.Mesh) -> str:
+    devices = f"{mesh.size} {mesh.devices.flat[0].device_kind} devices"
+    return f"{_describe_libraries()}, {devices} in {jax.process_count()} processes"
+
+
+@functools.cache
+def _describe_libraries() -> str:
+    """lopt goes by its source, since its version does not change with every commit."""
+    files = sorted(Path(__file__).parents[1].rglob("*.py"))
+    source = checksum(b"".join(file.read_bytes() for file in files))[:12]
+    found = (x for name in _LIBRARIES for x in importlib.metadata.distributions(name=name))
+    return ", ".join([f"lopt {source}", *(f"{x.name} {x.version}" for x in found)])
