@@ -60,8 +60,9 @@ def test_a_comment_or_a_new_name_is_no_change_and_a_line_of_code_is(tmp_path):
 def test_a_programs_digest_ignores_its_functions_names_and_whether_they_are_merged():
     def digest(first, second, constant=1.0):
         table = np.full(1000, constant, np.float32)
-        text = jax.jit(lambda x: first(x) + second(x + table)).lower(table).as_text()
-        return identity.program_digest([text])
+        inner = jax.jit(lambda x: jax.lax.cond(x[0] > 0, lambda: x + table, lambda: x))
+        program = jax.jit(lambda x: first(x) + second(inner(x))).trace(table)
+        return identity.program_digest([program])
 
     def double(x):
         return 2 * x

@@ -65,6 +65,26 @@ def test_a_run_goes_on_with_the_defaults_that_it_began_with(tmp_path, standard_p
     )
 
 
+@pytest.mark.heavy
+def test_a_run_from_python_resumes_with_its_own_settings_and_weights(tmp_path, standard_promotion):
+    folder = shutil.copytree(FIXTURES / "v2/python-run", tmp_path / "run")
+
+    def resume(rate=0.1, sigma=0.01):
+        data = lopt.datasets.from_source(
+            [(np.float32([x]), np.float32([2 * x])) for x in range(20)]
+        )
+        task = lopt.tasks.RegressionMLP(data, (2,), 2)
+        unroll = lopt.InnerTraining(task, lopt.ConstantSchedule(3))
+        trainer = lopt.Trainer(lopt.NRES(unroll, num_tasks=4, window=2, sigma=sigma))
+        return lopt.run(trainer, lopt.LearnableAdam(rate), steps=3, folder=folder, resume=True)
+
+    with pytest.raises(ValueError, match=r"sigma was 0.01, and is now 0.02"):
+        resume(sigma=0.02)
+    with pytest.raises(ValueError, match="other weights"):
+        resume(rate=0.2)
+    assert resume().step == resume().step == 3
+
+
 def test_a_stored_recipe_keeps_the_meaning_that_it_had():
     data = {"type": "datasets.from_file", "path": "prices.csv"}
     unroll = {"type": "lopt.InnerTraining", "metric": "accuracy", "tasks": [{"data": data}]}

@@ -12,7 +12,7 @@ from contextlib import contextmanager, nullcontext
 from typing import Any, Literal, final
 
 import numpy as np
-from jax.stages import Lowered
+from jax.stages import Traced
 from rich.console import Console
 from rich.text import Text
 
@@ -180,14 +180,14 @@ class Evaluation:
         )
         self._comparisons: list[TaskComparison] = []
 
-    def lower(
+    def trace(
         self, optimizers: Mapping[str, AnyOptimizer], devices: Sequence[Any] | None = None
-    ) -> list[Lowered]:
+    ) -> list[Traced]:
         """Traces the programs of a comparison, and so raises if it could not be made."""
         self._comparisons = self._comparisons or [
             TaskComparison(name, task, self.protocol, devices) for name, task in self.tasks.items()
         ]
-        return [x for comparison in self._comparisons for x in comparison.lower(optimizers)]
+        return [x for comparison in self._comparisons for x in comparison.trace(optimizers)]
 
     def compare(
         self,
@@ -201,7 +201,7 @@ class Evaluation:
             raise UserError("There is nothing to compare: no optimizers and no baselines.")
         taken = {baseline.name for baseline in protocol.baselines}
         optimizers = {f"{n} (given)" if n in taken else n: o for n, o in optimizers.items()}
-        self.lower(optimizers, devices)  # A task that cannot run should not wait on the others.
+        self.trace(optimizers, devices)  # A task that cannot run should not wait on the others.
         show = progress or (lambda _: None)
         results = [comparison.compare(optimizers, show) for comparison in self._comparisons]
         steps = thin_curves(np.arange(protocol.num_steps, dtype=float)[None])[0]

@@ -17,7 +17,7 @@ import jax.random as jr
 import numpy as np
 from jax import lax
 from jax.sharding import Mesh
-from jax.stages import Lowered
+from jax.stages import Traced
 from jaxtyping import Array, Float, Key, PRNGKeyArray, PyTree
 
 from lopt._internal.checks import check_choice, check_count
@@ -112,10 +112,15 @@ class MultiSeedRunner(eqx.Module):
         # CPU devices deadlock once a few dozen computations that exchange data are queued.
         return jax.block_until_ready(curves)
 
-    def lower(self, make: OptimizerFactory, argument: PyTree, key: PRNGKeyArray) -> Lowered:
+    def trace(self, make: OptimizerFactory, argument: PyTree, key: PRNGKeyArray) -> Traced:
         """Traces `run_with_factory`, which finds any fault between the optimizer and the task."""
-        arguments = self._arguments(make, argument, key, None)
-        return _run.lower(*arguments, at_once=1).lowered  # pyright: ignore[reportFunctionMemberAccess]
+        arrays, rest = eqx.partition(self._arguments(make, argument, key, None), eqx.is_array)
+
+        def run(arrays: PyTree) -> list[Array]:
+            curves = _run(*eqx.combine(arrays, rest), at_once=1)
+            return jax.tree.leaves(eqx.filter(curves, eqx.is_array))
+
+        return jax.jit(run, keep_unused=True).trace(arrays)
 
     def _arguments(
         self, make: OptimizerFactory, argument: PyTree, key: Array, scored: Sequence[str] | None

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import equinox as eqx
 import jax.random as jr
 import numpy as np
-from jax.stages import Lowered
+from jax.stages import Traced
 
 from lopt._internal.checks import UserError
 from lopt.evaluation import search
@@ -80,18 +80,18 @@ class TaskComparison:
         self._for_speed_up: dict[str, _Winner] = {}
         self._reference_losses: dict[int, np.ndarray] = {}
 
-    def lower(self, optimizers: Mapping[str, AnyOptimizer]) -> list[Lowered]:
+    def trace(self, optimizers: Mapping[str, AnyOptimizer]) -> list[Traced]:
         """Traces a run of each optimizer and of each baseline, which finds what cannot be run."""
         runner, programs = self._runner_for(self._protocol.num_steps), []
         for name, optimizer in optimizers.items():
             with naming_optimizer_and_task(name, self._name):
                 optimizer = as_optimizer(optimizer)
-                programs.append(runner.lower(as_optimizer, optimizer, self._reporting_key))
+                programs.append(runner.trace(as_optimizer, optimizer, self._reporting_key))
         for baseline in filter(self._can_run, self._protocol.baselines):
             is_own = isinstance(baseline, Baseline)
             setting = baseline.settings[0] if is_own else baseline.setting(baseline.rates[0])
             with naming_optimizer_and_task(baseline.name, self._name):
-                programs.append(self._trials(baseline, runner).lower(setting))
+                programs.append(self._trials(baseline, runner).trace(setting))
         return programs
 
     def compare(

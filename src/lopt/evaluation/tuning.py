@@ -10,7 +10,7 @@ from typing import Any, Literal, final
 import equinox as eqx
 import jax
 import numpy as np
-from jax.stages import Lowered
+from jax.stages import Traced
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from lopt._internal.checks import check_count
@@ -125,9 +125,9 @@ class Trials:
         run = functools.partial(self._runner.run_with_factory, key=key, scored=scored)
         return self._call(run, setting)
 
-    def lower(self, setting: Any) -> Lowered:
-        """As `MultiSeedRunner.lower`, with the optimizer that `setting` makes."""
-        return self._call(functools.partial(self._runner.lower, key=self._key), setting)
+    def trace(self, setting: Any) -> Traced:
+        """As `MultiSeedRunner.trace`, with the optimizer that `setting` makes."""
+        return self._call(functools.partial(self._runner.trace, key=self._key), setting)
 
     def _call(self, method: Callable[[OptimizerFactory, PyTree], Any], setting: Any) -> Any:
         if self._traceable and any(isinstance(x, float) for x in jax.tree.leaves(setting)):

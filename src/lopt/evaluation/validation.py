@@ -6,7 +6,7 @@ from typing import Any, Literal, final
 
 import jax.random as jr
 import numpy as np
-from jax.stages import Lowered
+from jax.stages import Traced
 from jaxtyping import PRNGKeyArray, PyTree
 
 from lopt._internal.checks import check_count
@@ -123,7 +123,7 @@ class Validation:
         return measure_loss(loss, self.measure)
 
 
-def lower_validation(validation: Validation, meta: PyTree, devices: Sequence[Any]) -> list[Lowered]:
+def trace_validation(validation: Validation, meta: PyTree, devices: Sequence[Any]) -> list[Traced]:
     """Traces the runs of its tasks, and so raises if they could not be made."""
     runners = validation._on(devices) if validation.tasks else []
-    return [runner.lower(as_optimizer, meta, validation._key()) for runner in runners]
+    return [runner.trace(as_optimizer, meta, validation._key()) for runner in runners]

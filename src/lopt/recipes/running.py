@@ -9,7 +9,7 @@ from lopt.recipes.reading import Recipe, announce_code, read_recipe
 from lopt.recipes.sections import build_plan, plan_keys
 from lopt.recipes.stored_recipes import as_meant
 from lopt.runs import hosts
-from lopt.runs.compiled import check_trainer, lower_scoring
+from lopt.runs.compiled import check_trainer, trace_scoring
 from lopt.runs.folder import is_recipe_of_a_run
 from lopt.runs.launch import RunResult, launch
 from lopt.runs.plan import RunPlan
@@ -91,7 +91,7 @@ def check_recipe(
     """
     plan = _prepare_plan(as_meant(read_recipe(recipe, overrides or {})))
     check_trainer(plan)
-    lower_scoring(plan)
+    trace_scoring(plan)
     if plan.validation is not None and not plan.validation.tasks:
         with plan.blame("validation"):
             plan.validation.score(plan.meta)

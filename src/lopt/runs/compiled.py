@@ -17,14 +17,14 @@ import jax
 import jax.numpy as jnp
 import jax.random as jr
 import numpy as np
-from jax.stages import Lowered
+from jax.stages import Traced
 from jaxtyping import Array, PyTree
 
 from lopt._internal.checks import UserError
 from lopt._internal.records import checksum
 from lopt._internal.trees import as_key
 from lopt.estimators.mixture import without_members
-from lopt.evaluation.validation import lower_validation
+from lopt.evaluation.validation import trace_validation
 from lopt.parallel.backend import device_capacity
 from lopt.parallel.host_reads import all_equations, raising_read_errors, readers_of
 from lopt.parallel.problems import place, replicate, replicated
@@ -188,11 +188,11 @@ class CompiledTrainer:
 
     def _compile(self, traced: Any, lent: list[_Program], what: str) -> Any:
         """The executable, which is one that was `lent` if that is the same."""
-        lowered, equations = traced.lower(), all_equations(traced.jaxpr.eqns)
+        equations = all_equations(traced.jaxpr.eqns)
         callbacks = [x.params["callback"] for x in equations if "callback" in x.params]
-        digest = program_digest([lowered.as_text()])
+        digest = program_digest([traced])
         same = [x.executable for x in lent if (x.digest, x.callbacks) == (digest, callbacks)]
-        executable = same[0] if same else lowered.compile()
+        executable = same[0] if same else traced.lower().compile()
         self._programs.append(_Program(digest, callbacks, executable))
         if analysis := executable.memory_analysis():
             needed = analysis.output_size_in_bytes + analysis.temp_size_in_bytes
@@ -219,15 +219,15 @@ def check_trainer(plan: RunPlan) -> None:
             budget.check(_tree_bytes([x.aval for x in loop.outvars]), "One step")
 
 
-def lower_scoring(plan: RunPlan) -> dict[str, list[Lowered]]:
+def trace_scoring(plan: RunPlan) -> dict[str, list[Traced]]:
     """Traces the validation and the comparison, so that neither fails after hours of training."""
     programs = {}
     if plan.validation is not None:
         with plan.blame("validation"):
-            programs["validation"] = lower_validation(plan.validation, plan.meta, plan.devices)
+            programs["validation"] = trace_validation(plan.validation, plan.meta, plan.devices)
     if plan.evaluation is not None:
         with plan.blame("evaluation"):
-            programs["evaluation"] = plan.evaluation.lower(plan.named(plan.meta), plan.devices)
+            programs["evaluation"] = plan.evaluation.trace(plan.named(plan.meta), plan.devices)
     for name, each in programs.items():
         needed = max((_tree_bytes(x.out_info) for x in each), default=0) // len(plan.devices)
         MemoryBudget(plan.trainer.mesh, plan.table, [name, "define"]).check(needed, f"The {name}")

@@ -11,7 +11,7 @@ import hashlib
 import importlib.metadata
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -21,11 +21,12 @@ import jax
 import jax.numpy as jnp
 import jax.random as jr
 import numpy as np
+from jax.stages import Traced
 from jaxtyping import PyTree
 
 from lopt._internal.records import checksum
 from lopt._internal.trees import is_key
-from lopt.parallel.host_reads import is_reader
+from lopt.parallel.host_reads import all_equations, is_reader
 
 FirstStep = dict[str, list[float | None]]
 """Some figures of a run's first step, by name. `None` stands for one that is not finite."""
@@ -92,17 +93,32 @@ class RunIdentity:
         return False
 
 
-def program_digest(texts: Iterable[str]) -> str:
-    """A checksum of lowered programs, which ignores their functions' names and order.
+def program_digest(programs: Iterable[Traced]) -> str:
+    """A checksum of programs' text and constants, which ignores their functions' names.
 
     Those, and whether two equal functions are merged, depend on what JAX had in its caches.
     """
     digests = []
-    for text in texts:
+    for program in programs:
+        text, constants = program.lower().as_text(), list(_constants(program.jaxpr))
+        unique = {id(constant): constant for constant in constants}
+        checksums = {key: array_checksum(constant) for key, constant in unique.items()}
+        digests += [checksums[id(constant)] for constant in constants]
         header, *functions = re.split(r"^  func\.func (?:public|private) ", text, flags=re.M)
         bodies = dict(function.rstrip("}\n ").split("(", 1) for function in functions)
         digests += [header, _function_digest("@main", bodies, {})]
     return checksum("".join(digests).encode())
+
+
+def _constants(program: Any) -> Iterator[Any]:
+    """The arrays that a program has captured. A newer JAX leaves them out of its text."""
+    yield from program.consts
+    for equation in all_equations(program.eqns):
+        literals = (getattr(variable, "val", None) for variable in equation.invars)
+        yield from (x for x in literals if getattr(x, "ndim", 0))
+        for value in equation.params.values():
+            for inner in value if isinstance(value, tuple) else [value]:
+                yield from getattr(inner, "consts", ())
 
 
 def _function_digest(name: str, bodies: Mapping[str, str], known: dict[str, str]) -> str:

@@ -23,7 +23,7 @@ from lopt.parallel.host_reads import is_reader
 from lopt.reports.run_files import INITIAL, OPTIMIZER
 from lopt.runs import hosts, identity
 from lopt.runs.checkpoints import new_run_advice
-from lopt.runs.compiled import CompiledTrainer, lower_scoring
+from lopt.runs.compiled import CompiledTrainer, trace_scoring
 from lopt.runs.folder import RunFolder, keep_replaced_results
 from lopt.runs.identity import FirstStep, RunIdentity, flat_floats
 from lopt.runs.loop import on_device
@@ -76,7 +76,7 @@ class ResumePoint:
     def check(self, compiled: CompiledTrainer, *, with_evaluation: bool = False) -> None:
         """Refuses a run that could not be scored, or whose code or data is not the folder's."""
         plan, folder, began = self._plan, self._folder, self._began or {}
-        scoring = lower_scoring(plan) if hosts.is_leader() else {}
+        scoring = trace_scoring(plan) if hosts.is_leader() else {}
         if hosts.is_multihost():
             ours = self._identify(compiled, {}, RunIdentity())
             theirs = RunIdentity(**_leaders(vars(ours)))
@@ -176,8 +176,7 @@ class ResumePoint:
         in_sight = set(filter(is_reader, jax.tree.leaves(plan.trainer, is_reader)))
         parts["closures"] = [reader for reader in compiled.readers if reader not in in_sight]
         programs = {plan.section: compiled.digest} | {
-            name: identity.program_digest(x.as_text() for x in each)
-            for name, each in scoring.items()
+            name: identity.program_digest(each) for name, each in scoring.items()
         }
         return RunIdentity.of(parts, programs, plan.trainer.mesh, began)
 
