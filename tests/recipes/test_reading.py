@@ -35,7 +35,7 @@ def test_marks_and_line_ends_change_nothing(write, encoding, newline):
 
 def test_whole_numbers_and_floats_stand_for_each_other(write):
     (estimator,) = built(write("window = 2", "window = 1e3\nsigma = 1")).trainer.estimators
-    assert (repr(estimator.window), repr(estimator.sigma)) == ("1000", "1.0")
+    assert (repr(estimator.window), str(estimator.sigma)) == ("1000", "1.0")
 
 
 @pytest.mark.parametrize(

@@ -61,7 +61,7 @@ class RunProcess:
         self._devices, self._cluster = devices, cluster
         self._on_several_hosts = cluster.is_requested
         self.folder: Path | None = None
-        self._process_index, self._made_folder = 0, False
+        self._process_index, self._made_folders = 0, list[Path]()
 
     def supervise(self, work: Callable[[], None]) -> int:
         """Joins the other processes, calls `work`, and returns the exit status."""
@@ -94,9 +94,9 @@ class RunProcess:
             else:
                 self._print_error(traceback.format_exc() + self._how_to_resume().lstrip())
         finally:
-            if self._made_folder and self.folder is not None:
-                with suppress(OSError):  # It stays if the run began.
-                    self.folder.rmdir()
+            with suppress(OSError):  # They stay if the run began.
+                for folder in reversed(self._made_folders):
+                    folder.rmdir()
         if self._on_several_hosts and jax.distributed.is_initialized():
             _exit_at_once(status)
         return status
@@ -106,12 +106,12 @@ class RunProcess:
         from lopt.runs.folder import default_folder
 
         self.folder = out or default_folder(recipe, resume=resume)
-        while not (out or resume or self._process_index or self._made_folder):
+        while not (out or resume or self._process_index or self.folder in self._made_folders):
             self.folder = default_folder(recipe, resume=False)
-            self.folder.parent.mkdir(exist_ok=True)
-            with suppress(FileExistsError):
-                self.folder.mkdir()
-                self._made_folder = True
+            for folder in self.folder.parent, self.folder:
+                with suppress(FileExistsError):
+                    folder.mkdir()
+                    self._made_folders.append(folder)
         return self.folder
 
     def _print_error(self, message: str) -> None:
