@@ -21,7 +21,7 @@ import jax
 from lopt._internal.atomic import PARTIAL_FILE_PATTERN
 from lopt._internal.checks import DamagedFile, UserError
 from lopt.evaluation.comparison import Evaluation
-from lopt.reports.run_files import LOCK, RunOutcome
+from lopt.reports.run_files import EVALUATION, LOCK, RunOutcome
 from lopt.reports.sweep_files import SWEEP, SweepRecord, read_outcome
 from lopt.runs.compiled import CompiledTrainer
 from lopt.runs.dispatch import BUSY, FAILED, dispatch
@@ -153,7 +153,7 @@ def _check_points(points: Sequence[Sequence[Job]], executor: Executor | None) ->
     One run of each point is checked, even if it is finished, since new runs will be ranked with it.
     """
     begun = ([job for job in jobs if any(job.folder.glob("checkpoints/step-*"))] for jobs in points)
-    if first_begun := [jobs[0] for jobs in begun if jobs]:
+    if first_begun := [max(jobs, key=_has_comparison) for jobs in begun if jobs]:
         with closing(dispatch(_check_same_run, first_begun, executor)) as results:
             for job, status, message in results:
                 if status != "same":
@@ -193,6 +193,10 @@ def _make_runs(path: Path, jobs: list[Job], executor: Executor | None, progress:
                 display.say(f"{count}/{len(jobs)} {job.folder.name} {status}. {message}".strip())
 
 
+def _has_comparison(job: Job) -> bool:
+    return (job.folder / EVALUATION).exists()
+
+
 def _build(job: Job) -> tuple[str, str]:
     _shared.plan(job)
     return "built", ""
@@ -202,7 +206,7 @@ def _check_same_run(job: Job) -> tuple[str, str]:
     plan, folder = _shared.plan(job), RunFolder(job.folder, resume=True)
     try:
         folder.read_record()
-        ResumePoint(plan, folder).check(_shared.compile(plan), with_evaluation=True)
+        ResumePoint(plan, folder).check(_shared.compile(plan), with_evaluation=_has_comparison(job))
     except RunChanged as error:
         return "changed", str(error)
     except (DamagedFile, FileNotFoundError):  # It holds up no other run.

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax import lax
+from jax.tree_util import Partial
 from jaxtyping import Array, Int, PyTree
 
 from lopt._internal.checks import check_positive
@@ -77,7 +78,10 @@ class Learner(AbstractPicklable):
                 f"got a {type(outer_optimizer).__name__}."
             )
         check_positive("l2", l2, or_zero=True)
-        self.outer_optimizer, self.trainable, self.l2 = outer_optimizer, trainable, l2
+        # As `Partial`s its functions are static, and any arrays that they were given are leaves.
+        init, update = (x if isinstance(x, Partial) else Partial(x) for x in outer_optimizer)
+        self.outer_optimizer = outer_optimizer._replace(init=init, update=update)
+        self.trainable, self.l2 = trainable, l2
 
     def init(self, meta: PyTree) -> LearnerState:
         """Makes the state that precedes the first update.
