@@ -40,7 +40,7 @@ class FitterState(eqx.Module):
     num_weight_arrays: int = eqx.field(static=True)
 
     @property
-    def weights(self) -> list[Array]:
+    def weights(self) -> PyTree:
         """What the steps train, which is the model without its state."""
         return self.descent[: self.num_weight_arrays]
 
