@@ -141,7 +141,7 @@ def test_each_recipe_has_its_own_helpers_as_they_are_now(tmp_path, write):
         )
         return float(build_plan(read_recipe(file)).meta.rate)
 
-    assert [rate("a", 1), rate("b", 2), rate("a", 3)] == pytest.approx([1, 2, 3])
+    assert [rate("a", 1.0), rate("b", 2.0), rate("a", 3.0)] == pytest.approx([1, 2, 3])
 
 
 @pytest.mark.parametrize("part", ["a.", '"a b" . '])

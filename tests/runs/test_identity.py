@@ -86,7 +86,7 @@ def test_floats_may_be_rounded_otherwise_only_on_another_platform():
 
 def test_a_chaotic_first_step_may_come_out_otherwise():
     def step(loss):
-        return identity.describe_first_step(loss, np.zeros(2), np.ones(2), 0.0)
+        return identity.describe_first_step(float(loss), np.zeros(2), np.ones(2), 0.0)
 
     assert identity.first_step_differences(step(1), step(2), step(2.001))
     assert not identity.first_step_differences(step(1), step(2), step(1.5))
