@@ -18,6 +18,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import tomli_w
 
 from lopt._internal.checks import UserError, suggest
@@ -115,7 +116,7 @@ def read_grid(recipe: Recipe, grid: Sequence[str] | Mapping[str, Any]) -> dict[s
     for name, values in pairs:
         key = ".".join(parts := _key_parts(name))
         if isinstance(values, range) or getattr(values, "ndim", 0):
-            values = values[: MOST_RUNS + 1]
+            values = np.asarray(values[: MOST_RUNS + 1]).tolist()
         values = values.tolist() if hasattr(values, "tolist") else values
         if not isinstance(values, list | tuple | range) or not values:
             raise UserError(f"The grid must have a list of values for {key}, got {values!r}.")
