@@ -78,7 +78,8 @@ def default_outer_optimizer(
     as `value`, which a `Trainer` and a `Learner` give it.
     """
     if not isinstance(step_scale, Tracer):
-        check_positive("step_scale", float(step_scale))
+        number = step_scale.item() if isinstance(step_scale, jax.Array) else step_scale
+        check_positive("step_scale", number)
 
     def init(params: PyTree) -> OuterState:
         vector = ravel_weights(params)[0]
