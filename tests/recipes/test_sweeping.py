@@ -233,6 +233,20 @@ def test_a_sweep_runs_the_code_as_it_was_at_its_start_and_leaves_jaxs_caches(tmp
     assert [row["loss"] for row in edited] == [row["loss"] for row in plain]
 
 
+@pytest.mark.heavy
+def test_a_run_fails_if_its_data_has_changed_since_the_sweep_started(tmp_path, monkeypatch):
+    toy, carry_out = shutil.copytree(TOY, tmp_path / "toy"), sweep.carry_out
+
+    def then_edit(*arguments, **keywords):
+        carry_out(*arguments, **keywords)
+        (toy / "targets.txt").write_text("7\n8\n9\n")
+
+    monkeypatch.setattr(sweep, "carry_out", then_edit)
+    swept = lopt.sweep_recipe(toy / "toy.toml", {}, seeds=2, steps=2, folder=tmp_path / "s")
+    assert [row["status"] for row in swept.rows()] == ["finished", "failed"]
+    assert "targets.txt has been written to" in swept.rows()[1]["message"]
+
+
 def test_a_stored_sweep_opens():
     failed, finished = lopt.read_runs(FIXTURES / "sweep-v1")
     assert (failed["status"], finished["status"], finished["step"]) == ("failed", "finished", 2)

@@ -36,7 +36,15 @@ from lopt._internal.checks import UserError, suggest
 from lopt.datasets.dataset import Dataset
 from lopt.recipes import array_settings
 from lopt.recipes.conversion import ArgumentConverter, WrongTypeError
-from lopt.recipes.reading import USER_CODE_NAME, Recipe, RecipeKey, read_code, replace_at, value_at
+from lopt.recipes.reading import (
+    USER_CODE_NAME,
+    Recipe,
+    RecipeKey,
+    file_stamp,
+    read_code,
+    replace_at,
+    value_at,
+)
 from lopt.recipes.user_code import UserCode
 from lopt.tasks.task import AbstractTaskFamily
 
@@ -204,6 +212,8 @@ class RecipeBuilder:
     def _path(self, key: RecipeKey, text: str) -> Path:
         """Makes a path absolute, in `table` too, so that the saved recipe runs from anywhere."""
         path = self.recipe.locate(self._origin(key), text)
+        if path in self.recipe.stamps and file_stamp(path) != self.recipe.stamps[path]:
+            raise ValueError(f"{path} has been written to since the sweep started.")
         replace_at(self.table, self._origin(key), str(path))
         return path
 

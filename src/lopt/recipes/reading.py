@@ -49,8 +49,8 @@ USER_CODE_NAME = re.compile(r"(?P<source>.*\.py|\w[\w.-]*):(?P<attribute>[\w.]+)
 class Recipe:
     """A recipe's data, after `overrides`. The keys that those set are listed in `overridden`.
 
-    It holds the working directory, and in a sweep the user's `code`, so that it means the same in
-    any process.
+    It holds the working directory, so that it means the same in any process. In a sweep it also
+    holds the user's `code`, and the `stamps` of the files that it names, as they were at the start.
     """
 
     name: str
@@ -61,6 +61,7 @@ class Recipe:
     overridden: tuple[RecipeKey, ...] = ()
     working_directory: Path = field(default_factory=Path.cwd)
     code: UserCode | None = None
+    stamps: Mapping[Path, tuple[int, int]] = field(default_factory=dict)
 
     def error(self, key: RecipeKey, message: str) -> UserError:
         """An error that names the file and the key."""
@@ -314,13 +315,40 @@ def read_code(recipes: Iterable[Recipe]) -> UserCode:
     return UserCode({source for source in found if isinstance(source, Path)})
 
 
-def _named_code(recipe: Recipe, keys: Iterable[RecipeKey]) -> list[Path | str]:
+def stamp_files(recipes: Iterable[Recipe]) -> dict[Path, tuple[int, int]]:
+    """The `file_stamp` of each file that these recipes name."""
+    texts = {
+        (key, text): recipe
+        for recipe in recipes
+        for key, text in _texts(recipe, [(name,) for name in recipe.table])
+    }
+    files = (
+        file for (key, text), recipe in texts.items() for file in _find_file(recipe, key, text)
+    )
+    return {file: file_stamp(file) for file in files}
+
+
+def file_stamp(file: Path) -> tuple[int, int]:
+    """A file's size, and when it was last written."""
+    status = file.stat()
+    return status.st_size, status.st_mtime_ns
+
+
+def _named_code(recipe: Recipe, keys: Iterable[RecipeKey]) -> Iterator[Path | str]:
     """The files and modules that building the recipe's values at `keys` runs."""
+    for key, text in _texts(recipe, keys):
+        if name := USER_CODE_NAME.fullmatch(text):
+            source = name["source"]
+            yield from _find_file(recipe, key, source) if source.endswith(".py") else [source]
+
+
+def _texts(recipe: Recipe, keys: Iterable[RecipeKey]) -> list[tuple[RecipeKey, str]]:
+    """Each string at or under `keys`, or in the definitions that those refer to, with its key."""
     definitions, followed = recipe.table.get("define"), set()
 
-    def visit(key: RecipeKey, node: Any) -> Iterator[Path | str]:
-        if isinstance(node, str) and (name := USER_CODE_NAME.fullmatch(node)):
-            yield from _find_source(recipe, key, name["source"])
+    def visit(key: RecipeKey, node: Any) -> Iterator[tuple[RecipeKey, str]]:
+        if isinstance(node, str):
+            yield key, node
         ref = node.get("ref") if isinstance(node, dict) else None
         if isinstance(ref, str) and isinstance(definitions, dict) and ref not in followed:
             followed.add(ref)
@@ -341,10 +369,8 @@ def _named_code(recipe: Recipe, keys: Iterable[RecipeKey]) -> list[Path | str]:
     return found
 
 
-def _find_source(recipe: Recipe, key: RecipeKey, source: str) -> list[Path | str]:
-    """A file, or a module's name. A file that is not found cannot run, so it is left out."""
-    if not source.endswith(".py"):
-        return [source]
+def _find_file(recipe: Recipe, key: RecipeKey, source: str) -> list[Path]:
+    """The file that the text at `key` names, if there is one."""
     try:
         file = recipe.locate(key, source)
         return [file] if file.is_file() else []

@@ -12,7 +12,15 @@ from typing import Any
 import tomli_w
 
 from lopt._internal.checks import UserError, check_count
-from lopt.recipes.reading import MOST_RUNS, Recipe, announce_code, read_code, read_grid, read_recipe
+from lopt.recipes.reading import (
+    MOST_RUNS,
+    Recipe,
+    announce_code,
+    read_code,
+    read_grid,
+    read_recipe,
+    stamp_files,
+)
 from lopt.recipes.sections import build_plan, plan_keys
 from lopt.recipes.stored_recipes import as_it_was_bundled, as_meant, with_defaults_of_version_1
 from lopt.reports.page import write_report
@@ -89,10 +97,11 @@ def sweep_recipe(
         changed = base.with_overrides(map("{}={}".format, values, point))
         recipes[point] = with_defaults_of_version_1(changed) if version == 1 else as_meant(changed)
     announce_code((each, plan_keys(each)) for each in recipes.values())
-    code, token, place = read_code(recipes.values()), uuid.uuid4().hex, folder.absolute()
+    code, stamps = read_code(recipes.values()), stamp_files(recipes.values())
+    token, place = uuid.uuid4().hex, folder.absolute()
     jobs: dict[Any, list[Job]] = {point: [] for point in lengths}
     for run in record.runs():
-        its_recipe = dataclasses.replace(recipes[run.point], code=code)
+        its_recipe = dataclasses.replace(recipes[run.point], code=code, stamps=stamps)
         build = functools.partial(_build_run, its_recipe, run.seed, devices)
         # Any other length is refused when it is built.
         length = int(x) if isinstance(x := lengths[run.point], int | float) and x < 2**31 else 0

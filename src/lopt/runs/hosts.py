@@ -5,6 +5,7 @@ An exchange waits for every process, so all must make the same exchanges in the 
 process, nothing here touches the network.
 """
 
+import json
 import os
 import re
 import threading
@@ -172,6 +173,12 @@ def broadcast_bytes(data: bytes) -> bytes:
         return b""
     buffer = np.frombuffer(data, np.uint8) if is_leader() else np.zeros(size, np.uint8)
     return multihost_utils.broadcast_one_to_all(buffer).tobytes()
+
+
+def leaders_and_own(value: Any) -> tuple[Any, Any]:
+    """The leader's `value` and this process's, as JSON's data. All must call it together."""
+    own = json.dumps(value, default=str).encode()
+    return json.loads(broadcast_bytes(own)), json.loads(own)
 
 
 def fetch_to_host(tree: PyTree) -> PyTree:

@@ -12,7 +12,7 @@ import importlib.metadata
 import math
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
@@ -48,6 +48,12 @@ class RunIdentity:
     programs: dict[str, str] = field(default_factory=dict)
 
     @staticmethod
+    def from_record(record: Mapping[str, Any]) -> "RunIdentity":
+        """The identity in a `run.json`. One of version 1 has only its `data`."""
+        names = [each.name for each in fields(RunIdentity)]
+        return RunIdentity(**{name: record[name] for name in names if name in record})
+
+    @staticmethod
     def of(
         parts: PyTree, programs: dict[str, str], mesh: jax.sharding.Mesh, began: "RunIdentity"
     ) -> "RunIdentity":
@@ -68,11 +74,14 @@ class RunIdentity:
             data[name], details[name] = found[id(leaf)]
         return RunIdentity(data, details, _describe_platform(mesh), programs)
 
-    def differences(self, now: "RunIdentity", *, with_evaluation: bool = False) -> list[str]:
+    def differences(
+        self, now: "RunIdentity", *, with_validation: bool = True, with_evaluation: bool = False
+    ) -> list[str]:
         """What keeps `now` from carrying on this run, in words."""
+        counts = {"validation": with_validation, "evaluation": with_evaluation}
 
         def counted(names: Iterable[str]) -> list[str]:
-            return [x for x in names if with_evaluation or not x.startswith("evaluation")]
+            return [name for name in names if counts.get(name.partition(".")[0], True)]
 
         names = [name for name in counted(self.data) if not self._has_same_data(now, name)]
         if names or self.platform != now.platform:
@@ -162,6 +171,30 @@ def _distance(first: list[float | None], second: list[float | None]) -> float:
         return math.inf
     a, b = (np.nan_to_num(np.array(x, float), nan=1e100) for x in (first, second))
     return float(np.linalg.norm(a - b) / max(np.linalg.norm(a), np.linalg.norm(b), 1e-100))
+
+
+def are_close(first: PyTree, second: PyTree) -> bool:
+    """Whether two `meta`s' floats differ by no more than another machine's rounding."""
+    leaves = (map(flat_floats, jax.tree.leaves(tree)) for tree in (first, second))
+    return all(
+        np.allclose(a, b, rtol=1e-5, atol=1e-6 * np.abs(a).max(initial=0), equal_nan=True)
+        for a, b in zip(*leaves, strict=True)
+    )
+
+
+def nudge(tree: PyTree, share: float) -> PyTree:
+    """The floats in a pytree, each moved by a share of itself and a little more."""
+    floats, rest = eqx.partition(tree, eqx.is_inexact_array)
+    moved = jax.tree.map(
+        lambda x: np.asarray(np.asarray(x) * (1 + share) + share / 100, x.dtype), floats
+    )
+    return eqx.combine(moved, rest)
+
+
+def tree_checksum(tree: PyTree) -> str:
+    """The checksum of all the arrays in a pytree."""
+    arrays = filter(eqx.is_array, jax.tree.leaves(tree))
+    return checksum("".join(map(array_checksum, arrays)).encode())
 
 
 def flat_floats(tree: PyTree) -> np.ndarray:

@@ -1,20 +1,16 @@
 """Checks that a run is the one in its folder, and gives its trainer the state to go on from.
 
 Only process 0 reads the folder, and it sends what it finds to the others, so the hosts need no
-shared disk. A `[fit]` run that resumes with another length also has its optimizer told of that
-length, since an optimizer may pace itself by it.
+shared disk.
 """
 
 import dataclasses
-import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.random as jr
-import numpy as np
 from jaxtyping import PyTree
 
 from lopt._internal.checks import UserError
@@ -24,16 +20,14 @@ from lopt.reports.run_files import INITIAL, OPTIMIZER
 from lopt.runs import hosts, identity
 from lopt.runs.checkpoints import new_run_advice
 from lopt.runs.compiled import CompiledTrainer, trace_scoring
+from lopt.runs.extending import can_move, replan_fit
 from lopt.runs.folder import RunFolder, keep_replaced_results
-from lopt.runs.identity import FirstStep, RunIdentity, flat_floats
+from lopt.runs.identity import FirstStep, RunIdentity
 from lopt.runs.loop import on_device
 from lopt.runs.plan import RunPlan, changed_settings
 from lopt.storage.leaves import decode_leaves, encode_leaves
 from lopt.storage.modules import load, save
-from lopt.training.fitter import Fitter, FitterState
-
-# An optimizer that accumulates gradients may rest for nearly this many steps.
-_LONGEST_REST = 100
+from lopt.training.fitter import Fitter
 
 
 class ResumePoint:
@@ -64,49 +58,20 @@ class ResumePoint:
                 folder.refuse_changes(changed_settings(folder.settings(), plan.table))
             self._recall_first_weights(folder, init)
         if hosts.is_multihost():
-            ours = [plan.table, plan.steps, plan.checkpoints.every]
-            table, *timing = _leaders(ours)
-            changes = changed_settings(table, _as_json(plan.table))
-            if timing != ours[1:]:
-                changes.append(f"steps and checkpoints.every were {timing}, and are {ours[1:]}")
-            _refuse_other_than_leaders(changes)
+            ours = plan.table | {"length": plan.steps, "checkpoint_every": plan.checkpoints.every}
+            _refuse_other_than_leaders(changed_settings(*hosts.leaders_and_own(ours)))
             data = hosts.broadcast_bytes(encode_leaves(self._first_weights))
             self._first_weights = decode_leaves(Path(INITIAL), data, plan.meta, on_host=True)
 
     def check(self, compiled: CompiledTrainer, *, with_evaluation: bool = False) -> None:
         """Refuses a run that could not be scored, or whose code or data is not the folder's."""
-        plan, folder, began = self._plan, self._folder, self._began or {}
-        scoring = trace_scoring(plan) if hosts.is_leader() else {}
-        if hosts.is_multihost():
-            ours = self._identify(compiled, {}, RunIdentity())
-            theirs = RunIdentity(**_leaders(vars(ours)))
-            _refuse_other_than_leaders(theirs.differences(self._identify(compiled, {}, theirs)))
-        if not hosts.max_over_hosts(int(folder is not None))[0]:
+        scoring = trace_scoring(self._plan) if hosts.is_leader() else {}
+        if self._folder is None and not hosts.is_multihost():
             self._score(self._first_weights)
             return
-
-        # A fit's length is part of its program, and may have changed.
-        if folder and began and plan.section == "fit" and "num_steps" not in plan.table["fit"]:
-            fitter: Any = plan.trainer
-            if (length := folder.settings()["steps"]) != plan.steps:
-                as_begun = dataclasses.replace(plan, trainer=Fitter(fitter.task, length))
-                compiled = CompiledTrainer(as_begun, compiled)
-        if folder is not None:
-            names = (field.name for field in dataclasses.fields(RunIdentity))
-            before = RunIdentity(**{x: began[x] for x in names if x in began})
-            now = self._identify(compiled, scoring, before)
-            folder.refuse_changes(before.differences(now, with_evaluation=with_evaluation))
-            self._fields |= vars(now)
-
-        replays = [self._replay(compiled, self._first_weights)]
-        recorded = self._fields["first_step"] = began.get("first_step", replays[0])
-        if hosts.max_over_hosts(len(identity.first_step_differences(recorded, *replays)))[0]:
-            # A chaotic step makes much of rounding. Weights that are nudged show how much.
-            replays += [
-                self._replay(compiled, _nudge(self._first_weights, x)) for x in (1e-6, -1e-5)
-            ]
-            if folder is not None:
-                folder.refuse_changes(identity.first_step_differences(recorded, *replays))
+        compiled = self._with_first_length(compiled)
+        self._check_identity(compiled, scoring, with_evaluation)
+        self._check_first_step(compiled)
 
     def apply(self, compiled: CompiledTrainer, warn: Callable[[str], None]) -> dict[str, int]:
         """Sets the state of `compiled`, and marks the folder as this run's.
@@ -122,8 +87,8 @@ class ResumePoint:
             data = hosts.broadcast_bytes(data)
             state = decode_leaves(Path("the checkpoint"), data, compiled.template, on_host=True)
             if isinstance(trainer, Fitter) and (planned := self._outdated_length(step)):
-                state, notes["num_steps"] = _replan_fit(trainer, state, plan.seed, planned, warn)
-            if is_extended and not _can_move(compiled, state, step, plan.steps):
+                state, notes["num_steps"] = replan_fit(trainer, state, plan.seed, planned, warn)
+            if is_extended and not can_move(compiled, state, step, plan.steps):
                 advice = new_run_advice(folder.path) if folder else ""
                 raise UserError(
                     f"The run cannot be extended, since its optimizer takes no steps after step "
@@ -159,14 +124,52 @@ class ResumePoint:
         meta = self._plan.meta
         if file.exists():
             self._first_weights = load(file, like=meta)
-            is_same = _are_close(self._first_weights, meta)
+            is_same = identity.are_close(self._first_weights, meta)
         else:  # Version 1 kept a checksum, and only for a run from Python.
-            sums = "".join(map(identity.array_checksum, _arrays(meta)))
-            is_same = folder.settings().get("first_weights") in (None, checksum(sums.encode()))
+            is_same = folder.settings().get("first_weights") in (None, identity.tree_checksum(meta))
         # To resume with what the run has learned is to ask for the same thing.
         learned = folder.path / OPTIMIZER
-        if not (is_same or (learned.exists() and _are_close(load(learned, like=meta), meta))):
+        if not is_same and learned.exists():
+            is_same = identity.are_close(load(learned, like=meta), meta)
+        if not is_same:
             folder.refuse_changes(["`meta` has other weights than the run began with"])
+
+    def _with_first_length(self, compiled: CompiledTrainer) -> CompiledTrainer:
+        """A fit's length is part of its program, so the program to check is the one it began as."""
+        plan, fitter = self._plan, self._plan.trainer
+        if self._folder is None or self._began is None or not isinstance(fitter, Fitter):
+            return compiled
+        length = self._folder.settings()["steps"]
+        if "num_steps" in plan.table["fit"] or length == plan.steps:
+            return compiled
+        as_begun = dataclasses.replace(plan, trainer=Fitter(fitter.task, length))
+        return CompiledTrainer(as_begun, compiled)
+
+    def _check_identity(
+        self, compiled: CompiledTrainer, scoring: dict[str, list[Any]], with_evaluation: bool
+    ) -> None:
+        """Holds the leader's run against the folder's, and each other process's against that."""
+        now = before = RunIdentity.from_record(self._began or {})
+        if hosts.is_leader():
+            now = self._identify(compiled, scoring, before)
+            self._fields |= vars(now)
+        if self._folder is not None:
+            self._folder.refuse_changes(before.differences(now, with_evaluation=with_evaluation))
+        leaders = RunIdentity(**hosts.leaders_and_own(vars(now))[0])
+        if not hosts.is_leader():
+            ours = self._identify(compiled, {}, leaders)
+            _refuse_other_than_leaders(leaders.differences(ours, with_validation=False))
+
+    def _check_first_step(self, compiled: CompiledTrainer) -> None:
+        """Takes the run's first step, which must come out as it was recorded, if it was."""
+        replays = [self._replay(compiled, self._first_weights)]
+        recorded = self._fields["first_step"] = (self._began or {}).get("first_step", replays[0])
+        if hosts.max_over_hosts(len(identity.first_step_differences(recorded, *replays)))[0]:
+            # A chaotic step makes much of rounding. Weights that are nudged show how much.
+            for share in 1e-6, -1e-5:
+                replays.append(self._replay(compiled, identity.nudge(self._first_weights, share)))
+            if self._folder is not None:
+                self._folder.refuse_changes(identity.first_step_differences(recorded, *replays))
 
     def _identify(
         self, compiled: CompiledTrainer, scoring: dict[str, list[Any]], began: RunIdentity
@@ -221,88 +224,7 @@ class ResumePoint:
         return None if "num_steps" in began["fit"] or planned == self._plan.steps else planned
 
 
-def _as_json(value: Any) -> Any:
-    return json.loads(json.dumps(value, default=str))
-
-
-def _leaders(value: Any) -> Any:
-    """The leader's `value`, as JSON's data."""
-    return json.loads(hosts.broadcast_bytes(json.dumps(value, default=str).encode()))
-
-
 def _refuse_other_than_leaders(differences: list[str]) -> None:
     """Such a run would hang, or quietly mix results."""
     if differences:
         raise UserError(f"This process's run is not process 0's: {'; '.join(differences)}.")
-
-
-def _arrays(tree: PyTree) -> list[Any]:
-    return list(filter(eqx.is_array, jax.tree.leaves(tree)))
-
-
-def _are_close(first: PyTree, second: PyTree) -> bool:
-    """Whether two `meta`s' floats differ by no more than another machine's rounding."""
-    pairs = zip(map(flat_floats, _arrays(first)), map(flat_floats, _arrays(second)), strict=True)
-    return all(np.allclose(a, b, 1e-5, 1e-6 * np.abs(a).max(initial=0), True) for a, b in pairs)
-
-
-def _nudge(tree: PyTree, share: float) -> PyTree:
-    """The floats in a pytree, each moved by a share of itself and a little more."""
-
-    def nudge(x: Any) -> Any:
-        is_float = eqx.is_inexact_array(x)
-        return np.asarray(np.asarray(x) * (1 + share) + share / 100, x.dtype) if is_float else x
-
-    return jax.tree.map(nudge, tree)
-
-
-def _can_move(compiled: CompiledTrainer, state: PyTree, step: int, end: int) -> bool:
-    """Whether steps from `state` change the weights. They are nudged, in case it has converged."""
-    state = hosts.fetch_to_host(state)  # A step deletes the arrays that it is given.
-    nudged = _nudge(state.weights, 1e-3)
-    state = eqx.tree_at(lambda x: jax.tree.leaves(x.weights), state, jax.tree.leaves(nudged))
-    compiled.restore(state, step)
-    for _ in range(min(end - step, _LONGEST_REST)):
-        compiled.advance(1)
-        if encode_leaves(hosts.fetch_to_host(compiled.state.weights)) != encode_leaves(nudged):
-            return True
-    return False
-
-
-def _replan_fit(
-    fitter: Fitter, state: FitterState, seed: int, planned: int, warn: Callable[[str], None]
-) -> tuple[FitterState, int]:
-    """Makes a state that was begun for `planned` steps plan for `fitter.num_steps`, if it can.
-
-    An optimizer learns the length in `init` and keeps it in its state. So the plan is in those
-    leaves that `init` makes differently for the two lengths, and they take their new values. If the
-    run has since changed one of them, as it would a countdown, its new value is unknown and the old
-    plan stands.
-
-    **Returns:**
-
-    The state, and the length that it plans for.
-    """
-    old = jax.tree.leaves(Fitter(fitter.task, planned).init(state.meta, jr.key(seed)))
-    new = jax.tree.leaves(fitter.init(state.meta, jr.key(seed)))
-    leaves, structure = jax.tree.flatten(state)
-    planning = [index for index in range(len(leaves)) if _arrays_differ(old[index], new[index])]
-    name = type(state.meta).__name__
-    if any(_arrays_differ(leaves[index], old[index]) for index in planning):
-        warn(
-            f"{name} goes on planning for {planned} steps, since its state cannot be told of "
-            f"{fitter.num_steps}. For that plan, start a new run in another folder."
-        )
-        return state, planned
-    for index in planning:
-        leaves[index] = new[index]
-    if planning:
-        warn(
-            f"{name} planned for {planned} steps until here, and plans for {fitter.num_steps} from "
-            "here on. The result will differ from that of a run that had this length throughout."
-        )
-    return structure.unflatten(leaves), fitter.num_steps
-
-
-def _arrays_differ(first: Any, second: Any) -> bool:
-    return eqx.is_array(first) and np.asarray(first).tobytes() != np.asarray(second).tobytes()
