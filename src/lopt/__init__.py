@@ -4,6 +4,11 @@ import os as _os
 
 import lazy_loader as _lazy_loader
 
+# After a call of LAPACK, OpenBLAS's threads spin against XLA's, which slows a small step of K-FAC
+# by a third. This lets them sleep at once. OpenBLAS reads it when it is loaded, at JAX's first such
+# call.
+_os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
+
 if _os.environ.get("LOPT_TYPECHECK") == "1":
     from jaxtyping import install_import_hook as _install_import_hook
 

@@ -4,6 +4,7 @@ from lopt.curvature.blocks import AbstractBlock, Diagonal, Generic, Kronecker, T
 from lopt.curvature.operator import Curvature
 from lopt.curvature.streaming import estimate, ggn_product
 from lopt.optimizers.kfac.settings import LearnableSchedule
+from lopt.optimizers.kfac.sharding import shard_state
 
 __all__ = [
     "AbstractBlock",
@@ -15,4 +16,5 @@ __all__ = [
     "Tokens",
     "estimate",
     "ggn_product",
+    "shard_state",
 ]

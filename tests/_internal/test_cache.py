@@ -1,42 +1,82 @@
-"""The command's cache of compiled programs, in real processes."""
+"""Compiled programs are kept on disk, and the caller's settings of JAX stay as they were."""
 
-import functools
 import os
-from unittest import mock
+import stat
 
 import jax
+import jax.random as jr
+import optax
 import pytest
 
-from tests.runs.processes import TOY, Run
+import lopt
+from lopt._internal import cache
+from tests.runs.processes import TOY
+from tests.runs.toy.toy import Drift, Push
+
+TASK = lopt.tasks.Quadratics(2)
+CALLS = {
+    "run": lambda: lopt.run(
+        lopt.Trainer(lopt.PES(Drift(TOY / "targets.txt"), num_tasks=4, window=2), optax.sgd(0.1)),
+        Push(),
+        steps=1,
+        progress=False,
+    ),
+    "evaluate": lambda: lopt.evaluate(optax.sgd(0.1), TASK, num_steps=2, key=jr.key(0)),
+    "tune": lambda: lopt.tune(optax.sgd, [0.1], TASK, num_steps=2, key=jr.key(0)),
+    "compare": lambda: lopt.compare({"a": optax.sgd(0.1)}, TASK, num_steps=2, baselines=[]),
+}
 
 
-def _use_cache(folder, size):
-    def count(event, **_):
-        if event.endswith(("cache_hits", "cache_misses")):
-            print(event.rpartition("/")[2])
-
-    os.environ["LOPT_CACHE_DIR"] = str(folder)
-    mock.patch("lopt._internal.cache._COMPILED_BYTES", size).start()
-    jax.monitoring.register_event_listener(count)
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("LOPT_CACHE_DIR", str(tmp_path))
+    monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR", raising=False)
+    return tmp_path / "programs"
 
 
-@pytest.mark.slow
-def test_a_truncated_entry_is_replaced_and_old_ones_make_room(tmp_path):
-    def run(size):
-        prepare = functools.partial(_use_cache, tmp_path, size)
-        return Run(TOY / "toy.toml", "--steps", 1, cwd=tmp_path, prepare=prepare).wait()
+@pytest.mark.heavy
+@pytest.mark.parametrize("name", CALLS)
+def test_a_second_call_compiles_nothing_and_no_setting_is_left_changed(name, folder):
+    events, settings = [], dict(jax.config.values)
 
-    run(10**9)
-    compiled = tmp_path / "compiled"
-    size = sum(entry.stat().st_size for entry in compiled.glob("*-cache")) + 10**5
-    [entry] = compiled.glob("jit_init-*-cache")
-    entry.write_bytes(entry.read_bytes()[:100])
-    # As a cache with no bound leaves its entries: with no time of use beside them.
-    (compiled / "jit_old-0-cache").write_bytes(bytes(10**6))
+    def listen(event, **_):
+        events.append(event.rpartition("/")[2])
 
-    output = run(size)
-    assert output.count("cache_misses") == 1 and "Warning" not in output
-    assert not (compiled / "jit_old-0-cache").exists()
-    assert sum(entry.stat().st_size for entry in compiled.glob("*-cache")) <= size
-    output = run(size)
-    assert output.count("cache_hits") == 2 and "cache_misses" not in output
+    jax.clear_caches()
+    CALLS[name]()
+    jax.clear_caches()
+    jax.monitoring.register_event_listener(listen)
+    try:
+        CALLS[name]()
+    finally:
+        jax.monitoring.unregister_event_listener(listen)
+    assert "cache_hits" in events and "cache_misses" not in events
+    assert jax.config.values == settings and stat.S_IMODE(folder.stat().st_mode) == 0o700
+
+    files = set(folder.iterdir())
+    jax.jit(lambda x: 7 * x + 11)(1.0)
+    assert set(folder.iterdir()) == files
+
+
+def test_a_user_who_has_chosen_no_cache_gets_none(folder, monkeypatch):
+    monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", "")
+    with cache.compilation_cache():
+        jax.jit(lambda x: 5 * x + 13)(1.0)
+    assert not folder.exists()
+
+
+def test_a_cache_that_cannot_be_written_is_done_without(folder, recwarn):
+    folder.write_text("")
+    with cache.compilation_cache():
+        assert jax.jit(lambda x: 3 * x + 17)(1.0) == 20
+    assert not recwarn
+
+
+def test_the_oldest_files_make_room(folder, monkeypatch):
+    folder.mkdir()
+    for age, name in enumerate("abc"):
+        (folder / name).write_bytes(bytes(100))
+        os.utime(folder / name, (1000 - age, 1000 - age))
+    monkeypatch.setattr(cache, "_COMPILED_BYTES", 250)
+    with cache.compilation_cache():
+        assert sorted(file.name for file in folder.iterdir()) == ["a", "b"]

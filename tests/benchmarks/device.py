@@ -32,7 +32,7 @@ def parts(options):
         "tests": (320, ["pytest", "-q", "-n", workers, "--tb=short", *NUMERICAL_TESTS]),
         "standard": (100, ["tests.benchmarks.standard", *short, *peer]),
         "apply": (70, ["tests.benchmarks.apply", "--models", "transformer", *short, *peer]),
-        "kfac": (110, ["tests.benchmarks.kfac_speed", *short, *kfac_peer]),
+        "kfac": (110, ["tests.benchmarks.kfac_speed", "--rounds", "4", *kfac_peer]),
     }
 
 

@@ -8,6 +8,7 @@ import functools
 import itertools
 import os
 import sys
+import time
 from typing import NamedTuple
 
 import jax
@@ -21,7 +22,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 class Network(NamedTuple):
     shapes: list[tuple[int, int]]  # the inputs and outputs of each dense layer
     batch_size: int
-    steps_per_round: int  # a multiple of both periods, so that every round does the same work
+    steps_per_round: int  # a multiple of every period
     l2: float
 
 
@@ -31,9 +32,9 @@ def chain(*sizes):
 
 _BLOCK = [(128, 384), (128, 128), (128, 512), (512, 128)]
 NETWORKS = {
-    "mlp": Network(chain(784, 128, 128, 10), 256, 20, 0.0),
-    "autoencoder": Network(chain(784, 1000, 500, 250, 30, 250, 500, 1000, 784), 1000, 5, 1e-5),
-    "transformer": Network([(49, 128), *_BLOCK * 2, (128, 10)], 64, 5, 0.0),
+    "mlp": Network(chain(784, 128, 128, 10), 256, 60, 0.0),
+    "autoencoder": Network(chain(784, 1000, 500, 250, 30, 250, 500, 1000, 784), 1000, 20, 1e-5),
+    "transformer": Network([(49, 128), *_BLOCK * 2, (128, 10)], 64, 40, 0.0),
 }
 FIXED = {"rate": 0.003, "momentum": 0.9, "damping": 0.03}
 FIRST_DAMPING = 10.0
@@ -41,20 +42,19 @@ FIRST_DAMPING = 10.0
 # The settings that change a side's speed and not its method. `split` makes a device of each core.
 # With `alone`, LAPACK gets one thread: its others go on spinning after a call, and slow XLA's.
 # kfac-jax compiles its own step, and donates the parameters and the state, whatever its settings.
+# It inverts by Cholesky, as lopt does, and not by its default LU.
 _LAYOUTS = {"one device": {}, "a device for each core": {"split": True}}
-_CHOLESKY = {"cholesky": True}
 SETTINGS = {
-    "lopt": _LAYOUTS | {"one device, one BLAS thread": {"alone": True}},
-    "adam": _LAYOUTS,
+    "lopt": _LAYOUTS,
+    "adam": {"one device": {}},
     "kfac-jax": {
-        "one device, LU": {},
-        "one device, Cholesky": _CHOLESKY,
-        "one device, Cholesky, one BLAS thread": _CHOLESKY | {"alone": True},
-        "multi_device, LU": {"split": True},
-        "multi_device, Cholesky": _CHOLESKY | {"split": True},
-        "multi_device, Cholesky, one BLAS thread": _CHOLESKY | {"split": True, "alone": True},
+        "one device": {},
+        "one device, one BLAS thread": {"alone": True},
+        "multi_device, one BLAS thread": {"split": True, "alone": True},
     },
 }
+# kfac-jax's periods of estimates and of inversions. The first are its defaults.
+PERIODS = ["1,5", "5,10", "10,20"]
 
 
 def init(network):
@@ -115,7 +115,7 @@ def under_jit(step, params, state, batches, keys):
     return *placed, lambda params, state, batch, key, t: step(params, state, batch, key)
 
 
-def with_lopt(name, params, batches, keys):
+def with_lopt(name, params, batches, keys, mode):
     import lopt
 
     def predict(params, batch, key):
@@ -126,7 +126,7 @@ def with_lopt(name, params, batches, keys):
 
     adaptive = {"rate": "adaptive", "momentum": "adaptive", "adapt_damping": True}
     settings = FIXED if name != "autoencoder" else adaptive | {"damping": FIRST_DAMPING}
-    kfac = lopt.KFAC(**settings, l2=NETWORKS[name].l2, burn_in=0)
+    kfac = lopt.KFAC(**settings, l2=NETWORKS[name].l2, burn_in=0, mode=mode)
 
     def step(params, state, batch, key):
         value, grads = jax.value_and_grad(functools.partial(loss, name))(params, batch)
@@ -139,10 +139,10 @@ def with_lopt(name, params, batches, keys):
     return under_jit(step, params, state, batches, keys)
 
 
-def with_kfac_jax(name, params, batches, keys, cholesky=False, **options):
+def with_kfac_jax(name, params, batches, keys, mode, periods):
     import kfac_jax
 
-    kfac_jax.utils.set_use_cholesky_inversion(cholesky)
+    kfac_jax.utils.set_use_cholesky_inversion(True)
     fixed, devices = name != "autoencoder", jax.device_count()
     register = (
         kfac_jax.register_softmax_cross_entropy_loss
@@ -156,13 +156,13 @@ def with_kfac_jax(name, params, batches, keys, cholesky=False, **options):
         use_adaptive_momentum=not fixed,
         use_adaptive_damping=not fixed,
         initial_damping=None if fixed else FIRST_DAMPING,
-        estimation_mode="fisher_gradients",
+        estimation_mode=mode,
         curvature_ema=0.95,
-        inverse_update_period=5,
+        curvature_update_period=periods[0],
+        inverse_update_period=periods[1],
         damping_adaptation_interval=5,
         num_burnin_steps=0,
         multi_device=devices > 1,
-        **options,
     )
     names = ("learning_rate", "momentum", "damping")
     per_call = dict(zip(names, map(jnp.float32, FIXED.values()), strict=True)) if fixed else {}
@@ -184,7 +184,7 @@ def with_kfac_jax(name, params, batches, keys, cholesky=False, **options):
     return params, optimizer.init(params, first_key, batches[0]), batches, keys, step
 
 
-def with_adam(name, params, batches, keys):
+def with_adam(name, params, batches, keys, mode):
     adam = optax.adam(1e-3)
 
     def step(params, state, batch, key):
@@ -198,24 +198,38 @@ def with_adam(name, params, batches, keys):
 SIDES = {"lopt": with_lopt, "kfac-jax": with_kfac_jax, "adam": with_adam}
 
 
-def serve(side, setting, name, file, cores):
-    """Answers each line with JAX's version and the last loss of one more round."""
-    network, data, options = NETWORKS[name], np.load(file), dict(SETTINGS[side][setting])
-    if options.pop("alone", False):  # SciPy's BLAS reads this when JAX first calls it.
+def serve(side, setting, periods, mode, name, file, cores):
+    """Answers each line with the seconds of one more round, and the loss on some fixed examples.
+
+    The first round compiles, and the line "restart" goes back to the first weights.
+    """
+    network, data, options = NETWORKS[name], np.load(file), SETTINGS[side][setting]
+    os.environ.pop("OPENBLAS_THREAD_TIMEOUT", None)  # Only the side that imports lopt has this.
+    if options.get("alone"):  # SciPy's BLAS reads this when JAX first calls it.
         os.environ["OPENBLAS_NUM_THREADS"] = "1"
     devices = max(n for n in range(1, int(cores) + 1) if network.batch_size % n == 0)
-    jax.config.update("jax_num_cpu_devices", devices if options.pop("split", False) else 1)
+    jax.config.update("jax_num_cpu_devices", devices if options.get("split") else 1)
     x, y = data["x"].reshape(-1, network.batch_size, 784), data["y"].reshape(-1, network.batch_size)
     batches = [(jnp.asarray(x), jnp.asarray(y)) for x, y in zip(x, y, strict=True)]
-    keys, params = list(jr.split(jr.key(0), 101)), init(network)
-    params, state, batches, keys, step = SIDES[side](name, params, batches, keys, **options)
-    counter = itertools.count()
-    for _ in sys.stdin:
+    scored = x.reshape(-1, 784)[:2000], y.ravel()[:2000]
+    extra = [tuple(map(int, periods.split(",")))] if side == "kfac-jax" else []
+    keys, first = list(jr.split(jr.key(0), 1009)), init(network)
+    *start, batches, keys, step = SIDES[side](name, init(network), batches, keys, mode, *extra)
+    (params, state), counter = jax.tree.map(jnp.copy, start), itertools.count()
+    score = jax.jit(functools.partial(loss, name))
+    for line in sys.stdin:
+        if line.strip() == "restart":
+            (params, state), counter = jax.tree.map(jnp.copy, start), itertools.count()
+        began = time.perf_counter()
         for t in itertools.islice(counter, network.steps_per_round):
             batch, key = batches[t % len(batches)], keys[t % len(keys)]
             params, state, value = step(params, state, batch, key, t)
+            if t % 10 == 9:  # Several CPU devices deadlock if too many steps are queued.
+                value.block_until_ready()
         jax.block_until_ready((params, state))
-        print(jax.__version__, f"{np.mean(np.asarray(value)):.4g}", flush=True)
+        seconds = time.perf_counter() - began
+        whole = jax.tree.map(lambda x, y: np.asarray(x).reshape(-1, *y.shape)[0], params, first)
+        print(seconds, float(score(whole, scored)), flush=True)
 
 
 if __name__ == "__main__":

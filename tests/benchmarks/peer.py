@@ -3,6 +3,7 @@
 It needs flax, dm-haiku, gin-config and chex. TensorFlow, which it uses only for files, is stubbed.
 """
 
+import functools
 import importlib
 import itertools
 import sys
@@ -25,6 +26,7 @@ SETTINGS = {
     "pmap, steps_per_jit=50": {"steps_per_jit": 50, "pmap": ("quadratics", "images")},
     "pmap for the images, steps_per_jit=50": {"steps_per_jit": 50, "pmap": ("images",)},
 }
+DEFAULTS = {"sigma": 0.01, "rate": 0.001, "final_share": 1.0, "scale": 0.001}
 
 
 def import_peer(path):
@@ -43,16 +45,65 @@ def import_peer(path):
         del sys.modules[name]
 
 
-class StandardWorkload:
-    """Each call takes one outer step of what the `fashion-mnist` recipe describes, with Adam.
+# The fastest of the settings for each workload of `time_to_result`.
+FASTEST = {
+    "images": SETTINGS["pmap, steps_per_jit=50"],
+    "transformer": {"steps_per_jit": 20, "pmap": ("transformer",)},
+}
 
-    `setting` is a key of `SETTINGS`. `weights` are those to start from, as the arrays of lopt's
+
+def save_data(workload, folder):
+    """Writes a workload's batches where the peer's process can read them, and returns the file."""
+    from tests.benchmarks import images
+    from tests.benchmarks.time_to_result import make_unrolls
+
+    if workload == "images":
+        x, y = images.load(size=8).split("train")
+        x, y = np.moveaxis(np.asarray(x), 1, -1), np.asarray(y)
+        x, y = (z[: len(z) // 128 * 128].reshape(-1, 128, *z.shape[1:]) for z in (x, y))
+    else:
+        task, keys = make_unrolls(workload)[0][0].tasks, jax.random.split(jax.random.key(0), 20_011)
+        x, y = jax.vmap(lambda key: task.batch(key, "train"))(keys)
+    np.savez(file := Path(folder) / f"{workload}.npz", x=x, y=y)
+    return file
+
+
+def start(workload, settings, seed, checkout, data_file, first_weights, cores):
+    """A function that takes some outer steps of a workload, and returns the weights."""
+    with np.load(first_weights) as arrays:
+        weights = list(arrays.values())
+    run = Workload(workload, checkout, data_file, None, cores, None, settings, seed, weights)
+
+    def advance(count):
+        for _ in range(count):
+            run()
+        return run.weights()
+
+    return advance
+
+
+class Workload:
+    """Each call takes one outer step of a workload of `time_to_result`, with PES and Adam.
+
+    `layout` is a key of `SETTINGS`. `weights` are those to start from, as the arrays of lopt's
     `MLPOptimizer`. Make it before JAX has made an array.
     """
 
-    def __init__(self, path, data_file, num_tasks, cores, setting, rate=1e-3, seed=0, weights=None):
-        sizes = int(num_tasks), int(cores), float(rate)
-        self._learner = _learner(path, data_file, *sizes, weights, **SETTINGS[setting])
+    def __init__(
+        self,
+        name,
+        path,
+        data_file,
+        num_tasks,
+        cores,
+        layout,
+        settings=DEFAULTS,
+        seed=0,
+        weights=None,
+    ):
+        layout = SETTINGS[layout] if layout else FASTEST[name]
+        sizes = num_tasks or (4 if name == "images" else 8), int(cores)
+        self._learner = _learner(name, path, data_file, *sizes, settings, weights, **layout)
         self._key = jax.random.PRNGKey(int(seed))
         self._state = self._learner.init(self._key)
 
@@ -67,7 +118,19 @@ class StandardWorkload:
         return [x for layer in layers for x in (np.asarray(layer["w"]).T, np.asarray(layer["b"]))]
 
 
-def _learner(path, data_file, num_tasks, cores, rate, weights, steps_per_jit, stack=False, pmap=()):
+def _learner(
+    workload,
+    path,
+    data_file,
+    num_tasks,
+    cores,
+    settings,
+    weights,
+    steps_per_jit,
+    stack=False,
+    pmap=(),
+):
+    from tests.benchmarks.time_to_result import outer_adam
 
     # Under `pmap` the peer's `num_tasks` is for each device, so the devices must divide ours.
     devices = max(count for count in range(1, cores + 1) if num_tasks % count == 0)
@@ -85,31 +148,59 @@ def _learner(path, data_file, num_tasks, cores, rate, weights, steps_per_jit, st
     from learned_optimization.tasks.fixed import image_mlp
 
     # Summaries that nobody reads would still be traced, one for each row of each tensor.
-    optimizer = mlp_lopt.MLPLOpt(compute_summary=False)
-    schedule = truncation_schedule.LogUniformLengthSchedule(100, 300)
-    images = image_mlp._MLPImageTask(_datasets(data_file), [32])
-    images.init = _draw_classifier
+    scales = dict.fromkeys(["step_mult", "exp_mult"], settings["scale"])
+    optimizer = mlp_lopt.MLPLOpt(compute_summary=False, **scales)
     if weights is not None:
         optimizer.init = lambda key: _as_haiku(weights)
-    families = {
-        "quadratics": quadratics.FixedDimQuadraticFamily(10),
-        "images": base.single_task_to_family(images),
-    }
-    options = {"trunc_length": 50, "steps_per_jit": steps_per_jit}
+    if workload == "images":
+        images = image_mlp._MLPImageTask(_datasets(data_file), [32])
+        images.init = _draw_classifier
+        families = {
+            "quadratics": quadratics.FixedDimQuadraticFamily(10),
+            "images": base.single_task_to_family(images),
+        }
+        lengths, window = (100, 300), 50
+    else:
+        families = {workload: base.single_task_to_family(_transformer(_datasets(data_file)))}
+        lengths, window = (50, 150), 20
+    schedule = truncation_schedule.LogUniformLengthSchedule(*lengths)
+    options = {"trunc_length": window, "steps_per_jit": steps_per_jit, "std": settings["sigma"]}
     estimators = []
     for name, family in families.items():
         count = num_tasks // devices if name in pmap else num_tasks
         unroll = lopt_truncated_step.VectorizedLOptTruncatedStep(
-            family, optimizer, schedule, count, random_initial_iteration_offset=300
+            family, optimizer, schedule, count, random_initial_iteration_offset=lengths[1]
         )
         estimators.append(
             truncated_pes.TruncatedPESPMAP(unroll, num_devices=devices, **options)
             if name in pmap
             else truncated_pes.TruncatedPES(unroll, stack_antithetic_samples=stack, **options)
         )
+    adam = outer_adam(workload, settings["rate"], settings["final_share"])
     return gradient_learner.SingleMachineGradientLearner(
-        optimizer, estimators, optax_opts.Adam(rate)
+        optimizer, estimators, optax_opts.OptaxOptimizer(adam)
     )
+
+
+def _transformer(datasets):
+    """lopt's model and loss as one of the peer's tasks, so that both sides compute the same."""
+    import equinox as eqx
+    from learned_optimization.tasks import base
+
+    from tests.benchmarks.time_to_result import make_unrolls
+
+    ours, task = make_unrolls("transformer")[0][0].tasks, base.Task()
+    shapes = eqx.filter_eval_shape(ours.init, jax.random.key(0))
+    arrays, rest = eqx.partition(shapes, lambda leaf: isinstance(leaf, jax.ShapeDtypeStruct))
+    with_arrays = functools.partial(jax.tree.unflatten, jax.tree.structure(arrays))
+
+    def loss(params, key, data):
+        model = eqx.combine(with_arrays(params), rest)
+        return ours.loss(model, (data["image"], data["label"]), key)
+
+    task.init = lambda key: jax.tree.leaves(eqx.filter(ours.init(key), eqx.is_array))
+    task.loss, task.datasets = loss, datasets
+    return task
 
 
 def _as_haiku(arrays):
@@ -134,9 +225,8 @@ def _datasets(data_file):
     with np.load(data_file) as arrays:
         x, y = arrays["x"], arrays["y"]
 
-    starts = range(0, len(x) - 127, 128)
-    batches = [{"image": x[i : i + 128], "label": y[i : i + 128]} for i in starts]
-    shapes = {"image": ((128, *x.shape[1:]), x.dtype), "label": ((128,), y.dtype)}
+    batches = [{"image": image, "label": label} for image, label in zip(x, y, strict=True)]
+    shapes = {"image": (x.shape[1:], x.dtype), "label": (y.shape[1:], y.dtype)}
     return base.Datasets(
         *(itertools.cycle(batches) for _ in range(4)),
         extra_info={"num_classes": 10},

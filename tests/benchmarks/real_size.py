@@ -1,6 +1,6 @@
-"""What large data and many tasks cost, each against its small or plain form.
+"""What large data costs, against its small or plain form.
 
-python -m tests.benchmarks.real_size [large-file] [memmap] [mixture]
+python -m tests.benchmarks.real_size [large-file] [memmap]
 """
 
 import argparse
@@ -11,7 +11,6 @@ import tempfile
 import time
 from pathlib import Path
 
-import jax
 import jax.random as jr
 import numpy as np
 import optax
@@ -111,27 +110,8 @@ def memmap(folder):
         )
 
 
-def mixture(folder):
-    """The members are all of one cost, but each has data of its own and is compiled apart."""
-    x, y = map(np.asarray, lopt.datasets.load("digits").split("train"))
-    sets = [lopt.datasets.from_arrays(x[start:], y[start:]) for start in range(16)]
-    members = [on_task(lopt.tasks.ImageMLP(data, (32,), batch_size=64), 4) for data in sets]
-    cases = {"4 alone": members[:4], "4 of 16": lopt.Mixture(members, per_step=4)}
-    meta, steps, compiling = lopt.MLPOptimizer(width=16, key=jr.key(0)), {}, {}
-    for name, estimator in cases.items():
-        jax.clear_caches()
-        steps[name], compiling[name] = compile_steps(estimator, meta)
-        print(f"Compiled {name}.", flush=True)
-    seconds = interleave(steps)
-    for name, taken in seconds.items():
-        print(
-            f"{name:10}{100 * taken:6.1f} ms a step ({taken / seconds['4 alone']:.2f} x), compiled "
-            f"in {compiling[name]:.0f} s ({compiling[name] / compiling['4 alone']:.1f} x)"
-        )
-
-
 def main():
-    parts = {"large-file": large_file, "memmap": memmap, "mixture": mixture}
+    parts = {"large-file": large_file, "memmap": memmap}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("parts", nargs="*", default=list(parts))
     lopt.use_cpu_cores()

@@ -11,20 +11,18 @@ import multiprocessing
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
-from pathlib import Path
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import jax.random as jr
-import numpy as np
 import optax
 
 import lopt
 from lopt.parallel.backend import available_cores, on_cpu
 from lopt.recipes.reading import read_recipe
 from lopt.recipes.sections import build_plan
-from tests.benchmarks import images, peer
+from tests.benchmarks import peer
 from tests.benchmarks.timing import machine, start_all, time_at_best
 
 _step = None
@@ -53,13 +51,6 @@ def matrix_flops(num_tasks):
     optimizer = parameters * (8 * 32 + 32 * 32 + 32 * 2)
     task = 128 * (2 * 64 * 32 + 3 * 32 * 10)
     return 2 * (optimizer + task) * 2 * num_tasks * 50
-
-
-def save_images(folder):
-    """Writes the training images where the peer's process can read them without lopt."""
-    x, y = images.load(size=8).split("train")
-    np.savez(file := Path(folder) / "images.npz", x=np.moveaxis(np.asarray(x), 1, -1), y=y)
-    return file
 
 
 def ours(num_tasks, own_task=False):
@@ -127,10 +118,16 @@ def main():
                 makers["lopt, own task", ""] = ours, num_tasks, True
             if options.peer:
                 devices = available_cores() if on_cpu() else jax.device_count()
-                arguments = options.peer, save_images(folder), num_tasks, devices
+                arguments = (
+                    "images",
+                    options.peer,
+                    peer.save_data("images", folder),
+                    num_tasks,
+                    devices,
+                )
                 for setting, choices in peer.SETTINGS.items():
                     if devices > 1 or "pmap" not in choices:
-                        makers["peer", setting] = peer.StandardWorkload, *arguments, setting
+                        makers["peer", setting] = peer.Workload, *arguments, setting
             steps = max(2, 16 // num_tasks)
             best = measure(makers, steps, options.rounds, options.search_rounds)
         rate = 2 * 1024**3 / best.pop("products")[1]

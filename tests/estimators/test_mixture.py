@@ -109,14 +109,34 @@ def test_with_windowed_members_and_unequal_weights_the_mean_is_the_exact_gradien
     assert np.any(np.abs(mean - exact.mean(axis=0)) > 4 * error)
 
 
-def test_the_program_holds_each_member_once_whatever_the_number_run():
-    def size(per_step):
-        mixture = lopt.Mixture([Fixed(jnp.ones(2), count) for count in range(1, 7)], per_step)
+def test_the_program_holds_each_kind_of_member_once_whatever_the_number_run():
+    def copies(members, per_step):
+        mixture = lopt.Mixture(members, per_step)
         state = eqx.filter_eval_shape(mixture.init, jnp.ones(2), jr.key(0))
         traced = jax.make_jaxpr(lambda x: mixture.estimate(jnp.ones(2), x, 0, jr.key(0)))(state)
-        return str(traced).count("cond["), str(traced).count("reduce_sum")
+        return str(traced).count("scan[")
 
-    assert size(1) == size(5) and size(1)[0] == 6
+    different = [Fixed(jnp.ones(2), count) for count in range(1, 7)]
+    assert copies(different, 1) == copies(different, 5) == 6
+    assert copies([Fixed(jnp.full(2, x, float), 1 + x % 2) for x in range(6)], 3) == 2
+
+
+@pytest.mark.heavy
+def test_members_that_are_compiled_once_give_what_they_give_apart(monkeypatch):
+    def run():
+        sigmas = jnp.linspace(0.1, 0.5, 5)
+        members = [lopt.PES(linear(0.9), num_tasks=2, window=3, sigma=x) for x in sigmas]
+        mixture = lopt.Mixture(members, 2, weights=[1, 2, 3, 4, 5], balance=True)
+        state, results = mixture.init(linear_meta(), jr.key(0)), []
+        for step in range(6):
+            estimate, state = mixture.estimate(linear_meta(), state, step, jr.key(step))
+            results.append((estimate, state))
+        return results
+
+    together = run()
+    monkeypatch.setattr("lopt.estimators.mixture._MOST_GROUPED_BYTES", 0)
+    jax.clear_caches()
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, 1e-4, 1e-6), together, run())
 
 
 @pytest.mark.slow

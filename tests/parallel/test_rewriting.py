@@ -131,3 +131,29 @@ def test_a_chain_of_splits_compiles_each_hash_once():
 
     text = jax.jit(adapt_to_cpu(chain)).lower(jr.key(0)).compile().as_text()
     assert 0 < text.count(" shift-right-logical(") <= 16 * 20
+
+
+@pytest.mark.parametrize(
+    "layout", [("NCHW", "OIHW", "NCHW"), ("HNWC", "WOHI", "CWNH"), ("NCH", "OIH", "NHC")]
+)
+def test_every_convolution_of_a_gradient_gets_the_fast_layout_and_the_same_result(layout):
+    def draw(letters, **sizes):
+        shape = [sizes[letter] for letter in letters]
+        return np.random.default_rng(0).normal(size=shape).astype(np.float32)
+
+    images, kernel = draw(layout[0], N=3, C=4, H=7, W=6), draw(layout[1], O=6, I=2, H=3, W=2)
+    strides = (2, 1)[: images.ndim - 2]
+
+    def loss(images, kernel):
+        options = {"dimension_numbers": layout, "feature_group_count": 2}
+        return jnp.sin(lax.conv_general_dilated(images, kernel, strides, "SAME", **options)).sum()
+
+    gradients = jax.vmap(jax.value_and_grad(loss, (0, 1)), (None, 0))
+    arguments = images, np.stack([kernel, -kernel / 2])
+    lowered = jax.jit(adapt_to_cpu(gradients)).lower(*arguments)
+    layouts = set(re.findall(r"dim_numbers = (\S.*?\]->\[.*?\])", lowered.as_text()))
+    assert {x.replace(" 1,", "") for x in layouts} == {"[b, 0, f]x[0, i, o]->[b, 0, f]"}
+    for ours, theirs in zip(
+        *map(jax.tree.leaves, (lowered.compile()(*arguments), gradients(*arguments))), strict=True
+    ):
+        np.testing.assert_allclose(ours, theirs, atol=1e-4)

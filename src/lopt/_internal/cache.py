@@ -3,18 +3,21 @@
 JAX is imported only by the function that needs it, so that finding the folder stays quick.
 """
 
-import glob
+import functools
 import os
-import re
-import warnings
-from contextlib import suppress
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import platformdirs
 
 _COMPILED_BYTES = 500_000_000
-_UNREADABLE = "Error reading persistent compilation cache entry for '(.+?)'"
+_FOLDER, _LEAST_SECONDS = "jax_compilation_cache_dir", "jax_persistent_cache_min_compile_time_secs"
+
+# JAX's settings belong to the process. The call that holds this lock has changed them.
+_changing_settings = threading.Lock()
 
 
 def cache_dir() -> Path:
@@ -22,45 +25,54 @@ def cache_dir() -> Path:
     return Path(os.environ.get("LOPT_CACHE_DIR") or platformdirs.user_cache_dir("lopt"))
 
 
-def cache_compiled_programs() -> None:
-    """Turns on JAX's compilation cache, with its bound on size, unless the user has their own."""
+@contextmanager
+def compilation_cache() -> Iterator[None]:
+    """Within this, compiled programs are kept on disk. JAX's settings are put back afterwards.
+
+    It does nothing if the user has chosen a cache, or none, or if lopt's folder cannot be written.
+    Nor does it on several hosts, where a cached program and a new one can wait for each other.
+    """
     import jax
 
-    if "JAX_COMPILATION_CACHE_DIR" in os.environ:
-        return
-    folder = cache_dir() / "compiled"
-    jax.config.update("jax_compilation_cache_dir", str(folder))
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-    if "JAX_COMPILATION_CACHE_MAX_SIZE" not in os.environ:
-        jax.config.update("jax_compilation_cache_max_size", _COMPILED_BYTES)
-    # JAX stores nothing more once one entry lacks the file with its time of use, as it does if its
-    # writer was killed or had no bound. An empty file makes that entry the first to go.
-    with suppress(OSError):
-        for entry in folder.glob("*-cache"):
-            _time_of_use(entry).touch()
-    _replace_unreadable_entries(folder)
+    settings = jax.config.values
+    is_chosen = settings[_FOLDER] is not None or "JAX_COMPILATION_CACHE_DIR" in os.environ
+    if (
+        is_chosen
+        or jax.distributed.is_initialized()
+        or not (folder := _prepare_folder(cache_dir() / "programs"))
+        or not _changing_settings.acquire(blocking=False)
+    ):
+        yield
+    else:
+        before = {name: settings[name] for name in (_FOLDER, _LEAST_SECONDS)}
+        try:
+            _change_settings({_FOLDER: str(folder), _LEAST_SECONDS: 0.0})
+            yield
+        finally:
+            _change_settings(before)
+            _changing_settings.release()
 
 
-def _replace_unreadable_entries(folder: Path) -> None:
-    """JAX warns of an entry that it cannot read and compiles afresh, but never writes over it.
+def _change_settings(settings: dict[str, Any]) -> None:
+    import jax
+    from jax.experimental.compilation_cache.compilation_cache import reset_cache
 
-    Removing it at the warning lets that compilation take its place. The warning names only the
-    function, so the other entries of that name go too.
+    for name, value in settings.items():
+        jax.config.update(name, value)
+    reset_cache()  # JAX reads them only once.
+
+
+@functools.cache
+def _prepare_folder(folder: Path) -> Path | None:
+    """Makes the folder, and deletes its oldest files if it has grown too large.
+
+    A program can hold a copy of the user's data, so nobody else may read the folder.
     """
-    show = warnings.showwarning
-
-    def remove_or_show(message: Warning | str, *details: Any, **more: Any) -> None:
-        if unreadable := re.match(_UNREADABLE, str(message)):
-            with suppress(OSError):
-                for entry in folder.glob(f"{glob.escape(unreadable[1])}-*-cache"):
-                    entry.unlink()
-                    _time_of_use(entry).unlink()
-                return
-        show(message, *details, **more)
-
-    warnings.filterwarnings("always", _UNREADABLE)
-    warnings.showwarning = remove_or_show
-
-
-def _time_of_use(entry: Path) -> Path:
-    return entry.with_name(f"{entry.name.removesuffix('-cache')}-atime")
+    with suppress(OSError):
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        files, total = {file: file.stat() for file in folder.iterdir() if file.is_file()}, 0
+        for file in sorted(files, key=lambda file: -files[file].st_mtime):
+            total += files[file].st_size
+            if total > _COMPILED_BYTES:
+                file.unlink()
+    return folder if folder.is_dir() and os.access(folder, os.W_OK) else None

@@ -17,7 +17,6 @@ from typing import TYPE_CHECKING, Any
 
 import typer
 
-from lopt._internal.cache import cache_compiled_programs
 from lopt._internal.checks import RunWarning, UserError
 from lopt.reports.run_files import RECIPE, RECORD
 
@@ -38,7 +37,7 @@ def plain_errors() -> Iterator[None]:
 
 
 def start_jax(devices: int | None = None) -> None:
-    """Sets up one CPU device per core and the compilation cache, without starting a backend."""
+    """Sets up one CPU device per core, without starting a backend."""
     import jax
 
     from lopt.parallel.backend import use_cpu_cores
@@ -46,7 +45,6 @@ def start_jax(devices: int | None = None) -> None:
     already_set = jax.config.values["jax_num_cpu_devices"] > 0
     if devices is not None or not already_set:
         use_cpu_cores(devices)
-    cache_compiled_programs()
 
 
 class RunProcess:

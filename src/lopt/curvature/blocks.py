@@ -178,6 +178,12 @@ class Symmetric(eqx.Module):
 
     strips: tuple[Float[Array, "..."], ...]
 
+    @staticmethod
+    def of(matrices: Float[Array, "stack n n"]) -> "Symmetric":
+        """The strips of whole matrices."""
+        bounds = _strip_bounds(matrices.shape[-1])
+        return Symmetric(tuple(matrices[:, start:, start:stop] for start, stop in bounds))
+
     def dense(self) -> Float[Array, "stack n n"]:
         """The whole matrices, with the upper triangle filled in from the lower."""
         matrix = self.strips[-1]

@@ -11,12 +11,12 @@ differ only in how they choose v. With S a matrix for which S Sᵀ = H:
 - The `exact` modes make one pass for each column of S, and sum the results.
 
 `sum_over_passes` makes those passes, and in `estimate_curvature` each block summarises them.
-`Average` carries the statistics from batch to batch, `invert_blocks` inverts them, and
+`Average` carries the statistics from batch to batch, `inversion.py` inverts them, and
 `precondition` applies the inverses to a gradient.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple, cast, final
 
 import equinox as eqx
@@ -137,10 +137,12 @@ def measure(
     key: PRNGKeyArray,
     *,
     keep_rows: bool = False,
+    skip_passes: Collection[int] = (),
 ) -> list[list[Measurement]]:
     """What each layer's block keeps of one batch. A tied embedding has a second, for its head.
 
-    With `keep_rows`, the `inputs` are the rows themselves, for the caller to summarise.
+    With `keep_rows`, the `inputs` are the rows themselves, for the caller to summarise. The layers
+    at the indices in `skip_passes` have `None` for their `passes`.
     """
     rows = [weight_rows(model, layer) if layer.block.reads == "rows" else [] for layer in layers]
 
@@ -155,7 +157,10 @@ def measure(
             heads = [gram_factor(head.outputs(cotangents), 0) for head in rows[1:]]
             return [layer.block.pass_statistics(signal), *heads]
 
-        return list(map(of_layer, layers, rows))
+        return [
+            [None] if index in skip_passes else of_layer(layer, rows[index])
+            for index, layer in enumerate(layers)
+        ]
 
     records, passes = sum_over_passes(model, tapped_uses(model, layers), mode, key, summarise)
     matrices = [parts_of(layer)[0] for layer in layers if layer.block.reads == "rows"]
@@ -248,20 +253,6 @@ def exact_diagonals(
     zeros = [jnp.zeros(layer.shape, model.dtype) for layer in layers]
     count = jnp.int32(size * _count_passes(mode, outputs))
     return lax.fori_loop(jnp.int32(0), count, add_example, zeros)
-
-
-def invert_blocks(
-    layers: Sequence[Layer], average: Average, damping: Float[Array, ""], old: list[PyTree]
-) -> list[PyTree]:
-    """Inverts every block. A block keeps its `old` inverse if the new one is not finite.
-
-    All the blocks keep theirs until the average has taken in a batch.
-    """
-    inverses = []
-    for layer, statistics, previous in zip(layers, average.statistics, old, strict=True):
-        inverse = layer.block.invert(*statistics, damping)
-        inverses.append(select(all_finite(inverse) & (average.weight > 0), inverse, previous))
-    return inverses
 
 
 def precondition(

@@ -69,7 +69,7 @@ class BatchShards:
 
     def pool(self, total: Array) -> Array:
         """Turns a sum over this shard's n examples, divided by √n, into that of the whole batch."""
-        return lax.psum(total, self.axes) / math.sqrt(self._num_shards()) if self.axes else total
+        return lax.psum(total, self.axes) / math.sqrt(self.count()) if self.axes else total
 
     def shard_key(self, key: PRNGKeyArray) -> PRNGKeyArray:
         """A key that differs from shard to shard."""
@@ -77,7 +77,7 @@ class BatchShards:
 
     def signs(self, key: PRNGKeyArray, like: Array) -> Float[Array, "..."]:
         """A random sign for each example of `like`, the same however the batch is split."""
-        signs = jr.rademacher(key, (self._num_shards(), len(like)), like.dtype)
+        signs = jr.rademacher(key, (self.count(), len(like)), like.dtype)
         local = signs[lax.axis_index(self.axes) if self.axes else 0]
         return local.reshape(-1, *[1] * (like.ndim - 1))
 
@@ -85,7 +85,8 @@ class BatchShards:
         """Marks arrays as varying by shard, so that `shard_map` does not sum their cotangents."""
         return vary(tree, set(self.axes) & set(jax.sharding.get_abstract_mesh().manual_axes))
 
-    def _num_shards(self) -> int:
+    def count(self) -> int:
+        """The number of shards."""
         return math.prod(lax.axis_size(axis) for axis in self.axes)
 
 

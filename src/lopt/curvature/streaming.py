@@ -21,6 +21,7 @@ from lopt._internal.trees import all_finite
 from lopt.curvature import estimation, inference
 from lopt.curvature.blocks import PRECISION, Diagonal, Generic, Kronecker, Symmetric, Tokens
 from lopt.curvature.estimation import Measurement
+from lopt.curvature.heads import Head, find_heads
 from lopt.curvature.jaxprs.parts import Remainder
 from lopt.curvature.jaxprs.products import NoBlockError
 from lopt.curvature.layers import BlockChoices, Layer, check_choices, parts_of, plan_layers
@@ -223,10 +224,13 @@ def _measure(
             raise ValueError(f"A `Curvature` has only the built-in blocks, and no {name}.")
     if not job.training and model.is_random():
         raise ValueError(f"`predict` draws random numbers, as dropout does. {inference.ADVICE}")
+    is_independent_and_exact = not job.training and "exact" in job.mode
+    indices = find_heads(model, layers) if is_independent_and_exact else []
+    heads = {index: Head(model, layers[index], job.mode) for index in indices}
     if spectra is None:
-        measured = _measure_blocks(model, layers, job.mode, sampling_key)
+        measured = _measure_blocks(model, layers, heads, job.mode, sampling_key)
     else:
-        measured = _measure_eigenvalues(model, layers, job.mode, sampling_key, spectra)
+        measured = _measure_eigenvalues(model, layers, heads, job.mode, sampling_key, spectra)
     weighted = [jnp.any(x.reshape(len(x), -1) != 0, 1) for x in model.weights()]
     rows = max(map(len, weighted))
     # Likelihoods of different lengths share no examples, so each stays a mean over its own rows.
@@ -246,10 +250,12 @@ def _measure(
 
 
 def _measure_blocks(
-    model: TracedModel, layers: Sequence[Layer], mode: str, key: Array
+    model: TracedModel, layers: Sequence[Layer], heads: dict[int, Head], mode: str, key: Array
 ) -> _Measured:
     """Each block's statistics, with a layer's rows of inputs in place of their factor."""
-    measured = estimation.measure(model, layers, mode, key, keep_rows=True)
+    measured = estimation.measure(model, layers, mode, key, keep_rows=True, skip_passes=heads)
+    for index, head in heads.items():
+        measured[index] = [measured[index][0]._replace(passes=head.output_factor())]
     generic = {
         index: layer
         for index, layer in enumerate(layers)
@@ -292,9 +298,15 @@ def _widen(layers: tuple[Layer, ...], measured: _Measured) -> _Measured:
 
 
 def _measure_eigenvalues(
-    model: TracedModel, layers: Sequence[Layer], mode: str, key: Array, spectra: list[Spectrum]
+    model: TracedModel,
+    layers: Sequence[Layer],
+    heads: dict[int, Head],
+    mode: str,
+    key: Array,
+    spectra: list[Spectrum],
 ) -> _Measured:
     """EKFAC's eigenvalues. A layer has none if its rows cannot be told apart by example."""
+    heads = {index: head for index, head in heads.items() if head.has_one_position}
 
     def can_correct(layer: Layer) -> bool:
         with contextlib.suppress(NoBlockError):
@@ -312,12 +324,18 @@ def _measure_eigenvalues(
             return squared_gradients(model, layer, records, cotangents, *sides)
 
         return [
-            [Measurement(None, squares(layer, block))] if can_correct(layer) else []
-            for layer, block in zip(layers, spectra, strict=True)
+            [Measurement(None, squares(layer, spectra[index]))] if index in by_passes else []
+            for index, layer in enumerate(layers)
         ]
 
-    uses = tapped_uses(model, list(filter(can_correct, layers)))
-    return estimation.sum_over_passes(model, uses, mode, key, summarise)[1]
+    by_passes = [i for i, layer in enumerate(layers) if can_correct(layer) and i not in heads]
+    uses = tapped_uses(model, [layers[index] for index in by_passes])
+    measured = estimation.sum_over_passes(model, uses, mode, key, summarise)[1]
+    for index, head in heads.items():
+        left, right = spectra[index].left, spectra[index].right
+        assert left is not None
+        measured[index] = [Measurement(None, head.eigenvalues(left, right))]
+    return measured
 
 
 @jax.jit

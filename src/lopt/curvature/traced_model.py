@@ -113,7 +113,7 @@ class TracedModel:
 
         return jnp.stack(list(map(error, likelihoods, exact))).sum()
 
-    def last_leaves(self, size: int) -> list[int]:
+    def last_leaves(self, size: int | float) -> list[int]:
         """The indices of the leaves that are read last, with at least `size` numbers in all.
 
         Their gradient costs least, since it goes back through the fewest operations.
@@ -129,6 +129,10 @@ class TracedModel:
     def reaches_outputs(self, index: int) -> bool:
         """Whether the outputs have a derivative in the leaf at `index`."""
         return self._graph.inputs[index] in self._flow.live
+
+    def has_primitive(self, name: str) -> bool:
+        """Whether the model has an operation of this name."""
+        return self._graph.has_primitive(name)
 
     def is_random(self) -> bool:
         """Whether the outputs depend on random numbers, as they do under dropout."""

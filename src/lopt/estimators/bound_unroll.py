@@ -4,6 +4,7 @@ An estimator works on the trainable part of `meta` as one real vector. This modu
 vector, perturbs it, and runs the unroll under it.
 """
 
+import copy
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -107,7 +108,10 @@ class BoundUnroll:
     - `weights`: The leaves of `meta` that `trainable` selects, as one real vector. The others are
         held fixed. A gradient in this vector is what an estimator has to produce.
     - `unroll`, `outer_step`: The unroll, and the number of outer steps taken.
+    - `phase`: A number from 0 to 1. It is uniformly random, but evenly spaced among the problems.
     """
+
+    phase: Float[Array, ""]
 
     def __init__(
         self,
@@ -126,6 +130,12 @@ class BoundUnroll:
         name = f"{type(unroll).__name__}, or a task or an optimizer that it runs,"
         trace = partial(check_pure, name) if check else eqx.filter_eval_shape
         self._problem_layout, self._state_layout, self.scalar_names = self._probe(weights, trace)
+
+    def at_phase(self, phase: Float[Array, ""]) -> "BoundUnroll":
+        """The same unroll, for the problem that has this `phase`."""
+        bound = copy.copy(self)
+        bound.phase = phase
+        return bound
 
     def sigma(self, sigma: Sigma, outer_step: Int[ArrayLike, ""] | None = None) -> Any:
         """Works out σ from any of the forms that `PES` takes it in.

@@ -281,7 +281,10 @@ def _estimate(
         bound = BoundUnroll(estimator.unroll, meta, state.mask, outer_step)
 
         def run(problem: PyTree) -> PyTree:
-            grad, outcome, problem_state = estimator.estimate_problem(bound, *problem)
+            problem_state, key, phase = problem
+            grad, outcome, problem_state = estimator.estimate_problem(
+                bound.at_phase(phase), problem_state, key
+            )
             trace = outcome.trace if getattr(estimator, "trace", False) else None
             return _summands(grad, outcome), (problem_state, trace)
 
@@ -290,10 +293,12 @@ def _estimate(
     # A problem's key depends on its index among all problems, and not on the device it is on.
     key = jr.fold_in(as_threefry(key), state.seed + outer_step.astype(jnp.uint32))
     keys = split_on_every_device(key, estimator.num_tasks)
+    places = jnp.arange(estimator.num_tasks, dtype=jnp.float32) / estimator.num_tasks
+    phases = (places + state.seed.astype(jnp.float32) / 2.0**32) % 1
     (means, counts), (problems, trace) = map_problems(
         prepare,
         (estimator, meta, outer_step),
-        (state.problems, keys),
+        (state.problems, keys, phases),
         vectorise=bool(jax.tree.leaves(state.problems)),
     )
     weight = means["grad"][1]

@@ -8,9 +8,13 @@ The estimate is then Horvitz and Thompson's,
 
 whose mean is the target. With such chances the coefficients wᵢ / πᵢ add up to 1 in every draw, so
 dividing by their sum changes nothing, until a problem diverges and is to be left out.
+
+Members that differ only in their arrays' values form a *group*, whose code is compiled once. A loop
+runs it for each of a few *slots*, which the group's chosen members fill.
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, final
@@ -21,7 +25,7 @@ import jax.numpy as jnp
 import jax.random as jr
 import numpy as np
 from jax import lax
-from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, PyTree, UInt32
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, Key, PRNGKeyArray, PyTree, UInt32
 
 from lopt._internal.checks import check_choice, check_count, check_positive
 from lopt._internal.trees import all_finite, as_threefry
@@ -32,6 +36,8 @@ from lopt.parallel.host_reads import raising_read_errors
 
 # Ends the name of the metric that says whether a member ran. It also tells which metrics are its.
 _WAS_RUN = "/was_run"
+# A member's arrays are copied into its slot at every step, so one with more than this stays apart.
+_MOST_GROUPED_BYTES = 2**26
 
 
 class MixtureState(eqx.Module):
@@ -53,9 +59,10 @@ class MixtureState(eqx.Module):
 class Mixture(AbstractEstimator):
     """Runs a random few of its member estimators at each outer step. The rest keep their state.
 
-    Its mean is that of running them all, and a step costs what the chosen members cost. A member's
-    metrics are reported as `MEMBER/loss` and so on, with `MEMBER/was_run`; at a step that does not
-    run it, its means are NaN and its counts 0.
+    Its mean is that of running them all, and a step costs what the chosen members cost. Members
+    that have the same shapes and settings are compiled once. A member's metrics are reported as
+    `MEMBER/loss` and so on, with `MEMBER/was_run`; at a step that does not run it, its means are
+    NaN and its counts 0.
 
     ```python
     members = {
@@ -126,60 +133,104 @@ class Mixture(AbstractEstimator):
         key = jr.fold_in(as_threefry(key), state.seed + outer_step.astype(jnp.uint32))
         keys = jr.split(key, 1 + len(self.estimators))
         is_chosen = _draw_members(jnp.array(self.chances, jnp.float32), keys[-1])
-        weighted, states, metrics = [], [], {}
-        for index, (name, member) in enumerate(zip(self.names, self.estimators, strict=True)):
-            before = state.members[index], state.sizes[index]
-            inputs = member, meta, before, outer_step, keys[index]
-            estimate, after = self._run_if(is_chosen[index], *inputs)
-            states.append(after)
-            metrics |= {f"{name}/{metric}": value for metric, value in estimate.metrics.items()}
-            metrics[name + _WAS_RUN] = is_chosen[index].astype(jnp.int32)
-            # The part of the member's problems that counted, or all if their number is unknown.
-            counted = estimate.weight / getattr(
-                member, "num_tasks", jnp.maximum(estimate.weight, 1e-9)
+        weighted, metrics, after = [], {}, {}
+        for group in _find_groups(self.estimators, state.members):
+            indices = np.array(group)
+            chosen = is_chosen[indices]
+            # Rounding can choose one member more than the chances add up to.
+            num_slots = min(len(group), round(sum(self.chances)) + 1)
+            [occupants] = jnp.nonzero(chosen, size=num_slots, fill_value=len(group))
+            slots = jnp.cumsum(chosen.astype(jnp.int32)) - 1
+            estimates, states = self._run_slots(
+                group, occupants, meta, state, outer_step, keys[indices]
             )
-            coefficient = self.shares[index] / jnp.maximum(self.chances[index], 1e-30)
-            own = without_members(estimate.metrics)
-            own = {k: x for k, x in own.items() if k not in ("loss", "grad_norm", "weight")}
-            weight = self.num_tasks * coefficient * counted
-            weighted.append(Estimate(estimate.grad, estimate.loss, weight, own))
+            weighted += self._weigh(group, occupants, estimates)
+            reports = _member_metrics(estimates.metrics, chosen, slots)
+            for place, index in enumerate(group):
+                metrics |= {f"{self.names[index]}/{k}": x[place] for k, x in reports.items()}
+                before = state.members[index], state.sizes[index]
+                take = functools.partial(_take, states, slots[place])
+                after[index] = lax.cond(chosen[place], take, lambda before=before: before)
         mean = Estimate.combine(weighted)
-        members, sizes = zip(*states, strict=True)
+        members, sizes = zip(*(after[index] for index in sorted(after)), strict=True)
         estimate = dataclasses.replace(
             mean, metrics=mean.metrics | metrics, calls_per_episode=self.calls_per_episode
         )
         return estimate, MixtureState(members, sizes, state.seed)
 
-    def _run_if(
+    def _run_slots(
         self,
-        is_chosen: Bool[Array, ""],
-        member: AbstractEstimator,
+        group: list[int],
+        occupants: Int[Array, " slots"],
         meta: PyTree,
-        state: tuple[PyTree, Array],
+        state: MixtureState,
         outer_step: Int[Array, ""],
-        key: PRNGKeyArray,
-    ) -> tuple[Estimate, tuple[PyTree, Array]]:
-        """A member's estimate, state and sizes; or an estimate of weight 0, and those as they were.
+        keys: Key[Array, " members"],
+    ) -> tuple[Estimate, PyTree]:
+        """The estimate, and the next state and sizes, of each slot's occupant; stacked.
 
-        A `cond` of its own keeps each member's code in the program once. A `switch` for each of the
-        `per_step` places would hold every member in every place.
+        An occupant is a place in `group`. One past its end leaves the slot with zeros.
         """
+        inputs = [(self.estimators[i], state.members[i], state.sizes[i]) for i in group]
+        arrays = [eqx.filter(each, eqx.is_array) for each in inputs]
+        branches = [lambda each=each: each for each in arrays]
 
-        def run() -> tuple[Estimate, tuple[PyTree, Array]]:
-            estimate, inner = member.estimate(meta, state[0], outer_step, key)
+        def run(place: Array) -> tuple[Estimate, PyTree]:
+            member, before, sizes = eqx.combine(lax.switch(place, branches), inputs[0])
+            estimate, after = member.estimate(meta, before, outer_step, keys[place])
             metrics = summarise(estimate)
-            estimate, sizes = balance(estimate, state[1]) if self.balance else (estimate, state[1])
-            return Estimate(estimate.grad, estimate.loss, estimate.weight, metrics), (inner, sizes)
+            if self.balance:
+                estimate, sizes = balance(estimate, sizes)
+            return Estimate(estimate.grad, estimate.loss, estimate.weight, metrics), (after, sizes)
 
-        def skip() -> tuple[Estimate, tuple[PyTree, Array]]:
-            zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(run)[0])
-            metrics = {
-                name: x * jnp.nan if eqx.is_inexact_array(x) and name != "weight" else x
-                for name, x in zeros.metrics.items()
-            }
-            return dataclasses.replace(zeros, metrics=metrics), state
+        def skip(place: Array) -> tuple[Estimate, PyTree]:
+            return jax.tree.map(jnp.zeros_like, jax.eval_shape(run, place))
 
-        return lax.cond(is_chosen, run, skip)
+        return lax.map(lambda place: lax.cond(place < len(group), run, skip, place), occupants)
+
+    def _weigh(
+        self, group: list[int], occupants: Int[Array, " slots"], estimates: Estimate
+    ) -> list[Estimate]:
+        """Each slot's estimate, with its weight in the mixture's. That of an empty one is 0."""
+        coefficients = [self.shares[i] / max(self.chances[i], 1e-30) for i in group]
+        coefficients = jnp.array([*coefficients, 0], jnp.float32)[occupants]
+        # The part of the member's problems that counted, or all if their number is unknown.
+        size = getattr(self.estimators[group[0]], "num_tasks", jnp.maximum(estimates.weight, 1e-9))
+        weights = self.num_tasks * coefficients * (estimates.weight / size)
+        own = without_members(estimates.metrics)
+        own = {name: x for name, x in own.items() if name not in ("loss", "grad_norm", "weight")}
+        stacked = Estimate(estimates.grad, estimates.loss, weights, own)
+        return [_take(stacked, slot) for slot in range(len(occupants))]
+
+
+def _find_groups(members: Sequence[AbstractEstimator], states: Sequence[PyTree]) -> list[list[int]]:
+    """The members' indices, with those together that would be traced to the same program."""
+    groups: dict[Any, list[int]] = {}
+    for index, (member, state) in enumerate(zip(members, states, strict=True)):
+        leaves, structure = jax.tree.flatten((member, state))
+        kinds = tuple(jax.typeof(x) if eqx.is_array(x) else (type(x), x) for x in leaves)
+        arrays = filter(eqx.is_array, jax.tree.leaves(member))
+        is_large = sum(x.size * x.dtype.itemsize for x in arrays) > _MOST_GROUPED_BYTES
+        groups.setdefault(index if is_large else (structure, kinds), []).append(index)
+    return list(groups.values())
+
+
+def _take(stacked: PyTree, index: Any) -> PyTree:
+    return jax.tree.map(lambda x: x[index], stacked)
+
+
+def _member_metrics(
+    of_slots: dict[str, Array], is_chosen: Bool[Array, " members"], slots: Int[Array, " members"]
+) -> dict[str, Array]:
+    """The metrics of a group's members. One that did not run has NaN for means, and counts of 0."""
+
+    def of_members(name: str, values: Array) -> Array:
+        idle = jnp.nan if eqx.is_inexact_array(values) and name != "weight" else 0
+        was_run = jnp.expand_dims(is_chosen, range(1, values.ndim))
+        return jnp.where(was_run, values[slots], jnp.asarray(idle, values.dtype))
+
+    metrics = {name: of_members(name, values) for name, values in of_slots.items()}
+    return metrics | {_WAS_RUN.removeprefix("/"): is_chosen.astype(jnp.int32)}
 
 
 def summarise(estimate: Estimate) -> dict[str, Array]:

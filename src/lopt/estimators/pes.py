@@ -59,8 +59,8 @@ class PES(AbstractWindowEstimator):
         rest. A pytree of numbers that is shaped like `meta` serves too.
     - `meta_loss`: What to lower: the `"mean"` loss per step, or each episode's `"final"` loss. The
         loss that is reported is then that of each problem's last finished episode.
-    - `stagger`: Cut each problem's first episode at a random step, so that the problems do not all
-        sit at one stage of their episodes.
+    - `stagger`: Cut the problems' first episodes short, at evenly spaced steps, so that they do not
+        all sit at one stage of their episodes.
     - `divergence_loss`: What a particle scores from a non-finite loss to the end of the window.
         With `None` its pair is left out of the estimate. Either way the pair then restarts.
     - `trace`: Keep every step's loss in `Estimate.trace`.

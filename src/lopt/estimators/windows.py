@@ -129,11 +129,11 @@ class AbstractWindowEstimator(AbstractProblemEstimator):
 
         def restart(carry: PyTree, key: PRNGKeyArray) -> PyTree:
             episode, _ = carry
-            length_key, cut_key, seed_key, start_key = jr.split(side_key(key, "restart"), 4)
+            length_key, _, seed_key, start_key = jr.split(side_key(key, "restart"), 4)
             end = length = bound.draw_length(length_key)
             if stagger and bound.unroll.schedule.max_length is not None:
-                cut = 1 + jr.bits(cut_key, (), jnp.uint32) % length.astype(jnp.uint32)
-                end = jnp.where(episode.end == 0, cut.astype(jnp.int32), length)
+                cut = 1 + (bound.phase * length.astype(jnp.float32)).astype(jnp.int32)
+                end = jnp.where(episode.end == 0, jnp.minimum(cut, length), length)
             seed = jr.bits(seed_key, (2,), jnp.uint32)
             episode_weights = particle_weights(seed) if per_episode else None
             weights = episode_weights if per_episode else particle_weights

@@ -16,6 +16,7 @@ from jax.stages import Traced
 from rich.console import Console
 from rich.text import Text
 
+from lopt._internal.cache import compilation_cache
 from lopt._internal.checks import UserError, check_choice, check_count, check_positive
 from lopt.evaluation.baselines import BASELINES, Baseline
 from lopt.evaluation.seeds import check_measure
@@ -34,6 +35,7 @@ _Tasks = AbstractTaskFamily | Sequence[AbstractTaskFamily] | Mapping[str, Abstra
 _ShowStage = Callable[[str], object]
 
 
+@compilation_cache()
 def compare(
     optimizers: AnyOptimizer | Mapping[str, AnyOptimizer],
     tasks: _Tasks,

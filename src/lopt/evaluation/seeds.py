@@ -20,6 +20,7 @@ from jax.sharding import Mesh
 from jax.stages import Traced
 from jaxtyping import Array, Float, Key, PRNGKeyArray, PyTree
 
+from lopt._internal.cache import compilation_cache
 from lopt._internal.checks import check_choice, check_count
 from lopt._internal.trees import as_threefry
 from lopt.optimizers.optax_bridge import AnyOptimizer, as_optimizer
@@ -122,6 +123,14 @@ class MultiSeedRunner(eqx.Module):
 
         return jax.jit(run, keep_unused=True).trace(arrays)
 
+    def lower(self, make: OptimizerFactory, argument: PyTree, key: PRNGKeyArray) -> Any:
+        """The program that `run_with_factory` tries first. That call uses it, once compiled."""
+        arguments = self._arguments(make, argument, key, None)
+        return _run.lower(*arguments, at_once=self._most_seeds_at_once())  # pyright: ignore[reportFunctionMemberAccess]
+
+    def _most_seeds_at_once(self) -> int:
+        return 1 if backend.on_cpu() else -(-self.num_seeds // self.mesh.size)
+
     def _arguments(
         self, make: OptimizerFactory, argument: PyTree, key: Array, scored: Sequence[str] | None
     ) -> tuple:
@@ -141,7 +150,7 @@ class MultiSeedRunner(eqx.Module):
 
     def _seeds_at_once(self, arguments: tuple) -> int:
         """As many seeds as an accelerator's memory holds, by the compiled program's own account."""
-        count = 1 if backend.on_cpu() else -(-self.num_seeds // self.mesh.size)
+        count = self._most_seeds_at_once()
         while count > 1:
             program = _run.lower(*arguments, at_once=count).compile()  # pyright: ignore[reportFunctionMemberAccess]
             use = program.compiled.memory_analysis()
@@ -256,6 +265,7 @@ def _score(
     return lax.cond(wanted, score, lambda: jax.tree.map(jnp.zeros_like, jax.eval_shape(score)))
 
 
+@compilation_cache()
 def evaluate(
     optimizer: AnyOptimizer,
     task: AbstractTaskFamily,

@@ -8,6 +8,7 @@ setting that did best on the validation split. Both are chosen from the same run
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 from time import perf_counter
@@ -26,6 +27,7 @@ from lopt.evaluation.speed_up import lengths_to_run, speed_up
 from lopt.evaluation.summaries import OptimizerRuns, final_loss, has_diverged, summarise_task
 from lopt.evaluation.tuning import Trials
 from lopt.optimizers.optax_bridge import AnyOptimizer, as_optimizer
+from lopt.parallel.backend import available_cores
 from lopt.reports.results import TaskResults, TuningResult
 from lopt.tasks.task import AbstractTaskFamily
 
@@ -33,6 +35,8 @@ AnyBaseline = Baseline | BuiltInBaseline
 
 # Folded into the key, so that tuning, reporting, validation and meta-training share no seeds.
 _TUNING_SALT, _REPORTING_SALT = 0x74756E65, 0x72657074
+# Each takes memory of its own.
+_MOST_COMPILATIONS = 4
 
 
 class Protocol(NamedTuple):
@@ -82,17 +86,24 @@ class TaskComparison:
 
     def trace(self, optimizers: Mapping[str, AnyOptimizer]) -> list[Traced]:
         """Traces a run of each optimizer and of each baseline, which finds what cannot be run."""
-        runner, programs = self._runner_for(self._protocol.num_steps), []
+        return list(self._programs(MultiSeedRunner.trace, optimizers))
+
+    def _programs(
+        self, stage: Callable[..., Any], optimizers: Mapping[str, AnyOptimizer]
+    ) -> Iterator[Any]:
+        """What `MultiSeedRunner.trace` or `lower` gives for each optimizer and each baseline."""
+        runner = self._runner_for(self._protocol.num_steps)
         for name, optimizer in optimizers.items():
             with naming_optimizer_and_task(name, self._name):
                 optimizer = as_optimizer(optimizer)
-                programs.append(runner.trace(as_optimizer, optimizer, self._reporting_key))
+                program = stage(runner, as_optimizer, optimizer, self._reporting_key)
+            yield program
         for baseline in filter(self._can_run, self._protocol.baselines):
             is_own = isinstance(baseline, Baseline)
             setting = baseline.settings[0] if is_own else baseline.setting(baseline.rates[0])
             with naming_optimizer_and_task(baseline.name, self._name):
-                programs.append(self._trials(baseline, runner).trace(setting))
-        return programs
+                program = self._trials(baseline, runner).prepare(stage, setting)
+            yield program
 
     def compare(
         self, optimizers: Mapping[str, AnyOptimizer], progress: Callable[[str], object]
@@ -100,6 +111,11 @@ class TaskComparison:
         """Runs `optimizers` as they are and the baselines tuned, telling `progress` of each."""
         protocol, all_runs, warnings = self._protocol, [], []
         runner = self._runner_for(protocol.num_steps)
+        # Much of compiling keeps only one core busy, so the programs are compiled side by side.
+        progress(f"{self._name}: compiling")
+        with ThreadPoolExecutor(min(available_cores(), _MOST_COMPILATIONS)) as pool:
+            programs = self._programs(MultiSeedRunner.lower, optimizers)
+            list(pool.map(lambda program: program.compile(), programs))
         for name, optimizer in optimizers.items():
             progress(f"{self._name}: running {name}")
             with naming_optimizer_and_task(name, self._name):

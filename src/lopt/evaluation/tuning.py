@@ -10,9 +10,9 @@ from typing import Any, Literal, final
 import equinox as eqx
 import jax
 import numpy as np
-from jax.stages import Traced
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
+from lopt._internal.cache import compilation_cache
 from lopt._internal.checks import check_count
 from lopt.evaluation.baselines import list_settings
 from lopt.evaluation.seeds import Curves, MultiSeedRunner, OptimizerFactory, check_measure
@@ -42,6 +42,7 @@ class Tuned(eqx.Module):
     at_edge: bool
 
 
+@compilation_cache()
 def tune(
     make_optimizer: Callable[[Any], AnyOptimizer],
     grid: Sequence[Any] | np.ndarray | Array,
@@ -125,9 +126,9 @@ class Trials:
         run = functools.partial(self._runner.run_with_factory, key=key, scored=scored)
         return self._call(run, setting)
 
-    def trace(self, setting: Any) -> Traced:
-        """As `MultiSeedRunner.trace`, with the optimizer that `setting` makes."""
-        return self._call(functools.partial(self._runner.trace, key=self._key), setting)
+    def prepare(self, stage: Callable[..., Any], setting: Any) -> Any:
+        """Calls `MultiSeedRunner.trace` or `lower`, with the optimizer that `setting` makes."""
+        return self._call(functools.partial(stage, self._runner, key=self._key), setting)
 
     def _call(self, method: Callable[[OptimizerFactory, PyTree], Any], setting: Any) -> Any:
         if self._traceable and any(isinstance(x, float) for x in jax.tree.leaves(setting)):

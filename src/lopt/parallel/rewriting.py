@@ -11,6 +11,7 @@ from typing import Any
 
 import equinox as eqx
 import jax
+import numpy as np
 from jax import lax
 from jax.extend.core import (
     ClosedJaxpr,  # pyright: ignore[reportPrivateImportUsage]
@@ -31,15 +32,18 @@ _split = jax.jit(threefry.split, static_argnums=1)
 _fold_in = jax.jit(threefry.fold_in)
 
 
-def adapt_to_cpu(function: Callable[..., Any]) -> Callable[..., Any]:
-    """On a CPU, makes the replacements within `function`. Apply it outside `vmap` and `grad`."""
+def adapt_to_cpu(function: Callable[..., Any], only: str | None = None) -> Callable[..., Any]:
+    """On a CPU, makes the replacements within `function`. Apply it outside `vmap` and `grad`.
+
+    `only` names the one primitive to replace.
+    """
 
     @functools.wraps(function, updated=())
     def adapted(*arguments: Any, **keywords: Any) -> Any:
         if not backend.on_cpu():
             return function(*arguments, **keywords)
         jaxpr, shapes, rest = eqx.filter_make_jaxpr(lambda: function(*arguments, **keywords))()
-        arrays = jaxpr_as_fun(_rewrite(jaxpr, {}))()
+        arrays = jaxpr_as_fun(_rewrite(jaxpr, {}, only))()
         return eqx.combine(jax.tree.structure(shapes).unflatten(arrays), rest)
 
     return adapted
@@ -49,6 +53,8 @@ def _replacement(equation: JaxprEqn, shapes: list[Any]) -> Callable[..., Any] | 
     name, params = equation.primitive.name, equation.params
     if name in _LAPACK_PRIMITIVES and max(shape.ndim for shape in shapes) > 2:
         return jax.jit(functools.partial(_one_matrix_at_a_time, equation))
+    if name == "conv_general_dilated" and params["dimension_numbers"] != _channels_last(shapes[0]):
+        return jax.jit(functools.partial(_convolve_with_channels_last, equation))
     if name in ("random_bits", "random_split", "random_fold_in"):
         if (
             str(shapes[0].dtype) != "key<fry>"
@@ -75,7 +81,29 @@ def _one_matrix_at_a_time(equation: JaxprEqn, *operands: Any) -> Any:
     return lax.map(lambda slices: _one_matrix_at_a_time(equation, *slices), operands)
 
 
-def _rewrite(node: Any, rewritten: dict[int, Any]) -> Any:
+def _channels_last(images: Any) -> lax.ConvDimensionNumbers:
+    """The layout NHWC for the images and the result, and HWIO for the kernel, in any rank."""
+    last = images.ndim - 1
+    layout = 0, last, *range(1, last)
+    return lax.ConvDimensionNumbers(layout, (last, last - 1, *range(last - 1)), layout)
+
+
+def _convolve_with_channels_last(equation: JaxprEqn, images: Any, kernel: Any) -> Any:
+    """A convolution in the one layout for which XLA has fast code, between transposes.
+
+    XLA makes this change itself, but not within a loop or a branch. The convolutions of a backward
+    pass never have that layout, and there they take over ten times as long.
+    """
+    (batch, features, *space), (outputs, inputs, *window), result = equation.params[
+        "dimension_numbers"
+    ]
+    params = equation.params | {"dimension_numbers": _channels_last(images)}
+    operands = images.transpose(batch, *space, features), kernel.transpose(*window, inputs, outputs)
+    convolved = equation.primitive.bind(*operands, **params)
+    return convolved.transpose(np.argsort([result[0], *result[2:], result[1]]).tolist())
+
+
+def _rewrite(node: Any, rewritten: dict[int, Any], only: str | None) -> Any:
     """A jaxpr, or an equation's parameter, with the replacements made.
 
     JAX reuses its work on a jaxpr by identity. So a node that needs no change is returned itself,
@@ -84,13 +112,13 @@ def _rewrite(node: Any, rewritten: dict[int, Any]) -> Any:
     if id(node) in rewritten:
         return rewritten[id(node)]
     if isinstance(node, Jaxpr):
-        equations = [_rewrite_equation(equation, rewritten) for equation in node.eqns]
+        equations = [_rewrite_equation(equation, rewritten, only) for equation in node.eqns]
         result = node if _identical(equations, node.eqns) else node.replace(eqns=equations)
     elif isinstance(node, ClosedJaxpr):
-        inner = _rewrite(node.jaxpr, rewritten)
+        inner = _rewrite(node.jaxpr, rewritten, only)
         result = node if inner is node.jaxpr else node.replace(jaxpr=inner)
     elif isinstance(node, tuple):
-        items = [_rewrite(item, rewritten) for item in node]
+        items = [_rewrite(item, rewritten, only) for item in node]
         result = node if _identical(items, node) else getattr(node, "_make", tuple)(items)
     else:
         return node
@@ -98,15 +126,15 @@ def _rewrite(node: Any, rewritten: dict[int, Any]) -> Any:
     return result
 
 
-def _rewrite_equation(equation: JaxprEqn, rewritten: dict[int, Any]) -> JaxprEqn:
+def _rewrite_equation(equation: JaxprEqn, rewritten: dict[int, Any], only: str | None) -> JaxprEqn:
     """A call of the equation's replacement, or else the equation with its own jaxprs rewritten."""
     shapes: list[Any] = [variable.aval for variable in equation.invars]
-    if replacement := _replacement(equation, shapes):
+    if only in (None, equation.primitive.name) and (replacement := _replacement(equation, shapes)):
         # The context has the mesh of any `shard_map` that the equation lies in.
         with equation.ctx.manager:
             [call] = jax.make_jaxpr(replacement)(*shapes).eqns
         return equation.replace(primitive=call.primitive, params=call.params)
-    params = {name: _rewrite(value, rewritten) for name, value in equation.params.items()}
+    params = {name: _rewrite(value, rewritten, only) for name, value in equation.params.items()}
     same = _identical(params.values(), equation.params.values())
     return equation if same else equation.replace(params=params)
 

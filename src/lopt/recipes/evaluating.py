@@ -8,6 +8,7 @@ import jax
 import tomli_w
 
 from lopt._internal.atomic import write_atomically
+from lopt._internal.cache import compilation_cache
 from lopt._internal.checks import UserError
 from lopt.evaluation.comparison import showing_stages
 from lopt.optimizers.optimizer import AbstractOptimizer
@@ -25,6 +26,7 @@ from lopt.storage.modules import load
 from lopt.storage.pairs import read_pair
 
 
+@compilation_cache()
 def compare_saved(
     files: Mapping[str, Path],
     recipe: Recipe,

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from lopt._internal.cache import compilation_cache
 from lopt._internal.checks import check_count
 from lopt.recipes.reading import Recipe, announce_code, read_recipe
 from lopt.recipes.sections import build_plan, plan_keys
@@ -16,6 +17,7 @@ from lopt.runs.plan import RunPlan
 from lopt.storage.shipped import resolve_weights
 
 
+@compilation_cache()
 def run_recipe(
     recipe: str | Path,
     *,
@@ -72,6 +74,7 @@ def run_recipe(
     return launch(_prepare_plan(parsed, devices), folder, resume, progress, init)
 
 
+@compilation_cache()
 def check_recipe(
     recipe: str | Path, *, overrides: Mapping[str, Any] | Sequence[str] | None = None
 ) -> None:

@@ -5,6 +5,7 @@
 settings to lower. A run that simply tried would be killed by the operating system, with no message.
 """
 
+import gc
 import math
 import re
 import warnings
@@ -86,7 +87,7 @@ class CompiledTrainer:
         self._budget = MemoryBudget(self._mesh, plan.table)
         self._programs: list[_Program] = []
         lent = [] if earlier is None else earlier._programs
-        with plan.blame(plan.section), self._budget.guard():
+        with plan.blame(plan.section), self._budget.guard(), _garbage_left_alone():
             _check_counts(plan)
             self._shapes = self._compile_init(lent)
             self._compile_step(self._shapes, lent)
@@ -278,6 +279,18 @@ class MemoryBudget:
         sizes.sort(key=lambda size: -size[1])
         largest = [f"{key} = {n}" for key, n in sizes[:3] if 100 * n > sizes[0][1]]
         return f"Lower {', or '.join(largest) or 'the number of tasks, or the size of the model'}."
+
+
+@contextmanager
+def _garbage_left_alone() -> Iterator[None]:
+    """Tracing makes many objects that live on, and Python's collector would keep visiting them."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _flatten(tree: PyTree) -> tuple[list[Any], Callable[[list[Any]], PyTree]]:

@@ -14,6 +14,7 @@ from collections.abc import Callable, Collection, Generator, Sequence
 from concurrent.futures import Executor, as_completed
 from typing import Any
 
+from lopt._internal.cache import compilation_cache
 from lopt._internal.checks import UserError
 from lopt.reports.table import printable
 
@@ -85,6 +86,7 @@ def _on_worker(
     return worker, *_attempt(work, job)
 
 
+@compilation_cache()
 def _attempt(work: _Work, job: Any) -> tuple[str, str]:
     """Only a signal gets through."""
     try:

@@ -93,7 +93,7 @@ class ClusterSettings:
         """
         # That service would take SIGTERM for itself.
         jax.config.update("jax_enable_preemption_service", False)
-        # With JAX 0.12, a program from the cache and a freshly compiled one wait for each other.
+        # Not even a cache of the user's own is safe: see `compilation_cache`.
         jax.config.update("jax_enable_compilation_cache", False)
         try:
             jax.distributed.initialize(

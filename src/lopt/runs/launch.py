@@ -16,6 +16,7 @@ import jax
 import numpy as np
 from jaxtyping import PyTree
 
+from lopt._internal.cache import compilation_cache
 from lopt._internal.checks import RunWarning, check_count
 from lopt.estimators.mixture import innermost
 from lopt.evaluation.validation import Validation
@@ -76,6 +77,7 @@ class RunResult:
         return self._read_metrics()
 
 
+@compilation_cache()
 def run(
     trainer: Trainer,
     meta: PyTree,

@@ -7,12 +7,15 @@ mean what it meant then, or the run would go on as another experiment.
 from typing import Any
 
 _SCALES = {"step_scale": 1e-3, "exp_scale": 1e-3}
+_PERIODS = {"curvature_period": 1, "inverse_period": 5}
 _DEFAULTS: dict[str, dict[str, Any]] = {
     **{name: {"sigma": 0.01} for name in ("PES", "NRES", "TruncatedES", "FullES")},
     "MLPOptimizer": _SCALES,
     "AdafactorMLPOptimizer": _SCALES,
     "HierarchicalOptimizer": _SCALES,
     "CoordinateRNN": {"step_scale": 1e-3},
+    "KFAC": _PERIODS,
+    "KFACController": _PERIODS,
     "pretrained": {"name": "v1"},
     "datasets.from_arrays": {"kind": "guess"},
     "datasets.from_file": {"kind": "guess"},
@@ -36,4 +39,6 @@ def with_earlier_defaults(node: Any) -> Any:
     defaults = _DEFAULTS.get(kind, {})
     if kind == "InnerTraining" and "metric" in table:
         defaults = {"maximise": table["metric"] == "accuracy"}
+    if kind == "pretrained" and table.get("name") == "kfac":
+        defaults = _PERIODS
     return table | {key: value for key, value in defaults.items() if key not in table}

@@ -10,6 +10,7 @@ import numpy as np
 import optax
 from jaxtyping import PRNGKeyArray, PyTree
 
+from lopt._internal.cache import compilation_cache
 from lopt._internal.checks import check_count
 from lopt.estimators.bound_unroll import ravel_weights
 from lopt.estimators.estimator import AbstractEstimator
@@ -37,6 +38,7 @@ class GradientVariance(eqx.Module):
     diverged: float
 
 
+@compilation_cache()
 def gradient_variance(
     estimator: AbstractEstimator,
     meta: PyTree,

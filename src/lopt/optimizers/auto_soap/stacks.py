@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, PyTree
 
 from lopt.features.tensors import as_real_tensors
@@ -96,13 +97,13 @@ def map_parts(
 ) -> PyTree:
     """`compute(read(part), numbers)` for each part, with a first axis over the parts.
 
-    `numbers` has arrays with an entry for each of the stack's matrices, and `compute` sees those of
+    `numbers` has arrays with a row for each of the stack's matrices, and `compute` sees those of
     its part. The results' memory is taken only once the scalar `after` is known.
     """
     count = len(stack.parts)
     if count == 1:
         return jax.tree.map(lambda x: x[None], compute(read(stack.parts[0]), numbers))
-    numbers = jax.tree.map(lambda x: x.reshape(count, -1), numbers)
+    numbers = jax.tree.map(lambda x: x.reshape(count, -1, *x.shape[1:]), numbers)
 
     @jax.jit  # So that it is traced only once.
     def on_part(index: Any) -> PyTree:
@@ -118,3 +119,33 @@ def map_parts(
     fill, like = 0 if after is None else after, on_part.eval_shape(jnp.int32(0))
     blank = jax.tree.map(lambda x: jnp.full((count, *x.shape), fill, x.dtype), like)
     return jax.lax.fori_loop(0, count, step, blank)
+
+
+def hidden_range(count: int) -> list[Array]:
+    """The numbers from 0 to `count - 1`, as arrays whose values the compiler cannot see."""
+    numbers = list(np.arange(count, dtype=np.int32))
+    always = jax.lax.optimization_barrier(np.True_)
+    return jax.lax.cond(always, lambda: numbers, lambda: numbers[::-1])
+
+
+def take_leaves(stack: Stack, results: PyTree, places: list[Array]) -> dict[int, PyTree]:
+    """Each leaf's matrices, by its index, out of what `map_parts` returned.
+
+    `places` is a `hidden_range`. The compiler then makes one kernel for all the leaves of a stack,
+    where an index that it could see would give each leaf a kernel of its own.
+    """
+    num_leaves = len(stack.parts[0].indices)
+
+    @jax.jit  # So that it is traced only once.
+    def take(results: PyTree, part: Array, leaf: Array) -> PyTree:
+        def take_one(result: Array) -> Array:
+            by_leaf = result.reshape(len(result), -1, num_leaves, *result.shape[2:])
+            of_part = jax.lax.dynamic_index_in_dim(by_leaf, part, 0, keepdims=False)
+            return jax.lax.dynamic_index_in_dim(of_part, leaf, 1, keepdims=False)
+
+        return jax.tree.map(take_one, results)
+
+    return {
+        index: take(results, places[number // num_leaves], places[number % num_leaves])
+        for number, index in enumerate(stack.indices)
+    }

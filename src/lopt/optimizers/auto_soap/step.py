@@ -16,7 +16,7 @@ from lopt.optimizers.auto_soap.arrays import Backend, round_updates
 from lopt.optimizers.auto_soap.direction import Knobs, Sizes
 from lopt.optimizers.auto_soap.layout import PROGRESS_SIZE, Progress
 from lopt.optimizers.auto_soap.records import Record
-from lopt.optimizers.auto_soap.stacks import Stack, map_parts
+from lopt.optimizers.auto_soap.stacks import Stack, hidden_range, map_parts, take_leaves
 from lopt.optimizers.auto_soap.timetable import Moment
 from lopt.optimizers.matrix_stacks import StackPlan
 from lopt.optimizers.soap.eigenbases import orthonormalise
@@ -59,19 +59,19 @@ def take_step(
     past = past._replace(trained=replace_if((past.first_rms == 0).any(), judge, past.trained))
     knobs, progress, totals = rule.decide(JAX, weights, shapes, sizes, past, settings, totals, now)
 
-    table, updates, momentum, kept = jnp.stack([*knobs, *progress]), {}, {}, {}
-    after = None
+    table, updates, momentum, kept = jnp.stack([*knobs, *progress], 1), {}, {}, {}
+    after, places = None, hidden_range(max(len(stack.indices) for stack in stacks))
     for stack, end in zip(stacks, itertools.accumulate(counts), strict=True):
-        own = table[:, end - stack.num_matrices : end]
-        own = Knobs(*own[: len(knobs)]), Progress(*own[len(knobs) :])
+        own = table[end - stack.num_matrices : end]
         timing = direction.plan_turn(stack.layout, step, refresh_every)
         compute = functools.partial(_move, stack, *timing)
         results = map_parts(compute, functools.partial(_read, tensors), stack, own, after)
         after = results[2][0, 0, 0] if len(stack.parts) > 1 else after
-        for part, update, mean, packed in zip(stack.parts, *results, strict=True):
-            updates |= part.split(update)
-            momentum |= part.split(mean)
-            kept |= records.split(part, packed)
+        for index, (update, mean, packed) in take_leaves(stack, results, places).items():
+            alone = stack.plan._replace(indices=[index])
+            updates |= alone.split(update)
+            momentum |= alone.split(mean)
+            kept |= records.split(alone, packed)
     # The old arrays are never chosen, but the compiler now shards the new ones as they were.
     momentum, kept = select(step >= 0, (momentum, kept), (tensors.momentum, tensors.records))
     return updates, tensors._replace(momentum=momentum, records=kept), totals
@@ -99,10 +99,14 @@ def _move(
     is_due: Array,
     period: Any,
     arrays: tuple[Array, ...],
-    chosen: tuple[Knobs, Progress],
+    table: Array,
 ) -> tuple[Array, Array, Array]:
-    """A part's updates, and its next momentum and records."""
-    (grads, params, mean, packed), (knobs, progress), layout = arrays, chosen, stack.layout
+    """A part's updates, and its next momentum and records.
+
+    `table` has a row for each matrix, of its `Knobs` and then its `Progress`.
+    """
+    (grads, params, mean, packed), layout = arrays, stack.layout
+    knobs, progress = Knobs(*table.T[:-PROGRESS_SIZE]), Progress(*table.T[-PROGRESS_SIZE:])
     _, remainder, moments = records.unpack(layout, stack.half is not None, packed)
     updates, mean, moments, signals = direction.move(
         JAX, layout, knobs, (grads, params, mean, moments)

@@ -3,14 +3,14 @@
 One update, in `KFAC._step`, goes as follows.
 
 1. Trace `predict` on the batch, and find the model's layers and their blocks.
-2. Every `curvature_period` steps, add the batch's statistics to their moving average.
-3. Every `inverse_period` steps, invert the damped blocks.
+2. If an estimate is due, add the batch's statistics to their moving average.
+3. If an inversion is due, invert the damped blocks.
 4. Multiply the gradient by the inverses, which gives the direction d.
 5. Combine d with the last update. Shorten or drop the result if it cannot be trusted.
 6. If the damping adapts, adjust it every fifth step.
 
-`lopt.curvature` does the first four, and `step_size` and `safeguards` the last two. Each periodic
-decision is made on a counter in the state, never in Python, so that K-FAC works under `scan`.
+`lopt.curvature` does the first four, and `step_size` and `safeguards` the last two. `periods` says
+what is due, by a counter in the state and never in Python, so that K-FAC works under `scan`.
 """
 
 import functools
@@ -29,12 +29,13 @@ from lopt._internal.trees import all_finite, select
 from lopt.curvature import estimation, padding
 from lopt.curvature.blocks import SHARINGS
 from lopt.curvature.estimation import Average
+from lopt.curvature.inversion import invert_blocks
 from lopt.curvature.layers import BlockChoices, Layer, check_choices, plan_layers, tabulate_layers
 from lopt.curvature.parameters import TrainedParameters
 from lopt.curvature.shards import BatchShards, shard_automatically, vary, varying_axes
 from lopt.curvature.traced_model import TracedModel
-from lopt.optimizers.kfac import safeguards, step_size
-from lopt.optimizers.kfac.loss_scale import read_gradient
+from lopt.optimizers.kfac import periods, safeguards, step_size
+from lopt.optimizers.kfac.loss_scale import read_gradient, recognise_form, scale_of_form
 from lopt.optimizers.kfac.settings import (
     LEAST_DAMPING,
     NOT_GIVEN,
@@ -47,9 +48,11 @@ from lopt.optimizers.kfac.settings import (
     trace_model,
     value_at,
 )
+from lopt.optimizers.kfac.sharding import sharded_like, unpadded
 from lopt.optimizers.kfac.state import KFACState, KFACStats
 from lopt.optimizers.optimizer import AbstractOptimizer
 from lopt.parallel.periods import replace_if_due
+from lopt.parallel.rewriting import adapt_to_cpu
 
 # Folded into the key, to set K-FAC's samples apart from any that `predict` draws with it.
 _SAMPLING_SALT = 0x6B666163
@@ -101,7 +104,8 @@ class KFAC(AbstractOptimizer):
         `"ggn_curvature_prop"`, from random signs; or `"fisher_exact"` or `"ggn_exact"`, with a
         backward pass for each output.
     - `curvature_ema`: The decay of the curvature's moving average, from 0 to 1.
-    - `curvature_period`, `inverse_period`: The steps between estimates, and between inversions.
+    - `curvature_period`, `inverse_period`: The steps between estimates, and between inversions. By
+        default they lengthen as the run goes on, from 1 to 8 and from 5 to 20.
     - `burn_in`: How many calls only gather curvature, and return zeros, before step 0.
     - `axis_name`: The axis or axes of a `shard_map`, `pmap` or `vmap` over which the batch is
         split. It is `()` if each device trains a model of its own. A sharded batch under `jit`
@@ -127,8 +131,8 @@ class KFAC(AbstractOptimizer):
     norm_constraint: float | int | None = eqx.field(static=True, default=None, kw_only=True)
     mode: str = eqx.field(static=True, default="fisher_gradients", kw_only=True)
     curvature_ema: float | int = eqx.field(static=True, default=0.95, kw_only=True)
-    curvature_period: int = eqx.field(static=True, default=1, kw_only=True)
-    inverse_period: int = eqx.field(static=True, default=5, kw_only=True)
+    curvature_period: int | None = eqx.field(static=True, default=None, kw_only=True)
+    inverse_period: int | None = eqx.field(static=True, default=None, kw_only=True)
     burn_in: int = eqx.field(static=True, default=10, kw_only=True)
     axis_name: str | tuple[str, ...] | None = eqx.field(static=True, default=None, kw_only=True)
     blocks: BlockChoices = eqx.field(default=None, kw_only=True)
@@ -144,8 +148,10 @@ class KFAC(AbstractOptimizer):
         check_choice("mode", self.mode, estimation.MODES)
         if not 0 <= self.curvature_ema <= 1:
             raise ValueError(f"`curvature_ema` must be from 0 to 1, got {self.curvature_ema!r}.")
-        for name in ("curvature_period", "inverse_period", "max_factor_size"):
-            check_count(name, getattr(self, name))
+        for name in ("curvature_period", "inverse_period"):
+            if (period := getattr(self, name)) is not None:
+                check_count(name, period)
+        check_count("max_factor_size", self.max_factor_size)
         check_count("burn_in", self.burn_in, 0)
         check_choices(self.blocks)
         check_choice("sharing", self.sharing, SHARINGS)
@@ -302,26 +308,58 @@ class KFAC(AbstractOptimizer):
         `extra` holds the settings that were given to this call, and the loss to watch.
         """
         model = trace_model(self, params, inputs, BatchShards.along(self.axis_name))
-        gradient, scale = read_gradient(model, grads)
-        updates, state = self._step(model, gradient, scale, state, extra)
-        return model.parameters.unflatten_updates(updates, grads), state
+        gradient, form, _ = self._read_loss(model, grads, state)
+        updates, after = self._step(model, gradient, form, unpadded(state), extra)
+        return model.parameters.unflatten_updates(updates, grads), sharded_like(after, state)
+
+    def _read_loss(
+        self,
+        model: TracedModel,
+        grads: PyTree,
+        state: KFACState,
+        measure: Callable[[TracedModel], Array] | None = None,
+    ) -> tuple[list[Array], Array, Array]:
+        """The gradient on the likelihood's scale, the form of its loss, and what `measure` gives.
+
+        The last two take a forward pass, which is made only if an estimate of the curvature is due.
+        On other steps the form is the last one, and the measure is zero.
+        """
+        gradient, zero = read_gradient(model, grads), jnp.zeros_like(state.stats.rho)
+        # A ratio that was left there by an adaptive damping is no form.
+        last = jnp.where(state.stats.rho % 1 == 0, state.stats.rho, 0)
+        last = zero if self.adapt_damping else last
+
+        def look() -> tuple[Array, Array]:
+            return recognise_form(model, gradient, last), measure(model) if measure else zero
+
+        if self.adapt_damping or self.curvature_period == 1:
+            form, measured = look()
+        else:
+            is_due = periods.is_estimate_due(self._step_number(state), self.curvature_period)
+            form, measured = replace_if_due(is_due, _in_a_branch(model, look), (last, zero))
+        scale = scale_of_form(model, form)
+        return [x / scale for x in gradient], form, measured
+
+    def _step_number(self, state: KFACState) -> Int[Array, ""]:
+        return jnp.maximum(state.calls - self.burn_in, 0)
 
     def _step(
         self,
         model: TracedModel,
         gradient: list[Array],
-        scale: Array | float,
+        form: Array,
         state: KFACState,
         extra: Mapping[str, Any],
     ) -> tuple[list[Array], KFACState]:
-        """Takes the steps listed at the top of this file, from what `read_gradient` gave.
+        """Takes the steps listed at the top of this file, from what `_read_loss` gave.
 
         During the burn-in the step number t stays at 0, and the update is computed but dropped.
         """
         layers = self._plan_layers(model)
         estimation.check_state_fits(layers, state.average, model.dtype)
+        scale = scale_of_form(model, form)
         l2 = self.l2 / scale
-        t, started = jnp.maximum(state.calls - self.burn_in, 0), state.calls >= self.burn_in
+        t, started = self._step_number(state), state.calls >= self.burn_in
         rate, momentum, damping = (
             None
             if is_adaptive(setting)
@@ -334,8 +372,8 @@ class KFAC(AbstractOptimizer):
         total_damping = damping + l2
         average = self._update_average(model, layers, state, t, total_damping)
         inverses = replace_if_due(
-            started & (t % self.inverse_period == 0),
-            lambda: estimation.invert_blocks(layers, average, total_damping, state.inverses),
+            started & periods.is_inversion_due(t, self.inverse_period),
+            lambda: invert_blocks(layers, average, total_damping, state.inverses, model.shards),
             state.inverses,
         )
         direction = estimation.precondition(layers, inverses, gradient)
@@ -359,7 +397,7 @@ class KFAC(AbstractOptimizer):
         )
         velocity = select(~started & all_finite(gradient), gradient, velocity)
         updates = [jnp.where(taken, x, 0) for x in updates]
-        rho = old.rho
+        rho = form
         if self.adapt_damping:
             is_due = started & ((t + 1) % step_size.DAMPING_PERIOD == 0) & padding.has_weight(model)
             damping, rho = self._adapt_damping(model, proposed, gradient, scale, old, is_due, extra)
@@ -395,7 +433,7 @@ class KFAC(AbstractOptimizer):
             ceiling = min(self.max_damping, float(jnp.finfo(model.dtype).max) ** 0.5)
             return step_size.adapted_damping(old.damping, verdict, self.min_damping, ceiling), rho
 
-        return replace_if_due(is_due, adapt, (old.damping, old.rho))
+        return replace_if_due(is_due, _in_a_branch(model, adapt), (old.damping, old.rho))
 
     def _update_average(
         self,
@@ -413,7 +451,8 @@ class KFAC(AbstractOptimizer):
         def add_batch() -> Average:
             # The count keeps the samples fresh even if every call brings the same key.
             key = jr.fold_in(jr.fold_in(model.key, _SAMPLING_SALT), state.calls)
-            decay = jnp.where(state.calls < self.burn_in, 1, self.curvature_ema).astype(model.dtype)
+            decay = periods.decay_of_estimate(t, self.curvature_period, self.curvature_ema)
+            decay = jnp.where(state.calls < self.burn_in, 1, decay.astype(model.dtype))
             previous = state.average.statistics
             batch = estimation.estimate_curvature(model, layers, self.mode, key, previous)
             negligible = jnp.sqrt(damping) if self.safeguards else None
@@ -421,7 +460,8 @@ class KFAC(AbstractOptimizer):
 
         if self.curvature_period == 1:
             return add_batch()
-        return replace_if_due(t % self.curvature_period == 0, add_batch, state.average)
+        is_due = periods.is_estimate_due(t, self.curvature_period)
+        return replace_if_due(is_due, _in_a_branch(model, add_batch), state.average)
 
     def _plan_layers(self, model: TracedModel) -> tuple[Layer, ...]:
         return plan_layers(model, self.blocks, self.max_factor_size, self.strict, self.sharing)
@@ -444,6 +484,12 @@ class KFAC(AbstractOptimizer):
     def _may_be_zero(self, name: str) -> bool:
         """Whether a setting may be zero. The damping may if L2 keeps the blocks invertible."""
         return name != "damping" or self.l2 > 0
+
+
+def _in_a_branch(model: TracedModel, run_model: Callable[[], PyTree]) -> Callable[[], PyTree]:
+    """Keeps a model's convolutions fast within a `cond` on a CPU."""
+    name = "conv_general_dilated"
+    return adapt_to_cpu(run_model, only=name) if model.has_primitive(name) else run_model
 
 
 _compiled_update = eqx.filter_jit(functools.partial(shard_automatically, KFAC._update))

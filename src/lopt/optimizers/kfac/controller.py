@@ -31,9 +31,10 @@ from lopt.curvature.layers import BlockChoices
 from lopt.curvature.likelihoods import MissingTargetsError, Normal
 from lopt.curvature.shards import BatchShards, shard_automatically, vary, varying_axes
 from lopt.curvature.traced_model import TracedModel
+from lopt.optimizers.kfac import periods
 from lopt.optimizers.kfac.algorithm import KFAC
-from lopt.optimizers.kfac.loss_scale import read_gradient
 from lopt.optimizers.kfac.settings import NOT_GIVEN, ModelInputs, trace_model
+from lopt.optimizers.kfac.sharding import sharded_like, unpadded
 from lopt.optimizers.kfac.state import KFACState
 from lopt.optimizers.kfac.step_size import dot
 from lopt.optimizers.optimizer import AbstractOptimizer, require_num_steps
@@ -100,7 +101,8 @@ class KFACController(AbstractOptimizer):
     **Arguments:**
 
     - `step_scale`: Multiplies the rate, and the length that the bounds allow.
-    - `l2`, `axis_name`, `max_factor_size`, `strict`, `sharing`: As for `KFAC`.
+    - `l2`, `axis_name`, `max_factor_size`, `strict`, `sharing`, `curvature_period`,
+        `inverse_period`: As for `KFAC`.
     - `blocks`: As for `KFAC`, among the built-in blocks.
     """
 
@@ -112,6 +114,8 @@ class KFACController(AbstractOptimizer):
     max_factor_size: int = eqx.field(static=True)
     strict: bool = eqx.field(static=True)
     sharing: str = eqx.field(static=True)
+    curvature_period: int | None = eqx.field(static=True)
+    inverse_period: int | None = eqx.field(static=True)
 
     def __init__(
         self,
@@ -123,11 +127,14 @@ class KFACController(AbstractOptimizer):
         max_factor_size: int = 4096,
         strict: bool = False,
         sharing: str = "expand",
+        curvature_period: int | None = None,
+        inverse_period: int | None = None,
     ):
         check_positive("step_scale", step_scale)
         self.weights = jnp.zeros((len(_START), len(SIGNALS)), jnp.float32)
         self.step_scale, self.l2, self.axis_name, self.blocks = step_scale, l2, axis_name, blocks
         self.max_factor_size, self.strict, self.sharing = max_factor_size, strict, sharing
+        self.curvature_period, self.inverse_period = curvature_period, inverse_period
         self._kfac()
 
     def init(
@@ -176,21 +183,23 @@ class KFACController(AbstractOptimizer):
 
     def _kfac(self) -> KFAC:
         names = ("l2", "axis_name", "blocks", "max_factor_size", "strict", "sharing")
+        names += ("curvature_period", "inverse_period")
         settings = {name: getattr(self, name) for name in names}
         return KFAC(momentum=_MOMENTUM, burn_in=_BURN_IN, **settings)
 
     def _update(
-        self, grads: PyTree, state: KFACControllerState, params: PyTree, inputs: ModelInputs
+        self, grads: PyTree, given: KFACControllerState, params: PyTree, inputs: ModelInputs
     ) -> tuple[PyTree, KFACControllerState]:
+        state = unpadded(given)
         model = trace_model(self, params, inputs, BatchShards.along(self.axis_name))
-        gradient, loss_scale = read_gradient(model, grads)
+        gradient, form, misfit = self._kfac()._read_loss(model, grads, state.kfac, _misfit)
         old, eigenvalue = state.readings, _mean_eigenvalue(state.kfac)
         warming = state.kfac.calls <= _BURN_IN
         is_unset = warming | (state.first <= 0)  # The burn-in may have had nothing but padding.
         first = jnp.where(is_unset, jnp.stack([old.misfit, eigenvalue]), state.first)
         rate, damping, bound, reach = self._settings(state, first, eigenvalue)
         settings = {"rate": rate, "damping": damping, "norm_constraint": bound}
-        updates, kfac = self._kfac()._step(model, gradient, loss_scale, state.kfac, settings)
+        updates, kfac = self._kfac()._step(model, gradient, form, state.kfac, settings)
 
         descent = jnp.where(warming, 0, -dot(gradient, state.kfac.velocity))
         gain = jnp.abs(dot(gradient, kfac.velocity) + kfac.stats.momentum * descent)
@@ -198,12 +207,14 @@ class KFACController(AbstractOptimizer):
         clipped = (rate * gain > 0.98 * bound).astype(model.dtype)
         # At the run's end the rate is zero and the gain is only rounding, which promises nothing.
         promise = jnp.where(rate > 0, gain / (rate + _TINY), 0)
-        seen = _Readings(_misfit(model), descent, gain, promise, clipped)
+        seen = _Readings(misfit, descent, gain, promise, clipped)
         scale = jnp.where(kfac.stats.step > 0, _within_reach(kfac.velocity, model, reach), 1)
         kfac = eqx.tree_at(lambda kfac: kfac.velocity, kfac, [scale * x for x in kfac.velocity])
         updates = [(scale * x.astype(scale.dtype)).astype(x.dtype) for x in updates]
-        state = KFACControllerState(kfac, state.num_steps, _blend(old, seen, warming), first)
-        return model.parameters.unflatten_updates(updates, grads), state
+        decay = periods.decay_of_estimate(kfac.stats.step, self.curvature_period, _DECAY)
+        readings = _blend(old, seen, warming, decay.astype(model.dtype))
+        state = KFACControllerState(kfac, state.num_steps, readings, first)
+        return model.parameters.unflatten_updates(updates, grads), sharded_like(state, given)
 
     def _settings(
         self, state: KFACControllerState, first: Array, eigenvalue: Array
@@ -257,18 +268,22 @@ def _within_reach(step: list[Array], model: TracedModel, reach: Array) -> Float[
     return jnp.where(reach > 0, scale, 0)
 
 
-def _blend(old: _Readings, seen: _Readings, warming: Array) -> _Readings:
-    """Moves each average, unless the batch was not finite. An outlier counts only so far."""
+def _blend(old: _Readings, seen: _Readings, warming: Array, misfit_decay: Array) -> _Readings:
+    """Moves each average, unless the batch was not finite. An outlier counts only so far.
 
-    def move(old: Array, new: Array, usual: Array) -> Array:
+    The misfit is zero on the steps that do not measure it, so its average has a decay of its own.
+    """
+
+    def move(old: Array, new: Array, usual: Array, decay: Array | float = _DECAY) -> Array:
         limited = jnp.where(usual > 0, jnp.clip(new, -4 * usual, 4 * usual), new)
-        return jnp.where(usual > 0, _DECAY * old + (1 - _DECAY) * limited, new)
+        return jnp.where(usual > 0, decay * old + (1 - decay) * limited, new)
 
     usual = _Readings(old.misfit, 4 * old.gain, old.gain, old.promise, jnp.ones_like(old.gain))
     moved = jax.tree.map(move, old, seen, usual)
     # The first batch may itself have been the outlier.
     ceiling = jnp.where(warming, 4, 1000).astype(seen.misfit.dtype) * seen.misfit
-    misfit = jnp.where(seen.misfit > 0, jnp.minimum(moved.misfit, ceiling), old.misfit)
+    misfit = jnp.minimum(move(old.misfit, seen.misfit, old.misfit, misfit_decay), ceiling)
+    misfit = jnp.where(seen.misfit > 0, misfit, old.misfit)
     return select(all_finite(seen), eqx.tree_at(lambda x: x.misfit, moved, misfit), old)
 
 

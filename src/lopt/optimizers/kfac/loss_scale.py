@@ -8,6 +8,9 @@ times the likelihood's. K-FAC's rate, damping and bounds would all mean somethin
 The constant is measured, by taking the likelihood's own gradient in the model's last few leaves.
 The user's is rescaled only if it points the same way, and is as long as one of the usual forms of
 the loss would make it. Any other gradient, such as one that was clipped, is taken as it is.
+
+Measuring takes a forward pass. So it is done only on the steps that estimate the curvature, and
+between those the loss is taken to keep its *form*, which is an index into `_usual_scales`.
 """
 
 import jax
@@ -24,14 +27,24 @@ _NUM_COMPARED = 32
 _LEAST_COSINE, _LARGEST_RATIO = 0.9, 1.25
 
 
-def read_gradient(model: TracedModel, grads: PyTree) -> tuple[Vector, Array | float]:
-    """The gradient on the likelihood's scale, and the user's loss over the likelihood's."""
+def read_gradient(model: TracedModel, grads: PyTree) -> Vector:
+    """The user's gradient, as a mean over the shards."""
     model.shards.check_bound()
-    gradient = model.shards.mean(model.parameters.flatten_gradient(grads, model.dtype))
-    likelihoods, indices = model.likelihoods(model.leaves), model.last_leaves(_NUM_COMPARED)
+    return model.shards.mean(model.parameters.flatten_gradient(grads, model.dtype))
+
+
+def scale_of_form(model: TracedModel, form: Float[Array, ""]) -> Float[Array, ""]:
+    """The user's loss over the likelihood's, on this batch."""
+    usual = model.shards.mean(_usual_scales(model, model.likelihoods(model.leaves)))
+    return jax.lax.stop_gradient(usual)[form.astype(jnp.int32)]
+
+
+def recognise_form(model: TracedModel, gradient: Vector, last: Array) -> Float[Array, ""]:
+    """The form of the loss that has this gradient, or the `last` if this batch cannot tell."""
+    indices = model.last_leaves(_NUM_COMPARED)
     # With `batch_size`, the user has said what the scale is.
     if model.batch_size is not None or not indices:
-        return gradient, 1.0
+        return jnp.zeros_like(last)
 
     def loss(chosen: list[Array]) -> Array:
         replaced = dict(zip(indices, chosen, strict=True))
@@ -43,11 +56,12 @@ def read_gradient(model: TracedModel, grads: PyTree) -> tuple[Vector, Array | fl
     try:
         own = [x.astype(model.dtype) for x in jax.grad(loss)(leaves)]
     except MissingTargetsError:
-        return gradient, 1.0
+        return jnp.zeros_like(last)
     weights = [leaf.astype(model.dtype) for leaf in leaves]
-    own, weights, usual = model.shards.mean((own, weights, _usual_scales(model, likelihoods)))
-    scale = _recognise([gradient[index] for index in indices], own, weights, usual)
-    return [x / scale for x in gradient], scale
+    usual = _usual_scales(model, model.likelihoods(model.leaves))
+    own, weights, usual = model.shards.mean((own, weights, usual))
+    form = _recognise([gradient[index] for index in indices], own, weights, usual)
+    return jnp.where(jnp.isnan(form), last, form)
 
 
 def _usual_scales(
@@ -69,7 +83,7 @@ def _usual_scales(
 
 
 def _recognise(given: Vector, own: Vector, weights: Vector, scales: Array) -> Float[Array, ""]:
-    """The one of `scales` that takes `own` to `given`, or else 1. It has no derivative."""
+    """The index of the scale that takes `own` to `given`; or else 0; or NaN if either is zero."""
     given, own, weights, scales = jax.lax.stop_gradient((given, own, weights, scales))
 
     def without_weight_decay(gradient: Vector) -> Vector:
@@ -83,4 +97,5 @@ def _recognise(given: Vector, own: Vector, weights: Vector, scales: Array) -> Fl
     cosine = ratio * jnp.sqrt(dot(own, own) / dot(given, given))
     distances = jnp.abs(jnp.log(scales / ratio))
     is_usual = (cosine > _LEAST_COSINE) & (jnp.min(distances) < jnp.log(_LARGEST_RATIO))
-    return jnp.where(is_usual, scales[jnp.argmin(distances)], 1)
+    form = jnp.where(is_usual, jnp.argmin(distances), 0).astype(ratio.dtype)
+    return jnp.where(jnp.isfinite(cosine), form, jnp.nan)

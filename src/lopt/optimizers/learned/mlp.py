@@ -18,6 +18,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
 from lopt import features
+from lopt._internal.cache import compilation_cache
 from lopt._internal.checks import check_count, check_depth
 from lopt.optimizers.optimizer import (
     AbstractOptimizer,
@@ -222,7 +223,8 @@ def make_mlp(in_size: int, width: int, depth: int, key: PRNGKeyArray) -> eqx.nn.
     """A ReLU network with the two outputs that `make_head` reads."""
     check_count("width", width)
     check_depth(depth, minimum=0)
-    return _draw_mlp(in_size, 2, width, depth, dtype=jnp.float32, key=key)
+    with compilation_cache():
+        return _draw_mlp(in_size, 2, width, depth, dtype=jnp.float32, key=key)
 
 
 def make_head(optimizer: AbstractOptimizer) -> Callable[[Array], Array]:
