@@ -26,8 +26,8 @@ SECTIONS = {
         features.progress_features features.tensor_roles features.TensorRole features.by_path
     """,
     "K-FAC": """
-        KFAC KFACController kfac.estimate kfac.Curvature kfac.ggn_product kfac.shard_state KFACStats Layer
-        AbstractLikelihood Categorical Bernoulli Normal kfac.LearnableSchedule
+        KFAC KFACController kfac.estimate kfac.Curvature kfac.ggn_product kfac.shard_state KFACStats
+        Layer AbstractLikelihood Categorical Bernoulli Normal kfac.LearnableSchedule
         kfac.AbstractBlock kfac.Kronecker kfac.Diagonal kfac.Generic kfac.Tokens
     """,
     "Tasks": """

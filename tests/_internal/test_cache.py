@@ -31,7 +31,7 @@ CALLS = {
 def folder(tmp_path, monkeypatch):
     monkeypatch.setenv("LOPT_CACHE_DIR", str(tmp_path))
     monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR", raising=False)
-    return tmp_path / "programs"
+    return tmp_path / "compiled"
 
 
 @pytest.mark.heavy

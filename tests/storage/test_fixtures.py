@@ -54,15 +54,10 @@ def test_a_run_goes_on_with_the_defaults_that_it_began_with(tmp_path, standard_p
     )
     then = {"meta.step_scale": 1e-3, "meta.exp_scale": 1e-3, "evaluation": False}
     then["trainer.estimators.quadratics.sigma"] = 0.01
-    whole = lopt.run_recipe(
-        FIXTURES / "recipe.toml", overrides=then, folder=tmp_path / "new", **options
-    )
+    copy = shutil.copytree(FIXTURES / "v2/run", tmp_path / "copy")
+    spelt_out = lopt.run_recipe(copy / "recipe.toml", overrides=then, resume=True, **options)
     assert resumed.meta.step_scale == 1e-3 != lopt.MLPOptimizer(key=jr.key(0)).step_scale
-    # Adam's first step on a gradient that is all but zero goes whichever way it was rounded.
-    assert (
-        np.median(np.abs(resumed.meta.mlp.layers[0].weight - whole.meta.mlp.layers[0].weight))
-        < 1e-4
-    )
+    np.testing.assert_array_equal(*(x.meta.mlp.layers[0].weight for x in (resumed, spelt_out)))
 
 
 @pytest.mark.heavy

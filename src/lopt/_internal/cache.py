@@ -39,7 +39,7 @@ def compilation_cache() -> Iterator[None]:
     if (
         is_chosen
         or jax.distributed.is_initialized()
-        or not (folder := _prepare_folder(cache_dir() / "programs"))
+        or not (folder := _prepare_folder(cache_dir() / "compiled"))
         or not _changing_settings.acquire(blocking=False)
     ):
         yield
@@ -69,7 +69,8 @@ def _prepare_folder(folder: Path) -> Path | None:
     A program can hold a copy of the user's data, so nobody else may read the folder.
     """
     with suppress(OSError):
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        folder.mkdir(parents=True, exist_ok=True)
+        folder.chmod(0o700)
         files, total = {file: file.stat() for file in folder.iterdir() if file.is_file()}, 0
         for file in sorted(files, key=lambda file: -files[file].st_mtime):
             total += files[file].st_size

@@ -1,7 +1,5 @@
 """Several devices share the inversions and the state, and take the steps that one takes."""
 
-import re
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,6 +9,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import lopt
 from lopt.parallel import backend
+from tests.benchmarks.curvature_costs import inversion_work
 from tests.curvature.helpers import assert_close, kfac, step
 from tests.curvature.models import normal, tokens
 from tests.devices import first_devices
@@ -28,13 +27,6 @@ def predict(p, batch, key):
 def make_problem():
     params = [normal(6, 8), normal(8), normal(3, 8, 8) / 3, normal(8, 7)]
     return params, (normal(8, 6), tokens(8, size=7))
-
-
-def inversion_work(compiled):
-    """Σ n³ over the Cholesky factorisations in each computation of a program that has any."""
-    computations = re.split(r"^}$", compiled.as_text(), flags=re.M)
-    sizes = (re.findall(r"= \(f\d+\[(\d+),\d+\].*potrf", text) for text in computations)
-    return [sum(int(n) ** 3 for n in each) for each in sizes if each]
 
 
 @pytest.mark.parametrize("name", ["KFAC", "pretrained"])

@@ -390,12 +390,13 @@ class KFAC(AbstractOptimizer):
             step, trusted = safeguards.guard(model, step, gradient, state.velocity, t == 0, l2)
 
         updates = [x.astype(p.dtype) for x, p in zip(step.delta, model.leaves, strict=True)]
-        finite = all_finite(([x.astype(model.dtype) for x in updates], step.rate, step.momentum))
+        widened = [x.astype(model.dtype) for x in updates]
+        finite = all_finite((step_size.join_small(widened), step.rate, step.momentum))
         old, taken = state.stats, started & finite & trusted
         velocity, rate, momentum = select(
             taken, (step.delta, step.rate, step.momentum), (last, old.rate, old.momentum)
         )
-        velocity = select(~started & all_finite(gradient), gradient, velocity)
+        velocity = select(~started & all_finite(step_size.join_small(gradient)), gradient, velocity)
         updates = [jnp.where(taken, x, 0) for x in updates]
         rho = form
         if self.adapt_damping:

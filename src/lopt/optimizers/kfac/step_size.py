@@ -30,6 +30,8 @@ Vector = list[Array]  # one array for each trained leaf
 
 DAMPING_PERIOD = 5  # the steps between two adjustments of an adaptive damping
 _DAMPING_DECAY = 0.9**DAMPING_PERIOD
+# To copy a leaf of up to this size costs less than to launch a kernel for it.
+_SMALL_LEAF = 2**12
 
 
 class ChosenStep(NamedTuple):
@@ -223,7 +225,17 @@ def _inner_products(vectors: Sequence[Vector]) -> Float[Array, "n n"]:
 
 
 def dot(a: Vector, b: Vector) -> Scalar:
-    return jnp.stack([jnp.vdot(x, y, precision=PRECISION) for x, y in zip(a, b, strict=True)]).sum()
+    """The inner product. A step takes about ten, so a kernel for each leaf would add up."""
+    pairs = zip(join_small(a), join_small(b), strict=True)
+    return jnp.stack([jnp.vdot(x, y, precision=PRECISION) for x, y in pairs]).sum()
+
+
+def join_small(vector: Vector) -> Vector:
+    """The same numbers in fewer arrays: the large leaves, and all the small ones as one."""
+    small = [x.ravel() for x in vector if x.size <= _SMALL_LEAF]
+    with jax.numpy_dtype_promotion("standard"):
+        joined = [jnp.concatenate(small)] if small else []
+    return [x for x in vector if x.size > _SMALL_LEAF] + joined
 
 
 def _divide_or_zero(numerator: Scalar, denominator: Scalar, defined: Bool[Array, ""]) -> Scalar:
