@@ -3,14 +3,14 @@
     python -m tests.benchmarks.learned_kfac RESULTS.jsonl [--validation] [--tasks NAME ...]
 
 A run's losses are its final model's, on 32 fresh training batches and on 32 held-out ones.
-Baselines are tuned for the first of those on seed 0, and every figure is then from seeds 1 to 5.
-Finished tasks are read from the results file. Run it on one core, with `taskset`.
+Baselines are tuned for the first of those on other seeds, and every figure is then from seeds 1 to
+5. Finished tasks are read from the results file. Run it on one core, with `taskset`.
 
 - "Zero weights" is the controller with nothing learned: its hand-written starting values.
 - "Tuned K-FAC" has momentum 0.9. Its rate, damping and bound on the step, and whether its whole
   step falls linearly to zero, are tuned in turn until none of them gains.
-- "SOAP" and "AdamW" have warm-up and linear decay, and their rates are tuned until neither
-  neighbour is better. Each runs for as many steps as K-FAC does, or for as many seconds.
+- "SOAP" and "AdamW" have warm-up and linear decay, and their rates are the best of a grid,
+  refined. Each runs for as many steps as K-FAC does, or for as many seconds.
 """
 
 import argparse
@@ -35,6 +35,9 @@ from tests.benchmarks.kfac_tasks import TEST, VALIDATION
 from tests.benchmarks.timing import interleave, machine
 
 SEEDS = range(1, 6)
+# At its best rate for one seed, AdamW leaves the autoencoder on a plateau for most others.
+TUNING_SEEDS = {"Deep autoencoder": [0, 6, 7]}
+RATES = [2.0**power for power in range(-11, -4)]
 FIRST_ORDER = {
     "AdamW": functools.partial(optax.adamw, b2=0.95, weight_decay=0.01),
     "SOAP": functools.partial(lopt.soap, weight_decay=0.01),
@@ -147,7 +150,7 @@ def measure_costs(task, num_steps):
     )
 
 
-def compare(task, num_steps, seconds):
+def compare(task, num_steps, seconds, tuning_seeds):
     """Each column's losses, as [training, held out] for each seed."""
     scores = {}
 
@@ -157,11 +160,15 @@ def compare(task, num_steps, seconds):
     def score(optimizer, steps=num_steps):
         name = repr([steps, *(np.asarray(x).tolist() for x in jax.tree.leaves(optimizer))])
         if name not in scores:
-            scores[name] = float(_score(task, train(optimizer, task, steps))[0])
+            runs = (train(optimizer, task, steps, seed) for seed in tuning_seeds)
+            scores[name] = np.mean([_score(task, state)[0] for state in runs])
         return scores[name]
 
     def report_tuned(make, steps):
-        rate = climb(lambda rate: score(Scheduled(make, jnp.float32(rate)), steps), 2.0**-7, 2)
+        def score_at(rate):
+            return score(Scheduled(make, jnp.float32(rate)), steps)
+
+        rate = climb(score_at, min(RATES, key=score_at), 2**0.5)
         return report(Scheduled(make, jnp.float32(rate)), steps)
 
     columns = {
@@ -214,7 +221,8 @@ def main():
             record(name, {"seconds": measure_costs(*suite[name]())})
         result = finished()[name]
         if not (options.only_time or "losses" in result):
-            record(name, result | {"losses": compare(*suite[name](), result["seconds"])})
+            losses = compare(*suite[name](), result["seconds"], TUNING_SEEDS.get(name, [0]))
+            record(name, result | {"losses": losses})
         jax.clear_caches()
     if not options.only_time:
         print_tables({name: x for name, x in finished().items() if "losses" in x})

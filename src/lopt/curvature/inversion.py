@@ -11,6 +11,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -22,6 +23,7 @@ from lopt.curvature.blocks import AbstractBlock, Kronecker
 from lopt.curvature.estimation import Average
 from lopt.curvature.layers import Layer
 from lopt.curvature.shards import BatchShards, vary, varying_axes
+from lopt.curvature.traced_model import TracedModel
 from lopt.parallel import backend
 
 
@@ -33,21 +35,24 @@ class _Job(NamedTuple):
 
 
 def invert_blocks(
+    model: TracedModel,
     layers: Sequence[Layer],
     average: Average,
     damping: Float[Array, ""],
     old: list[PyTree],
-    shards: BatchShards,
 ) -> list[PyTree]:
     """Inverts every block. A block keeps its `old` inverse if the new one is not finite.
 
     All the blocks keep theirs until the average has taken in a batch.
     """
     blocks = [layer.block for layer in layers]
-    if shards.axes or backend.count_devices(average.weight) == 1:
-        inverses = _invert_along(shards, blocks, average.statistics, damping)
+    # Any of these may be what says which devices the step runs on.
+    arrays = jax.tree.leaves(eqx.filter((model.leaves, model.batch, average), _is_jax_array))
+    widest = max(arrays, key=backend.count_devices)
+    if model.shards.axes or backend.count_devices(widest) == 1:
+        inverses = _invert_along(model.shards, blocks, average.statistics, damping)
     else:
-        mesh = jax.typeof(average.weight).sharding.mesh
+        mesh = jax.typeof(widest).sharding.mesh
         inverses = jax.shard_map(
             functools.partial(_invert_along, BatchShards(mesh.auto_axes), blocks),
             mesh=mesh,
@@ -60,6 +65,10 @@ def invert_blocks(
         select(all_finite(inverse) & (average.weight > 0), inverse, previous)
         for inverse, previous in zip(inverses, old, strict=True)
     ]
+
+
+def _is_jax_array(leaf: PyTree) -> bool:
+    return isinstance(leaf, Array)
 
 
 def _invert_along(

@@ -62,7 +62,7 @@ class TracedModel:
         self.paths, self.leaves = self.parameters.paths, self.parameters.leaves
         self.dtype = self.parameters.dtype
         self.shards = shards
-        self._predict, self._batch, self.key, self.batch_size = predict, batch, key, batch_size
+        self._predict, self.batch, self.key, self.batch_size = predict, batch, key, batch_size
         with self.parameters.explaining_gaps():
             self._graph, self._rebuild, usage = self._trace(lambda: batch)
         self._flow, (self.roles, self.divisions) = usage.flow, find_roles(usage)
@@ -213,7 +213,7 @@ class TracedModel:
         The batch is usually the first axis of its arrays. If doubling that leaves the outputs'
         first as it was, it is time or a graph's nodes, and the outputs say what size to look for.
         """
-        leaves, structure = jax.tree.flatten(self._batch, lambda x: isinstance(x, eqx.nn.State))
+        leaves, structure = jax.tree.flatten(self.batch, lambda x: isinstance(x, eqx.nn.State))
         shapes = [x.shape for x in leaves if eqx.is_array(x) and x.ndim]
         if not shapes:
             return 0, "`batch` holds no array in which to look for the batch axis"

@@ -47,7 +47,7 @@ def test_a_sharded_state_takes_the_same_steps_and_each_inversion_is_done_once(na
     lopt.save(tmp_path / "state.eqx", shared[1])
     assert_close(lopt.load(tmp_path / "state.eqx", like=first[1]), shared[1], 0)
     if backend.on_cpu():
-        branches = inversion_work(take_step.lower(shared, split).compile())
+        branches = inversion_work(take_step.lower(alone, split).compile())
         assert sum(branches) == 2 * 7**3 + 8 * 8**3 and max(branches) < 0.3 * sum(branches)
 
 

@@ -373,7 +373,7 @@ class KFAC(AbstractOptimizer):
         average = self._update_average(model, layers, state, t, total_damping)
         inverses = replace_if_due(
             started & periods.is_inversion_due(t, self.inverse_period),
-            lambda: invert_blocks(layers, average, total_damping, state.inverses, model.shards),
+            lambda: invert_blocks(model, layers, average, total_damping, state.inverses),
             state.inverses,
         )
         direction = estimation.precondition(layers, inverses, gradient)
