@@ -14,22 +14,26 @@ from pathlib import Path
 from unittest import mock
 
 import jax
+import jax.numpy as jnp
 import jax.random as jr
 import numpy as np
 
 import lopt
 from lopt.parallel import rewriting
 from tests.benchmarks import kfac_networks
-from tests.benchmarks.apply import draw
-from tests.benchmarks.real_size import compile_steps, on_task
+from tests.benchmarks.apply import draw, our_side
+from tests.benchmarks.kfac_networks import NETWORKS
+from tests.benchmarks.kfac_tasks import TEST
+from tests.benchmarks.real_size import compile_steps
 from tests.benchmarks.time_to_result import make_run
 from tests.benchmarks.timing import interleave, machine
 from tests.benchmarks.update_cost import make_turn
 
 
-def meta_training(task, num_tasks=16, meta=None):
-    meta = meta or lopt.MLPOptimizer(width=16, key=jr.key(0))
-    return compile_steps(on_task(task, num_tasks), meta)[0]
+def meta_training(task, num_tasks=16, meta=None, window=20):
+    unroll = lopt.InnerTraining(task, lopt.ConstantSchedule(100))
+    estimator = lopt.NRES(unroll, num_tasks=num_tasks, window=window)
+    return compile_steps(estimator, meta or lopt.MLPOptimizer(width=16, key=jr.key(0)))[0]
 
 
 def quickstart(data=None):
@@ -49,21 +53,31 @@ def standard():
     return compile_steps(trainer.estimators, meta)[0]
 
 
-def convnet():
-    task = lopt.tasks.ConvNet(lopt.datasets.load("digits"), (8, 16), 16)
-    return meta_training(task, 2, lopt.LearnableAdam())
+def resnet():
+    return meta_training(TEST["ResNet"]()[0], 2, lopt.LearnableAdam(), window=2)
 
 
-def kfac():
-    network = kfac_networks.NETWORKS["mlp"]
-    batch = draw([(256, 784)], 0, 1.0)[0], np.arange(256) % 10
-    arguments = "mlp", kfac_networks.init(network), [batch], [jr.key(0)], "fisher_gradients"
+def kfac_schedule():
+    task = lopt.tasks.ImageMLP(lopt.datasets.load("digits"), (32,), batch_size=64)
+    return meta_training(task, meta=lopt.KFAC(lopt.kfac.LearnableSchedule(0.03, 100), 0.9, 0.03))
+
+
+def large_update():
+    shapes = [(1000, 1000)] * 2
+    return our_side(lopt.MLPOptimizer(key=jr.key(0)), shapes, draw(shapes, 1, 1e-3))
+
+
+def kfac_autoencoder():
+    """The first five steps, each of which estimates the curvature."""
+    network, batch = NETWORKS["autoencoder"], (np.abs(draw([(1000, 784)], 0, 0.3)[0]), None)
+    arguments = kfac_networks.init(network), [batch], [jr.key(0)], "fisher_gradients"
     with mock.patch.object(kfac_networks, "place", lambda tree, *axes: tree):
-        *carry, _, _, step = kfac_networks.with_lopt(*arguments)
+        *first, _, _, step = kfac_networks.with_lopt("autoencoder", *arguments)
 
     def turn():
-        for _ in range(40):
-            carry[:] = step(*carry, batch, jr.key(0), None)[:2]
+        carry = jax.tree.map(jnp.copy, first)
+        for _ in range(5):
+            carry = step(*carry, batch, jr.key(0), None)[:2]
         return carry
 
     return turn
@@ -90,14 +104,17 @@ def patch(name, value):
 
 TRICKS = {
     "threefry": (without("random_"), [quickstart, standard]),
-    "convolutions": (without("conv_"), [convnet]),
+    "convolutions": (without("conv_"), [resnet]),
     "read-ahead": (patch("parallel.host_reads._can_be_batched", lambda _: False), [memmap]),
     "blocks": (
         patch("parallel.backend.problems_at_once", lambda count, *_: count),
-        [quickstart, standard],
+        [kfac_schedule],
     ),
-    "tiles": (patch("parallel.backend.tile_size", lambda *_: 2**26), [standard]),
-    "strips": (patch("curvature.blocks._strip_bounds", lambda size: [(0, size)]), [kfac]),
+    "tiles": (patch("parallel.backend.tile_size", lambda *_: 2**26), [large_update]),
+    "strips": (
+        patch("curvature.blocks._strip_bounds", lambda size: [(0, size)]),
+        [kfac_autoencoder],
+    ),
     "stacks": (patch("optimizers.auto_soap.layout.LARGEST_STACK", 2**25), [pretrained]),
 }
 
@@ -119,9 +136,9 @@ def main():
     for name in parser.parse_args().tricks:
         change, workloads = TRICKS[name]
         for workload in workloads:
-            (off, off_start), (on, on_start) = (
-                prepare(workload, change),
+            (on, on_start), (off, off_start) = (
                 prepare(workload, nullcontext()),
+                prepare(workload, change),
             )
             seconds = interleave({"on": on, "off": off}, 7, 1)
             print(

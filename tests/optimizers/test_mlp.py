@@ -60,7 +60,7 @@ def compare_with_plain(cls, shapes, *, gradients, scale=1.0):
 
 @pytest.fixture
 def small_tiles(monkeypatch):
-    monkeypatch.setattr(backend, "tile_size", lambda size, width: 12)
+    monkeypatch.setattr(backend, "tile_size", lambda width: 12)
 
 
 @pytest.mark.heavy
@@ -88,7 +88,7 @@ def test_gradients_without_tiles_match_the_plain_form(cls):
 @pytest.mark.parametrize("tile", [1, 12, 1000])
 @pytest.mark.parametrize("scale", [1e-5, 1.0, 1e3])
 def test_every_shape_and_scale_matches_the_plain_form(cls, tile, scale, monkeypatch):
-    monkeypatch.setattr(backend, "tile_size", lambda size, width: tile)
+    monkeypatch.setattr(backend, "tile_size", lambda width: tile)
     shapes = [(), (29,), (29,), (1, 17), (17, 1), (5, 5), (4, 2, 3, 5)]
     compare_with_plain(cls, shapes, gradients=False, scale=scale)
 

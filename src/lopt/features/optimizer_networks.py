@@ -138,7 +138,7 @@ def per_parameter(
     What `head` returns, with the tensor's shape in place of each array's last axis.
     """
     shape = inputs[0].shape
-    tile_size = backend.tile_size(math.prod(shape), max(len(layer.weight) for layer in mlp.layers))
+    tile_size = backend.tile_size(max(len(layer.weight) for layer in mlp.layers))
     tiled = math.prod(shape) > tile_size
 
     def rows(pieces: Sequence[Array], others: Sequence[Array] = ()) -> Float[Array, "features n"]:

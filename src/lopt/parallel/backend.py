@@ -104,7 +104,8 @@ def problems_at_once(num_problems: int, state_bytes: int | None, most: int | Non
 
     An accelerator wants them all at once, or the `most` that its memory holds. A CPU core wants as
     many as keep its cache warm, which for all but the smallest problems is one. `state_bytes` is
-    one problem's size, if it is known.
+    one problem's size, if it is known. A block also pays for any `cond` that one of its problems
+    takes: with all in one block, meta-training K-FAC on a CPU takes three times as long.
     """
     fit = max(1, 2**14 // state_bytes) if state_bytes else 1
     fit = min(num_problems, fit if on_cpu() else most or num_problems)
@@ -122,16 +123,10 @@ def device_capacity(device: Any) -> int:
     return min(limits)
 
 
-def tile_size(size: int, width: int) -> int:
-    """How many of a tensor's `size` parameters go through a network of this width at once.
+def tile_size(width: int) -> int:
+    """How many of a tensor's parameters go through a network of this width at once.
 
-    On a CPU, a large tensor's tiles are big enough to share among threads. A small tensor's are
-    smaller, so that they do not push the rest of a small problem out of the core's cache. For a
-    narrow network that gains little, and does not repay the compiling of a loop.
+    A CPU's tiles are big enough to share among threads, and small enough to stay in its cache.
+    Without them, `MLPOptimizer` takes three times as long to update two million parameters.
     """
-    if not on_cpu():
-        return max(1, 2**26 // max(width, 32))
-    large = max(1, 2**18 // max(width, 32))
-    if size > large:
-        return large
-    return 512 if width >= 32 else 2**16 // width
+    return max(1, (2**18 if on_cpu() else 2**26) // max(width, 32))

@@ -3,7 +3,8 @@
 Data that does not fit on a device is read through `jax.pure_callback`. That brings two problems.
 
 - A callback costs as much as a small step. So `ReadAhead` takes the reads out of a loop's step,
-  and makes those of many steps in one callback.
+  and makes those of many steps in one callback. Without it, the quickstart on a memory-mapped file
+  takes five times as long.
 - If a callback raises on one device, the others wait for it at their next exchange until XLA aborts
   the process. So within `raising_read_errors` a failed read gives zeros, and its error is raised
   once the program has ended, before anyone sees the result.

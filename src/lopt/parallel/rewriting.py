@@ -92,7 +92,7 @@ def _convolve_with_channels_last(equation: JaxprEqn, images: Any, kernel: Any) -
     """A convolution in the one layout for which XLA has fast code, between transposes.
 
     XLA makes this change itself, but not within a loop or a branch. The convolutions of a backward
-    pass never have that layout, and there they take over ten times as long.
+    pass never have that layout, and without this a small ResNet meta-trains nine times as slowly.
     """
     (batch, features, *space), (outputs, inputs, *window), result = equation.params[
         "dimension_numbers"

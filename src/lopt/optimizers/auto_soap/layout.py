@@ -14,8 +14,9 @@ from lopt.optimizers.auto_soap.arrays import Array
 
 MAX_SIDE = 8192
 # Tensors of one shape are joined in a stack, which takes fewer operations to update. Beyond this
-# many parameters, the copies would cost a CPU more time and memory than that saves. An accelerator
-# pays more for each operation, and less for each copy.
+# many parameters, the copies would cost a CPU more time and memory than that saves: with no limit,
+# an update of twelve matrices of 512 by 256 takes 1.5 times as long. An accelerator pays more for
+# each operation, and less for each copy.
 LARGEST_STACK, LARGEST_STACK_ON_ACCELERATOR = 2**18, 2**25
 
 # The longer side is rotated only if it is at most this long, or at most twice the shorter.
