@@ -200,17 +200,21 @@ def compare(workload, options):
     first = _scorer(workload)(make_run(workload, tuned, 0)[1])
     target = last + 0.01 * min(last, first - last)
     print(f"  The peer goes from {first:.4g} to {last:.4g}.")
-    seconds = {}
-    for side, rows in runs.items():
-        reached = (i for i in range(len(rows[0])) if mean_loss(side, i) <= target)
-        mark = next(reached, None)
-        step, seconds[side] = np.median([x[-1 if mark is None else mark, :2] for x in rows], 0)
-        ratio = f"{seconds['peer'] / seconds[side]:.1f} times as soon"
-        print(
-            f"  {side}: {step:.0f} steps in {seconds[side]:.1f} s, "
-            f"{'not there yet' if mark is None else ratio}. It ends at {mean_loss(side, -1):.4g}.",
-            flush=True,
-        )
+    reached = {
+        side: next((i for i in range(len(rows[0])) if mean_loss(side, i) <= target), None)
+        for side, rows in runs.items()
+    }
+
+    def describe(side, mark):
+        step, seconds = np.median([x[mark, :2] for x in runs[side]], 0)
+        peers = np.median([x[reached["peer"], 1] for x in runs["peer"]])
+        return f"{step:.0f} steps in {seconds:.1f} s, {peers / seconds:.1f} times as soon"
+
+    for side, mark in reached.items():
+        there = "never there" if mark is None else describe(side, mark)
+        print(f"  {side}: {there}. It ends at {mean_loss(side, -1):.4g}.", flush=True)
+    # The two sides then differ only in their random numbers, so this ratio has the least noise.
+    print(f"  like for like, for the peer's steps: {describe('like for like', reached['peer'])}.")
 
 
 def main():
