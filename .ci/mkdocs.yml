@@ -14,6 +14,22 @@ validation:
   anchors: warn
 plugins:
   - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [../src]
+          options:
+            extensions: [constructors.py]
+            docstring_style: null  # The docstrings are plain Markdown.
+            filters: ["!^_"]
+            heading_level: 3
+            members_order: source
+            merge_init_into_class: true
+            separate_signature: true
+            show_bases: false
+            show_labels: false
+            show_root_heading: true
+            show_source: false
 markdown_extensions:
   - pymdownx.highlight: { noclasses: true }
   - pymdownx.superfences

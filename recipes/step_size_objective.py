@@ -10,8 +10,8 @@ import numpy as np
 from step_size_tasks import TASKS
 
 import lopt
-from lopt.optimizers.auto_soap.control import INPUTS, KNOBS
-from lopt.optimizers.matrix_stacks import read_parameters
+from lopt._pretrained.control import INPUTS, KNOBS
+from lopt.features.matrix_stacks import read_parameters
 from lopt.unrolls import descent
 
 _DIVERGED = 6.0

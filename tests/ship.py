@@ -24,6 +24,6 @@ def provenance(recipe):
 
 if __name__ == "__main__":
     run, recipe, name, compute = sys.argv[1:]
-    target = Path(lopt.__file__).parent / "storage" / "weights" / f"{name}.eqx"
+    target = Path(lopt.__file__).parent / "_pretrained" / "weights" / f"{name}.eqx"
     optimizer = lopt.load(Path(run) / "optimizer.eqx")
     lopt.save(target, optimizer, notes=provenance(recipe) | {"compute": compute})

@@ -20,7 +20,7 @@ import transformers
 
 import lopt.torch
 from lopt._internal.records import checksum
-from lopt.storage.shipped import NEWEST, shipped_optimizers
+from lopt._pretrained.shipped import NEWEST, shipped_optimizers
 from tests.benchmarks import real_models
 from tests.benchmarks.transfer.tables import print_table
 

@@ -21,7 +21,7 @@ import transformers
 from matplotlib.figure import Figure
 
 from lopt._internal.records import checksum
-from lopt.storage.shipped import NEWEST, shipped_optimizers
+from lopt._pretrained.shipped import NEWEST, shipped_optimizers
 from tests.benchmarks import fine_tuning
 from tests.benchmarks.transfer import dictionary
 from tests.benchmarks.transfer.tables import print_table

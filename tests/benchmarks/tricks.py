@@ -92,8 +92,8 @@ def without(prefix):
     """Stops `adapt_to_cpu` from replacing the primitives whose names start so."""
     find = rewriting._replacement
 
-    def find_others(equation, shapes):
-        return None if equation.primitive.name.startswith(prefix) else find(equation, shapes)
+    def find_others(equation):
+        return None if equation.primitive.name.startswith(prefix) else find(equation)
 
     return mock.patch.object(rewriting, "_replacement", find_others)
 
@@ -105,17 +105,17 @@ def patch(name, value):
 TRICKS = {
     "threefry": (without("random_"), [quickstart, standard]),
     "convolutions": (without("conv_"), [resnet]),
-    "read-ahead": (patch("parallel.host_reads._can_be_batched", lambda _: False), [memmap]),
+    "read-ahead": (patch("parallel.read_ahead._can_be_batched", lambda _: False), [memmap]),
     "blocks": (
         patch("parallel.backend.problems_at_once", lambda count, *_: count),
         [kfac_schedule],
     ),
     "tiles": (patch("parallel.backend.tile_size", lambda *_: 2**26), [large_update]),
     "strips": (
-        patch("curvature.blocks._strip_bounds", lambda size: [(0, size)]),
+        patch("kfac.curvature.blocks._strip_bounds", lambda size: [(0, size)]),
         [kfac_autoencoder],
     ),
-    "stacks": (patch("optimizers.auto_soap.layout.LARGEST_STACK", 2**25), [pretrained]),
+    "stacks": (patch("_pretrained.moments.LARGEST_STACK", 2**25), [pretrained]),
 }
 
 

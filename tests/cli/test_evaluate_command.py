@@ -10,8 +10,8 @@ from typer.testing import CliRunner
 
 import lopt
 from lopt.cli import app, commands
+from lopt.evaluation.results import Comparison
 from lopt.recipes.saved_runs import find_optimizers, find_tasks
-from lopt.reports.results import Comparison
 from lopt.runs.folder import RunFolder
 from tests.evaluation.toys import Descent
 from tests.runs.test_callbacks import scalars

@@ -1,9 +1,6 @@
-import types
-
 import jax.numpy as jnp
 import jax.random as jr
 import numpy as np
-import psutil
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -150,6 +147,8 @@ def test_bad_arrays_are_refused(x, y, options, message):
 
 
 def test_what_cannot_fit_in_memory_is_refused(monkeypatch):
-    monkeypatch.setattr(psutil, "virtual_memory", lambda: types.SimpleNamespace(available=2**30))
-    with pytest.raises(ValueError, match=r"would take 8\.0 GiB of memory, and 1\.0 GiB"):
+    monkeypatch.setattr("lopt.datasets.file_contents.host_memory", lambda: 2**30)
+    with pytest.raises(
+        ValueError, match=r"would take 8\.0 GiB of memory, and this machine has 1\.0 GiB"
+    ):
         from_arrays(np.broadcast_to(np.uint8(0), (2**20, 2**10)))

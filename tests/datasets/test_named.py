@@ -226,14 +226,17 @@ def test_digits_are_scikit_learns():
         ("diabetes", (442, 10), 0),
     ],
 )
-def test_reading_scikit_learns_files_agrees_with_asking_it(name, shape, num_classes, monkeypatch):
-    importlib.import_module("sklearn.datasets")
+def test_the_bundled_tables_are_scikit_learns(name, shape, num_classes):
+    load_theirs = getattr(
+        importlib.import_module("sklearn.datasets"), f"load_{name.replace('-', '_')}"
+    )
+    theirs = load_theirs(return_X_y=True, **({"scaled": False} if name == "diabetes" else {}))
     data = load(name)
     assert (data.x.shape, data.num_classes) == (shape, num_classes)
     if name != "digits":
         np.testing.assert_allclose(np.asarray(data.x)[: data.sizes[0]].std(0), 1, atol=1e-4)
-    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
-    assert_same(load(name), data)
+        kind = "classes" if num_classes else "values"
+        assert_same(data, from_arrays(*theirs, kind=kind, standardise=True))
 
 
 def test_two_moons_are_distributed_as_scikit_learns():

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import lopt
 from lopt.estimators.mixture import _chances
-from lopt.reports.run_files import read_metrics
+from lopt.storage.run_files import read_metrics
 from tests.devices import first_devices
 from tests.estimators.support import exact_gradient, flat, linear, linear_meta, run
 from tests.estimators.test_exact import assert_agrees, measure

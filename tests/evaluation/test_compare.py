@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 
 import lopt
 from lopt.evaluation.comparison import showing_stages
-from lopt.reports.results import Comparison
+from lopt.evaluation.results import Comparison
 from tests.evaluation.toys import Bowl, Descent
 
 NAME = "<b>mine</b>"

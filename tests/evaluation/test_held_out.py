@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 import lopt
+from lopt.evaluation.results import Comparison
 from lopt.evaluation.speed_up import speed_up
-from lopt.reports.results import Comparison
 from tests.evaluation.toys import Bowl, Descent
 
 

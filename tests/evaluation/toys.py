@@ -7,8 +7,9 @@ import numpy as np
 from jaxtyping import Array
 
 import lopt
+from lopt.evaluation.results import Comparison
 from lopt.evaluation.summaries import OptimizerRuns, summarise_task, thin_curves
-from lopt.reports.results import Comparison, TuningResult
+from lopt.storage.comparison_file import TuningResult
 
 
 class Bowl(lopt.AbstractTask):

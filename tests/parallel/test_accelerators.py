@@ -14,9 +14,9 @@ import pytest
 import lopt
 from lopt.evaluation import seeds
 from lopt.parallel import backend
-from lopt.parallel.periods import replace_if_due
+from lopt.parallel.occasional_work import replace_if_due
 from lopt.unrolls import descent
-from tests.curvature.helpers import flat
+from tests.kfac.curvature.helpers import flat
 
 pytestmark = [
     pytest.mark.usefixtures("standard_promotion"),

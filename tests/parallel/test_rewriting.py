@@ -10,7 +10,7 @@ import pytest
 from jax import lax
 
 import lopt
-from lopt.curvature.blocks import damped_inverse, gram_factor
+from lopt.kfac.curvature.blocks import damped_inverse, gram_factor
 from lopt.parallel import backend
 from lopt.parallel.problems import map_problems
 from lopt.parallel.rewriting import adapt_to_cpu

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from lopt.torch import Pretrained, backend
+from lopt.torch import Pretrained, operations
 from tests.pytorch.support import loss_of, network
 
 
@@ -44,12 +44,12 @@ def test_an_ordinary_step_of_gpt2_never_waits_for_the_host_and_makes_few_calls()
         p.grad = torch.empty_like(p)
     (optimizer := Pretrained(model, 1000)).step()
     optimizer.param_groups[0]["timetable"]["step"] = 201
-    copies = backend._constant.cache_info().misses
-    with Operations() as operations:
+    copies = operations._constant.cache_info().misses
+    with Operations() as seen:
         optimizer.step()
-    assert backend._constant.cache_info().misses == copies
-    assert not {"aten._to_copy.default", "aten.lift_fresh.default"} & set(operations.names)
-    assert len(operations.names) <= 1143
+    assert operations._constant.cache_info().misses == copies
+    assert not {"aten._to_copy.default", "aten.lift_fresh.default"} & set(seen.names)
+    assert len(seen.names) <= 1143
 
 
 @pytest.mark.skipif(torch.__version__ < "2.9", reason="It reads each backend's own precision.")

@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import nn
 
-from lopt.storage.shipped import shipped_optimizers
+from lopt._pretrained.shipped import shipped_optimizers
 from lopt.torch import Pretrained
 from tests.pytorch.support import DEVICE, flat, loss_of, network, train
 

@@ -12,7 +12,7 @@ import tomli_w
 
 from lopt.recipes.reading import bundled_recipes, read_recipe
 from lopt.recipes.sections import build_plan
-from lopt.reports.run_files import read_metrics
+from lopt.storage.run_files import read_metrics
 from tests.datasets.fashion import fashion_mnist_folder
 from tests.runs.processes import Run, last_step
 

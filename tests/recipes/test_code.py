@@ -66,9 +66,8 @@ def named_then_run(output):
 @pytest.mark.parametrize(
     ("arguments", "needed"),
     [
-        (["run/optimizer.eqx"], {"task", "schedule"}),
-        (["run", "--steps", 2], {"task"}),
-        (["run", "--set", HELD_OUT], {"held_out", "schedule"}),
+        (["run/optimizer.eqx"], {"task", "schedule", "meta_loss"}),
+        (["run", "--set", HELD_OUT], {"held_out", "task", "schedule", "meta_loss"}),
         (["run", "--set", HELD_OUT, "--steps", 2], {"held_out"}),
         (["run", "--tasks", "rosenbrock"], set()),
         (["run/own.eqx", "--tasks", "rosenbrock"], {"meta"}),

@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 
 from lopt.cli import app
 from lopt.reports import plots
-from lopt.reports.run_files import short_names
+from lopt.storage.run_files import short_names
 from tests.evaluation.toys import comparison_of, falling, trial
 
 HOSTILE = '_<script>"&$\\x{$'

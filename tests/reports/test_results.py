@@ -12,6 +12,7 @@ from rich.cells import cell_len
 from rich.console import Console
 
 from lopt._internal.checks import UserError
+from lopt.evaluation.results import Comparison
 from lopt.evaluation.summaries import (
     final_loss,
     final_loss_so_far,
@@ -20,8 +21,7 @@ from lopt.evaluation.summaries import (
     thin_curves,
 )
 from lopt.reports import findings, table
-from lopt.reports.findings import print_comparison
-from lopt.reports.results import Comparison
+from lopt.reports.findings import _probability_within, print_comparison
 from tests.evaluation.toys import comparison_of, falling, trial
 
 TEST = {"loss": [0.5, 0.7], "accuracy": [0.9, 0.8]}
@@ -216,3 +216,10 @@ def test_the_text_has_no_colours_although_a_notebook_forces_them(monkeypatch):
     plain = repr(example())
     monkeypatch.setenv("FORCE_COLOR", "1")
     assert repr(example()) == plain and "\x1b" not in plain
+
+
+@pytest.mark.parametrize("degrees_of_freedom", [1, 2, 3, 4, 7, 30, 999])
+def test_students_t_is_scipys(degrees_of_freedom):
+    for t in 0.0, 0.3, 2.1, 13.0, np.inf:
+        exact = 1 - 2 * scipy.stats.t.sf(t, degrees_of_freedom)
+        assert _probability_within(t, degrees_of_freedom) == pytest.approx(exact, abs=1e-12)

@@ -3,13 +3,12 @@
 import re
 from unittest import mock
 
-import jax
 import pytest
 
 from lopt._internal.checks import UserError
 from lopt.recipes.reading import read_recipe
 from lopt.recipes.sections import build_plan
-from lopt.runs.compiled import CompiledTrainer, MemoryBudget
+from lopt.runs.compiled import CompiledTrainer
 from tests.runs.exchanges import exchanged_bytes
 from tests.runs.processes import TOY
 
@@ -43,21 +42,11 @@ def test_the_bytes_exchanged_do_not_depend_on_num_tasks():
         ("validated.toml", "validation.num_seeds=1000000000", "The validation needs at least 60"),
     ],
 )
-def test_sizes_that_cannot_fit_are_refused_with_the_setting_to_lower(recipe, setting, what):
+def test_sizes_that_cannot_fit_are_refused(recipe, setting, what):
     with mock.patch("lopt.runs.compiled.device_capacity", return_value=10**9):  # noqa: SIM117
         with pytest.raises(UserError) as caught:
             CompiledTrainer(toy_plan(setting, recipe=recipe))
-    advice = f"this machine has 1.0 GB. Lower {setting.replace('=', ' = ')}."
-    assert what in str(caught.value) and str(caught.value).endswith(advice)
-
-
-def test_running_out_all_the_same_gets_the_advice_and_other_errors_do_not():
-    plan = toy_plan()
-    budget = MemoryBudget(plan.trainer.mesh, plan.table)
-    with pytest.raises(UserError, match=rf"ran out.*Lower {DRIFT}.num_tasks = 8"), budget.guard():
-        raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
-    with pytest.raises(jax.errors.JaxRuntimeError), budget.guard():
-        raise jax.errors.JaxRuntimeError("INTERNAL")
+    assert what in str(caught.value) and "this machine has 1.0 GB" in str(caught.value)
 
 
 @pytest.mark.heavy

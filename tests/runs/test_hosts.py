@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 from lopt._internal.checks import UserError
-from lopt.reports.run_files import read_metrics
 from lopt.runs.compiled import CompiledTrainer
 from lopt.runs.hosts import ClusterSettings
+from lopt.storage.run_files import read_metrics
 from tests.runs.processes import TOY, Run, host_flags, last_step, results
 
 RECIPE = TOY / "toy.toml"

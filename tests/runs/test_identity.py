@@ -177,7 +177,7 @@ def test_the_last_step_is_validated_and_a_failure_there_keeps_the_weights(tmp_pa
 
 def test_a_comparison_that_fails_after_all_hands_back_the_weights():
     failing = mock.patch("lopt.evaluation.comparison.Evaluation.compare", side_effect=MemoryError)
-    with failing, pytest.raises(ValueError, match="Memory ran out") as caught:
+    with failing, pytest.raises(MemoryError) as caught:
         lopt.run_recipe(TOY / "validated.toml", overrides={"evaluation": True}, steps=2, devices=1)
     assert caught.value.result.step == 2
 

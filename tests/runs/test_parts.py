@@ -15,12 +15,12 @@ from hypothesis import strategies as st
 
 from lopt._internal.checks import UserError
 from lopt._internal.records import encode_record
-from lopt.reports.run_files import MetricsLog, read_metrics
 from lopt.runs.checkpoints import CheckpointPolicy, Checkpoints
 from lopt.runs.folder import RunFolder, default_folder, keep_copies, keep_replaced_results
 from lopt.runs.loop import Stopped, StopRequest
 from lopt.runs.plan import RunPlan, changed_settings
 from lopt.runs.progress import ProgressDisplay
+from lopt.storage.run_files import MetricsLog, read_metrics
 
 STATE = {"x": np.arange(3.0)}
 

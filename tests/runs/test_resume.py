@@ -13,8 +13,8 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from lopt.reports.run_files import read_metrics
 from lopt.storage.pairs import read_pair, write_pair
+from lopt.storage.run_files import read_metrics
 from tests.runs.processes import DEADLINE, TOY, Run, environment, last_step, results
 from tests.runs.soaking import soak
 

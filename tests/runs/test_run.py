@@ -14,7 +14,7 @@ import pytest
 import lopt
 from lopt.recipes.reading import read_recipe
 from lopt.recipes.sections import build_plan
-from lopt.reports.run_files import read_metrics
+from lopt.storage.run_files import read_metrics
 from tests.runs.processes import TOY, Run, last_step, results
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")  # for optax's Adam

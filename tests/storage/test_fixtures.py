@@ -10,9 +10,9 @@ import pytest
 import lopt
 from lopt._internal.records import encode_record
 from lopt.recipes.reading import read_recipe
-from lopt.reports.run_files import read_metrics, read_records
 from lopt.storage.built_ins import BUILT_INS
-from lopt.storage.earlier_defaults import with_earlier_defaults
+from lopt.storage.earlier.recipe_defaults import with_earlier_defaults
+from lopt.storage.run_files import read_metrics, read_records
 from tests.fixtures.stored import FIXTURES, VERSIONS, checkpoint_leaves, third_update
 from tests.optimizers.support import assert_close
 from tests.runs.processes import Run

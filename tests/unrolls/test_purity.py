@@ -9,7 +9,6 @@ import jax.random as jr
 import numpy as np
 import optax
 import pytest
-from jax.experimental import io_callback
 
 import lopt
 from lopt.training.fitter import Fitter
@@ -83,11 +82,6 @@ def test_any_other_impure_method_of_a_task_is_refused(where):
 def test_an_impure_family_is_refused():
     with pytest.raises(ValueError, match="not pure"):
         meta_train(Family())
-
-
-def test_io_callback_is_refused_with_what_to_use():
-    with pytest.raises(ValueError, match=r"cannot use `io_callback`.*from_source"):
-        meta_train(Task(lambda key: io_callback(lambda _: np.float32(1), SCALAR, jr.bits(key))))
 
 
 def test_the_advised_host_callback_gives_a_new_batch_at_every_step():

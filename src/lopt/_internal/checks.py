@@ -14,10 +14,6 @@ class DamagedFile(UserError):
     """A file is not as it was written."""
 
 
-class RunWarning(UserWarning):
-    """Something about a run that its user should know. The command line prints it plainly."""
-
-
 def check_count(name: str, value: object, minimum: int = 1, maximum: int | None = None) -> None:
     """Refuses anything but a whole number from `minimum` to `maximum`."""
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:

@@ -18,7 +18,7 @@ import lopt
 from lopt._internal.checks import UserError
 from lopt.cli.process import RunProcess, plain_errors, start_jax
 from lopt.recipes.reading import bundled_recipes, read_grid, read_recipe
-from lopt.reports.run_files import BEST, EVALUATION, MODEL, OPTIMIZER, PLOT, REPORT, check_is_free
+from lopt.storage.run_files import BEST, EVALUATION, MODEL, OPTIMIZER, PLOT, REPORT, check_is_free
 
 app = typer.Typer(
     help="Meta-train optimizers, and compare them with hand-designed ones.",
@@ -307,9 +307,9 @@ def report(
 ) -> None:
     """Write one self-contained HTML page about one or several runs."""
     with plain_errors():
-        from lopt.reports import page
+        from lopt.runs import reporting
 
-        out = page.report(runs, out)
+        out = reporting.report(runs, out)
     typer.echo(f"Wrote {typer.format_filename(out)}")
 
 

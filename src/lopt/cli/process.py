@@ -5,20 +5,20 @@ here.
 """
 
 import errno
+import logging
 import os
 import shlex
 import sys
 import traceback
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import typer
 
-from lopt._internal.checks import RunWarning, UserError
-from lopt.reports.run_files import RECIPE, RECORD
+from lopt._internal.checks import UserError
+from lopt.storage.run_files import RECIPE, RECORD
 
 if TYPE_CHECKING:
     from lopt.runs.hosts import ClusterSettings
@@ -65,7 +65,6 @@ class RunProcess:
         """Joins the other processes, calls `work`, and returns the exit status."""
         import jax
 
-        from lopt.runs import hosts
         from lopt.runs.loop import Stopped, StopRequest
 
         status = 1
@@ -84,13 +83,11 @@ class RunProcess:
                 self._print_error(f"Stopped by {stopped.signal.name}.{self._how_to_resume()}")
         except (UserError, OSError) as error:
             self._print_error(f"{_ERROR} {self._describe_error(error)}")
-        except Exception as error:
+        except Exception:
             if not jax.distributed.is_initialized():
                 raise
-            if hosts.is_lost_contact(error):
-                self._print_error(f"Error: Another process has failed.{self._how_to_resume()}")
-            else:
-                self._print_error(traceback.format_exc() + self._how_to_resume().lstrip())
+            hint = "If another process failed first, its output has the cause."
+            self._print_error(traceback.format_exc() + hint + self._how_to_resume())
         finally:
             with suppress(OSError):  # They stay if the run began.
                 for folder in reversed(self._made_folders):
@@ -128,8 +125,8 @@ class RunProcess:
 
     def _how_to_resume(self) -> str:
         """Advice to append to a message, with a leading space; or nothing, if no run has begun."""
-        from lopt.reports.sweep_files import SWEEP
         from lopt.runs.checkpoints import Checkpoints
+        from lopt.storage.sweep_files import SWEEP
 
         if self._process_index or self.folder is None:
             return ""
@@ -145,20 +142,22 @@ class RunProcess:
         return f" {saved}. To carry on, run{where}:\n  {shlex.join(command)}"
 
 
+class _WarningPrinter(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        label = typer.style("Warning:", fg="yellow", bold=True)
+        with suppress(OSError):
+            typer.echo(f"{label} {record.getMessage()}", err=True)
+
+
 @contextmanager
 def plain_warnings() -> Iterator[None]:
-    """Prints a run's warnings as messages, without the line of lopt that raised them."""
-    show = warnings.showwarning
-
-    def show_plainly(message: Warning | str, category: type, *details: Any, **more: Any) -> None:
-        if category is not RunWarning:
-            return show(message, category, *details, **more)
-        with suppress(OSError):
-            typer.echo(f"{typer.style('Warning:', fg='yellow', bold=True)} {message}", err=True)
-
-    with warnings.catch_warnings(action="always", category=RunWarning):
-        warnings.showwarning = show_plainly
+    """Prints the warnings that a run logs."""
+    logger, printer = logging.getLogger("lopt"), _WarningPrinter(logging.WARNING)
+    logger.addHandler(printer)
+    try:
         yield
+    finally:
+        logger.removeHandler(printer)
 
 
 def _exit_at_once(status: int) -> None:

@@ -23,7 +23,6 @@ from lopt.datasets.csv_values import MISSING, ROW_NAMES, CSVTable, is_number, pa
 
 # The parser would read the cell "2"3 as 23. Without its first quote, it is seen to be no number.
 _GLUED_QUOTE = re.compile(r'"(?<![^\s,;|]")(?=[+-]?\d[\d.,]*+"[.eE]?\d)')
-_YEAR = re.compile(r"(19|20)\d\d")
 
 
 class _CSVRow:
@@ -51,12 +50,6 @@ def find_table(text: str, delimiter: str | None, header: bool | None, skip_lines
     # Drop what stands above the table, and settle whether `rows` then begins with a header.
     names, heading = [], []
     if header is not False and (top := body.find_header(rows)):
-        if header is None and body.begins_with_years():
-            line = body.first.line
-            raise ValueError(
-                f"Line {line} lists years. If they name the columns, pass `header=True, "
-                f"skip_lines={line - 1}`. If they are data, pass `header=True` alone."
-            )
         del rows[: rows.index(top)]
         header = True
     else:
@@ -200,7 +193,7 @@ class _TableBody:
         recurring = self.recurring(top)
         odd = {0} if top.has_hash else top.words & self.numeric
         if top is self.first and (below := self.rows[1:]):
-            if recurring <= self.numeric and (self.begins_with_years() or self.begins_with_names()):
+            if recurring <= self.numeric and self.begins_with_numbered_names():
                 return " is unlike those below"
             # In a column of classes, every other label comes up again.
             unique = (row.filled - self.recurring(row) for row in below)
@@ -214,31 +207,22 @@ class _TableBody:
         itself = bool(row.numbers)
         return {column for column in row.filled if self.counts[column, row.cells[column]] > itself}
 
-    def begins_with_years(self) -> bool:
-        """Whether the first row's numbers are different years, and most other rows have none."""
-        top, *rest = (len(set(filter(_YEAR.fullmatch, row.cells))) for row in self.rows)
-        return top >= max(2, len(self.numeric)) and 2 * rest.count(0) > len(rest)
+    def begins_with_numbered_names(self) -> bool:
+        """Whether the first row's numbers could name the columns, as 0, 1, 2 or some years would.
 
-    def begins_with_names(self) -> bool:
-        """Whether the first row's numbers count the columns, are a series, or all stand out."""
+        They could if they are different whole numbers, and differ in kind from the second row's:
+        they count up in equal steps where those do not, or those all have fractions.
+        """
         columns = sorted(self.first.numbers & self.numeric)
-        cells = [[row.cells[column] for column in columns] for row in self.rows]
-        top, second = map(parse_either, cells[:2])
-        is_ordered = len(top) > 3 and sorted(top) in (top, top[::-1])
-        if len(set(top)) < len(top) or not (is_ordered or all(map(str.isdigit, cells[0]))):
+        first, second = ([row.cells[column] for column in columns] for row in self.rows[:2])
+        if len(columns) < 2 or len(set(first)) < len(first) or not all(map(str.isdecimal, first)):
             return False
-        odd = sum(map(_stands_out, zip(*cells, strict=True)))
-        steps = set(np.diff(top))
-        if steps == {1} and top[0] == 0:
-            return len(top) > 2 or odd > 0
-        is_series = is_ordered and len(steps) == 1 and len(set(np.diff(second))) > 1
-        # Among a few rows, any number may stand out.
-        return is_series or ((odd == len(top) or steps == {1}) and odd * len(cells) > 10)
+        if not any(cell.lstrip("+-").isdecimal() for cell in second):
+            return True
+        return _counts_up(first) and not _counts_up(second)
 
 
-def _stands_out(column: Sequence[str]) -> bool:
-    """Whether the first cell alone is whole, or lies three of the others' mean gaps beyond them."""
-    if column[0].isdigit() and not any(map(str.isdigit, column[1:])):
-        return True
-    numbers = parse_either(column) or [0, 0]
-    return bool(np.ptp(numbers) > np.ptp(numbers[1:]) * (1 + 3 / (len(column) - 1)))
+def _counts_up(cells: Sequence[str]) -> bool:
+    """Whether some numbers rise in equal steps. Any two would, so those must be neighbours."""
+    steps = set(np.diff(parse_either(cells)))
+    return steps == {1} or (len(cells) > 2 and len(steps) == 1 and min(steps) > 0)

@@ -42,7 +42,7 @@ _INPUT_ADVICE = (
 )
 _CLASS_ADVICE = 'If it is a class, pass `kind="classes"`.'
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
-_TOTAL = re.compile(r"(?i)\W*(grand[\s_]+total|totals?|sum|mean|average)\W*")
+_TOTAL = re.compile(r"(?i)\W*(grand[\s_]+total|totals?)\W*")
 # What pandas and R call an index that they have read from a file.
 _INDEX = re.compile(r"(?i)unnamed: 0(\.\d+)*|\.\.\.1|\(?row.?names\)?")
 # The signs of money and of shares, which stand before or after a number, and any other unit.
@@ -175,17 +175,17 @@ class CSVTable(NamedTuple):
             is_complete = positions == list(range(table.shape[1]))
             if is_complete and decimal == "." and abs(table).max() <= _FLOAT32_MAX:
                 return table[:, inputs], None if target is None else table[:, target]
-        numbers, lines, first_cells, labels = array.array("d"), [], [], []
+        numbers, lines, labels, first_cell = array.array("d"), [], [], ""
         for line, cells in self._rows():
             row = [cells[column] for column in inputs]
             numbers.extend(self._numbers(row, [line], inputs, decimal, _INPUT_ADVICE))
             lines.append(line)
-            first_cells.append(cells[0])
+            first_cell = cells[0]
             labels.append(cells[target or 0])
         if not lines:
             raise ValueError("It has a header and no rows.")
-        if target != 0 and _TOTAL.fullmatch(last := first_cells.pop()) and last not in first_cells:
-            self._refuse(lines[-1], 0, last, f"{_SUMS_UP}. Delete it.")
+        if target != 0 and _TOTAL.fullmatch(first_cell):
+            self._refuse(lines[-1], 0, first_cell, f"{_SUMS_UP}. Delete it.")
         y = None if target is None else self._targets(labels, lines, target, decimal, kind)
         return np.reshape(numbers, (len(lines), -1)), y
 

@@ -11,10 +11,9 @@ import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
-import psutil
-from charset_normalizer import from_bytes
-
 from lopt._internal.checks import suggest
+from lopt._internal.memory import host_memory
+from lopt._internal.text import decode_text, tidy_text
 
 MAX_BYTES = 2**30
 
@@ -62,27 +61,28 @@ def check_size(size: int, max_bytes: int) -> None:
 
 def check_memory(size: int, advice: str) -> None:
     """Refuses to make a data set of `size` bytes if it and its copy on the device cannot fit."""
-    if 2 * size > (available := psutil.virtual_memory().available):
+    if 2 * size > host_memory():
         raise ValueError(
-            f"Loading the data would take {2 * size / 2**30:,.1f} GiB of memory, and "
-            f"{available / 2**30:,.1f} GiB is available. {advice}"
+            f"Loading the data would take {2 * size / 2**30:,.1f} GiB of memory, and this "
+            f"machine has {host_memory() / 2**30:,.1f} GiB. {advice}"
         )
 
 
 def decode(content: bytes, encoding: str | None, *others: str) -> str:
     """The text, with each line end as LF. Without `encoding`, it is Unicode or one of `others`."""
-    # With no sample to judge the language by, the library takes the first encoding that fits.
-    options = {"cp_isolation": ["utf_8", "utf_16", "utf_32", *others], "steps": 1, "chunk_size": 0}
     try:
-        found = content.decode(encoding) if encoding else from_bytes(content, **options).best()
+        if encoding:
+            text = tidy_text(content.decode(encoding))
+        else:
+            text = decode_text(content, ["utf_8", "utf_16", "utf_32", *others])
     except (LookupError, UnicodeError) as error:
         raise ValueError(f"`encoding` must name the file's encoding ({error}).") from None
-    if found is None or "\0" in (text := str(found)):
+    if text is None or "\0" in text:
         raise ValueError(
             "It has zero bytes, or others that are not text in UTF-8. Save it as plain UTF-8, or "
             "pass the `encoding` that it was saved in."
         )
-    return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    return text
 
 
 def check_is_file(path: Path) -> None:

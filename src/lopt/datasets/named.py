@@ -1,6 +1,6 @@
 """The data sets that `load` knows by name.
 
-The small ones need no files of their own: they come with scikit-learn or Python, or are generated.
+The small ones need no files of their own: they come with lopt or Python, or are generated.
 MNIST, Fashion-MNIST and CIFAR-10 are published as files, which are looked for on this machine and
 otherwise downloaded and checked. Shrinking their images is slow, so small sizes are kept in a
 cache. That cache only ever saves time: any fault in it counts as a miss.
@@ -8,7 +8,6 @@ cache. That cache only ever saves time: any fault in it counts as a miss.
 
 import contextlib
 import functools
-import importlib.util
 import io
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -45,14 +44,6 @@ DatasetName = Literal[
 ]
 
 SYSTEM_DIR = Path("/usr/share/datasets")
-
-# Each table's files in scikit-learn, their delimiter, and the lines above their rows.
-_TABLES = {
-    "digits": (["digits.csv.gz"], ",", 0),
-    "breast-cancer": (["breast_cancer.csv"], ",", 1),
-    "wine": (["wine_data.csv"], ",", 1),
-    "diabetes": (["diabetes_data_raw.csv.gz", "diabetes_target.csv.gz"], None, 0),
-}
 
 _CLASSES = {
     "fashion-mnist": "T-shirt/top,Trouser,Pullover,Dress,Coat,Sandal,Shirt,Sneaker,Bag,Ankle boot",
@@ -121,7 +112,7 @@ def load(
 
     `"fashion-mnist"`, `"mnist"` and `"cifar10"` are looked for in a folder of that name under
     `LOPT_DATA_DIR`, then under `/usr/share/datasets`, then in the cache, and are otherwise
-    downloaded and checked. The others need no files: they come with Python or scikit-learn.
+    downloaded and checked. The others need no files: they come with lopt or with Python.
 
     ```python
     data = lopt.datasets.load("fashion-mnist", size=8)
@@ -252,7 +243,7 @@ def _fetch(source: _PublishedFiles, name: str) -> Path:
 
 
 def _digits(size: int | None) -> Dataset:
-    """Scikit-learn's handwritten digits, of 8 by 8 pixels from 0 to 16."""
+    """Handwritten digits, of 8 by 8 pixels from 0 to 16."""
     x, y = _read_table("digits")
     images = x.astype(np.uint8).reshape(-1, 1, 8, 8)
     return from_arrays(to_pixels(images, 16, size), y, kind="classes")
@@ -282,17 +273,6 @@ def _python_docs() -> Dataset:
 
 
 def _read_table(name: str) -> tuple[np.ndarray, np.ndarray]:
-    """The inputs and the targets of one of scikit-learn's tables."""
-    # Importing scikit-learn takes over a second, so its files are read directly if they are there.
-    files, delimiter, skip = _TABLES[name]
-    spec = importlib.util.find_spec("sklearn")
-    if spec is not None and spec.origin is not None:
-        paths = [Path(spec.origin).parent / "datasets" / "data" / file for file in files]
-        if all(path.is_file() for path in paths):
-            parts = [np.loadtxt(path, delimiter=delimiter, skiprows=skip) for path in paths]
-            rows = np.column_stack(parts)
-            return rows[:, :-1], rows[:, -1]
-    from sklearn import datasets
-
-    options = {"scaled": False} if name == "diabetes" else {}
-    return getattr(datasets, "load_" + name.replace("-", "_"))(return_X_y=True, **options)
+    """The inputs and the targets of a table that comes with lopt. Its README gives their source."""
+    rows = np.loadtxt(Path(__file__).with_name("tables") / f"{name}.csv.gz", delimiter=",")
+    return rows[:, :-1], rows[:, -1]

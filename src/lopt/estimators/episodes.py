@@ -5,6 +5,7 @@ estimate costs an episode. The loop always has the schedule's `max_length` steps
 must be static, and it skips those past the end of a shorter episode.
 """
 
+import functools
 import inspect
 from collections.abc import Callable
 from dataclasses import KW_ONLY
@@ -17,6 +18,7 @@ import jax.random as jr
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
+from lopt._internal.attributes import DefaultVar
 from lopt._internal.checks import check_choice
 from lopt._internal.trees import as_real, select
 from lopt.estimators.bound_unroll import BoundUnroll
@@ -31,8 +33,8 @@ from lopt.estimators.estimator import (
     rematerialise,
 )
 from lopt.estimators.sigma import Sigma
-from lopt.parallel.host_reads import ReadAhead
 from lopt.parallel.problems import any_in_block
+from lopt.parallel.read_ahead import ReadAhead
 from lopt.unrolls.unroll import AbstractUnroll
 
 MetaLoss = Literal["mean", "final", "min"] | Callable[..., Array]
@@ -69,16 +71,19 @@ class _CurveSummary(NamedTuple):
 class AbstractEpisodeEstimator(AbstractProblemEstimator):
     """An estimator whose calls run a whole new episode of each problem.
 
-    A subclass has the fields `unroll` and `num_tasks`, and may have `meta_loss` and `relative`, as
-    `FullES` does. Its `estimate_problem` calls `run_episode`, and it keeps no state.
+    A subclass must have the fields `unroll` and `num_tasks`. It may have `meta_loss` and
+    `relative`, which then act as they do for `FullES`. Its `estimate_problem` calls `run_episode`,
+    and it keeps no state.
     """
 
+    meta_loss = DefaultVar[MetaLoss]("mean")
+    relative = DefaultVar(False)
+
     def __check_init__(self) -> None:
-        if not callable(meta_loss := getattr(self, "meta_loss", "mean")):
-            check_choice("meta_loss", meta_loss, ["mean", "final", "min"])
+        if not callable(self.meta_loss):
+            check_choice("meta_loss", self.meta_loss, ["mean", "final", "min"])
         # An `unroll` of the wrong kind is the base class's to refuse, and that check comes later.
-        schedule = getattr(self.unroll, "schedule", None)
-        if schedule is not None and schedule.max_length is None:
+        if isinstance(self.unroll, AbstractUnroll) and self.unroll.schedule.max_length is None:
             raise ValueError(
                 f"{type(self).__name__} runs whole episodes, so the `schedule` of `unroll` cannot "
                 "be endless. Use a windowed estimator, such as PES."
@@ -110,7 +115,6 @@ class AbstractEpisodeEstimator(AbstractProblemEstimator):
 
         The `ProblemOutcome`, with each particle's meta-loss as its `loss`.
         """
-        divergence_loss = getattr(self, "divergence_loss", None)
         length_key, start_key, key = jr.split(key, 3)
         length = bound.draw_length(length_key)
         particles = bound.start(particle_weights, length, start_key)
@@ -131,7 +135,7 @@ class AbstractEpisodeEstimator(AbstractProblemEstimator):
             inputs = select(step < end, inputs, lax.stop_gradient(inputs))
             particles, losses, scalars = reader.step(inputs, step, batches)
             totals = jax.tree.map(jnp.add, totals, scalars)
-            stepped = particles, summary.add(step, losses, divergence_loss), totals
+            stepped = particles, summary.add(step, losses, self.divergence_loss), totals
             return select(step < end, stepped, carry)
 
         def is_needed(step: Array) -> Array:
@@ -147,9 +151,8 @@ class AbstractEpisodeEstimator(AbstractProblemEstimator):
         zeros = jnp.zeros(len(jax.tree.leaves(particle_weights)[0]), bound.weights.dtype)
         summary = _CurveSummary(zeros, zeros, zeros, zeros, zeros.astype(bool), zero)
         carry = particles, summary, dict.fromkeys(bound.scalar_names, zeros)
-        (_, (_, summary, totals)), curves = reader.scan(
-            rematerialise(body, remat), (zero, carry), is_needed
-        )
+        scan = functools.partial(lax.scan, rematerialise(body, remat))
+        (_, (_, summary, totals)), curves = reader.feed(scan, (zero, carry), is_needed)
 
         num_steps = end.astype(zeros.dtype)
         return ProblemOutcome(
@@ -171,7 +174,8 @@ class AbstractEpisodeEstimator(AbstractProblemEstimator):
         self, summary: _CurveSummary, curves: Float[Array, "steps particles"], length: Array
     ) -> Float[Array, " particles"]:
         """Each particle's meta-loss: a named one from `summary`, or the user's from `curves`."""
-        if callable(meta_loss := getattr(self, "meta_loss", "mean")):
+        meta_loss = self.meta_loss
+        if callable(meta_loss):
             takes_length = "length" in inspect.signature(meta_loss).parameters
             extra = {"length": length} if takes_length else {}
             losses: Any = jax.vmap(lambda curve: meta_loss(curve, **extra), in_axes=1)(curves)
@@ -182,7 +186,7 @@ class AbstractEpisodeEstimator(AbstractProblemEstimator):
             mean = summary.total / length.astype(curves.dtype)
             losses = {"mean": mean, "final": summary.final, "min": summary.least}[meta_loss]
         # By the size of the first loss, since dividing by a negative one would turn descent round.
-        return losses / jnp.abs(summary.first) if getattr(self, "relative", False) else losses
+        return losses / jnp.abs(summary.first) if self.relative else losses
 
 
 @final

@@ -16,6 +16,7 @@ import jax.random as jr
 from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, PyTree, UInt32
 
+from lopt._internal.attributes import DefaultVar
 from lopt._internal.checks import check_count
 from lopt._internal.trees import all_finite, as_threefry
 from lopt.estimators.bound_unroll import (
@@ -29,7 +30,6 @@ from lopt.estimators.estimate import Estimate, Trace
 from lopt.estimators.sigma import check_sigma
 from lopt.parallel.host_reads import raising_read_errors
 from lopt.parallel.problems import map_problems, split_on_every_device
-from lopt.unrolls.purity import HOST_DATA_ADVICE
 from lopt.unrolls.unroll import AbstractUnroll
 
 Remat = bool | Callable[[Callable[..., Any]], Callable[..., Any]]
@@ -90,7 +90,17 @@ class AbstractEstimator(eqx.Module):
     Both methods are pure. A state is a pytree of plain arrays, with keys kept as key data. To write
     an estimator, start from `AbstractWindowEstimator` or `AbstractEpisodeEstimator`, which do most
     of the work. Subclass this one to wrap another estimator, or if there is no unroll.
+
+    **Attributes:**
+
+    - `unroll`: What it estimates the gradient of. A recipe's comparison takes its tasks from this.
+    - `num_tasks`: How many problems a call averages over.
+
+    Each is `None` unless the subclass has a field or a property of that name.
     """
+
+    unroll = DefaultVar[AbstractUnroll | None](None)
+    num_tasks = DefaultVar[int | None](None)
 
     @property
     def calls_per_episode(self) -> int:
@@ -192,12 +202,14 @@ class AbstractProblemEstimator(AbstractEstimator):
     It spreads the problems over the devices, gives each a key that does not depend on its device,
     leaves out those that diverge, and confines the gradient to the leaves that `trainable` selects.
 
-    A subclass has the fields `unroll` and `num_tasks`. It may have a flag `trace`, which keeps
-    every step's loss in `Estimate.trace`, and a `divergence_loss`, as `PES` has.
+    A subclass must have the fields `unroll` and `num_tasks`. It may have the fields `trace` and
+    `divergence_loss`, which then act as they do for `PES`.
     """
 
     unroll: eqx.AbstractVar[AbstractUnroll]
     num_tasks: eqx.AbstractVar[int]
+    trace = DefaultVar(False)
+    divergence_loss = DefaultVar[float | None](None)
 
     def __check_init__(self) -> None:
         check_count("num_tasks", self.num_tasks)
@@ -244,14 +256,7 @@ class AbstractProblemEstimator(AbstractEstimator):
     def estimate(
         self, meta: PyTree, state: ProblemsState, outer_step: Int[ArrayLike, ""], key: PRNGKeyArray
     ) -> tuple[Estimate, ProblemsState]:
-        try:
-            return _estimate(self, meta, state, jnp.asarray(outer_step, jnp.int32), key)
-        except NotImplementedError as error:
-            if "IO effect" not in str(error):
-                raise
-            raise ValueError(
-                f"A task or an unroll cannot use `io_callback` here. {HOST_DATA_ADVICE}"
-            ) from error
+        return _estimate(self, meta, state, jnp.asarray(outer_step, jnp.int32), key)
 
 
 @eqx.filter_jit
@@ -285,7 +290,7 @@ def _estimate(
             grad, outcome, problem_state = estimator.estimate_problem(
                 bound.at_phase(phase), problem_state, key
             )
-            trace = outcome.trace if getattr(estimator, "trace", False) else None
+            trace = outcome.trace if estimator.trace else None
             return _summands(grad, outcome), (problem_state, trace)
 
         return run

@@ -106,7 +106,7 @@ class Mixture(AbstractEstimator):
     @property
     def num_tasks(self) -> int:
         """The number of problems in all the members. A `Trainer` weighs the mixture by it."""
-        return sum(getattr(member, "num_tasks", 1) for member in self.estimators)
+        return sum(member.num_tasks or 1 for member in self.estimators)
 
     @property
     def calls_per_episode(self) -> int:
@@ -195,7 +195,7 @@ class Mixture(AbstractEstimator):
         coefficients = [self.shares[i] / max(self.chances[i], 1e-30) for i in group]
         coefficients = jnp.array([*coefficients, 0], jnp.float32)[occupants]
         # The part of the member's problems that counted, or all if their number is unknown.
-        size = getattr(self.estimators[group[0]], "num_tasks", jnp.maximum(estimates.weight, 1e-9))
+        size = self.estimators[group[0]].num_tasks or jnp.maximum(estimates.weight, 1e-9)
         weights = self.num_tasks * coefficients * (estimates.weight / size)
         own = without_members(estimates.metrics)
         own = {name: x for name, x in own.items() if name not in ("loss", "grad_norm", "weight")}
@@ -280,7 +280,7 @@ def without_members(metrics: Mapping[str, Any], *, only_idle: bool = False) -> d
 def _as_shares(weights: Any, members: Mapping[str, AbstractEstimator]) -> np.ndarray:
     """`weights`, checked, in the members' order, and adding up to 1."""
     if weights is None:
-        weights = [getattr(member, "num_tasks", 1) for member in members.values()]
+        weights = [member.num_tasks or 1 for member in members.values()]
     if isinstance(weights, Mapping):
         for name in weights:
             check_choice("weights", name, members)

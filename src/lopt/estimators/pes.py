@@ -8,8 +8,7 @@ began. Crediting Dₜ to all of that noise is what removes the bias of truncatio
 If σ follows a schedule, each ε is divided by the σ² that it was drawn with. To keep its state in
 the units of ε, an estimator does that by a *credit* ε σ₀² / σ², where σ₀ is the first σ.
 
-`final_loss.py` scores the steps if only an episode's final loss counts, `windows.py` runs the
-particles, and `estimator.py` averages over the problems.
+`windows.py` runs the particles, and `estimator.py` averages over the problems.
 """
 
 from dataclasses import KW_ONLY
@@ -24,7 +23,6 @@ from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 from lopt._internal.trees import as_key
 from lopt.estimators.bound_unroll import BoundUnroll
 from lopt.estimators.estimator import ProblemOutcome, check_noise
-from lopt.estimators.final_loss import StepScorer, check_meta_loss
 from lopt.estimators.sigma import Sigma
 from lopt.estimators.windows import AbstractWindowEstimator, Episode
 from lopt.unrolls.unroll import AbstractUnroll
@@ -78,23 +76,19 @@ class PES(AbstractWindowEstimator):
 
     def __check_init__(self) -> None:
         check_noise(self.sigma, self.divergence_loss)
-        check_meta_loss(self.meta_loss, self.unroll)
 
     def init_problem(self, bound: BoundUnroll) -> PyTree:
         # The episode under way, and the summed credits of the noise of its earlier windows.
-        state = self.blank_episode(bound, 2), jnp.zeros_like(bound.weights)
-        return StepScorer(self.meta_loss, bound).start(state)
+        return self.blank_episode(bound, 2), jnp.zeros_like(bound.weights)
 
     def estimate_problem(
         self, bound: BoundUnroll, state: PyTree, key: PRNGKeyArray
     ) -> tuple[Float[Array, " size"], ProblemOutcome, PyTree]:
-        scorer = StepScorer(self.meta_loss, bound)
-        (episode, earlier_noise), memory = scorer.split(state)
+        episode, earlier_noise = state
         noise_key, key = jr.split(key)
         sigma, first_sigma = bound.sigma(self.sigma), bound.sigma(self.sigma, 0)
         noise = bound.noise(sigma, noise_key)
         steps, episode = self.advance(bound, bound.pair(noise), episode, key)
-        steps, memory = scorer.score(steps, memory, key)
         noise *= (first_sigma / sigma) ** 2
         # ξₜ is this window's noise, plus the earlier noise at the steps of the episode that was
         # already under way. An episode that began in this window has seen none of that.
@@ -102,11 +96,7 @@ class PES(AbstractWindowEstimator):
         grad = noise * jnp.mean(steps.differences)
         grad += earlier_noise * jnp.mean(jnp.where(continued, steps.differences, 0))
         noise_so_far = noise + jnp.where(continued[-1], earlier_noise, 0)
-        return (
-            grad / (2 * first_sigma**2),
-            steps.outcome,
-            scorer.join((episode, noise_so_far), memory),
-        )
+        return grad / (2 * first_sigma**2), steps.outcome, (episode, noise_so_far)
 
 
 @final
@@ -146,19 +136,15 @@ class NRES(AbstractWindowEstimator):
 
     def __check_init__(self) -> None:
         check_noise(self.sigma, self.divergence_loss)
-        check_meta_loss(self.meta_loss, self.unroll)
 
     def init_problem(self, bound: BoundUnroll) -> PyTree:
         # The episode under way; and, if σ follows a schedule, the outer step at which it began.
         episode = self.blank_episode(bound, 2)
-        state = (episode, jnp.zeros((), jnp.int32)) if bound.has_schedule(self.sigma) else episode
-        return StepScorer(self.meta_loss, bound).start(state)
+        return (episode, jnp.zeros((), jnp.int32)) if bound.has_schedule(self.sigma) else episode
 
     def estimate_problem(
         self, bound: BoundUnroll, state: PyTree, key: PRNGKeyArray
     ) -> tuple[Float[Array, " size"], ProblemOutcome, PyTree]:
-        scorer = StepScorer(self.meta_loss, bound)
-        state, memory = scorer.split(state)
         under_way, began = (state, None) if isinstance(state, Episode) else state
         sigma_now, first_sigma = bound.sigma(self.sigma), bound.sigma(self.sigma, 0)
         sigma_then = None if began is None else bound.sigma(self.sigma, began)
@@ -175,7 +161,6 @@ class NRES(AbstractWindowEstimator):
         steps, episode = self.advance(
             bound, lambda seed: bound.pair(noise(seed)), under_way, key, per_episode=True
         )
-        steps, memory = scorer.score(steps, memory, key)
 
         # The noise is drawn again from each episode's seed, so that it need not be kept.
         def add_episode(index: Array, grad: Array) -> Array:
@@ -189,4 +174,4 @@ class NRES(AbstractWindowEstimator):
         after = (
             episode if began is None else (episode, jnp.where(last > 0, bound.outer_step, began))
         )
-        return grad / (2 * first_sigma**2), steps.outcome, scorer.join(after, memory)
+        return grad / (2 * first_sigma**2), steps.outcome, after

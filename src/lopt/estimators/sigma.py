@@ -15,12 +15,11 @@ from jax.core import Tracer
 from jaxtyping import Array, Float, Int, PyTree
 
 from lopt._internal.checks import check_positive, suggest
+from lopt._internal.paths import match_path, match_paths
+from lopt._internal.trees import leaf_paths
 
 Sigma = float | Float[Array, ""] | Callable[..., Any] | Mapping[str, Any] | eqx.Module
 """A number; a function of the outer step; or those by the dotted names of the parts of `meta`."""
-
-# The name that stands for every leaf that no other name covers.
-_THE_REST = "*"
 
 
 def check_sigma(sigma: Any, name: str = "sigma") -> None:
@@ -45,7 +44,7 @@ def has_schedule(sigma: Sigma, meta: PyTree) -> bool:
 def sigma_at(sigma: Sigma, meta: PyTree, weights: PyTree, outer_step: Int[Array, ""]) -> Any:
     """σ at an outer step: a scalar, or a pytree like `weights`, the trained part of `meta`.
 
-    A leaf takes the value of the longest name that it lies at or under.
+    A leaf takes the value of the most specific pattern that names it.
     """
     values = {
         name: _evaluate(value, outer_step) if callable(value) else value
@@ -53,20 +52,17 @@ def sigma_at(sigma: Sigma, meta: PyTree, weights: PyTree, outer_step: Int[Array,
     }
     if list(values) == [""] and jnp.ndim(values[""]) == 0:
         return values[""]
-    parts = {part for path, _ in jax.tree.leaves_with_path(meta) for part in _prefixes(path)}
-    if unknown := [name for name in values if name not in {*parts, _THE_REST}]:
-        hint = suggest(unknown[0], parts - {""})
-        raise ValueError(f"`sigma` names {unknown[0]!r}, but `meta` has no such part. {hint}")
+    match_paths(leaf_paths(meta), values, lambda name: describe_unknown_part("sigma", name, meta))
 
     def for_leaf(path: tuple[Any, ...], weight: Array) -> Array:
-        names = [name for name in (*_prefixes(path), _THE_REST) if name in values]
-        if not names:
+        name = match_path(jax.tree_util.keystr(path), values)
+        if name is None:
             raise ValueError(
-                f"`sigma` has no value for {_prefixes(path)[0]!r}. Name it, or give "
-                f"{_THE_REST!r} for all the rest."
+                f"`sigma` has no value for {_dotted_name(path)!r}. Name it, or give '*' for all "
+                "the rest."
             )
         dtype = jnp.promote_types(weight.real.dtype, jnp.float32)
-        value = jnp.broadcast_to(jnp.asarray(values[names[0]], dtype), weight.shape)
+        value = jnp.broadcast_to(jnp.asarray(values[name], dtype), weight.shape)
         # A complex weight's two parts each get noise of this size.
         return jax.lax.complex(value, value) if jnp.iscomplexobj(weight) else value
 
@@ -80,13 +76,18 @@ def _by_name(sigma: Any, meta: PyTree) -> dict[str, Any]:
         leaves = jax.tree.leaves_with_path(eqx.filter(sigma, eqx.is_array_like))
     else:
         leaves = jax.tree.leaves_with_path(sigma, is_leaf=callable)
-    return {_prefixes(path)[0]: value for path, value in leaves}
+    return {_dotted_name(path): value for path, value in leaves}
 
 
-def _prefixes(path: tuple[Any, ...]) -> list[str]:
-    """The dotted name of a leaf, and then those of all that it lies under, down to `""`."""
-    ends = range(len(path), -1, -1)
-    return [jax.tree_util.keystr(path[:end], simple=True, separator=".") for end in ends]
+def _dotted_name(path: tuple[Any, ...]) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator=".")
+
+
+def describe_unknown_part(setting: str, name: str, meta: PyTree) -> str:
+    """The error for a setting that names what `meta` lacks, with the nearest name that it has."""
+    paths = [path for path, _ in jax.tree.leaves_with_path(meta)]
+    parts = {_dotted_name(path[: end + 1]) for path in paths for end in range(len(path))}
+    return f"`{setting}` names {name!r}, but `meta` has no such part. {suggest(name, parts)}"
 
 
 def _evaluate(schedule: Callable[..., Any], outer_step: Int[Array, ""]) -> Array:

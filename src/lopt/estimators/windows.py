@@ -15,13 +15,15 @@ import jax.random as jr
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree, UInt32
 
+from lopt._internal.attributes import DefaultVar
 from lopt._internal.checks import check_count
 from lopt._internal.trees import select, side_key
 from lopt.estimators.bound_unroll import BoundUnroll, Particles
 from lopt.estimators.estimate import Trace
 from lopt.estimators.estimator import AbstractProblemEstimator, ProblemOutcome, Remat, rematerialise
-from lopt.parallel.host_reads import ReadAhead
+from lopt.estimators.final_loss import FinalLosses, check_meta_loss, score_final_losses
 from lopt.parallel.problems import any_in_block
+from lopt.parallel.read_ahead import ReadAhead
 
 
 class Episode(NamedTuple):
@@ -33,12 +35,14 @@ class Episode(NamedTuple):
     - `step`, `end`: The steps taken, and the number at which the episode is over. Both are 0 before
         the first episode, which is how `stagger` knows it.
     - `seed`: Drawn afresh for each episode, for an estimator whose noise lasts as long as one.
+    - `final_losses`: Those of the last episode that ended, if the meta-loss is `"final"`.
     """
 
     particles: Particles
     step: Int[Array, ""]
     end: Int[Array, ""]
     seed: UInt32[Array, "2"]
+    final_losses: FinalLosses | None = None
 
 
 class WindowSteps(NamedTuple):
@@ -46,7 +50,8 @@ class WindowSteps(NamedTuple):
 
     **Attributes:**
 
-    - `losses`: Each particle's loss, after any `divergence_loss`.
+    - `losses`: Each particle's loss, after any `divergence_loss`. If the meta-loss is `"final"`,
+        they are scores whose mean has the gradient of the final loss.
     - `restarts`: How many episodes have begun in this window, up to and including the step. It is
         0 at the steps of the episode that was already under way.
     - `seeds`: The `seed` of the step's episode.
@@ -67,14 +72,18 @@ class WindowSteps(NamedTuple):
 class AbstractWindowEstimator(AbstractProblemEstimator):
     """An estimator whose calls advance each problem by `window` steps.
 
-    A subclass has the fields `unroll`, `num_tasks` and `window`, and may have `stagger`, as `PES`
-    does. Its `init_problem` includes a `blank_episode`, and its `estimate_problem` calls `advance`.
+    A subclass must have the fields `unroll`, `num_tasks` and `window`. It may have `stagger` and
+    `meta_loss`, which then act as they do for `PES`. Its `init_problem` includes a `blank_episode`,
+    and its `estimate_problem` calls `advance`.
     """
 
     window: eqx.AbstractVar[int]
+    stagger = DefaultVar(True)
+    meta_loss = DefaultVar("mean")
 
     def __check_init__(self) -> None:
         check_count("window", self.window)
+        check_meta_loss(self.meta_loss, self.unroll)
 
     @property
     def calls_per_episode(self) -> int:
@@ -93,7 +102,11 @@ class AbstractWindowEstimator(AbstractProblemEstimator):
         The episode to keep in the problem's state, and to pass to the first `advance`.
         """
         zero = jnp.zeros((), jnp.int32)
-        return Episode(bound.blank(num_particles), zero, zero, jnp.zeros(2, jnp.uint32))
+        episode = Episode(bound.blank(num_particles), zero, zero, jnp.zeros(2, jnp.uint32))
+        if self.meta_loss == "final":
+            losses = jnp.zeros(num_particles, bound.weights.dtype)
+            episode = episode._replace(final_losses=FinalLosses(losses, jnp.asarray(False)))
+        return episode
 
     def advance(
         self,
@@ -123,49 +136,72 @@ class AbstractWindowEstimator(AbstractProblemEstimator):
 
         The `WindowSteps`, and the episode that is under way after them.
         """
-        stagger = getattr(self, "stagger", True)
-        divergence_loss = getattr(self, "divergence_loss", None)
-        is_traced = getattr(self, "trace", False)
 
-        def restart(carry: PyTree, key: PRNGKeyArray) -> PyTree:
-            episode, _ = carry
+        def weights_of(episode_weights: PyTree) -> PyTree:
+            return episode_weights if per_episode else particle_weights
+
+        def restart(carry: _Carry, key: PRNGKeyArray) -> _Carry:
+            """Starts a new episode, if this problem's is over."""
             length_key, _, seed_key, start_key = jr.split(side_key(key, "restart"), 4)
-            end = length = bound.draw_length(length_key)
-            if stagger and bound.unroll.schedule.max_length is not None:
-                cut = 1 + (bound.phase * length.astype(jnp.float32)).astype(jnp.int32)
-                end = jnp.where(episode.end == 0, jnp.minimum(cut, length), length)
+            length = bound.draw_length(length_key)
+            end = self._end_of_episode(bound, length, is_first=carry.episode.end == 0)
             seed = jr.bits(seed_key, (2,), jnp.uint32)
             episode_weights = particle_weights(seed) if per_episode else None
-            weights = episode_weights if per_episode else particle_weights
-            particles = bound.start(weights, length, start_key)
-            fresh = Episode(particles, jnp.zeros_like(end), end, seed), episode_weights
-            return select(episode.step == episode.end, fresh, carry)
+            particles = bound.start(weights_of(episode_weights), length, start_key)
+            fresh = _Carry(Episode(particles, jnp.zeros_like(end), end, seed), episode_weights)
+            return select(carry.episode.step == carry.episode.end, fresh, carry)
 
-        def step(carry: PyTree, key_and_batches: PyTree) -> PyTree:
+        def step(carry: _Carry, key_and_batches: PyTree) -> tuple[_Carry, PyTree]:
             key, batches = key_and_batches
-            is_over = carry[0].step == carry[0].end
-            episode, episode_weights = lax.cond(
-                any_in_block(is_over), restart, lambda carry, _: carry, carry, key
-            )
-            weights = episode_weights if per_episode else particle_weights
+            is_over = carry.episode.step == carry.episode.end
+            carry = lax.cond(any_in_block(is_over), restart, lambda carry, _: carry, carry, key)
+            episode, weights = carry.episode, weights_of(carry.episode_weights)
             particles, losses, scalars = reader.step((weights, episode.particles), key, batches)
             stepped = episode._replace(particles=particles, step=episode.step + 1)
-            problem = bound.drawn_problem(particles) if is_traced else None
+            problem = bound.drawn_problem(particles) if self.trace else None
             trace = losses, episode.step, stepped.step == episode.end, problem
-            return (stepped, episode_weights), (trace, is_over, episode.seed, scalars)
+            return carry._replace(episode=stepped), (trace, is_over, episode.seed, scalars)
 
-        carry = episode, particle_weights(episode.seed) if per_episode else None
-        first = carry[1] if per_episode else particle_weights, episode.particles
-        keys = jr.split(key, self.window)
+        def run_steps(carry: _Carry, keys_and_batches: PyTree) -> tuple[_Carry, PyTree]:
+            """This is meta-training's inner loop."""
+            return lax.scan(rematerialise(step, remat), carry, keys_and_batches)
+
+        final_losses = episode.final_losses
+        episode_weights = particle_weights(episode.seed) if per_episode else None
+        carry = _Carry(episode._replace(final_losses=None), episode_weights)
+        # `reader.step` is `bound.step`, but data on the host is fetched for many steps at once.
         reader = ReadAhead(
-            lambda state, key: bound.step(state[0], state[1], key), first, keys, bound.unroll
+            lambda state, key: bound.step(state[0], state[1], key),
+            (weights_of(episode_weights), episode.particles),
+            jr.split(key, self.window),
+            bound.unroll,
         )
-        (episode, _), (trace, began, seeds, scalars) = reader.scan(
-            rematerialise(step, remat), carry
-        )
-        window = _score_window(Trace(*trace), began, seeds, scalars, divergence_loss)
-        end = jnp.where(window.outcome.diverged, episode.step, episode.end)
-        return window, episode._replace(end=end)
+        (episode, _), (trace, began, seeds, scalars) = reader.feed(run_steps, carry)
+
+        steps = _score_window(Trace(*trace), began, seeds, scalars, self.divergence_loss)
+        if final_losses is not None:
+            scores, outcome, final_losses = score_final_losses(
+                bound, steps.losses, steps.outcome, final_losses, key
+            )
+            steps = steps._replace(losses=scores, outcome=outcome)
+        end = jnp.where(steps.outcome.diverged, episode.step, episode.end)
+        return steps, episode._replace(end=end, final_losses=final_losses)
+
+    def _end_of_episode(
+        self, bound: BoundUnroll, length: Int[Array, ""], is_first: Bool[Array, ""]
+    ) -> Int[Array, ""]:
+        """The step at which an episode stops. `stagger` cuts each problem's first one short."""
+        if not self.stagger or bound.unroll.schedule.max_length is None:
+            return length
+        cut = 1 + (bound.phase * length.astype(jnp.float32)).astype(jnp.int32)
+        return jnp.where(is_first, jnp.minimum(cut, length), length)
+
+
+class _Carry(NamedTuple):
+    """The inner loop's carry. `episode_weights` is `None` unless each episode draws its own."""
+
+    episode: Episode
+    episode_weights: PyTree
 
 
 def _score_window(

@@ -19,7 +19,7 @@ from jaxtyping import Array, PyTree
 
 from lopt.features.axes import read_matrices
 from lopt.features.roles import TensorRole, tensor_roles
-from lopt.optimizers.kfac.algorithm import KFAC
+from lopt.kfac.algorithm import KFAC
 from lopt.optimizers.optax_bridge import AnyOptimizer
 from lopt.optimizers.optimizer import AbstractOptimizer
 from lopt.optimizers.soap.transformation import soap

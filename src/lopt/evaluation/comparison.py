@@ -19,6 +19,7 @@ from rich.text import Text
 from lopt._internal.cache import compilation_cache
 from lopt._internal.checks import UserError, check_choice, check_count, check_positive
 from lopt.evaluation.baselines import BASELINES, Baseline
+from lopt.evaluation.results import Comparison
 from lopt.evaluation.seeds import check_measure
 from lopt.evaluation.summaries import thin_curves
 from lopt.evaluation.task_comparison import (
@@ -27,7 +28,6 @@ from lopt.evaluation.task_comparison import (
     TaskComparison,
 )
 from lopt.optimizers.optax_bridge import AnyOptimizer, FromOptax, as_optimizer
-from lopt.reports.results import Comparison
 from lopt.reports.table import printable
 from lopt.tasks.task import AbstractTaskFamily
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from lopt.evaluation.baselines import Baseline, BuiltInBaseline
 from lopt.evaluation.tuning import Trials, means_with_neighbours
-from lopt.reports.results import TuningResult
+from lopt.storage.comparison_file import TuningResult
 
 # A baseline's own rates are continued for six decades past either end.
 _ADDED_RATES, _RATIO = 12, math.sqrt(10)

@@ -26,8 +26,9 @@ from lopt._internal.trees import as_threefry
 from lopt.optimizers.optax_bridge import AnyOptimizer, as_optimizer
 from lopt.optimizers.optimizer import AbstractOptimizer
 from lopt.parallel import backend
-from lopt.parallel.host_reads import ReadAhead, raising_read_errors
+from lopt.parallel.host_reads import raising_read_errors
 from lopt.parallel.problems import make_mesh, map_problems, replicate, use_mesh
+from lopt.parallel.read_ahead import ReadAhead
 from lopt.tasks.task import AbstractTask, AbstractTaskFamily
 from lopt.unrolls import descent
 from lopt.unrolls.purity import check_pure
@@ -184,7 +185,8 @@ class MultiSeedRunner(eqx.Module):
 
         arrays = layout.pack(state)
         reader = ReadAhead(step, arrays, jr.split(step_key, self.num_steps), task)
-        arrays, (losses, records) = reader.scan(lambda arrays, x: reader.step(arrays, *x), arrays)
+        scan = partial(jax.lax.scan, lambda arrays, inputs: reader.step(arrays, *inputs))
+        arrays, (losses, records) = reader.feed(scan, arrays)
         state = layout.unpack(arrays)
         for split in self.splits:
             check_pure(type(task).__name__, partial(task.batch, score_key, split))

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float
 
-from lopt.reports.results import OptimizerResult, TaskResults, TuningResult
+from lopt.storage.comparison_file import OptimizerResult, TaskResults, TuningResult
 
 # The most points that are kept of one curve.
 _MAX_CURVE_POINTS = 250

@@ -28,7 +28,7 @@ from lopt.evaluation.summaries import OptimizerRuns, final_loss, has_diverged, s
 from lopt.evaluation.tuning import Trials
 from lopt.optimizers.optax_bridge import AnyOptimizer, as_optimizer
 from lopt.parallel.backend import available_cores
-from lopt.reports.results import TaskResults, TuningResult
+from lopt.storage.comparison_file import TaskResults, TuningResult
 from lopt.tasks.task import AbstractTaskFamily
 
 AnyBaseline = Baseline | BuiltInBaseline

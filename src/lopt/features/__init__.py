@@ -7,32 +7,7 @@ rule, written for one tensor, to a whole model, and `tensor_roles` tells the rul
 is.
 """
 
-from lopt.features.averages import FactoredMoments, Momenta
-from lopt.features.descriptors import (
-    LossFeatures,
-    progress_features,
-    tensor_statistics,
-    time_features,
-)
-from lopt.features.optimizer_networks import LSTM, per_parameter
-from lopt.features.roles import TensorRole, tensor_roles
-from lopt.features.tensors import by_path, init_tensors, map_stacks, stack, unstack, update_tensors
+import lazy_loader as _lazy_loader
 
-__all__ = [
-    "LSTM",
-    "FactoredMoments",
-    "LossFeatures",
-    "Momenta",
-    "TensorRole",
-    "by_path",
-    "init_tensors",
-    "map_stacks",
-    "per_parameter",
-    "progress_features",
-    "stack",
-    "tensor_roles",
-    "tensor_statistics",
-    "time_features",
-    "unstack",
-    "update_tensors",
-]
+# The exports load on first use, so that `lopt.torch` can import `tensor_layout` without JAX.
+__getattr__, __dir__, __all__ = _lazy_loader.attach_stub(__name__, __file__)

@@ -19,8 +19,8 @@ import jax
 from jaxtyping import PyTree
 
 from lopt._internal.paths import match_paths
-from lopt._internal.readings import Reading, Shape, StackShape, guess_letters
 from lopt._internal.trees import leaf_paths
+from lopt.features.tensor_layout import Shape, StackShape, TensorLayout, guess_letters
 
 
 class _Place(NamedTuple):
@@ -31,7 +31,7 @@ class _Place(NamedTuple):
     holder: "_Place | None"
 
 
-def read_leaves(params: PyTree, axes: Mapping[str, str] | None = None) -> dict[str, Reading]:
+def read_leaves(params: PyTree, axes: Mapping[str, str] | None = None) -> dict[str, TensorLayout]:
     """The reading of each leaf of `params`, in order and by path. Every leaf must have a shape."""
     paths = leaf_paths(params)
     readings = dict(zip(paths, _read_tree(_Place(params, "", None)), strict=True))
@@ -51,7 +51,7 @@ def read_leaves(params: PyTree, axes: Mapping[str, str] | None = None) -> dict[s
                 f"`axes` gives {pattern!r} the {len(letters)} letters {letters!r}, but it matches "
                 f"{path}, which has {len(shape)} axes. {listing}"
             )
-        readings[path] = Reading(shape, letters, f"axes[{pattern!r}]", readings[path].is_table)
+        readings[path] = TensorLayout(shape, letters, f"axes[{pattern!r}]", readings[path].is_table)
     return readings
 
 
@@ -68,7 +68,7 @@ def as_matrices(shape: Shape) -> StackShape:
     return _read_shape(shape).stack_shape if len(shape) > 1 else (1, 1, math.prod(shape))
 
 
-def _read_tree(place: _Place) -> list[Reading]:
+def _read_tree(place: _Place) -> list[TensorLayout]:
     """The readings of the leaves under a node."""
     leaves = list(_leaves(place))
     readings = [_read_leaf(leaf, stacked=0) for leaf in leaves]
@@ -104,17 +104,17 @@ def _holders(place: _Place) -> Iterator[_Place]:
         yield (place := place.holder)
 
 
-def _stacked_axes(leaves: list[_Place], readings: list[Reading]) -> list[int]:
+def _stacked_axes(leaves: list[_Place], readings: list[TensorLayout]) -> list[int]:
     """For each leaf, how many of its first axes stack the whole of some block that it is in.
 
     A block is stacked if one of its leaves is known to be, and all of them begin with those axes.
     """
-    blocks: dict[int, list[Reading]] = {}
+    blocks: dict[int, list[TensorLayout]] = {}
     for leaf, reading in zip(leaves, readings, strict=True):
         for holder in _holders(leaf):
             blocks.setdefault(id(holder), []).append(reading)
 
-    def count_stacked(block: list[Reading]) -> int:
+    def count_stacked(block: list[TensorLayout]) -> int:
         known = min((x.letters.count("s") for x in block if not x.is_guess), default=0)
         return known if len({x.shape[:known] for x in block}) == 1 else 0
 
@@ -122,7 +122,7 @@ def _stacked_axes(leaves: list[_Place], readings: list[Reading]) -> list[int]:
     return [max((counts[id(x)] for x in _holders(leaf)), default=0) for leaf in leaves]
 
 
-def _read_leaf(leaf: _Place, stacked: int) -> Reading:
+def _read_leaf(leaf: _Place, stacked: int) -> TensorLayout:
     """A leaf's reading. If `stacked` is not 0, exactly so many of its axes stack its layer."""
     shape, holder = leaf.node.shape, leaf.holder.node if leaf.holder else None
     if letters := _equinox_letters(holder, leaf.name):
@@ -148,10 +148,10 @@ def _read_leaf(leaf: _Place, stacked: int) -> Reading:
     return _ending_in(letters, shape, reason, is_guess=True, rows_are_outputs=rows_are_outputs)
 
 
-def _ending_in(letters: str, shape: Shape, reason: str, **facts: bool) -> Reading:
+def _ending_in(letters: str, shape: Shape, reason: str, **facts: bool) -> TensorLayout:
     """The reading whose last axes have `letters`. Any axes before those stack layers."""
     letters = letters.rjust(len(shape), "s") if len(letters) <= len(shape) else "r" * len(shape)
-    return Reading(shape, letters, reason, **facts)
+    return TensorLayout(shape, letters, reason, **facts)
 
 
 def _equinox_letters(holder: Any, name: str) -> str | None:
@@ -170,7 +170,7 @@ def _equinox_letters(holder: Any, name: str) -> str | None:
     return None
 
 
-def _read_flax_kernel(layer: _Place, stacked: int) -> Reading:
+def _read_flax_kernel(layer: _Place, stacked: int) -> TensorLayout:
     """Flax's kernels are `(*stack, *inputs, *outputs)`, and their biases `(*stack, *outputs)`.
 
     An NNX layer's attributes say how many axes each part has. Linen's dictionaries and NNX's states
@@ -198,7 +198,9 @@ def _read_flax_kernel(layer: _Place, stacked: int) -> Reading:
         if bias in (None, shape[:count] + shape[-outputs:])
     ]
     if len(fitting) == 1:
-        return Reading(shape, fitting[0], "a kernel, with its bias" if bias else "a stacked kernel")
+        return TensorLayout(
+            shape, fitting[0], "a kernel, with its bias" if bias else "a stacked kernel"
+        )
     if not bias and layer.name.startswith("Dense_"):
         return _ending_in("rc", shape, "a kernel of Flax's Dense")
     if not bias and "conv" in layer.name.lower() and len(shape) - stacked <= 4:
@@ -222,5 +224,5 @@ def _shape_in(layer: PyTree, name: str) -> Shape | None:
     return leaves[0].shape if len(leaves) == 1 else None
 
 
-def _read_shape(shape: Shape) -> Reading:
-    return Reading(shape, guess_letters(shape), "its shape", is_guess=True)
+def _read_shape(shape: Shape) -> TensorLayout:
+    return TensorLayout(shape, guess_letters(shape), "its shape", is_guess=True)

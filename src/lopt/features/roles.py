@@ -16,8 +16,8 @@ from jaxtyping import ArrayLike, Bool, Float, PyTree
 
 from lopt._internal.checks import check_choice
 from lopt._internal.paths import match_paths
-from lopt._internal.readings import Reading
 from lopt.features.axes import read_leaves
+from lopt.features.tensor_layout import TensorLayout
 from lopt.features.tensors import real_shapes
 
 RoleName = Literal["embedding", "input", "hidden", "output", "vector"]
@@ -97,7 +97,7 @@ def tensor_roles(params: PyTree, roles: Mapping[str, RoleName] | None = None) ->
     inputs = inputs or ([] if tables else _first_layer(unnamed, layers))
     outputs = outputs or _last_layer(unnamed, layers, has_tables=bool(tables))
 
-    def describe(path: str, reading: Reading) -> TensorRole:
+    def describe(path: str, reading: TensorLayout) -> TensorRole:
         is_end = path in inputs, path in outputs
         flags = path in tables, is_end[0], path in layers and not any(is_end), is_end[1]
         if path in layers:
@@ -110,7 +110,7 @@ def tensor_roles(params: PyTree, roles: Mapping[str, RoleName] | None = None) ->
     return jax.tree.unflatten(jax.tree.structure(shapes), described)
 
 
-def _role_by_name(path: str, reading: Reading) -> str | None:
+def _role_by_name(path: str, reading: TensorLayout) -> str | None:
     """The role that a matrix's own name or its layer's gives away, if any."""
     words = [word for word in re.findall(r"\w+", path) if word not in ("kernel", "value", "weight")]
     name = words[-1].lower() if words else ""
@@ -119,7 +119,7 @@ def _role_by_name(path: str, reading: Reading) -> str | None:
     return "output" if name in _OUTPUT_NAMES else None
 
 
-def _fans(reading: Reading) -> tuple[int, int]:
+def _fans(reading: TensorLayout) -> tuple[int, int]:
     _, rows, columns = reading.stack_shape
     return (columns, rows) if reading.rows_are_outputs else (rows, columns)
 

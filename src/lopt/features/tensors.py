@@ -21,6 +21,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PyTree
 
 from lopt._internal.trees import as_arrays, leaf_paths
+from lopt.features.tensor_layout import group_alike
 
 Tensor = Float[Array, "..."]
 
@@ -252,18 +253,9 @@ def _real_shape(tensor: Any) -> tuple[int, ...]:
 
 def _stack_indices(params: PyTree) -> list[list[int]]:
     """For each stack, the indices of its tensors. A stack that is full is followed by a new one."""
-    groups: list[list[int]] = []
-    unfilled: dict[tuple[int, ...], list[int]] = {}
-    for index, tensor in enumerate(_flatten_tensors(params)[0]):
-        if tensor is None or tensor.size == 0:
-            continue
-        shape = _real_shape(tensor)
-        group = unfilled.get(shape)
-        if group is None or (len(group) + 1) * math.prod(shape) > _LARGEST_STACK:
-            group = unfilled[shape] = []
-            groups.append(group)
-        group.append(index)
-    return groups
+    tensors = enumerate(_flatten_tensors(params)[0])
+    shapes = {index: _real_shape(x) for index, x in tensors if x is not None and x.size}
+    return group_alike(shapes.items(), lambda index: _LARGEST_STACK // math.prod(shapes[index]))
 
 
 def _stack_trees(trees: Sequence[PyTree]) -> PyTree:

@@ -3,21 +3,18 @@
 import math
 import os
 from collections.abc import Callable
-from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import psutil
 from jax.custom_batching import sequential_vmap
 from jaxtyping import Array
 
 from lopt._internal.checks import check_count
+from lopt._internal.memory import host_memory
 
 # The longest side for which PyTorch, too, takes cuBLAS's batched QR.
 _LARGEST_BATCHED = 256
-_MEMORY_LIMIT_FILES = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 def use_cpu_cores(count: int | None = None) -> None:
@@ -114,13 +111,7 @@ def problems_at_once(num_problems: int, state_bytes: int | None, most: int | Non
 
 def device_capacity(device: Any) -> int:
     """The bytes that `device` can hold. A host's CPU devices share them."""
-    if limit := (device.memory_stats() or {}).get("bytes_limit"):
-        return limit
-    limits = [psutil.virtual_memory().total]
-    for file in _MEMORY_LIMIT_FILES:
-        with suppress(OSError, ValueError):
-            limits.append(int(Path(file).read_text()))
-    return min(limits)
+    return (device.memory_stats() or {}).get("bytes_limit") or host_memory()
 
 
 def tile_size(width: int) -> int:

@@ -6,20 +6,15 @@ They are replaced in the jaxpr. That finds them in a user's code too, and those 
 
 import functools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
-import equinox as eqx
 import jax
 import numpy as np
 from jax import lax
-from jax.extend.core import (
-    ClosedJaxpr,  # pyright: ignore[reportPrivateImportUsage]
-    Jaxpr,
-    JaxprEqn,
-    jaxpr_as_fun,
-)
 
+from lopt._internal import jaxprs
+from lopt._internal.jaxprs import Equation
 from lopt.parallel import backend, threefry
 
 # The primitives that call LAPACK on a CPU. The operands of each share their batch axes.
@@ -38,19 +33,20 @@ def adapt_to_cpu(function: Callable[..., Any], only: str | None = None) -> Calla
     `only` names the one primitive to replace.
     """
 
+    def find(equation: Equation) -> Callable[..., Any] | None:
+        return _replacement(equation) if only in (None, equation.primitive.name) else None
+
     @functools.wraps(function, updated=())
     def adapted(*arguments: Any, **keywords: Any) -> Any:
         if not backend.on_cpu():
             return function(*arguments, **keywords)
-        jaxpr, shapes, rest = eqx.filter_make_jaxpr(lambda: function(*arguments, **keywords))()
-        arrays = jaxpr_as_fun(_rewrite(jaxpr, {}, only))()
-        return eqx.combine(jax.tree.structure(shapes).unflatten(arrays), rest)
+        return jaxprs.call_with_replacements(lambda: function(*arguments, **keywords), find)
 
     return adapted
 
 
-def _replacement(equation: JaxprEqn, shapes: list[Any]) -> Callable[..., Any] | None:
-    name, params = equation.primitive.name, equation.params
+def _replacement(equation: Equation) -> Callable[..., Any] | None:
+    name, params, shapes = equation.primitive.name, equation.params, jaxprs.input_shapes(equation)
     if name in _LAPACK_PRIMITIVES and max(shape.ndim for shape in shapes) > 2:
         return jax.jit(functools.partial(_one_matrix_at_a_time, equation))
     if name == "conv_general_dilated" and params["dimension_numbers"] != _channels_last(shapes[0]):
@@ -68,7 +64,7 @@ def _replacement(equation: JaxprEqn, shapes: list[Any]) -> Callable[..., Any] | 
     return None
 
 
-def _one_matrix_at_a_time(equation: JaxprEqn, *operands: Any) -> Any:
+def _one_matrix_at_a_time(equation: Equation, *operands: Any) -> Any:
     """A loop in place of a batched LAPACK call, which could hang.
 
     A batched call hands its matrices to XLA's thread pool and blocks until they are done, although
@@ -88,7 +84,7 @@ def _channels_last(images: Any) -> lax.ConvDimensionNumbers:
     return lax.ConvDimensionNumbers(layout, (last, last - 1, *range(last - 1)), layout)
 
 
-def _convolve_with_channels_last(equation: JaxprEqn, images: Any, kernel: Any) -> Any:
+def _convolve_with_channels_last(equation: Equation, images: Any, kernel: Any) -> Any:
     """A convolution in the one layout for which XLA has fast code, between transposes.
 
     XLA makes this change itself, but not within a loop or a branch. The convolutions of a backward
@@ -101,43 +97,3 @@ def _convolve_with_channels_last(equation: JaxprEqn, images: Any, kernel: Any) -
     operands = images.transpose(batch, *space, features), kernel.transpose(*window, inputs, outputs)
     convolved = equation.primitive.bind(*operands, **params)
     return convolved.transpose(np.argsort([result[0], *result[2:], result[1]]).tolist())
-
-
-def _rewrite(node: Any, rewritten: dict[int, Any], only: str | None) -> Any:
-    """A jaxpr, or an equation's parameter, with the replacements made.
-
-    JAX reuses its work on a jaxpr by identity. So a node that needs no change is returned itself,
-    and one that occurs twice is rewritten once: `rewritten` keeps each result by its node's `id`.
-    """
-    if id(node) in rewritten:
-        return rewritten[id(node)]
-    if isinstance(node, Jaxpr):
-        equations = [_rewrite_equation(equation, rewritten, only) for equation in node.eqns]
-        result = node if _identical(equations, node.eqns) else node.replace(eqns=equations)
-    elif isinstance(node, ClosedJaxpr):
-        inner = _rewrite(node.jaxpr, rewritten, only)
-        result = node if inner is node.jaxpr else node.replace(jaxpr=inner)
-    elif isinstance(node, tuple):
-        items = [_rewrite(item, rewritten, only) for item in node]
-        result = node if _identical(items, node) else getattr(node, "_make", tuple)(items)
-    else:
-        return node
-    rewritten[id(node)] = result
-    return result
-
-
-def _rewrite_equation(equation: JaxprEqn, rewritten: dict[int, Any], only: str | None) -> JaxprEqn:
-    """A call of the equation's replacement, or else the equation with its own jaxprs rewritten."""
-    shapes: list[Any] = [variable.aval for variable in equation.invars]
-    if only in (None, equation.primitive.name) and (replacement := _replacement(equation, shapes)):
-        # The context has the mesh of any `shard_map` that the equation lies in.
-        with equation.ctx.manager:
-            [call] = jax.make_jaxpr(replacement)(*shapes).eqns
-        return equation.replace(primitive=call.primitive, params=call.params)
-    params = {name: _rewrite(value, rewritten, only) for name, value in equation.params.items()}
-    same = _identical(params.values(), equation.params.values())
-    return equation if same else equation.replace(params=params)
-
-
-def _identical(first: Iterable[Any], second: Iterable[Any]) -> bool:
-    return all(a is b for a, b in zip(first, second, strict=True))

@@ -29,10 +29,10 @@ import equinox as eqx
 import jax
 import jax.random as jr
 import optax
-import psutil
 
 import lopt
 from lopt._internal.checks import UserError, suggest
+from lopt._internal.memory import host_memory
 from lopt.datasets.dataset import Dataset
 from lopt.recipes import array_settings
 from lopt.recipes.conversion import ArgumentConverter, WrongTypeError
@@ -278,18 +278,18 @@ def _call(
 
 def _check_weights_fit(make: Callable[[], Any], table: dict[str, Any]) -> None:
     """Refuses weights that cannot fit in memory, before any are drawn."""
-    sizes = {name: x for name, x in table.items() if type(x) in (int, float) and x >= 1000}
-    if not sizes:
+    # Tracing the constructor takes time, which small numbers do not call for.
+    if not any(type(value) in (int, float) and value >= 1000 for value in table.values()):
         return
     try:
         leaves = jax.tree.leaves(eqx.filter_eval_shape(make))
     except Exception:  # It cannot be traced, or the real call is about to raise this again.
         return
     needed = sum(x.size * x.dtype.itemsize for x in leaves if isinstance(x, jax.ShapeDtypeStruct))
-    if needed > (memory := psutil.virtual_memory().total):
+    if needed > host_memory():
         raise ValueError(
-            f"`{max(sizes, key=sizes.__getitem__)}` is too large: the weights would take "
-            f"{needed / 1e9:,.0f} GB, and this machine has {memory / 1e9:.0f} GB. Lower it."
+            f"Its weights would take {needed / 1e9:,.0f} GB, and this machine has "
+            f"{host_memory() / 1e9:.0f} GB. Make it smaller."
         )
 
 

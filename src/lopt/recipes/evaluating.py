@@ -11,19 +11,19 @@ from lopt._internal.atomic import write_atomically
 from lopt._internal.cache import compilation_cache
 from lopt._internal.checks import UserError
 from lopt.evaluation.comparison import showing_stages
+from lopt.evaluation.results import Comparison
 from lopt.optimizers.optimizer import AbstractOptimizer
 from lopt.recipes.building import RecipeBuilder
 from lopt.recipes.reading import Recipe, announce_code, read_recipe
 from lopt.recipes.saved_runs import recipe_of
 from lopt.recipes.sections import META_KEYS, build_evaluation, build_meta, evaluation_keys
 from lopt.recipes.stored_recipes import as_meant
-from lopt.reports.page import write_report
-from lopt.reports.results import Comparison
-from lopt.reports.run_files import REPORT, TASKS
 from lopt.reports.table import printable
 from lopt.runs.folder import RunFolder
+from lopt.runs.reporting import write_report
 from lopt.storage.modules import load
 from lopt.storage.pairs import read_pair
+from lopt.storage.run_files import REPORT, TASKS
 
 
 @compilation_cache()

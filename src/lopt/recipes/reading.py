@@ -6,7 +6,6 @@ directory, and an error there is not the file's. `announce_code` lists the user'
 names, so that it can be shown before any of it runs.
 """
 
-import codecs
 import copy
 import math
 import re
@@ -22,8 +21,9 @@ import numpy as np
 import tomli_w
 
 from lopt._internal.checks import UserError, suggest
+from lopt._internal.text import decode_text
 from lopt.recipes.user_code import UserCode
-from lopt.reports.run_files import RECIPE
+from lopt.storage.run_files import RECIPE
 
 RecipeKey = tuple[str | int, ...]
 """A place in a recipe: the names and list indices that lead to a value."""
@@ -187,14 +187,10 @@ def _find_recipe(name_or_file: str | Path) -> Path:
 def _read_text(file: Path) -> str:
     if file.stat().st_size > _MAX_BYTES:
         raise UserError(f"{file} is over {_MAX_BYTES // 2**20} MiB, too large for a recipe.")
-    data = file.read_bytes()
-    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = error.object[: error.start].count(b"\n") + 1
-        raise UserError(f"{file}: line {line} is not UTF-8 text. Save it as UTF-8.") from error
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    text = decode_text(file.read_bytes(), ["utf_8", "utf_16"])
+    if text is None:
+        raise UserError(f"{file} is not UTF-8 text. Save it as UTF-8.")
+    return text
 
 
 def _parse(file: Path, text: str) -> dict[str, Any]:
@@ -203,8 +199,7 @@ def _parse(file: Path, text: str) -> dict[str, Any]:
     try:
         return tomllib.loads(text)
     except ValueError as error:
-        backslash = "Unescaped" in str(error) or "hex value" in str(error)
-        hint = " Write a path with forward slashes, or in 'single quotes'." if backslash else ""
+        hint = " Write a path with forward slashes, or in 'single quotes'." if "\\" in text else ""
         raise UserError(f"{file} is not valid TOML: {error}.{hint}") from error
     except RecursionError as error:
         raise UserError(f"{file} is nested too deeply to be a recipe.") from error

@@ -6,6 +6,7 @@ from typing import Any
 
 from lopt._internal.cache import compilation_cache
 from lopt._internal.checks import check_count
+from lopt._pretrained.shipped import resolve_weights
 from lopt.recipes.reading import Recipe, announce_code, read_recipe
 from lopt.recipes.sections import build_plan, plan_keys
 from lopt.recipes.stored_recipes import as_meant
@@ -14,7 +15,6 @@ from lopt.runs.compiled import check_trainer, trace_scoring
 from lopt.runs.folder import is_recipe_of_a_run
 from lopt.runs.launch import RunResult, launch
 from lopt.runs.plan import RunPlan
-from lopt.storage.shipped import resolve_weights
 
 
 @compilation_cache()

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from lopt._internal.checks import UserError
+from lopt._pretrained.shipped import resolve_weights
 from lopt.recipes.reading import Recipe, bundled_recipes, read_recipe
 from lopt.recipes.stored_recipes import as_meant
-from lopt.reports.run_files import OPTIMIZER, RECIPE, short_names, suggest_inner_run
-from lopt.storage.shipped import resolve_weights
+from lopt.storage.run_files import OPTIMIZER, RECIPE, short_names, suggest_inner_run
 
 _DEFAULT_BASELINES = ["sgd", "adam", "adamw", "muon"]
 

@@ -1,44 +1,41 @@
 """What each section of a recipe stands for.
 
 `build_plan` builds the whole recipe, for a run. `lopt evaluate` needs less: `build_evaluation`
-builds `[evaluation]`, and of the trainer only the tasks and schedules that serve as its defaults,
-since the rest may name code and data that are not at hand. Each builder has a list of the keys that
+builds `[evaluation]`, and the estimators or the fit only if it needs their tasks or their length as
+defaults. Each builder has a list of the keys that
 it builds (`plan_keys`, `evaluation_keys`, `META_KEYS`), so that the user's code at those keys can
 be announced before it runs.
 """
 
-import re
-from collections.abc import Callable, Mapping
-from contextlib import suppress
-from types import SimpleNamespace
 from typing import Any
 
 import equinox as eqx
 import jax
 from jaxtyping import PyTree
 
-from lopt._internal.checks import suggest
+from lopt._internal.paths import match_paths
+from lopt._internal.trees import leaf_paths
+from lopt.estimators.estimator import AbstractEstimator, name_estimators
 from lopt.estimators.mixture import Mixture
+from lopt.estimators.sigma import describe_unknown_part
 from lopt.evaluation.comparison import Evaluation
 from lopt.evaluation.validation import Validation
 from lopt.optimizers.optimizer import AbstractOptimizer
 from lopt.parallel.problems import make_mesh
 from lopt.recipes.building import RecipeBuilder
-from lopt.recipes.reading import Recipe, RecipeKey
+from lopt.recipes.reading import Recipe, RecipeKey, value_at
 from lopt.runs.callbacks import AbstractCallback
 from lopt.runs.checkpoints import CheckpointPolicy
 from lopt.runs.plan import RunPlan
-from lopt.tasks.task import AbstractTaskFamily
+from lopt.training.abstract_trainer import AbstractTrainer
 from lopt.training.fitter import Fitter
 from lopt.training.trainer import Trainer
 from lopt.unrolls.inner_training import InnerTraining
-from lopt.unrolls.unroll import ENDLESS_LENGTH, AbstractTruncationSchedule
+from lopt.unrolls.unroll import ENDLESS_LENGTH
 
 META_KEYS: list[RecipeKey] = [("seed",), ("meta",)]
-
-
-# Takes a value, its key and its annotation, as `RecipeBuilder.build` does.
-_Build = Callable[[Any, RecipeKey, Any], Any]
+# The length of the comparison, for tasks whose episodes have no end.
+_ENDLESS_STEPS = 1000
 
 
 def build_plan(
@@ -109,7 +106,7 @@ def build_meta(builder: RecipeBuilder) -> PyTree:
 
 def _build_meta_and_trainer(
     builder: RecipeBuilder, steps: int, devices: int | None
-) -> tuple[PyTree, Trainer | Fitter]:
+) -> tuple[PyTree, AbstractTrainer]:
     recipe, meta = builder.recipe, build_meta(builder)
     if "fit" in recipe.table:
         if "trainer" in recipe.table:
@@ -129,147 +126,91 @@ def _build_meta_and_trainer(
     trainer = builder.construct(Trainer, table, ("trainer",), fixed=fixed)
     with builder.blame(("meta",)):
         eqx.filter_eval_shape(trainer.learner.init, meta)
-        if _evaluation_defaults(trainer) and not isinstance(meta, AbstractOptimizer):
+        if _tasks_trained(trainer) and not isinstance(meta, AbstractOptimizer):
             raise ValueError(f"InnerTraining needs an optimizer, got a {type(meta).__name__}.")
     return meta, trainer
 
 
-def _trainable_filter(meta: PyTree, names: list[str]) -> PyTree:
-    """The filter spec for the leaves at or under some dotted names, such as `mlp.layers.2`."""
-    leaves, structure = jax.tree.flatten_with_path(meta)
-    paths = [jax.tree_util.keystr(path, simple=True, separator=".") for path, _ in leaves]
-    parts = {path[: dot.start()] for path in paths for dot in re.finditer(r"\.|$", path)}
-    for name in names:
-        if name not in parts:
-            raise ValueError(f"[meta] has no part {name!r}. {suggest(name, parts)}")
-    prefixes = tuple(f"{name}." for name in names)
-    return structure.unflatten(f"{path}.".startswith(prefixes) for path in paths)
+def _trainable_filter(meta: PyTree, patterns: list[str]) -> PyTree:
+    """The filter spec for the leaves that some patterns name, such as `mlp.layers.2`."""
+    matches = match_paths(
+        leaf_paths(meta), patterns, lambda name: describe_unknown_part("trainable", name, meta)
+    )
+    return jax.tree.structure(meta).unflatten(match is not None for match in matches)
 
 
-def _build_run_evaluation(builder: RecipeBuilder, trainer: Trainer | Fitter) -> Evaluation | None:
+def _build_run_evaluation(builder: RecipeBuilder, trainer: AbstractTrainer) -> Evaluation | None:
     """The comparison that ends a run. By default only meta-training on tasks has one."""
-    defaults = _evaluation_defaults(trainer)
-    table = builder.recipe.table.get("evaluation", isinstance(trainer, Trainer) and bool(defaults))
+    if "evaluation" not in builder.recipe.table and not _tasks_of(trainer.named_estimators()):
+        return None
+    table = builder.recipe.table.get("evaluation", True)
     if table is False:
         return None
     table = {} if table is True else table
-    return builder.construct(Evaluation, table, ("evaluation",), defaults=defaults)
-
-
-def _evaluation_defaults(trainer: Trainer | Fitter) -> dict[str, Any]:
-    """The tasks and the longest run that a trainer uses, as arguments of `Evaluation`."""
-    if isinstance(trainer, Fitter):
-        return {"tasks": [trainer.task], "num_steps": trainer.num_steps}
-    return _tasks_of_estimators(dict(zip(trainer.names, trainer.estimators, strict=True)))
-
-
-class _InnerTrainingOutline(SimpleNamespace):
-    """Stands for an `InnerTraining`: its `tasks` and `schedule`, or `None` for one not needed."""
-
-
-class _MixtureOutline(SimpleNamespace):
-    """Stands for a `Mixture`: its `estimators`."""
+    return builder.construct(Evaluation, table, ("evaluation",), defaults=_tasks_trained(trainer))
 
 
 def build_evaluation(recipe: Recipe) -> Evaluation:
     """A recipe's `[evaluation]`. What it leaves out comes from `[trainer]` or `[fit]`."""
-    builder = RecipeBuilder(recipe)
-    with builder.blame(("trainer",)):
-        defaults = _read_evaluation_defaults(recipe, builder.build)
+    builder, defaults = RecipeBuilder(recipe), {}
+    key = _source_of_defaults(recipe)
+    if key == ("fit",):
+        steps = {"num_steps": _build_steps(builder)} if "steps" in recipe.table else {}
+        defaults = _tasks_trained(
+            builder.construct(Fitter, recipe.table["fit"], key, defaults=steps)
+        )
+    elif key is not None:
+        with builder.blame(key):
+            estimators = builder.build(value_at(recipe.table, key), key)
+            defaults = _tasks_of(name_estimators(estimators))
     table = recipe.table.get("evaluation") or {}
     return builder.construct(Evaluation, table, ("evaluation",), defaults=defaults)
 
 
 def evaluation_keys(recipe: Recipe) -> list[RecipeKey]:
     """The places in the recipe that `build_evaluation` builds."""
-    keys: list[RecipeKey] = [("seed",), ("evaluation",)]
-    with suppress(RecursionError):  # Building reports a circle of references.
-        _read_evaluation_defaults(recipe, lambda value, key, annotation: keys.append(key))
-    return keys
+    key = _source_of_defaults(recipe)
+    return [("seed",), ("evaluation",), *([("steps",), key] if key else [])]
 
 
-def _tasks_of_estimators(estimators: Any) -> dict[str, Any]:
-    """The tasks and the longest run of a trainer's `estimators`, as arguments of `Evaluation`."""
-    if not (unrolls := _inner_trainings(estimators)):
+def _source_of_defaults(recipe: Recipe) -> RecipeKey | None:
+    """The part of the recipe that has what `[evaluation]` leaves out, if it leaves anything out."""
+    match recipe.table:
+        case {"evaluation": {"tasks": _, "num_steps": _}}:
+            return None
+        case {"trainer": {"estimators": _}}:
+            return "trainer", "estimators"
+        case {"fit": _}:
+            return ("fit",)
+    return None
+
+
+def _tasks_trained(trainer: AbstractTrainer) -> dict[str, Any]:
+    """The tasks and the longest run that a trainer uses, as arguments of `Evaluation`."""
+    if isinstance(trainer, Fitter):
+        return {"tasks": [trainer.task], "num_steps": trainer.num_steps}
+    return _tasks_of(trainer.named_estimators())
+
+
+def _tasks_of(estimators: dict[str, AbstractEstimator]) -> dict[str, Any]:
+    """The tasks and the longest episode of some estimators, as arguments of `Evaluation`."""
+    unrolls = _inner_trainings(estimators)
+    if not unrolls:
         return {}
     tasks = {name: unroll.tasks for name, unroll in unrolls.items()}
-    longest = max(getattr(unroll.schedule, "max_length", 0) or 1000 for unroll in unrolls.values())
+    longest = max(unroll.schedule.max_length or _ENDLESS_STEPS for unroll in unrolls.values())
     is_unnamed = all(map(str.isdigit, tasks))
     return {"tasks": list(tasks.values()) if is_unnamed else tasks, "num_steps": longest}
 
 
-def _inner_trainings(estimators: Any) -> dict[str, Any]:
+def _inner_trainings(estimators: dict[str, AbstractEstimator]) -> dict[str, InnerTraining]:
     """Each estimator's `InnerTraining` by name. Those of a mixture's members go by their names."""
-    if not isinstance(estimators, Mapping):
-        listed = estimators if isinstance(estimators, list | tuple) else [estimators]
-        estimators = {str(index): estimator for index, estimator in enumerate(listed)}
     found = {}
     for name, estimator in estimators.items():
         if isinstance(estimator, Mixture):
             members = dict(zip(estimator.names, estimator.estimators, strict=True))
-            estimator = _MixtureOutline(estimators=members)
-        if isinstance(estimator, _MixtureOutline):
             prefix = f"{name}/" if len(estimators) > 1 else ""
-            found |= {prefix + k: x for k, x in _inner_trainings(estimator.estimators).items()}
-        elif isinstance(getattr(estimator, "unroll", None), InnerTraining | _InnerTrainingOutline):
+            found |= {prefix + member: x for member, x in _inner_trainings(members).items()}
+        elif isinstance(estimator.unroll, InnerTraining):
             found[name] = estimator.unroll
     return found
-
-
-def _read_evaluation_defaults(recipe: Recipe, build: _Build) -> dict[str, Any]:
-    """Whichever of `tasks` and `num_steps` the evaluation lacks, from parts made by `build`.
-
-    `evaluation_keys` passes a `build` that only notes each key, so the list cannot drift from what
-    is built.
-    """
-    table = recipe.table
-    lacking = {"tasks", "num_steps"} - set(_as_table(table.get("evaluation")))
-    fit, trainer = _as_table(table.get("fit")), _as_table(table.get("trainer"))
-    if lacking and "estimators" in trainer:
-        key = ("trainer", "estimators")
-        found = _tasks_of_estimators(_outline(recipe, trainer["estimators"], key, lacking, build))
-        return {name: value for name, value in found.items() if name in lacking}
-    defaults = {}
-    if "tasks" in lacking and "task" in fit:
-        defaults["tasks"] = [build(fit["task"], ("fit", "task"), AbstractTaskFamily)]
-    if "num_steps" in lacking and "num_steps" in fit:
-        defaults["num_steps"] = build(fit["num_steps"], ("fit", "num_steps"), int)
-    elif "num_steps" in lacking and fit and "steps" in table:
-        defaults["num_steps"] = build(table["steps"], ("steps",), int)
-    return defaults
-
-
-def _outline(recipe: Recipe, value: Any, key: RecipeKey, lacking: set[str], build: _Build) -> Any:
-    """The estimators at `key`, with stand-ins for lopt's own classes, which need not be built.
-
-    What a user's class or function makes of its arguments is unknown, so that is built whole.
-    """
-
-    def inner(part: str | int) -> Any:
-        return _outline(recipe, value[part], (*key, part), lacking, build)
-
-    def part(name: str, needed_for: str, annotation: Any) -> Any:
-        return build(value[name], (*key, name), annotation) if needed_for in lacking else None
-
-    definitions = _as_table(recipe.table.get("define"))
-    match value:
-        case list():
-            return [inner(index) for index in range(len(value))]
-        case {"ref": str(name)} if name in definitions:
-            return _outline(recipe, definitions[name], ("define", name), lacking, build)
-        case {"type": "InnerTraining" | "lopt.InnerTraining", "tasks": _, "schedule": _}:
-            return _InnerTrainingOutline(
-                tasks=part("tasks", "tasks", AbstractTaskFamily),
-                schedule=part("schedule", "num_steps", AbstractTruncationSchedule),
-            )
-        case {"type": "Mixture" | "lopt.Mixture", "estimators": _}:
-            return _MixtureOutline(estimators=inner("estimators"))
-        case {"type": str(name), "unroll": _} if ":" not in name:
-            return SimpleNamespace(unroll=inner("unroll"))
-        case dict() if not {"type", "ref"} & set(value):
-            return {name: inner(name) for name in value}
-    return build(value, key, Any)
-
-
-def _as_table(value: Any) -> dict[str, Any]:
-    return value if isinstance(value, dict) else {}

@@ -9,8 +9,8 @@ from typing import Any
 from lopt._internal.checks import UserError
 from lopt._internal.records import read_record
 from lopt.recipes.reading import USER_CODE_NAME, Recipe, bundled_recipes
-from lopt.reports.run_files import RECIPE, RECORD, RUN_FORMAT
-from lopt.storage.earlier_defaults import with_earlier_defaults
+from lopt.storage.earlier.recipe_defaults import with_earlier_defaults
+from lopt.storage.run_files import RECIPE, RECORD, RUN_FORMAT
 
 
 def as_meant(recipe: Recipe, resumed: Path | None = None) -> Recipe:

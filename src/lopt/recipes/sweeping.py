@@ -23,13 +23,13 @@ from lopt.recipes.reading import (
 )
 from lopt.recipes.sections import build_plan, plan_keys
 from lopt.recipes.stored_recipes import as_it_was_bundled, as_meant, with_defaults_of_version_1
-from lopt.reports.page import write_report
-from lopt.reports.run_files import REPORT
-from lopt.reports.sweep_files import SWEEP, VERSION, SweepRecord
 from lopt.reports.sweep_results import SweepResults
 from lopt.runs import hosts
 from lopt.runs.plan import RunPlan
+from lopt.runs.reporting import read_sweep, write_report
 from lopt.runs.sweep import Job, check_sweep_folder, run_sweep
+from lopt.storage.run_files import REPORT
+from lopt.storage.sweep_files import SWEEP, VERSION, SweepRecord
 
 
 def sweep_recipe(
@@ -108,7 +108,7 @@ def sweep_recipe(
         jobs[run.point].append(Job(token, place / run.name, length, build))
     run_sweep(folder, record, list(jobs.values()), executor, progress)
     write_report([folder], folder / REPORT)
-    return SweepResults(folder)
+    return read_sweep(folder)
 
 
 def _build_run(recipe: Recipe, seed: int, devices: int | None, built: dict[Any, Any]) -> RunPlan:

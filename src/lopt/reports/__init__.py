@@ -1,1 +1,1 @@
-"""Results, and the tables, plots and HTML page that show them. Nothing here imports JAX."""
+"""Draws results as tables, plots and an HTML page. It reads no files, and imports no JAX."""

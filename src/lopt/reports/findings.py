@@ -11,7 +11,6 @@ from collections.abc import Sequence
 import numpy as np
 from rich.console import Console
 
-from lopt.reports.results import Comparison, OptimizerResult, TaskResults, TuningResult
 from lopt.reports.table import (
     EMPTY_CELL,
     TableCell,
@@ -21,6 +20,12 @@ from lopt.reports.table import (
     print_table,
     printable,
     say,
+)
+from lopt.storage.comparison_file import (
+    ComparisonRecord,
+    OptimizerResult,
+    TaskResults,
+    TuningResult,
 )
 
 # What each loss is called, by its key in a comparison's rows.
@@ -32,7 +37,7 @@ _LOSSES = {
 }
 
 
-def print_comparison(comparison: Comparison, console: Console | None = None) -> None:
+def print_comparison(comparison: ComparisonRecord, console: Console | None = None) -> None:
     """Prints each task's tables and what they show, then how the figures were made."""
     console = console or Console()
     for task in comparison.tasks:
@@ -51,7 +56,7 @@ def print_comparison(comparison: Comparison, console: Console | None = None) -> 
     say(console, describe_method(comparison), "dim")
 
 
-def tables(comparison: Comparison, task: TaskResults) -> list[list[TableColumn]]:
+def tables(comparison: ComparisonRecord, task: TaskResults) -> list[list[TableColumn]]:
     """A task's table of training losses and that of held-out ones, for those that it has."""
     found = []
     for key in _judged_losses(comparison, task):
@@ -81,7 +86,7 @@ def tables(comparison: Comparison, task: TaskResults) -> list[list[TableColumn]]
     return found
 
 
-def describe_findings(comparison: Comparison, task: TaskResults) -> list[str]:
+def describe_findings(comparison: ComparisonRecord, task: TaskResults) -> list[str]:
     """How each given optimizer did against the best baseline, by each loss that is judged."""
     sentences = []
     for result in task.results:
@@ -125,7 +130,7 @@ def describe_settings(task: TaskResults) -> list[str]:
     return sentences
 
 
-def sum_up(comparison: Comparison) -> list[str]:
+def sum_up(comparison: ComparisonRecord) -> list[str]:
     """How each given optimizer did over all of several tasks."""
     wins: dict[str, list[bool]] = {}
     speed_ups: dict[str, list[float]] = {}
@@ -153,7 +158,7 @@ def sum_up(comparison: Comparison) -> list[str]:
     ]
 
 
-def describe_method(comparison: Comparison) -> str:
+def describe_method(comparison: ComparisonRecord) -> str:
     """A paragraph on how the figures were made."""
     seeds = _counted(comparison.num_seeds, "fresh seed")
     steps = _counted(comparison.num_steps, "step")
@@ -175,7 +180,7 @@ def describe_method(comparison: Comparison) -> str:
     )
 
 
-def _judged_losses(comparison: Comparison, task: TaskResults) -> list[str]:
+def _judged_losses(comparison: ComparisonRecord, task: TaskResults) -> list[str]:
     """The loss by which each of a task's tables is judged. The first is the main one."""
     training = [f"{comparison.measure}_loss"] if comparison.measure != "valid" else []
     held_out = _held_out_loss(task)
@@ -209,13 +214,29 @@ def _is_lower(ours: OptimizerResult, theirs: OptimizerResult, key: str) -> bool:
     """Whether one loss is below another beyond noise. One that diverged on any seed never is."""
     if not (_is_complete(ours, key) and _is_complete(theirs, key)):
         return _is_complete(ours, key) and bool(_losses(theirs, key))
-    from scipy.special import stdtrit  # It is slow to import.
-
     differences = np.subtract(_losses(ours, key), _losses(theirs, key))
     if len(differences) < 2:
         return False
     error = differences.std(ddof=1) / math.sqrt(len(differences))
-    return bool(differences.mean() + stdtrit(len(differences) - 1, 0.975) * error < 0)
+    if differences.mean() >= 0:
+        return False
+    t = -differences.mean() / error if error else math.inf
+    return _probability_within(t, len(differences) - 1) > 0.95
+
+
+def _probability_within(t: float, degrees_of_freedom: int) -> float:
+    """The chance that Student's t lies between `-t` and `t`.
+
+    For whole degrees of freedom it is a finite sum (Abramowitz and Stegun, 26.7.3 and 26.7.4).
+    """
+    angle = math.atan(t / math.sqrt(degrees_of_freedom))
+    is_odd = degrees_of_freedom % 2
+    total, term = 0.0, math.cos(angle) ** is_odd
+    for power in range(is_odd, degrees_of_freedom - 1, 2):
+        total += term
+        term *= math.cos(angle) ** 2 * (power + 1) / (power + 2)
+    series = math.sin(angle) * total
+    return 2 / math.pi * (angle + series) if is_odd else series
 
 
 def _training_columns(task: TaskResults) -> list[TableColumn]:

@@ -10,39 +10,7 @@ from pathlib import Path
 
 from lopt._internal.atomic import write_atomically
 from lopt._internal.checks import UserError
-from lopt.reports.run_files import EVALUATION, RECORD, REPORT, RunRecord, read_records
-from lopt.reports.sweep_files import SWEEP
-from lopt.reports.sweep_results import SweepResults
-
-
-def report(folders: str | Path | Sequence[str | Path], out: str | Path | None = None) -> Path:
-    """Writes one self-contained HTML page about one or several runs, as `lopt report` does.
-
-    ```python
-    page = lopt.report(["runs/narrow", "runs/wide"], out="widths.html")
-    ```
-
-    **Arguments:**
-
-    - `folders`: The folder of a run or of a saved comparison, or several; or that of one sweep.
-        A run may still be going.
-    - `out`: The page to write. By default it is `report.html`: in the folder if there is one, and
-        otherwise in the working directory. It replaces no file but an earlier report.
-
-    **Returns:**
-
-    The path of the page.
-    """
-    paths = [Path(folders)] if isinstance(folders, str | Path) else list(map(Path, folders))
-    if not paths:
-        raise UserError("`folders` is empty: there is nothing to report on.")
-    in_a_run = any(Path(name).exists() for name in (RECORD, EVALUATION))
-    if out is None and len(paths) > 1 and in_a_run and Path(REPORT).exists():
-        raise UserError(f"{REPORT} here is this folder's own. Name another file (`--out`).")
-    out = Path(out or (paths[0] / REPORT if len(paths) == 1 else REPORT))
-    check_may_replace(out)
-    write_report(paths, out)
-    return out
+from lopt.storage.run_files import REPORT, RunRecord
 
 
 def check_may_replace(path: Path) -> None:
@@ -53,12 +21,9 @@ def check_may_replace(path: Path) -> None:
         raise UserError(f"{path} exists and is not a report of lopt's. Name another file.")
 
 
-def write_report(folders: Sequence[Path], path: Path) -> None:
-    """Writes the page about some runs' folders or one sweep's, over whatever is at `path`."""
-    if len(folders) == 1 and (folders[0] / SWEEP).exists():
-        _write_html(render("sweep.html", sweep=SweepResults(folders[0])), path)
-    else:
-        write_page(read_records(folders), path)
+def write_sweep_page(sweep: object, path: Path) -> None:
+    """Writes the page about a `SweepResults`."""
+    _write_html(render("sweep.html", sweep=sweep), path)
 
 
 def write_page(records: Sequence[RunRecord], path: Path) -> None:
@@ -98,7 +63,7 @@ def render(template: str, **values: object) -> str:
 
 
 def _is_report(path: Path) -> bool:
-    """Whether a file is one that `write_report` wrote, and so may be replaced."""
+    """Whether a file is one that `write_page` wrote, and so may be replaced."""
     if not path.is_file():
         return False
     with path.open("rb") as file:

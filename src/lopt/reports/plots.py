@@ -16,8 +16,8 @@ from matplotlib import ticker
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from lopt.reports.results import Comparison, OptimizerResult, TaskResults
 from lopt.reports.table import format_number, printable
+from lopt.storage.comparison_file import ComparisonRecord, OptimizerResult, TaskResults
 
 _MetricSeries = tuple[Sequence[float], Sequence[float]]
 
@@ -57,7 +57,7 @@ _STYLE = {
 }
 
 
-def comparison_png(comparison: Comparison) -> bytes:
+def comparison_png(comparison: ComparisonRecord) -> bytes:
     """Every task's training curves, in a grid."""
     count = len(comparison.tasks)
     across = min(count, 2 if count <= 4 else 3)
@@ -73,7 +73,7 @@ def comparison_png(comparison: Comparison) -> bytes:
     return _render(draw, (6.4 * across, 4.0 * down + 0.2), "png")
 
 
-def curves_svg(comparison: Comparison, task: TaskResults) -> bytes:
+def curves_svg(comparison: ComparisonRecord, task: TaskResults) -> bytes:
     """One task's training curves, with their range over the seeds."""
 
     def draw(figure: Figure) -> None:
@@ -82,7 +82,7 @@ def curves_svg(comparison: Comparison, task: TaskResults) -> bytes:
     return _render(draw, (6.4, 3.8))
 
 
-def tuning_svg(comparison: Comparison, task: TaskResults) -> bytes:
+def tuning_svg(comparison: ComparisonRecord, task: TaskResults) -> bytes:
     """Each baseline's score at every rate that was tried, with a dot on the chosen one."""
 
     def draw(figure: Figure) -> None:
@@ -150,7 +150,7 @@ def sweep_svg(
     return _render(draw, (5.15, 3.3))
 
 
-def _draw_curves(axes: Axes, comparison: Comparison, task: TaskResults, title: str) -> None:
+def _draw_curves(axes: Axes, comparison: ComparisonRecord, task: TaskResults, title: str) -> None:
     """Draws each optimizer's mean and range over the seeds that did not diverge.
 
     If every seed diverged, their median is drawn dotted, and only its start is kept in view.

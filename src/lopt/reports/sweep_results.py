@@ -11,9 +11,10 @@ from typing import Any
 from rich.console import Console
 
 from lopt.reports import table
-from lopt.reports.run_rows import BEST_VALIDATION, RECENT_LOSS, sweep_rows
-from lopt.reports.sweep_files import SweepRecord, parse_value, show_value
+from lopt.reports.page import render
 from lopt.reports.table import TableCell, TableColumn, format_number, printable
+from lopt.storage.run_rows import BEST_VALIDATION, RECENT_LOSS
+from lopt.storage.sweep_files import SweepRecord, parse_value, show_value
 
 # A plot with more lines than this shows only the best of them at each value.
 _MOST_LINES = 6
@@ -34,9 +35,8 @@ class SweepResults:
     - `folder`: The sweep's folder.
     """
 
-    def __init__(self, folder: Path):
-        self.folder, self.record = folder, SweepRecord.read(folder)
-        self._rows = sweep_rows(folder, self.record)
+    def __init__(self, folder: Path, record: SweepRecord, rows: list[dict[str, Any]]):
+        self.folder, self.record, self._rows = folder, record, rows
         self._recipe = tomllib.loads(self.record.recipe)
         self._finished: dict[_Point, list[dict[str, Any]]] = {}
         for run, row in zip(self.record.runs(), self._rows, strict=True):
@@ -130,8 +130,6 @@ class SweepResults:
         return table.as_text(self.print)
 
     def _repr_html_(self) -> str:
-        from lopt.reports.page import render
-
         return render("sweep_results.html", sweep=self)
 
     def _choose_scores(self) -> tuple[dict[str, str], list[str]]:

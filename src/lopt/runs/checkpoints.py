@@ -14,11 +14,11 @@ from typing import Any, final
 from jaxtyping import PyTree
 
 from lopt._internal.checks import DamagedFile, UserError, check_count, check_positive
-from lopt.reports.run_files import OPTIMIZER
+from lopt.storage.earlier.migration import migrate
 from lopt.storage.leaves import leaf_difference, list_leaves, list_settings, setting_difference
-from lopt.storage.migration import migrate
 from lopt.storage.modules import save
 from lopt.storage.pairs import manifest_path, read_pair, remove_pair
+from lopt.storage.run_files import OPTIMIZER
 
 _CHECKPOINT_NAME = re.compile(r"step-(\d+)\.(eqx|json)")
 

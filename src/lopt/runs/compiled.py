@@ -1,15 +1,15 @@
 """Compiles a plan's `init` and `step` once each, and refuses a run that cannot fit in memory.
 
 `CompiledTrainer` traces and compiles from shapes alone, before anything large is allocated. So
-`MemoryBudget` can hold the compiler's own figures against the devices' memory, and name the
-settings to lower. A run that simply tried would be killed by the operating system, with no message.
+the compiler's own figures can be held against the devices' memory. A
+run that simply tried would be killed by the operating system, with no message.
 """
 
 import gc
 import math
 import re
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -21,26 +21,23 @@ import numpy as np
 from jax.stages import Traced
 from jaxtyping import Array, PyTree
 
+from lopt._internal import jaxprs
 from lopt._internal.checks import UserError
 from lopt._internal.records import checksum
 from lopt._internal.trees import as_key
 from lopt.estimators.mixture import without_members
 from lopt.evaluation.validation import trace_validation
 from lopt.parallel.backend import device_capacity
-from lopt.parallel.host_reads import all_equations, raising_read_errors, readers_of
+from lopt.parallel.host_reads import raising_read_errors, readers_of
 from lopt.parallel.problems import place, replicate, replicated
 from lopt.parallel.rewriting import adapt_to_cpu
-from lopt.reports.run_files import MetricsRow
 from lopt.runs.identity import program_digest
 from lopt.runs.plan import RunPlan
+from lopt.storage.run_files import MetricsRow
 
 # Several CPU devices deadlock if more than 32 programs with an exchange in them are queued.
 _LONGEST_QUEUE = 24
 
-# Counts that take no memory.
-_TAKES_NO_MEMORY = re.compile(
-    r"(\.(seed|every|burn_in|outer_steps|\w*_period)|^fit\.num_steps)$|\.outer_optimizer\."
-)
 # Even a problem that keeps no state has a key, a loss and a gradient.
 _BYTES_PER_PROBLEM = 32
 # A curve is kept in float32, and summarised in float64.
@@ -84,10 +81,9 @@ class CompiledTrainer:
         self._plan, self._mesh, self.step, self.is_sound = plan, plan.trainer.mesh, 0, True
         self._arrays: list[Array] = []
         self._trainer_arrays, self._make_trainer = _flatten(plan.trainer)
-        self._budget = MemoryBudget(self._mesh, plan.table)
         self._programs: list[_Program] = []
         lent = [] if earlier is None else earlier._programs
-        with plan.blame(plan.section), self._budget.guard(), _garbage_left_alone():
+        with plan.blame(plan.trainer.section), _garbage_left_alone():
             _check_counts(plan)
             self._shapes = self._compile_init(lent)
             self._compile_step(self._shapes, lent)
@@ -107,9 +103,8 @@ class CompiledTrainer:
     @raising_read_errors
     def start(self, meta: PyTree) -> None:
         """Makes the state that `trainer.init(meta, jr.key(seed))` does."""
-        with self._budget.guard():
-            self._arrays, self.step = self._init(*self._init_arguments(meta)), 0
-            jax.block_until_ready(self._arrays)
+        self._arrays, self.step = self._init(*self._init_arguments(meta)), 0
+        jax.block_until_ready(self._arrays)
 
     def restore(self, state: PyTree, step: int) -> None:
         """Takes up a state of `step` steps, which every process must hold whole."""
@@ -120,9 +115,8 @@ class CompiledTrainer:
         """Takes `count` steps, and returns their metrics."""
         rows = []
         self.is_sound = False
-        with self._budget.guard():
-            while len(rows) < count:
-                rows += self._advance_in_one_queue(min(count - len(rows), _LONGEST_QUEUE))
+        while len(rows) < count:
+            rows += self._advance_in_one_queue(min(count - len(rows), _LONGEST_QUEUE))
         self.is_sound = True
         return rows
 
@@ -166,7 +160,9 @@ class CompiledTrainer:
 
         jitted = jax.jit(adapt_to_cpu(init), keep_unused=True)
         traced = jitted.trace(*self._init_arguments(self._plan.meta))
-        self._budget.check(_tree_bytes(traced.out_info) // self._mesh.size, "The run's state")
+        _check_memory(
+            self._mesh, _tree_bytes(traced.out_info) // self._mesh.size, "The run's state"
+        )
         self._init = self._compile(traced, lent, "Starting the run")
         outputs = zip(traced.out_info, self._init.output_shardings, strict=True)
         return [jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=where) for x, where in outputs]
@@ -189,7 +185,7 @@ class CompiledTrainer:
 
     def _compile(self, traced: Any, lent: list[_Program], what: str) -> Any:
         """The executable, which is one that was `lent` if that is the same."""
-        equations = all_equations(traced.jaxpr.eqns)
+        equations = jaxprs.walk(traced.jaxpr.eqns)
         callbacks = [x.params["callback"] for x in equations if "callback" in x.params]
         digest = program_digest([traced])
         same = [x.executable for x in lent if (x.digest, x.callbacks) == (digest, callbacks)]
@@ -198,26 +194,25 @@ class CompiledTrainer:
         if analysis := executable.memory_analysis():
             needed = analysis.output_size_in_bytes + analysis.temp_size_in_bytes
             data = {id(array): array for array in self._trainer_arrays}
-            self._budget.check(needed + _tree_bytes(data), what)
+            _check_memory(self._mesh, needed + _tree_bytes(data), what)
         return executable
 
 
 def check_trainer(plan: RunPlan) -> None:
     """Traces a step, which finds the faults between a plan's parts, and the impossible sizes."""
-    trainer: Any = plan.trainer
-    budget = MemoryBudget(trainer.mesh, plan.table)
+    trainer = plan.trainer
 
     def first_step() -> PyTree:
         state, metrics = trainer.step(trainer.init(plan.meta, jr.key(0)))
         return state, _pack_metrics(metrics)[1]
 
-    with plan.blame(plan.section):
+    with plan.blame(plan.trainer.section):
         _check_counts(plan)
         jaxpr, shapes, _ = eqx.filter_make_jaxpr(first_step)()
-        budget.check(_tree_bytes(shapes) // trainer.mesh.size, "The run's state")
+        _check_memory(trainer.mesh, _tree_bytes(shapes) // trainer.mesh.size, "The run's state")
         # Other arrays may be fused away, but not those that a loop takes or gives.
-        for loop in (x for x in all_equations(jaxpr.eqns) if x.primitive.name == "scan"):
-            budget.check(_tree_bytes([x.aval for x in loop.outvars]), "One step")
+        for loop in (x for x in jaxprs.walk(jaxpr.eqns) if x.primitive.name == "scan"):
+            _check_memory(trainer.mesh, _tree_bytes([x.aval for x in loop.outvars]), "One step")
 
 
 def trace_scoring(plan: RunPlan) -> dict[str, list[Traced]]:
@@ -231,54 +226,22 @@ def trace_scoring(plan: RunPlan) -> dict[str, list[Traced]]:
             programs["evaluation"] = plan.evaluation.trace(plan.named(plan.meta), plan.devices)
     for name, each in programs.items():
         needed = max((_tree_bytes(x.out_info) for x in each), default=0) // len(plan.devices)
-        MemoryBudget(plan.trainer.mesh, plan.table, [name, "define"]).check(needed, f"The {name}")
+        _check_memory(plan.trainer.mesh, needed, f"The {name}")
     return programs
 
 
-class MemoryBudget:
-    """Compares what is needed on each device of `mesh` with what there is.
-
-    Its advice names the largest counts in some `sections` of the recipe `table`.
-    """
-
-    def __init__(
-        self,
-        mesh: jax.sharding.Mesh,
-        table: Mapping[str, Any],
-        sections: Sequence[str] = ("trainer", "fit", "meta", "define"),
-    ):
-        device = mesh.local_devices[0]
-        self._sections = {name: table.get(name) for name in sections}
-        self._devices_sharing = len(mesh.local_devices) if device.platform == "cpu" else 1
-        self._holder = "this machine" if device.platform == "cpu" else "each device"
-        self._capacity = device_capacity(device)
-
-    def check(self, per_device: int, what: str) -> None:
-        """Refuses `what` if it needs more bytes `per_device` than a device has."""
-        if (needed := per_device * self._devices_sharing) > self._capacity:
-            raise UserError(
-                f"{what} needs at least {_show_bytes(needed)} of memory, and {self._holder} has "
-                f"{_show_bytes(self._capacity)}. {self._advice()}"
-            )
-
-    @contextmanager
-    def guard(self) -> Iterator[None]:
-        """Gives the same advice if memory runs out all the same."""
-        try:
-            yield
-        except (MemoryError, jax.errors.JaxRuntimeError) as error:
-            if not isinstance(error, MemoryError) and "RESOURCE_EXHAUSTED" not in str(error):
-                raise
-            detail = str(error).partition("\n")[0].rstrip(".")
-            raise UserError(f"Memory ran out: {detail}. {self._advice()}") from error
-
-    def _advice(self) -> str:
-        """Names the largest counts in the recipe, as the likeliest causes."""
-        numbers = _whole_numbers("", self._sections)
-        sizes = [(key, n) for key, n in numbers if n > 1 and not _TAKES_NO_MEMORY.search(key)]
-        sizes.sort(key=lambda size: -size[1])
-        largest = [f"{key} = {n}" for key, n in sizes[:3] if 100 * n > sizes[0][1]]
-        return f"Lower {', or '.join(largest) or 'the number of tasks, or the size of the model'}."
+def _check_memory(mesh: jax.sharding.Mesh, per_device: int, what: str) -> None:
+    """Refuses `what` if it needs more bytes on each device of `mesh` than a device has."""
+    device = mesh.local_devices[0]
+    needed, holder = per_device, "each device"
+    if device.platform == "cpu":  # A host's CPU devices share its memory.
+        needed, holder = per_device * len(mesh.local_devices), "this machine"
+    capacity = device_capacity(device)
+    if needed > capacity:
+        raise UserError(
+            f"{what} needs at least {_show_bytes(needed)} of memory, and {holder} has "
+            f"{_show_bytes(capacity)}. Use fewer problems, seeds or steps, or a smaller model."
+        )
 
 
 @contextmanager
@@ -326,24 +289,14 @@ def _tree_bytes(tree: PyTree) -> int:
 
 def _check_counts(plan: RunPlan) -> None:
     """Refuses counts so large that even tracing, or the comparison hours later, would fail."""
-    mesh, estimators = plan.trainer.mesh, getattr(plan.trainer, "estimators", ())
-    problems = sum(getattr(estimator, "num_tasks", 0) for estimator in estimators)
-    MemoryBudget(mesh, plan.table).check(problems * _BYTES_PER_PROBLEM // mesh.size, "The run")
+    mesh = plan.trainer.mesh
+    problems = sum(x.num_tasks or 0 for x in plan.trainer.named_estimators().values())
+    _check_memory(mesh, problems * _BYTES_PER_PROBLEM // mesh.size, "The run")
     evaluation = plan.evaluation and plan.evaluation.protocol
     validation = plan.validation if plan.validation and plan.validation.tasks else None
     for name, part in {"evaluation": evaluation, "validation": validation}.items():
         losses = part.num_seeds * part.num_steps if part else 0
-        budget = MemoryBudget(mesh, plan.table, [name])
-        budget.check(losses * _BYTES_PER_LOSS // len(mesh.local_devices), f"The {name}")
-
-
-def _whole_numbers(key: str, node: Any) -> Iterator[tuple[str, int]]:
-    """Each whole number within `node`, with its dotted key."""
-    if isinstance(node, dict | list):
-        for name, child in node.items() if isinstance(node, dict) else enumerate(node):
-            yield from _whole_numbers(f"{key}.{name}".lstrip("."), child)
-    elif type(node) is int or (type(node) is float and node.is_integer()):
-        yield key, int(node)
+        _check_memory(mesh, losses * _BYTES_PER_LOSS // len(mesh.local_devices), f"The {name}")
 
 
 def _show_bytes(size: int) -> str:

@@ -17,7 +17,7 @@ from lopt.runs import hosts
 from lopt.runs.compiled import CompiledTrainer
 from lopt.runs.identity import nudge
 from lopt.storage.leaves import encode_leaves
-from lopt.training.fitter import Fitter, FitterState
+from lopt.training.abstract_trainer import AbstractTrainer
 
 # An optimizer that accumulates gradients may rest for nearly this many steps.
 _LONGEST_REST = 100
@@ -36,10 +36,10 @@ def can_move(compiled: CompiledTrainer, state: PyTree, step: int, end: int) -> b
     return False
 
 
-def replan_fit(
-    fitter: Fitter, state: FitterState, seed: int, planned: int, warn: Callable[[str], None]
-) -> tuple[FitterState, int]:
-    """Makes a state that was begun for `planned` steps plan for `fitter.num_steps`, if it can.
+def replan(
+    trainer: AbstractTrainer, state: PyTree, seed: int, planned: int, warn: Callable[[str], None]
+) -> tuple[PyTree, int | None]:
+    """Makes a state that was begun for `planned` steps plan for `trainer.planned_steps`, if it can.
 
     An optimizer learns the length in `init` and keeps it in its state. So the plan is in those
     leaves that `init` makes differently for the two lengths, and they take their new values. If the
@@ -50,25 +50,26 @@ def replan_fit(
 
     The state, and the length that it plans for.
     """
-    old = jax.tree.leaves(Fitter(fitter.task, planned).init(state.meta, jr.key(seed)))
-    new = jax.tree.leaves(fitter.init(state.meta, jr.key(seed)))
+    old = jax.tree.leaves(trainer.with_planned_steps(planned).init(state.meta, jr.key(seed)))
+    new = jax.tree.leaves(trainer.init(state.meta, jr.key(seed)))
     leaves, structure = jax.tree.flatten(state)
     planning = [index for index in range(len(leaves)) if _arrays_differ(old[index], new[index])]
     name = type(state.meta).__name__
     if any(_arrays_differ(leaves[index], old[index]) for index in planning):
         warn(
             f"{name} goes on planning for {planned} steps, since its state cannot be told of "
-            f"{fitter.num_steps}. For that plan, start a new run in another folder."
+            f"{trainer.planned_steps}. For that plan, start a new run in another folder."
         )
         return state, planned
     for index in planning:
         leaves[index] = new[index]
     if planning:
         warn(
-            f"{name} planned for {planned} steps until here, and plans for {fitter.num_steps} from "
-            "here on. The result will differ from that of a run that had this length throughout."
+            f"{name} planned for {planned} steps until here, and plans for {trainer.planned_steps} "
+            "from here on. The result will differ from that of a run that had this length "
+            "throughout."
         )
-    return structure.unflatten(leaves), fitter.num_steps
+    return structure.unflatten(leaves), trainer.planned_steps
 
 
 def _arrays_differ(first: Any, second: Any) -> bool:

@@ -19,8 +19,12 @@ import tomli_w
 from lopt._internal.atomic import PARTIAL_FILE_PATTERN, write_atomically
 from lopt._internal.checks import UserError
 from lopt._internal.records import encode_record, read_record
-from lopt.reports import run_files
-from lopt.reports.run_files import (
+from lopt.runs.checkpoints import Checkpoints, new_run_advice
+from lopt.runs.plan import RunPlan
+from lopt.storage import run_files
+from lopt.storage.earlier.recipe_defaults import with_earlier_defaults
+from lopt.storage.pairs import finish_interrupted_writes, manifest_path, read_pair, remove_pair
+from lopt.storage.run_files import (
     EVALUATION,
     LOCK,
     METRICS,
@@ -31,10 +35,6 @@ from lopt.reports.run_files import (
     RECIPE,
     RECORD,
 )
-from lopt.runs.checkpoints import Checkpoints, new_run_advice
-from lopt.runs.plan import RunPlan
-from lopt.storage.earlier_defaults import with_earlier_defaults
-from lopt.storage.pairs import finish_interrupted_writes, manifest_path, read_pair, remove_pair
 
 FORMAT, VERSION = run_files.RUN_FORMAT
 

@@ -17,13 +17,13 @@ import numpy as np
 from jaxtyping import PyTree
 
 from lopt._internal.checks import DamagedFile
-from lopt.reports.run_files import MetricsRow
 from lopt.runs import hosts
 from lopt.runs.compiled import CompiledTrainer
 from lopt.storage.leaves import decode_leaves, encode_leaves
 from lopt.storage.modules import load, save
 from lopt.storage.pairs import read_pair
-from lopt.training.trainer import Trainer
+from lopt.storage.run_files import MetricsRow
+from lopt.training.abstract_trainer import AbstractTrainer
 
 # A loss is far worse if it has risen by this share of itself, and lost this share of the progress.
 _RISE, _LOST_PROGRESS = 0.25, 0.1
@@ -51,8 +51,8 @@ class GoodWeights:
     A period is a whole number of episodes, since the loss may rise and fall within one.
     """
 
-    def __init__(self, trainer: Trainer, meta: PyTree, file: Path | None):
-        episode = max(estimator.calls_per_episode for estimator in trainer.estimators)
+    def __init__(self, trainer: AbstractTrainer, meta: PyTree, file: Path | None):
+        episode = max(x.calls_per_episode for x in trainer.named_estimators().values())
         self.calls_per_episode = episode
         self.period = episode * math.ceil(_SHORTEST_PERIOD / episode)
         self._few, self._file = max(episode, _FEWEST_STEPS), file

@@ -6,10 +6,9 @@ process, nothing here touches the network.
 """
 
 import json
+import logging
 import os
-import re
 import threading
-import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,7 +19,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jaxtyping import PyTree
 
-from lopt._internal.checks import RunWarning, UserError
+from lopt._internal.checks import UserError
 from lopt._internal.trees import is_key
 
 # How long the others outlive a process that vanishes without closing its connections.
@@ -118,11 +117,9 @@ class ClusterSettings:
                 f"Pass --devices {min(counts)} to each."
             )
         if is_leader() and devices not in (None, count := jax.local_device_count()):
-            warnings.warn(
+            logging.getLogger(__name__).warning(
                 f"--devices is {devices}, but JAX gave each process {count}. To choose a process's "
-                "GPUs, list them in JAX_LOCAL_DEVICE_IDS.",
-                RunWarning,
-                stacklevel=2,
+                "GPUs, list them in JAX_LOCAL_DEVICE_IDS."
             )
         if not is_leader():
             # The libraries under JAX print there too. Errors go to the other stream.
@@ -195,9 +192,3 @@ def fetch_to_host(tree: PyTree) -> PyTree:
         return multihost_utils.process_allgather(leaf, tiled=True)
 
     return jax.tree.map(fetch_leaf, tree)
-
-
-def is_lost_contact(error: Exception) -> bool:
-    """Whether `error` only says that an exchange with another process broke off."""
-    broke_off = re.search(r"Gloo .*(failed|error)|NCCL operation", str(error), re.IGNORECASE)
-    return broke_off is not None and "Duplicate GPU" not in str(error)

@@ -11,7 +11,7 @@ import hashlib
 import importlib.metadata
 import math
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
@@ -24,9 +24,10 @@ import numpy as np
 from jax.stages import Traced
 from jaxtyping import PyTree
 
+from lopt._internal import jaxprs
 from lopt._internal.records import checksum
 from lopt._internal.trees import is_key
-from lopt.parallel.host_reads import all_equations, is_reader
+from lopt.parallel.host_reads import is_reader
 
 FirstStep = dict[str, list[float | None]]
 """Some figures of a run's first step, by name. `None` stands for one that is not finite."""
@@ -109,7 +110,9 @@ def program_digest(programs: Iterable[Traced]) -> str:
     """
     digests = []
     for program in programs:
-        text, constants = program.lower().as_text(), list(_constants(program.jaxpr))
+        text = program.lower().as_text()
+        # A newer JAX leaves captured arrays out of the text.
+        constants = [x for x in jaxprs.constants(program.jaxpr) if eqx.is_array(x)]
         unique = {id(constant): constant for constant in constants}
         checksums = {key: array_checksum(constant) for key, constant in unique.items()}
         digests += [checksums[id(constant)] for constant in constants]
@@ -117,17 +120,6 @@ def program_digest(programs: Iterable[Traced]) -> str:
         bodies = dict(function.rstrip("}\n ").split("(", 1) for function in functions)
         digests += [header, _function_digest("@main", bodies, {})]
     return checksum("".join(digests).encode())
-
-
-def _constants(program: Any) -> Iterator[Any]:
-    """The arrays that a program has captured. A newer JAX leaves them out of its text."""
-    yield from program.consts
-    for equation in all_equations(program.eqns):
-        literals = (getattr(variable, "val", None) for variable in equation.invars)
-        yield from (x for x in literals if getattr(x, "ndim", 0))
-        for value in equation.params.values():
-            for inner in value if isinstance(value, tuple) else [value]:
-                yield from getattr(inner, "consts", ())
 
 
 def _function_digest(name: str, bodies: Mapping[str, str], known: dict[str, str]) -> str:

@@ -6,7 +6,7 @@ and then compares the result with tuned baselines if its plan has an evaluation.
 
 import dataclasses
 import functools
-import warnings
+import logging
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from pathlib import Path
@@ -17,25 +17,26 @@ import numpy as np
 from jaxtyping import PyTree
 
 from lopt._internal.cache import compilation_cache
-from lopt._internal.checks import RunWarning, check_count
+from lopt._internal.checks import check_count
 from lopt.estimators.mixture import innermost
+from lopt.evaluation.results import Comparison
 from lopt.evaluation.validation import Validation
 from lopt.optimizers.optimizer import AbstractOptimizer
-from lopt.reports.page import write_report
-from lopt.reports.results import Comparison
-from lopt.reports.run_files import EVALUATION, PLOT, REPORT, RunOutcome
 from lopt.runs import hosts
 from lopt.runs.callbacks import AbstractCallback
 from lopt.runs.checkpoints import CheckpointPolicy
-from lopt.runs.compiled import CompiledTrainer, MemoryBudget
+from lopt.runs.compiled import CompiledTrainer
 from lopt.runs.folder import RunFolder, keep_copies
 from lopt.runs.loop import Diverged, RunRecorder, Stopped, StopRequest, on_device, train
 from lopt.runs.plan import RunPlan, describe_settings
 from lopt.runs.progress import PartDisplay, ProgressDisplay
+from lopt.runs.reporting import write_report
 from lopt.runs.resuming import ResumePoint
-from lopt.training.fitter import Fitter
+from lopt.storage.run_files import EVALUATION, PLOT, REPORT, RunOutcome
 from lopt.training.trainer import Trainer
 from lopt.unrolls.unroll import ENDLESS_LENGTH
+
+_logger = logging.getLogger(__name__)
 
 
 @final
@@ -171,7 +172,7 @@ def launch(
     is_kept = hosts.is_leader() and path is not None
     with RunFolder(Path(path or ""), resume=resume) if is_kept else nullcontext() as folder:
         if folder is not None and folder.record is None and resume:
-            _warn(f"There is no run in {path} to resume, so one starts there.")
+            _logger.warning(f"There is no run in {path} to resume, so one starts there.")
         return carry_out(plan, folder, display, init)
 
 
@@ -194,11 +195,11 @@ def carry_out(
             _warn_of_uneven_shares(plan)
         compiled = compile(plan)
         resume_point.check(compiled)
-        notes = resume_point.apply(compiled, _warn)
+        notes = resume_point.apply(compiled, _logger.warning)
         if compiled.step:
             display.say(f"Resuming from step {compiled.step}.")
 
-        recorder = RunRecorder(plan, folder, hosts.is_leader(), _warn, notes)
+        recorder = RunRecorder(plan, folder, hosts.is_leader(), _logger.warning, notes)
         with stop.deferred(), recorder.recording(compiled.step), display.showing(compiled.step):
             try:
                 signal = train(plan, compiled, recorder, stop, display.show)
@@ -241,7 +242,7 @@ def _result_so_far(
         meta=on_device(hosts.fetch_to_host(state.meta)),
         step=compiled.step,
         best=recorder.best,
-        model=trainer.model(state) if isinstance(trainer, Fitter) else None,
+        model=trainer.model(state),
         comparison=None,
         folder=None if folder is None else folder.path,
         _read_metrics=recorder.metrics_up_to(compiled.step),
@@ -254,8 +255,7 @@ def _compare_and_report(
     """Compares the result with the plan's baselines, and writes a recipe's report."""
     if plan.evaluation is not None:
         display.say("Comparing with tuned baselines, on fresh seeds.")
-        with MemoryBudget(plan.trainer.mesh, plan.table, ["evaluation"]).guard():
-            comparison = plan.evaluation.compare(plan.named(result.meta), devices=plan.devices)
+        comparison = plan.evaluation.compare(plan.named(result.meta), devices=plan.devices)
         result = dataclasses.replace(result, comparison=comparison)
         if result.folder is not None:
             keep_copies(result.folder, [EVALUATION, PLOT], plan.steps)
@@ -270,10 +270,6 @@ def _compare_and_report(
     return result
 
 
-def _warn(message: str) -> None:
-    warnings.warn(message, RunWarning, stacklevel=2)
-
-
 def _describe_devices(mesh: jax.sharding.Mesh) -> str:
     devices = f"{mesh.size} {mesh.devices.flat[0].platform.upper()} device{'s' * (mesh.size > 1)}"
     return f"{devices} in {jax.process_count()} processes" if hosts.is_multihost() else devices
@@ -281,12 +277,13 @@ def _describe_devices(mesh: jax.sharding.Mesh) -> str:
 
 def _warn_of_uneven_shares(plan: RunPlan) -> None:
     """Warns of each estimator whose problems cannot be shared equally among the hosts' devices."""
-    trainer, devices = plan.trainer, plan.trainer.mesh.size
-    if not (hosts.is_multihost() and isinstance(trainer, Trainer)):
+    estimators, devices = plan.trainer.named_estimators(), plan.trainer.mesh.size
+    if not hosts.is_multihost():
         return
-    for estimator in innermost(trainer.names, trainer.estimators).values():
-        if (count := getattr(estimator, "num_tasks", 0)) % devices:
-            _warn(
+    for estimator in innermost(estimators, estimators.values()).values():
+        count = estimator.num_tasks or 0
+        if count % devices:
+            _logger.warning(
                 f"{devices} devices do not divide `num_tasks`, {count}, so the hosts exchange "
                 f"those problems' states at every step. Make it a multiple of {devices}."
             )

@@ -23,20 +23,18 @@ import numpy as np
 from jaxtyping import PyTree
 
 from lopt._internal.checks import UserError
-from lopt.reports import run_files
-from lopt.reports.run_files import MetricsLog, MetricsRow, MetricsTable, read_metrics_table
-from lopt.reports.run_rows import flatten_settings
 from lopt.runs import hosts
 from lopt.runs.callbacks import meta_periods
 from lopt.runs.compiled import CompiledTrainer
 from lopt.runs.folder import RunFolder
 from lopt.runs.good_weights import GoodWeights
 from lopt.runs.plan import RunPlan
+from lopt.storage import run_files
 from lopt.storage.leaves import is_array
 from lopt.storage.modules import load, save
 from lopt.storage.pairs import read_pair
-from lopt.training.fitter import Fitter
-from lopt.training.trainer import Trainer
+from lopt.storage.run_files import MetricsLog, MetricsRow, MetricsTable, read_metrics_table
+from lopt.storage.run_rows import flatten_settings
 
 # A run gives up after this many steps in a row on which every problem diverged.
 _PATIENCE = 100
@@ -149,7 +147,7 @@ class RunRecorder:
         self._log: MetricsLog | MetricsTable = MetricsTable()
         self.best, self._best_score, self.logged_step = None, math.inf, 0
         self.good_weights = None
-        if isinstance(plan.trainer, Trainer):
+        if plan.trainer.named_estimators():
             file = None if folder is None else folder.path / run_files.GOOD_WEIGHTS
             self.good_weights = GoodWeights(plan.trainer, plan.meta, file)
 
@@ -218,8 +216,9 @@ class RunRecorder:
         """Saves what has been learned, for use outside the run."""
         if self._folder is not None:
             save(self._folder.path / run_files.OPTIMIZER, state.meta, notes={"step": step})
-            if isinstance(fitter := self._plan.trainer, Fitter):
-                save(self._folder.path / run_files.MODEL, fitter.model(state), notes={"step": step})
+            model = self._plan.trainer.model(state)
+            if model is not None:
+                save(self._folder.path / run_files.MODEL, model, notes={"step": step})
 
     def check_not_ruined(self, compiled: CompiledTrainer) -> None:
         """Raises `Diverged` if the run has lost its good weights, after making them its result."""
@@ -285,7 +284,7 @@ def train(
         recorder.good_weights.observe([], compiled)
     burst, wasted, saved_at = 1, 0, time.monotonic()
     # A run that resumes may have converged, so only a new one must show that it has a gradient.
-    has_gradient = compiled.step > 0 or isinstance(plan.trainer, Fitter)
+    has_gradient = compiled.step > 0
     # An estimator of the final loss may see none until a whole episode has passed.
     episode = recorder.good_weights.calls_per_episode if recorder.good_weights else 1
     while compiled.step < plan.steps:
@@ -305,7 +304,7 @@ def train(
         show(rows)
         for row in rows:
             wasted = wasted + 1 if row["weight"] == 0 else 0
-            has_gradient = has_gradient or row["grad_norm"] != 0
+            has_gradient = has_gradient or row.get("grad_norm") != 0
         if wasted >= min(_PATIENCE, plan.steps):
             recorder.check_not_ruined(compiled)
             raise _all_diverged(compiled.step - wasted + 1, compiled.step)
@@ -327,7 +326,7 @@ def train(
         if stop_signal:
             return stop_signal
     recorder.check_not_ruined(compiled)
-    if isinstance(fitter := plan.trainer, Fitter) and _has_nan(fitter.model(compiled.state)):
+    if _has_nan(plan.trainer.model(compiled.state)):
         raise Diverged("The run diverged, and its model holds NaN. Try a smaller rate.")
     return 0
 

@@ -21,7 +21,7 @@ from lopt.evaluation.validation import Validation
 from lopt.optimizers.optax_bridge import FromOptax
 from lopt.runs.callbacks import AbstractCallback
 from lopt.runs.checkpoints import CheckpointPolicy
-from lopt.training.fitter import Fitter
+from lopt.training.abstract_trainer import AbstractTrainer
 from lopt.training.trainer import Trainer
 
 CHANGEABLE_SECTIONS = ("description", "steps", "evaluation", "checkpoints", "callbacks")
@@ -50,7 +50,7 @@ class RunPlan:
     table: dict[str, Any]
     steps: int
     seed: int
-    trainer: Trainer | Fitter
+    trainer: AbstractTrainer
     meta: PyTree
     evaluation: Evaluation | None
     validation: Validation | None
@@ -64,11 +64,6 @@ class RunPlan:
         """Whether `table` is a recipe, which can be run again."""
         return _FROM_PYTHON not in self.table
 
-    @property
-    def section(self) -> str:
-        """The section of the recipe that describes `trainer`."""
-        return "fit" if isinstance(self.trainer, Fitter) else "trainer"
-
     def named(self, meta: PyTree) -> dict[str, PyTree]:
         """`meta`, under its name in the comparison."""
         return {self.name if isinstance(meta, FromOptax) else type(meta).__name__: meta}
@@ -78,7 +73,7 @@ def describe_settings(
     trainer: Trainer, meta: PyTree, validation: Validation | None
 ) -> dict[str, Any]:
     """The settings of a run from Python, as TOML data."""
-    learner, estimators = trainer.learner, dict(zip(trainer.names, trainer.estimators, strict=True))
+    learner, estimators = trainer.learner, trainer.named_estimators()
     parts = {"outer_optimizer": _NOT_PLAIN, "trainable": learner.trainable, "l2": learner.l2}
     scoring = validation and {k: x for k, x in vars(validation).items() if not k.startswith("_")}
     table = {"trainer": {"estimators": estimators, **parts}, "meta": meta}

@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
-from lopt.reports.run_files import MetricsRow
+from lopt.storage.run_files import MetricsRow
 
 _SECONDS_BETWEEN_LINES = 10
 

@@ -16,18 +16,17 @@ from jaxtyping import PyTree
 from lopt._internal.checks import UserError
 from lopt._internal.records import checksum
 from lopt.parallel.host_reads import is_reader
-from lopt.reports.run_files import INITIAL, OPTIMIZER
 from lopt.runs import hosts, identity
 from lopt.runs.checkpoints import new_run_advice
 from lopt.runs.compiled import CompiledTrainer, trace_scoring
-from lopt.runs.extending import can_move, replan_fit
+from lopt.runs.extending import can_move, replan
 from lopt.runs.folder import RunFolder, keep_replaced_results
 from lopt.runs.identity import FirstStep, RunIdentity
 from lopt.runs.loop import on_device
 from lopt.runs.plan import RunPlan, changed_settings
 from lopt.storage.leaves import decode_leaves, encode_leaves
 from lopt.storage.modules import load, save
-from lopt.training.fitter import Fitter
+from lopt.storage.run_files import INITIAL, OPTIMIZER
 
 
 class ResumePoint:
@@ -73,21 +72,23 @@ class ResumePoint:
         self._check_identity(compiled, scoring, with_evaluation)
         self._check_first_step(compiled)
 
-    def apply(self, compiled: CompiledTrainer, warn: Callable[[str], None]) -> dict[str, int]:
+    def apply(self, compiled: CompiledTrainer, warn: Callable[[str], None]) -> dict[str, Any]:
         """Sets the state of `compiled`, and marks the folder as this run's.
 
         It returns the notes for the run's checkpoints: the length that a fit's state plans for.
         """
         plan, folder, trainer = self._plan, self._folder, self._plan.trainer
-        notes = {"num_steps": trainer.num_steps} if isinstance(trainer, Fitter) else {}
+        notes: dict[str, Any] = (
+            {} if trainer.planned_steps is None else {"num_steps": trainer.planned_steps}
+        )
         step, data = self._read_checkpoint(folder, compiled, warn) if folder else (0, b"")
         is_extended = bool(folder and step and folder.settings()["steps"] <= step < plan.steps)
         step, is_extended = hosts.max_over_hosts(step, int(is_extended))
         if step:
             data = hosts.broadcast_bytes(data)
             state = decode_leaves(Path("the checkpoint"), data, compiled.template, on_host=True)
-            if isinstance(trainer, Fitter) and (planned := self._outdated_length(step)):
-                state, notes["num_steps"] = replan_fit(trainer, state, plan.seed, planned, warn)
+            if planned := self._outdated_length(step):
+                state, notes["num_steps"] = replan(trainer, state, plan.seed, planned, warn)
             if is_extended and not can_move(compiled, state, step, plan.steps):
                 advice = new_run_advice(folder.path) if folder else ""
                 raise UserError(
@@ -136,13 +137,13 @@ class ResumePoint:
 
     def _with_first_length(self, compiled: CompiledTrainer) -> CompiledTrainer:
         """A fit's length is part of its program, so the program to check is the one it began as."""
-        plan, fitter = self._plan, self._plan.trainer
-        if self._folder is None or self._began is None or not isinstance(fitter, Fitter):
+        plan = self._plan
+        if self._folder is None or self._began is None or not self._plans_for_steps():
             return compiled
         length = self._folder.settings()["steps"]
-        if "num_steps" in plan.table["fit"] or length == plan.steps:
+        if length == plan.steps:
             return compiled
-        as_begun = dataclasses.replace(plan, trainer=Fitter(fitter.task, length))
+        as_begun = dataclasses.replace(plan, trainer=plan.trainer.with_planned_steps(length))
         return CompiledTrainer(as_begun, compiled)
 
     def _check_identity(
@@ -178,7 +179,7 @@ class ResumePoint:
         parts = {name: getattr(plan, name).tasks for name in scoring} | {"trainer": plan.trainer}
         in_sight = set(filter(is_reader, jax.tree.leaves(plan.trainer, is_reader)))
         parts["closures"] = [reader for reader in compiled.readers if reader not in in_sight]
-        programs = {plan.section: compiled.digest} | {
+        programs = {plan.trainer.section: compiled.digest} | {
             name: identity.program_digest(each) for name, each in scoring.items()
         }
         return RunIdentity.of(parts, programs, plan.trainer.mesh, began)
@@ -218,10 +219,16 @@ class ResumePoint:
 
         A checkpoint with no note of it has the length that the run began with.
         """
-        assert self._folder is not None
+        if self._folder is None or not self._plans_for_steps():
+            return None
         began = self._folder.settings()
         planned = self._folder.checkpoints.notes(step).get("num_steps", began["steps"])
-        return None if "num_steps" in began["fit"] or planned == self._plan.steps else planned
+        return None if planned == self._plan.steps else planned
+
+    def _plans_for_steps(self) -> bool:
+        """Whether the optimizer plans for the run's `steps`, so that its plan changes with them."""
+        trainer, table = self._plan.trainer, self._plan.table
+        return trainer.planned_steps is not None and "num_steps" not in table[trainer.section]
 
 
 def _refuse_other_than_leaders(differences: list[str]) -> None:

@@ -21,8 +21,6 @@ import jax
 from lopt._internal.atomic import PARTIAL_FILE_PATTERN
 from lopt._internal.checks import DamagedFile, UserError
 from lopt.evaluation.comparison import Evaluation
-from lopt.reports.run_files import EVALUATION, LOCK, RunOutcome
-from lopt.reports.sweep_files import SWEEP, SweepRecord, read_outcome
 from lopt.runs.compiled import CompiledTrainer
 from lopt.runs.dispatch import BUSY, FAILED, dispatch
 from lopt.runs.folder import FolderInUse, RunChanged, RunFolder
@@ -31,6 +29,8 @@ from lopt.runs.loop import Diverged
 from lopt.runs.plan import CHANGEABLE_SECTIONS, RunPlan, changed_settings
 from lopt.runs.progress import PartDisplay, ProgressDisplay
 from lopt.runs.resuming import ResumePoint
+from lopt.storage.run_files import EVALUATION, LOCK, RunOutcome
+from lopt.storage.sweep_files import SWEEP, SweepRecord, read_outcome
 
 # JAX keeps what it has traced and compiled for the parts of each run, and Linux would end the
 # process after about 60 comparisons. So its caches are emptied after this many different trainers.

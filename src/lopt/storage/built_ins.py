@@ -19,19 +19,19 @@ import optax.contrib
 from jaxtyping import PyTree
 
 from lopt._internal.checks import check_choice
-from lopt.optimizers.auto_soap.optimizer import AutoSoap
+from lopt._pretrained.auto_soap import AutoSoap
+from lopt._pretrained.retired.muon_controller import MuonController
+from lopt._pretrained.retired.soap_controller import SoapController
+from lopt.kfac.algorithm import KFAC
+from lopt.kfac.controller import KFACController
+from lopt.kfac.settings import LearnableSchedule
 from lopt.optimizers.hyperparameters import Hyperparameters, constructor_arguments
-from lopt.optimizers.kfac.algorithm import KFAC
-from lopt.optimizers.kfac.controller import KFACController
-from lopt.optimizers.kfac.settings import LearnableSchedule
 from lopt.optimizers.learned.controllers import AdamController, RateController
 from lopt.optimizers.learned.mlp import AdafactorMLPOptimizer, MLPOptimizer
 from lopt.optimizers.learned.recurrent import CoordinateRNN, HierarchicalOptimizer
 from lopt.optimizers.learned.sgd_and_adam import LearnableAdam, LearnableMomentum, LearnableSGD
 from lopt.optimizers.published.celo2 import Celo2
 from lopt.optimizers.published.scheduled import Celo, VeLO
-from lopt.storage.earlier.muon_controller import MuonController
-from lopt.storage.earlier.soap_controller import SoapController
 from lopt.storage.leaves import is_array, list_leaves
 
 # A name in a file is only ever looked up here, and never imported.

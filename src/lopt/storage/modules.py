@@ -15,7 +15,8 @@ from jaxtyping import PyTree
 from lopt._internal.checks import UserError
 from lopt._internal.records import checksum
 from lopt.storage.built_ins import find_arguments, rebuild
-from lopt.storage.kfac_migration import without_curvature
+from lopt.storage.earlier.kfac_states import without_curvature
+from lopt.storage.earlier.migration import migrate
 from lopt.storage.leaves import (
     decode_leaves,
     encode_leaves,
@@ -25,7 +26,6 @@ from lopt.storage.leaves import (
     setting_difference,
 )
 from lopt.storage.manifest import Manifest
-from lopt.storage.migration import migrate
 from lopt.storage.pairs import leaves_path, manifest_path, read_pair, write_pair
 
 

@@ -22,7 +22,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree, Shaped
 from lopt._internal.checks import check_positive
 from lopt._internal.models import expose_arrays, map_parameters, with_activation
 from lopt.tasks.networks import ActivationName, activation_named, check_activation
-from lopt.tasks.task import AbstractTask, AbstractTaskFamily, call_predict, find_l2
+from lopt.tasks.task import AbstractTask, AbstractTaskFamily
 
 NumberOrRange = float | int | Sequence[float | int]
 """A fixed number, or the ends `(low, high)` between which it is drawn."""
@@ -143,6 +143,11 @@ class AbstractWrapper(AbstractTask):
 
     task: eqx.AbstractVar[AbstractTask]
 
+    @property
+    def l2(self) -> Any:
+        """The wrapped task's."""
+        return self.task.l2
+
     def unwrap(self, model: PyTree) -> PyTree:
         """The model of `self.task` that `model` stands for. By default they are the same."""
         return model
@@ -173,7 +178,7 @@ class AbstractWrapper(AbstractTask):
         return self.task.forward(model, state, batch, key, step=step, inference=inference)
 
     def predict(self, model: PyTree, batch: PyTree, key: PRNGKeyArray, state: PyTree = None) -> Any:
-        return call_predict(self.task, self.unwrap(model), batch, key, state)
+        return self.task.predict_with_state(self.unwrap(model), state, batch, key)
 
     def has_predict(self) -> bool:
         return self.task.has_predict()
@@ -225,10 +230,10 @@ class RescaledTask(AbstractWrapper):
     @property
     def l2(self) -> Float[Array, ""] | None:
         """The wrapped task's `l2` in these units. Several factors count as their geometric mean."""
-        if (l2 := find_l2(self.task)) is None:
+        if self.task.l2 is None:
             return None
         used = self.scale[: _count_parameters(self.task)] if self.scale.ndim else self.scale
-        return l2 * jnp.exp(2 * jnp.mean(jnp.log(used)))
+        return self.task.l2 * jnp.exp(2 * jnp.mean(jnp.log(used)))
 
 
 def as_range(name: str, value: NumberOrRange) -> tuple[float, float]:

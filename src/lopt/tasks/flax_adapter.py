@@ -22,8 +22,8 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree, Shaped
 from lopt._internal.checks import check_count
 from lopt._internal.models import for_inference
 from lopt._internal.pickling import AbstractPicklable
-from lopt.curvature.likelihoods import AbstractLikelihood
 from lopt.datasets.dataset import Dataset
+from lopt.likelihoods import AbstractLikelihood
 from lopt.tasks.task import AbstractTask
 
 # The names by which Flax models are told their mode, and the value of each during training.
@@ -242,11 +242,10 @@ class _LinenModel(AbstractPicklable):
         except (errors.InvalidRngError, errors.ModifyScopeVariableError) as error:
             if train:
                 raise
-            cause = str(error).partition(" (http")[0].rstrip(".")
             raise ValueError(
-                f"The model stays in training mode when it is scored: {cause}. Write "
-                "`loss(model, batch, train)`, and pass `train` on to the model. If it needs random "
-                "numbers in inference too, name their streams in `streams`."
+                f"The model stays in training mode when it is scored ({type(error).__name__}). "
+                "Write `loss(model, batch, train)`, and pass `train` on to the model. If it needs "
+                "random numbers in inference too, name their streams in `streams`."
             ) from error
         return result, {name: changed.get(name, state[name]) for name in state}
 

@@ -33,13 +33,13 @@ from lopt._internal.checks import check_count
 from lopt._internal.models import expose_arrays, map_parameters
 from lopt._internal.paths import match_paths
 from lopt._internal.trees import leaf_paths
-from lopt.curvature.jaxprs.flow import DataFlow
-from lopt.curvature.jaxprs.graph import trace
-from lopt.curvature.jaxprs.reachability import all_nodes, find_edges, reachable
-from lopt.curvature.jaxprs.roles import ELEMENTWISE_KINDS, Role, find_roles
-from lopt.curvature.jaxprs.uses import ParameterUsage
+from lopt.kfac.finder.flow import DataFlow
+from lopt.kfac.finder.graph import trace
+from lopt.kfac.finder.parameter_roles import ELEMENTWISE_KINDS, Role, find_roles
+from lopt.kfac.finder.reachability import all_nodes, find_edges, reachable
+from lopt.kfac.finder.uses import ParameterUsage
 from lopt.tasks.families import AbstractWrapper
-from lopt.tasks.task import AbstractTask, AbstractTaskFamily, call_predict
+from lopt.tasks.task import AbstractTask, AbstractTaskFamily
 
 _BASE_WIDTH, _BASE_HEAD_SIZE = 32, 16
 
@@ -287,7 +287,7 @@ def _apply(task: AbstractTask, model: PyTree, leaves: list[Array]) -> PyTree:
     model = map_parameters(lambda _: next(remaining), jax.tree.map(lambda leaf: leaf, model))
     batch, state = task.batch(key, "train"), task.init_state(model)
     if task.has_predict():
-        return call_predict(task, model, batch, key, state)
+        return task.predict_with_state(model, state, batch, key)
     step = jnp.zeros((), jnp.int32)
     return task.forward(model, state, batch, key, step=step, inference=False)[0]
 

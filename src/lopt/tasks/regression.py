@@ -18,9 +18,9 @@ import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray, Shaped
 
 from lopt._internal.checks import check_choice, check_count, check_positive
-from lopt.curvature.likelihoods import Bernoulli, Normal
 from lopt.datasets.dataset import Dataset
 from lopt.datasets.host_rows import HostColumn
+from lopt.likelihoods import Bernoulli, Normal
 from lopt.tasks.networks import MLP, ActivationName, check_activation
 from lopt.tasks.supervised import AbstractDataTask, Batch, as_widths, check_data, clip_loss, is_text
 

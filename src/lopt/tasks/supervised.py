@@ -19,8 +19,8 @@ import jax.random as jr
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree, Shaped
 
 from lopt._internal.checks import check_count
-from lopt.curvature.likelihoods import AbstractLikelihood, Bernoulli, Categorical
 from lopt.datasets.dataset import Dataset
+from lopt.likelihoods import AbstractLikelihood, Bernoulli, Categorical
 from lopt.tasks.networks import BATCH_AXIS, CNN, MLP, ActivationName, check_activation
 from lopt.tasks.task import AbstractTask
 

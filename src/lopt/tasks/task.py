@@ -10,9 +10,9 @@ import inspect
 from typing import Any
 
 import equinox as eqx
-import jax
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree, Shaped
 
+from lopt._internal.attributes import DefaultVar
 from lopt._internal.models import for_inference
 from lopt._internal.trees import copy_containers
 
@@ -73,7 +73,14 @@ class AbstractTask(AbstractTaskFamily):
             x, y = batch
             return jnp.mean((jax.vmap(model)(x) - y) ** 2)
     ```
+
+    **Attributes:**
+
+    - `l2`: If the loss has a term (η/2)‖θ‖², declare a field or a property `l2` that holds η. K-FAC
+        then counts it in the curvature. By default it is `None`.
     """
+
+    l2 = DefaultVar[Any](None)
 
     @abc.abstractmethod
     def init(self, key: PRNGKeyArray) -> PyTree:
@@ -180,8 +187,6 @@ class AbstractTask(AbstractTaskFamily):
     def predict(self, model: PyTree, batch: PyTree, key: PRNGKeyArray) -> Any:
         """Says what distribution the model gives the batch's targets. Only K-FAC needs this.
 
-        If it has a fourth parameter named `state`, it is given the `state` that `forward` was.
-
         **Arguments:**
 
         - `model`, `batch`, `key`: As for `loss`.
@@ -191,6 +196,25 @@ class AbstractTask(AbstractTaskFamily):
         A likelihood, such as `lopt.Categorical(logits, labels)`, or a tuple of them.
         """
         raise NotImplementedError(f"{type(self).__name__} does not define `predict`.")
+
+    def predict_with_state(
+        self, model: PyTree, state: PyTree, batch: PyTree, key: PRNGKeyArray
+    ) -> Any:
+        """What lopt calls for a likelihood. A task that wraps another should call that one's.
+
+        By default it calls `predict`, and passes `state` on if that has a parameter `state`.
+
+        **Arguments:**
+
+        - `model`, `state`, `batch`, `key`: As for `forward`.
+
+        **Returns:**
+
+        What `predict` does.
+        """
+        wants_state = "state" in inspect.signature(self.predict).parameters
+        keywords = {"state": copy_containers(state)} if wants_state else {}
+        return self.predict(model, batch, key, **keywords)
 
     def sample(self, key: PRNGKeyArray) -> "AbstractTask":
         return self
@@ -203,25 +227,3 @@ class AbstractTask(AbstractTaskFamily):
         By default, whether the task's class defines `predict`.
         """
         return type(self).predict is not AbstractTask.predict
-
-
-def call_predict(
-    task: AbstractTask, model: PyTree, batch: PyTree, key: PRNGKeyArray, state: PyTree
-) -> Any:
-    """A task's `predict`, which is given `state` if it has a parameter of that name."""
-    wants_state = "state" in inspect.signature(task.predict).parameters
-    keywords = {"state": copy_containers(state)} if wants_state else {}
-    return task.predict(model, batch, key, **keywords)
-
-
-def find_l2(task: AbstractTask) -> Any:
-    """The η of a term (η/2)‖θ‖² in a task's loss, or `None` if it has none.
-
-    That is the task's `l2`. A task that has none, and wraps one other, has that one's.
-    """
-    l2 = getattr(task, "l2", None)
-    if isinstance(l2, int | float) or (eqx.is_array(l2) and l2.ndim == 0):  # pyright: ignore[reportOptionalMemberAccess]
-        return l2
-    parts = jax.tree.leaves(task, lambda node: node is not task and isinstance(node, AbstractTask))
-    wrapped = [part for part in parts if isinstance(part, AbstractTask)]
-    return find_l2(wrapped[0]) if len(wrapped) == 1 else None

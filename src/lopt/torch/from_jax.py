@@ -14,13 +14,13 @@ import torch
 from jaxtyping import Array, PyTree
 from torch import Tensor
 
-from lopt._internal.readings import Reading
 from lopt._internal.trees import is_key
-from lopt.optimizers.auto_soap.arrays import round_updates
+from lopt._pretrained.array_library import round_updates
+from lopt.features.tensor_layout import TensorLayout
 from lopt.optimizers.optax_bridge import as_optimizer
 from lopt.storage.modules import load
 from lopt.torch import sharding
-from lopt.torch.optimizer import Group, Optimizer, plain_names
+from lopt.torch.base import Group, Optimizer, plain_names
 
 _FORMAT = "FromJax 1"
 
@@ -168,7 +168,7 @@ def _to_jax(tensor: Tensor) -> Array:
 
 
 @functools.cache
-def _layer_for(reading: Reading) -> Any:
+def _layer_for(reading: TensorLayout) -> Any:
     """The structure of an Equinox layer that has just this array. Its layouts are PyTorch's."""
     shape, letters, options = reading.shape, reading.letters, {"use_bias": False, "key": jr.key(0)}
     if reading.is_table:

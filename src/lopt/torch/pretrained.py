@@ -10,14 +10,14 @@ from torch import Tensor
 
 from lopt._internal.checks import check_count, check_positive
 from lopt._internal.paths import match_paths
-from lopt._internal.readings import check_axes
-from lopt.optimizers.auto_soap import timetable
-from lopt.optimizers.auto_soap.layout import PROGRESS_SIZE, summarise
-from lopt.optimizers.auto_soap.rule import Totals, check_settings
-from lopt.storage.shipped import NEWEST, shipped_optimizers
+from lopt._pretrained import rate_schedule
+from lopt._pretrained.moments import PROGRESS_SIZE, summarise
+from lopt._pretrained.rule import Totals, check_settings
+from lopt._pretrained.shipped import NEWEST, shipped_optimizers
+from lopt.features.tensor_layout import check_axes
 from lopt.torch import stored
-from lopt.torch.backend import full_precision
-from lopt.torch.optimizer import Group, Optimizer, read_groups
+from lopt.torch.base import Group, Optimizer, read_groups
+from lopt.torch.operations import full_precision
 from lopt.torch.stacks import Stack, plan_stacks, stack_of
 from lopt.torch.step import looks_trained, take_step
 
@@ -84,7 +84,7 @@ class Pretrained(Optimizer):
         totals = {x: torch.zeros((), dtype=torch.float32, device="cpu") for x in Totals._fields}
         first = self.param_groups[0]
         first |= {"weights": table.tolist(), "totals": totals, "format": stored.FORMAT}
-        self._timetable = timetable.start(np)
+        self._timetable = rate_schedule.start(np)
         self._keep_own_length()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -103,7 +103,7 @@ class Pretrained(Optimizer):
     def cool_down(self, steps_left: int) -> None:
         """Ends the run after so many more steps, with a linear decay."""
         check_count("steps_left", steps_left)
-        self._timetable = timetable.ending_in(np, self._timetable, steps_left)
+        self._timetable = rate_schedule.ending_in(np, self._timetable, steps_left)
 
     def metrics(self) -> dict[str, float]:
         """The rates of the last step, and the steps that were skipped, as `lopt.AutoSoap` gives."""
@@ -133,7 +133,7 @@ class Pretrained(Optimizer):
             for _, p, group in self._named_parameters()
             if p.numel() and (p.grad is not None or self.state.get(p))
         ]
-        now, plan = timetable.advance(np, self._timetable)
+        now, plan = rate_schedule.advance(np, self._timetable)
         if stacks := plan_stacks(active, self._read_parameters(), self._mesh):
             with full_precision(stacks[0].params[0].device):
                 has_new, totals = self._prepare_states(stacks), Totals(**first["totals"])
@@ -167,12 +167,12 @@ class Pretrained(Optimizer):
             super().load_state_dict(state_dict)
 
     @property
-    def _timetable(self) -> timetable.Timetable:
-        saved, like = self.param_groups[0]["timetable"], timetable.start(np)._asdict()
-        return timetable.Timetable(**{x: np.asarray(saved[x], like[x].dtype) for x in like})
+    def _timetable(self) -> rate_schedule.Timetable:
+        saved, like = self.param_groups[0]["timetable"], rate_schedule.start(np)._asdict()
+        return rate_schedule.Timetable(**{x: np.asarray(saved[x], like[x].dtype) for x in like})
 
     @_timetable.setter
-    def _timetable(self, plan: timetable.Timetable) -> None:
+    def _timetable(self, plan: rate_schedule.Timetable) -> None:
         self.param_groups[0]["timetable"] = stored.as_numbers(plan)
 
     def _prepare_states(self, stacks: Sequence[Stack]) -> bool:
@@ -190,4 +190,4 @@ class Pretrained(Optimizer):
 
     def _keep_own_length(self) -> None:
         if self.num_steps is not None:
-            self._timetable = timetable.with_length(np, self._timetable, self.num_steps)
+            self._timetable = rate_schedule.with_length(np, self._timetable, self.num_steps)

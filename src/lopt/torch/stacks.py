@@ -5,18 +5,18 @@ A stack is updated by batched products, but is only a passing copy: each paramet
 its matrices, and the arrays that `state_shapes` lists.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from lopt._internal.readings import Reading
-from lopt.optimizers.auto_soap import layout as layouts
-from lopt.optimizers.auto_soap.layout import Layout, Moments, Progress, Side, choose_layout
+from lopt._pretrained import moments as layouts
+from lopt._pretrained.moments import Layout, Moments, Progress, Side, choose_layout
+from lopt.features.tensor_layout import TensorLayout, group_alike
 from lopt.torch import sharding
-from lopt.torch.optimizer import Group
+from lopt.torch.base import Group
 
 State = dict[str, Tensor]
 SIDES = "left", "right"
@@ -26,7 +26,7 @@ class Stack(NamedTuple):
     """Parameters that share a group, a reading, a type and a place, and all move or all rest."""
 
     params: list[Tensor]
-    reading: Reading
+    reading: TensorLayout
     layout: Layout
     group: Group
     mesh: sharding.Mesh
@@ -106,29 +106,35 @@ class Stack(NamedTuple):
         return np.tile(row, (self.num_matrices, 1))
 
 
-def stack_of(p: Tensor, reading: Reading, group: Group, mesh: sharding.Mesh) -> Stack:
+def stack_of(p: Tensor, reading: TensorLayout, group: Group, mesh: sharding.Mesh) -> Stack:
     """A stack of one. A sharded parameter has its own mesh."""
     layout = choose_layout(reading, group["max_side"])
     return Stack([p], reading, layout, group, getattr(p, "device_mesh", mesh))
 
 
 def plan_stacks(
-    params: Iterable[tuple[Tensor, Group]], readings: Mapping[Tensor, Reading], mesh: sharding.Mesh
+    params: Iterable[tuple[Tensor, Group]],
+    readings: Mapping[Tensor, TensorLayout],
+    mesh: sharding.Mesh,
 ) -> Sequence[Stack]:
     """Sorts these parameters into stacks. On a mesh, a stack has room for a share for each rank."""
-    stacks: list[Stack] = []
-    unfilled: dict[Any, Stack] = {}
-    for p, group in params:
-        reading, on_cpu = readings[p], p.device.type == "cpu"
+    groups = dict(params)
+
+    def kind(p: Tensor) -> Hashable:
+        reading = readings[p]._replace(reason="", is_guess=False)
         place = p.device, getattr(p, "device_mesh", None), getattr(p, "placements", None)
-        key = id(group), reading._replace(reason="", is_guess=False), p.dtype, place, p.grad is None
+        return id(groups[p]), reading, p.dtype, place, p.grad is None
+
+    def capacity(p: Tensor) -> int:
+        on_cpu = p.device.type == "cpu"
         largest = layouts.LARGEST_STACK if on_cpu else layouts.LARGEST_STACK_ON_ACCELERATOR
-        stack = unfilled.get(key)
-        ranks = 1 if stack is None or stack.mesh is None else stack.mesh.size()
-        if stack is None or len(stack.params) == ranks * max(largest // p.numel(), 1):
-            unfilled[key] = stack_of(p, reading, group, mesh)
-            stacks.append(unfilled[key])
-        else:
-            stack.params.append(p)
+        its_mesh = getattr(p, "device_mesh", mesh)
+        ranks = 1 if its_mesh is None else its_mesh.size()
+        return ranks * max(largest // p.numel(), 1)
+
+    stacks = [
+        stack_of(alike[0], readings[alike[0]], groups[alike[0]], mesh)._replace(params=alike)
+        for alike in group_alike(((p, kind(p)) for p in groups), capacity)
+    ]
     # Sums over the model are then rounded alike, if a wrapper has sorted the parameters by size.
     return sorted(stacks, key=lambda stack: stack.reading[:2])

@@ -1,4 +1,4 @@
-"""Runs one step of the rule of `lopt.optimizers.auto_soap` on PyTorch's tensors, in place."""
+"""Runs one step of the rule of `lopt._pretrained` on PyTorch's tensors, in place."""
 
 import functools
 from collections.abc import Iterable, Mapping, Sequence
@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lopt.optimizers.auto_soap import control, direction, rule, timetable, trained
-from lopt.optimizers.auto_soap.arrays import round_updates
-from lopt.optimizers.auto_soap.direction import Knobs, Signals, Sizes
-from lopt.optimizers.auto_soap.layout import PROGRESS_SIZE, Progress
+from lopt._pretrained import control, direction, rate_schedule, rule, trained
+from lopt._pretrained.array_library import round_updates
+from lopt._pretrained.direction import Knobs, Signals, Sizes
+from lopt._pretrained.moments import PROGRESS_SIZE, Progress
 from lopt.torch import sharding
-from lopt.torch.backend import backend_on
+from lopt.torch.operations import backend_on
 from lopt.torch.sharding import Batch
 from lopt.torch.stacks import Stack, State
 
@@ -27,7 +27,7 @@ def take_step(
     states: Mapping[Tensor, State],
     weights: Sequence[Sequence[float]],
     totals: rule.Totals,
-    now: timetable.Moment,
+    now: rate_schedule.Moment,
     has_new_parameters: bool,
 ) -> rule.Totals:
     """Updates the parameters and their states, and returns the next totals.
@@ -48,7 +48,7 @@ def take_step(
     if has_new_parameters:
         evidence = trained.Evidence(*join(map(_examine, stacks)))
         past = trained.judge(backend, evidence, shapes, settings.fine_tune, past)
-    moment = timetable.Moment(*(sizes.square.new_full((), float(x)) for x in now))
+    moment = rate_schedule.Moment(*(sizes.square.new_full((), float(x)) for x in now))
     totals = rule.Totals(*(x.to(home) for x in totals))
     knobs, progress, totals = rule.decide(
         backend, backend.array(weights), shapes, sizes, past, settings, totals, moment

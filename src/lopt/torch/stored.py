@@ -11,12 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lopt._internal.readings import Reading
 from lopt._internal.records import MODULE_FORMAT, checksum, read_record
-from lopt.optimizers.auto_soap import timetable
-from lopt.optimizers.auto_soap.layout import Progress
-from lopt.torch import migration, sharding
-from lopt.torch.optimizer import Group, plain_names
+from lopt._pretrained import rate_schedule
+from lopt._pretrained.moments import Progress
+from lopt.features.tensor_layout import TensorLayout
+from lopt.torch import earlier_state, sharding
+from lopt.torch.base import Group, plain_names
 from lopt.torch.stacks import Stack, State, stack_of
 
 FORMAT = 2
@@ -54,7 +54,7 @@ def read_optimizer(path: Path, **given: Any) -> tuple[np.ndarray, dict[str, Any]
     return arrays[".weights"], settings | {"axes": dict(settings["axes"])}
 
 
-def as_numbers(plan: timetable.Timetable) -> dict[str, int | float]:
+def as_numbers(plan: rate_schedule.Timetable) -> dict[str, int | float]:
     """A timetable as it is stored. NumPy's numbers would make it unsafe to load."""
     return {name: x.item() for name, x in plan._asdict().items()}
 
@@ -72,14 +72,14 @@ def merge_groups(saved: Sequence[Group], own: Sequence[Group], given: Sequence[s
         kept |= {"weights", "format"} if version == 1 else set()
         groups.append(ours | {x: theirs[x] for x in theirs.keys() - kept - {"readings"}})
     if version == 1:
-        groups[0]["timetable"] = as_numbers(migration.migrate_timetable(groups[0]["timetable"]))
+        groups[0]["timetable"] = as_numbers(earlier_state.migrate_timetable(groups[0]["timetable"]))
     return groups
 
 
 def read_states(
     saved: dict[str, Any],
     own: Sequence[Group],
-    readings: Mapping[Tensor, Reading],
+    readings: Mapping[Tensor, TensorLayout],
     mesh: sharding.Mesh,
 ) -> dict[Tensor, State]:
     """A copy of each of our parameters' saved state, in the place where it is kept."""
@@ -96,7 +96,7 @@ def read_states(
             continue
         stack = stack_of(p, readings[p], group, mesh)
         if theirs[0]["format"] == 1:
-            state = migration.migrate_state(stack, state, old_letters[place])
+            state = earlier_state.migrate_state(stack, state, old_letters[place])
         if any(map(sharding.is_another_ranks, state.values())):
             raise ValueError(
                 "This state is another rank's part of a sharded one. Save and load it on every "

@@ -1,8 +1,8 @@
-"""Plain training of one model, with the methods of `Trainer`, so that one host loop runs both."""
+"""Plain training of one model, which is what a recipe's `[fit]` does."""
 
 import dataclasses
 from itertools import takewhile
-from typing import final
+from typing import ClassVar, final
 
 import equinox as eqx
 import jax
@@ -13,11 +13,11 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Int, PRNGKeyArray, PyTree, UInt32
 
 from lopt._internal.checks import check_count
-from lopt._internal.pickling import AbstractPicklable
 from lopt._internal.trees import all_finite, as_key
 from lopt.optimizers.optimizer import AbstractOptimizer
 from lopt.parallel.problems import make_mesh, replicate, replicated
 from lopt.tasks.task import AbstractTask, AbstractTaskFamily
+from lopt.training.abstract_trainer import AbstractTrainer
 from lopt.unrolls import descent
 from lopt.unrolls.carry import CarryLayout, array_ids
 
@@ -46,7 +46,7 @@ class FitterState(eqx.Module):
 
 
 @final
-class Fitter(AbstractPicklable):
+class Fitter(AbstractTrainer):
     """Trains one model of a task, on one device.
 
     **Arguments:**
@@ -58,11 +58,19 @@ class Fitter(AbstractPicklable):
     task: AbstractTaskFamily
     num_steps: int = eqx.field(static=True)
     mesh: Mesh = eqx.field(static=True)
+    section: ClassVar[str] = "fit"
 
     def __init__(self, task: AbstractTaskFamily, num_steps: int):
         check_count("num_steps", num_steps)
         self.mesh = make_mesh(jax.local_devices()[:1])
         self.task, self.num_steps = replicate(task, self.mesh), num_steps
+
+    @property
+    def planned_steps(self) -> int:
+        return self.num_steps
+
+    def with_planned_steps(self, num_steps: int) -> "Fitter":
+        return Fitter(self.task, num_steps)
 
     def init(self, meta: AbstractOptimizer, key: PRNGKeyArray) -> FitterState:
         """Draws the model, and makes the optimizer's state."""

@@ -6,7 +6,7 @@ from one goes on exactly as it would have.
 """
 
 from collections.abc import Callable, Sequence
-from typing import final
+from typing import ClassVar, final
 
 import equinox as eqx
 import jax
@@ -17,7 +17,6 @@ from jax import lax
 from jax.sharding import Mesh, Sharding
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree, Shaped, UInt32
 
-from lopt._internal.pickling import AbstractPicklable
 from lopt._internal.trees import as_key, as_threefry
 from lopt.estimators.estimate import Estimate
 from lopt.estimators.estimator import AbstractEstimator, Estimators, ProblemsState, name_estimators
@@ -31,6 +30,7 @@ from lopt.parallel.problems import (
     sharded_by_problem,
     use_mesh,
 )
+from lopt.training.abstract_trainer import AbstractTrainer
 from lopt.training.learner import Learner, LearnerState
 
 
@@ -61,7 +61,7 @@ class TrainerState(eqx.Module):
 
 
 @final
-class Trainer(AbstractPicklable):
+class Trainer(AbstractTrainer):
     """Meta-trains `meta` on the weighted mean of several estimators.
 
     Problems are sharded over the devices, `meta` and the data are replicated, and only the
@@ -86,6 +86,7 @@ class Trainer(AbstractPicklable):
     learner: Learner
     names: tuple[str, ...] = eqx.field(static=True)
     mesh: Mesh = eqx.field(static=True)
+    section: ClassVar[str] = "trainer"
 
     def __init__(
         self,
@@ -102,6 +103,9 @@ class Trainer(AbstractPicklable):
         self.names = tuple(estimators)
         # Placed here, or the data would be sent to each device again at every step.
         self.estimators = replicate(tuple(estimators.values()), self.mesh)
+
+    def named_estimators(self) -> dict[str, AbstractEstimator]:
+        return dict(zip(self.names, self.estimators, strict=True))
 
     def init(self, meta: PyTree, key: PRNGKeyArray) -> TrainerState:
         """Makes the state that precedes the first step, laid out over the mesh.

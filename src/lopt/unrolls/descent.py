@@ -15,7 +15,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 from lopt._internal import models
 from lopt._internal.trees import as_real, copy_containers, side_key
 from lopt.optimizers.optimizer import AbstractOptimizer
-from lopt.tasks.task import AbstractTask, AbstractTaskFamily, call_predict, find_l2
+from lopt.tasks.task import AbstractTask, AbstractTaskFamily
 from lopt.unrolls.carry import CarryLayout, array_ids
 from lopt.unrolls.purity import check_pure
 from lopt.unrolls.unroll import Scalars
@@ -176,7 +176,7 @@ def _curvature_inputs(
         return {}
     # A pytree and not a closure, so that an optimizer may keep it in its state.
     extra: dict[str, Any] = {"predict": eqx.Partial(_call_predict, task, rest, ties, state)}
-    return extra if (l2 := find_l2(task)) is None else extra | {"l2": l2}
+    return extra if task.l2 is None else extra | {"l2": task.l2}
 
 
 def _call_predict(
@@ -188,4 +188,4 @@ def _call_predict(
     batch: PyTree,
     key: PRNGKeyArray,
 ) -> Any:
-    return call_predict(task, models.combine(params, rest, ties.places), batch, key, state)
+    return task.predict_with_state(models.combine(params, rest, ties.places), state, batch, key)

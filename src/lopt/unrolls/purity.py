@@ -9,11 +9,11 @@ import jax
 import jax.random as jr
 import numpy as np
 from jax.core import Tracer
-from jax.extend.core import Literal
 
+from lopt._internal import jaxprs
 from lopt._internal.trees import is_key
 
-HOST_DATA_ADVICE = (
+_HOST_DATA_ADVICE = (
     "Draw from the `key` instead: keep a `Dataset` in a field, and call its `sample`. "
     "`lopt.datasets.from_source` makes one of anything that has a length and an index."
 )
@@ -34,14 +34,14 @@ def check_pure(name: str, function: Callable[[], object]) -> None:
             return [leaf for leaf in jax.tree.leaves(function()) if _is_numeric(leaf)]
 
         # A function that JAX has not seen, or it would answer from its cache.
-        return _describe(jax.make_jaxpr(arrays)())
+        return jaxprs.contents(jax.make_jaxpr(arrays)())
 
     if not all(_same_item(*pair) for pair in zip_longest(trace(), trace())):
         raise ValueError(
             f"{name} is not pure: called twice with the same key, it computed different things. "
             "It may use `next(iterator)`, NumPy's or Python's random numbers, or a counter. These "
             "run only once, when the step is compiled, so every step would get the same values. "
-            + HOST_DATA_ADVICE
+            + _HOST_DATA_ADVICE
         )
 
 
@@ -51,26 +51,8 @@ def _is_numeric(leaf: Any) -> bool:
     )
 
 
-def _describe(node: Any) -> Iterator[Any]:
-    """The operations of a jaxpr, their plain settings and its constants, in order."""
-    if hasattr(node, "consts"):
-        yield from node.consts
-    if hasattr(node, "eqns"):
-        for equation in node.eqns:
-            yield equation.primitive.name
-            yield from _describe([*equation.invars, *equation.params.values()])
-        yield from _describe(list(getattr(node, "jaxpr", node).outvars))
-    elif isinstance(node, Literal):
-        yield node.val
-    elif isinstance(node, tuple | list):
-        for item in node:
-            yield from _describe(item)
-    elif isinstance(node, int | float):
-        yield node
-
-
 def _same_item(first: Any, second: Any) -> bool:
-    """Whether two items of `_describe` agree bit for bit, so that NaN equals NaN."""
+    """Whether two items of `jaxprs.contents` agree bit for bit, so that NaN equals NaN."""
     if first is second:
         return True
     if any(x is None or isinstance(x, Tracer) for x in (first, second)):

@@ -23,7 +23,7 @@ from step_size_objective import batches_to_score, validation_loss
 from step_size_tasks import TASKS
 
 import lopt
-from lopt.optimizers.auto_soap.control import INPUTS, KNOBS
+from lopt._pretrained.control import INPUTS, KNOBS
 from lopt.recipes.reading import read_recipe
 from tests.benchmarks.transfer.cores import pinned_pool
 from tests.benchmarks.transfer.tables import print_table

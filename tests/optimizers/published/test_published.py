@@ -13,7 +13,7 @@ import optax
 import pytest
 
 import lopt
-from tests.curvature.models import drawn
+from tests.kfac.curvature.models import drawn
 from tests.optimizers.published import problem
 
 FOLDER = Path(__file__).parents[2] / "reference" / "published"

@@ -18,7 +18,7 @@ import jax.scipy.linalg
 from jaxtyping import Array, Bool, Float, Int
 
 from lopt.parallel import backend
-from lopt.parallel.periods import replace_if_due
+from lopt.parallel.occasional_work import replace_if_due
 
 Matrix = Float[Array, "rows columns"]
 Scalar = Float[Array, ""]

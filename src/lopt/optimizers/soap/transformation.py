@@ -9,8 +9,8 @@ import optax
 from jaxtyping import Array, Int, PyTree
 
 from lopt._internal.checks import check_count
-from lopt._internal.readings import Reading, check_axes
-from lopt.optimizers.matrix_stacks import init_stacks, on_automatic_axes, update_stacks
+from lopt.features.matrix_stacks import init_stacks, on_automatic_axes, update_stacks
+from lopt.features.tensor_layout import TensorLayout, check_axes
 from lopt.optimizers.optax_bridge import to_optax
 from lopt.optimizers.optimizer import AbstractOptimizer, ScalarSetting, check_decay
 from lopt.optimizers.soap import eigenbases
@@ -87,7 +87,7 @@ class _SoapDirection(AbstractOptimizer):
     axes: tuple[tuple[str, str], ...]
 
     def init(self, params: PyTree) -> SoapState:
-        def init_matrix(reading: Reading) -> Moments:
+        def init_matrix(reading: TensorLayout) -> Moments:
             _, rows, columns = reading.stack_shape
             is_rotated = rows <= self.max_side, columns <= self.max_side
             return eigenbases.init_moments((rows, columns), is_rotated)

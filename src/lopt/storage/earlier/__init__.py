@@ -1,5 +1,5 @@
-"""The architectures of earlier pretrained optimizers, which stay so that stored ones open.
+"""Migrations, which open what earlier releases stored.
 
-The first is in `muon_controller`. The second is `soap_controller`, which sets the `soap_knobs` of
-`soap_rule` along a `soap_timetable`.
+`migration.py` upgrades saved states, with `kfac_states.py` for K-FAC's. `recipe_defaults.py` gives
+a stored recipe the defaults that it was run with.
 """

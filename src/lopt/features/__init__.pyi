@@ -1,0 +1,16 @@
+from .averages import FactoredMoments as FactoredMoments
+from .averages import Momenta as Momenta
+from .descriptors import LossFeatures as LossFeatures
+from .descriptors import progress_features as progress_features
+from .descriptors import tensor_statistics as tensor_statistics
+from .descriptors import time_features as time_features
+from .optimizer_networks import LSTM as LSTM
+from .optimizer_networks import per_parameter as per_parameter
+from .roles import TensorRole as TensorRole
+from .roles import tensor_roles as tensor_roles
+from .tensors import by_path as by_path
+from .tensors import init_tensors as init_tensors
+from .tensors import map_stacks as map_stacks
+from .tensors import stack as stack
+from .tensors import unstack as unstack
+from .tensors import update_tensors as update_tensors

@@ -1,0 +1,14 @@
+from .controller import KFACControllerState as KFACControllerState
+from .curvature.blocks import AbstractBlock as AbstractBlock
+from .curvature.blocks import Diagonal as Diagonal
+from .curvature.blocks import Generic as Generic
+from .curvature.blocks import Kronecker as Kronecker
+from .curvature.blocks import Tokens as Tokens
+from .curvature.layers import Layer as Layer
+from .curvature.operator import Curvature as Curvature
+from .curvature.streaming import estimate as estimate
+from .curvature.streaming import ggn_product as ggn_product
+from .settings import LearnableSchedule as LearnableSchedule
+from .sharded_state import shard_state as shard_state
+from .state import KFACState as KFACState
+from .state import KFACStats as KFACStats

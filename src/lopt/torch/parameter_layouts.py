@@ -1,0 +1,68 @@
+"""Reads a PyTorch parameter as a stack of matrices: by its layer, else its name, else its shape."""
+
+import gc
+import re
+from collections.abc import Mapping
+
+from torch import Tensor, nn
+
+from lopt._internal.paths import match_path
+from lopt.features.tensor_layout import TensorLayout, guess_letters
+
+Holders = dict[Tensor, tuple[nn.Module, str]]
+
+_TABLE = r"(^|_)emb(ed)?(_tokens|_positions|_in)?$|embedding(s|bag)?$|^w[tp]e$|^shared$"
+_NORM = r"norm(\d+d?)?$|^ln(_|\d|$)"
+
+
+def find_holders() -> Holders:
+    """The layer that holds each parameter in this process, and the parameter's name there.
+
+    A parameter does not know its layer, and `model.parameters()` and most trainers hand over no
+    more than that. But an embedding that is taken for a matrix upsets the whole model's rates.
+    """
+    modules = [x for x in gc.get_objects() if issubclass(type(x), nn.Module)]
+    # An embedding that is tied to a head is still an embedding, so those come last.
+    modules.sort(key=lambda module: isinstance(module, nn.Embedding))
+    return {
+        p: (module, name)
+        for module in modules
+        for name, p in vars(module).get("_parameters", {}).items()
+        if p is not None
+    }
+
+
+def read(p: Tensor, name: str, holders: Holders, axes: Mapping[str, str]) -> TensorLayout:
+    """The reading of a parameter, whose `name` may be empty."""
+    _check(p)
+    *_, kind, own = "", *name.lower().split(".")
+    holder, own = holders.get(p, (None, own))
+    reason = "its name" if holder is None else type(holder).__name__
+    kind = kind if holder is None else reason.lower()
+    is_table = isinstance(holder, nn.Embedding) or (own == "weight" and re.search(_TABLE, kind))
+    is_table, is_guess = bool(is_table) and p.ndim == 2, False
+    if own == "bias" or re.search(_NORM, kind):
+        letters = "r" * p.ndim
+    elif "conv" in kind and p.ndim < 6:
+        letters = "rcccc"[: p.ndim]
+    elif is_table or (holder is not None and p.ndim < 3):
+        letters = "rc"[: p.ndim]
+    else:
+        letters, reason, is_guess = guess_letters(p.shape), "its shape", True
+    if (pattern := match_path(name, axes)) is not None:
+        letters, reason, is_guess = axes[pattern], f"axes[{pattern!r}]", False
+    if len(letters) != p.ndim:
+        raise ValueError(f"`axes` must give {name} {p.ndim} of the letters s, r and c.")
+    # GPT-2's `Conv1D` is a linear layer that has its inputs first.
+    rows_are_outputs = not (is_table or (kind.endswith("conv1d") and p.ndim == 2))
+    return TensorLayout(tuple(p.shape), letters, reason, is_table, is_guess, rows_are_outputs)
+
+
+def _check(p: Tensor) -> None:
+    if p.is_complex() or nn.parameter.is_lazy(p):
+        raise ValueError("This optimizer takes no complex parameters, and no unbuilt lazy layers.")
+    if hasattr(p, "_fsdp_flattened") or hasattr(p, "_is_flat_param"):
+        raise ValueError(
+            "`FullyShardedDataParallel` flattens the parameters, which hides their matrices. Shard "
+            "the model with FSDP2's `torch.distributed.fsdp.fully_shard` instead."
+        )
