@@ -10,6 +10,7 @@ from ._pretrained.retired.muon_controller import MuonController as MuonControlle
 from ._pretrained.retired.soap_controller import SoapController as SoapController
 from ._pretrained.versions import pretrained as pretrained
 from .estimators.bound_unroll import BoundUnroll as BoundUnroll
+from .estimators.bound_unroll import Particles as Particles
 from .estimators.episodes import AbstractEpisodeEstimator as AbstractEpisodeEstimator
 from .estimators.episodes import FullBackprop as FullBackprop
 from .estimators.episodes import FullES as FullES

@@ -16,9 +16,9 @@ import lopt
 from lopt import features, tasks
 from lopt.datasets.files import from_string
 from lopt.storage.leaves import list_settings
-from tests import interface
 from tests.estimators.support import ALL, flat, linear, linear_meta, make
 from tests.fixtures.stored import small_optimizers
+from tests.test_interface import find_exports
 
 
 def mean_output(model, batch):
@@ -71,8 +71,22 @@ def one_of_each():
 @pytest.mark.heavy
 def test_every_exported_module_comes_back_as_it_was(standard_promotion):
     modules = one_of_each()
-    exported = {x for x in interface.exports().values() if inspect.isclass(x)}
+    exported = {x for x in find_exports().values() if inspect.isclass(x)}
     concrete = {x for x in exported if issubclass(x, eqx.Module) and "Abstract" not in x.__name__}
+    # Users are handed these, which hold nothing but arrays and plain settings.
+    returned = (
+        "State",
+        "Stats",
+        "History",
+        "Trace",
+        "Layer",
+        "Curves",
+        "Variance",
+        "Celo",
+        "Celo2",
+        "VeLO",
+    )
+    concrete = {x for x in concrete if not x.__name__.endswith(returned)}
     assert concrete <= {type(module) for module in modules}
     for module in modules:
         twin = pickle.loads(pickle.dumps(module))

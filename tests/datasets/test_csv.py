@@ -166,7 +166,7 @@ def test_what_is_ambiguous_is_refused_until_an_option_settles_it(
         ("", {}, "It is empty"),
         (CLEAN.replace(",30,", ',"3"0,'), {}, "Line 3, column 2 .* '3\"0', which is not a number"),
         (HEADER + "\ncm,kg,\n" + BODY, {}, "Line 2, column 1 .* gives units, delete it"),
-        ("1,2\n3,1e39\n5,6\n", {}, "Line 2, column 2 .* too large for a float32"),
+        ("4,2\n3,1e39\n5,6\n", {}, "Line 2, column 2 .* too large for a float32"),
         (HEADER, {}, "no rows of numbers"),
         (CLEAN + "1,2\n", {}, r"Line 8, column 3 \('species'\) is empty"),
         (CLEAN + "1,2,cat,4\n", {}, "Line 8, column 4 is '4', but the table has no such column"),
@@ -239,10 +239,11 @@ def test_a_header_of_numbers_is_never_taken_for_data(read, title, names, table):
         [[0, 0, 0], *FLOATS[:, :3].tolist()],
         [[n, 2 * n + 3] for n in range(30)],
         np.arange(1, 41).reshape(10, 4).tolist(),
+        [[1, 2, 3], *(COUNTS[:, :3] % 5).tolist()],
         [[1990 + n, 2020 + 7 * n] for n in range(30)],
         [[round(9 / n**2, 4), round(1 - 0.9 / n**2, 4)] for n in range(1, 30)],
     ],
-    ids=["origin", "line", "grid", "years", "learning curve"],
+    ids=["origin", "line", "grid", "ratings", "years", "learning curve"],
 )
 def test_a_first_row_of_data_needs_no_option(read, table):
     text = "".join(",".join(map(str, row)) + "\n" for row in table)

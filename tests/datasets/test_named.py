@@ -262,7 +262,7 @@ def test_the_default_text_is_english():
     [
         ({"name": "digit"}, "Did you mean 'digits'"),
         ({"name": "digits", "size": 0}, "`size`"),
-        ({"name": "digits", "size": 10**6}, "GiB is available. Pass a smaller `size`"),
+        ({"name": "digits", "size": 10**6}, "GiB. Pass a smaller `size`"),
         ({"name": "wine", "size": 8}, "wine has none"),
         ({"name": "digits", "folder": "."}, "`folder` cannot be given"),
     ],

@@ -13,7 +13,6 @@ from lopt.evaluation.baselines import BASELINES
 from lopt.evaluation.comparison import Evaluation
 from lopt.optimizers.optax_bridge import as_optimizer
 from lopt.tasks.networks import Transformer
-from lopt.tasks.task import find_l2
 from tests.evaluation.toys import Bowl
 from tests.optimizers.soap import plain_soap
 
@@ -172,10 +171,14 @@ class Wrapped(lopt.AbstractTask):
     def loss(self, model, batch, key):
         return self.task.loss(model, batch, key)
 
+    @property
+    def l2(self):
+        return self.task.l2
+
 
 def test_a_penalty_is_found_through_every_wrapper():
     def found(family):
-        return find_l2(family.sample(jr.key(0)))
+        return family.sample(jr.key(0)).l2
 
     assert found(Bowl()) is None and found(lopt.tasks.Rescaled(Bowl())) is None
     assert found(lopt.tasks.SampledInitScale(Wrapped(Ridge()))) == 1e5

@@ -149,7 +149,7 @@ def test_a_model_filtered_to_its_arrays_gets_advice_to_pass_the_whole():
         return lopt.Normal(jax.vmap(model)(batch))
 
     arrays = eqx.filter(eqx.nn.MLP(2, 1, 2, 1, key=jax.random.key(0)), eqx.is_array)
-    with pytest.raises(TypeError, match="Pass the whole model"):
+    with pytest.raises(TypeError, match="pass the whole model"):
         kfac().init(arrays, predict=call, batch=np.ones((3, 2), np.float32))
 
 

@@ -78,7 +78,8 @@ def test_no_exported_optimizer_is_left_out():
     # K-FAC and its controller need a model and a batch, so their tests are in the folder `kfac`.
     optimizers -= {lopt.KFAC, lopt.KFACController}
     # The other two keep whatever state optax does, and have files of their own.
-    assert optimizers - {lopt.FromOptax, lopt.Hyperparameters} == set(LEARNED)
+    published = {lopt.Celo, lopt.Celo2, lopt.VeLO}  # They are tested against their authors' code.
+    assert optimizers - published - {lopt.FromOptax, lopt.Hyperparameters} == set(LEARNED)
 
 
 @pytest.mark.heavy

@@ -56,7 +56,7 @@ def test_whole_numbers_and_floats_stand_for_each_other(write):
         ('type = "LearnableSGD"', "", ["meta:", "needs a `type`"]),
         ("LearnableSGD", "mine.py:Mine", ["meta.type", "mine.py does not exist"]),
         ("LearnableSGD", "no_such_module:Mine", ["meta.type", "no module 'no_such_module'"]),
-        ('"LearnableSGD"\nrate = 0.1', '"MLPOptimizer"\nwidth = 1e6', ["meta.width", "GB"]),
+        ('"LearnableSGD"\nrate = 0.1', '"MLPOptimizer"\nwidth = 1e6', ["meta", "4,000 GB"]),
         ('"LearnableSGD"\nrate = 0.1', '"MLPOptimizer"\ndepth = 1e9', ["meta.depth", "at most"]),
         ('type = "Quadratics", dim = 2', 'ref = "task"', ["tasks.ref", "[define] has no 'task'"]),
         ('"Quadratics", dim = 2', '"EndlessSchedule"', ["unroll.tasks", "AbstractTaskFamily"]),

@@ -128,7 +128,7 @@ def test_a_comparison_opens(version):
 
 
 def test_an_earlier_comparison_keeps_its_baselines_test_figures_and_does_not_show_them():
-    comparison = read_records([FIXTURES / "v2/run"])[0].comparison
+    comparison = lopt.Comparison.load(FIXTURES / "v2/run/evaluation.json")
     learned, adam = comparison.tasks[0].results
     assert learned.test["loss"] and adam.test["loss"]
     assert ["test_loss" in row for row in comparison.rows()] == [True, True, False, False]

@@ -235,7 +235,7 @@ class Noisy(nn.Module):
     [
         (Linen(), likelihood, "told its mode by `train`.*`train=train`"),
         (Linen(), lambda model, batch, train: likelihood(model, batch), "stays in training mode"),
-        (Noisy(), likelihood, "latent.*name their streams in `streams`"),
+        (Noisy(), likelihood, "InvalidRngError.*name their streams in `streams`"),
         (NNX, lambda model, batch: model(batch[0]), r"must return a scalar .* got f32\[128,3\]"),
         (lambda rngs: {}, likelihood, "must make an NNX module, got a dict"),
         (np.ones(3), likelihood, "must be a Linen module"),

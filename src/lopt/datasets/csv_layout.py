@@ -16,8 +16,6 @@ import statistics
 from collections import Counter
 from collections.abc import Sequence
 
-import numpy as np
-
 from lopt.datasets import csv_values
 from lopt.datasets.csv_values import MISSING, ROW_NAMES, CSVTable, is_number, parse_either
 
@@ -211,7 +209,8 @@ class _TableBody:
         """Whether the first row's numbers could name the columns, as 0, 1, 2 or some years would.
 
         They could if they are different whole numbers, and differ in kind from the second row's:
-        they count up in equal steps where those do not, or those all have fractions.
+        those all have fractions; or they count up in equal steps, where those do not, and do not
+        all come up again in their columns.
         """
         columns = sorted(self.first.numbers & self.numeric)
         first, second = ([row.cells[column] for column in columns] for row in self.rows[:2])
@@ -219,10 +218,11 @@ class _TableBody:
             return False
         if not any(cell.lstrip("+-").isdecimal() for cell in second):
             return True
-        return _counts_up(first) and not _counts_up(second)
+        is_like_data = self.recurring(self.first).issuperset(columns) or _counts_up(second)
+        return _counts_up(first) and not is_like_data
 
 
 def _counts_up(cells: Sequence[str]) -> bool:
     """Whether some numbers rise in equal steps. Any two would, so those must be neighbours."""
-    steps = set(np.diff(parse_either(cells)))
+    steps = {b - a for a, b in itertools.pairwise(parse_either(cells))}
     return steps == {1} or (len(cells) > 2 and len(steps) == 1 and min(steps) > 0)

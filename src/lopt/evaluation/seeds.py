@@ -185,8 +185,11 @@ class MultiSeedRunner(eqx.Module):
 
         arrays = layout.pack(state)
         reader = ReadAhead(step, arrays, jr.split(step_key, self.num_steps), task)
-        scan = partial(jax.lax.scan, lambda arrays, inputs: reader.step(arrays, *inputs))
-        arrays, (losses, records) = reader.feed(scan, arrays)
+
+        def body(arrays: list[Array], key_and_batches: PyTree) -> PyTree:
+            return reader.step(arrays, *key_and_batches)
+
+        arrays, (losses, records) = reader.feed(partial(jax.lax.scan, body), arrays)
         state = layout.unpack(arrays)
         for split in self.splits:
             check_pure(type(task).__name__, partial(task.batch, score_key, split))

@@ -1,6 +1,7 @@
 from .averages import FactoredMoments as FactoredMoments
 from .averages import Momenta as Momenta
 from .descriptors import LossFeatures as LossFeatures
+from .descriptors import LossHistory as LossHistory
 from .descriptors import progress_features as progress_features
 from .descriptors import tensor_statistics as tensor_statistics
 from .descriptors import time_features as time_features

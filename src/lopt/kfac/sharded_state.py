@@ -64,8 +64,8 @@ def shard_state(state: _State, mesh: Mesh) -> _State:
     def shard(node: Any) -> Any:
         if not _is_kfac_state(node):
             return node
-        curvature = jax.tree.map(shard_matrices, (node.average, node.inverses))
-        return KFACState(node.calls, *curvature, node.velocity, node.stats)
+        average, inverses = jax.tree.map(shard_matrices, (node.average, node.inverses))
+        return KFACState(node.calls, average, inverses, node.velocity, node.stats)
 
     return eqx.filter_jit(jax.tree.map)(shard, unpadded(state), is_leaf=_is_kfac_state)
 

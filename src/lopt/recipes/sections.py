@@ -157,7 +157,7 @@ def build_evaluation(recipe: Recipe) -> Evaluation:
     if key == ("fit",):
         steps = {"num_steps": _build_steps(builder)} if "steps" in recipe.table else {}
         defaults = _tasks_trained(
-            builder.construct(Fitter, recipe.table["fit"], key, defaults=steps)
+            builder.construct(Fitter, recipe.table["fit"], ("fit",), defaults=steps)
         )
     elif key is not None:
         with builder.blame(key):

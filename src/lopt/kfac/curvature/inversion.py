@@ -77,7 +77,7 @@ def _invert_along(
     """The blocks' inverses, with the work shared among the devices of some named axes."""
     pairs, num_devices = list(zip(blocks, statistics, strict=True)), shards.count()
     if num_devices == 1:
-        return [block.invert(*its_statistics, damping) for block, its_statistics in pairs]
+        return [block.invert(inputs, passes, damping) for block, (inputs, passes) in pairs]
     jobs = [_cut_into_jobs(*pair, damping, num_devices) for pair in pairs]
     flat, structure = jax.tree.flatten(jobs, is_leaf=lambda node: isinstance(node, _Job))
     varying = varying_axes(*map(jax.typeof, jax.tree.leaves((statistics, damping))))
@@ -97,7 +97,7 @@ def _cut_into_jobs(
         return sum(x.size for x in jax.tree.leaves(statistics)) ** 1.5
 
     if not isinstance(block, Kronecker):
-        return _Job(cost(statistics), lambda: block.invert(*statistics, damping))
+        return _Job(cost(statistics), lambda: block.invert(statistics[0], statistics[1], damping))
     stack = len(jax.tree.leaves(statistics)[0])
     count = min(stack, num_devices)
     bounds = list(itertools.pairwise(stack * index // count for index in range(count + 1)))
@@ -105,8 +105,8 @@ def _cut_into_jobs(
     def job(side: int, start: int, stop: int) -> _Job:
         def invert() -> Array:
             # The damping of one side depends on both. The compiler drops the other's inversion.
-            piece = jax.tree.map(lambda x: x[start:stop], statistics)
-            return block.invert(*piece, damping)[side]
+            inputs, passes = jax.tree.map(lambda x: x[start:stop], statistics)
+            return block.invert(inputs, passes, damping)[side]
 
         return _Job(cost(statistics[side]) * (stop - start) / stack**1.5, invert)
 
