@@ -82,9 +82,7 @@ def test_every_exported_module_comes_back_as_it_was(standard_promotion):
         "Layer",
         "Curves",
         "Variance",
-        "Celo",
-        "Celo2",
-        "VeLO",
+        "Tuned",
     )
     concrete = {x for x in concrete if not x.__name__.endswith(returned)}
     assert concrete <= {type(module) for module in modules}
