@@ -177,7 +177,7 @@ class Categorical(AbstractLikelihood):
         self.logits = _as_output("logits", logits, ("batch", "classes"))
         self.labels = None if labels is None else _as_real("labels", labels)
         shape = self.logits.shape
-        self.weight = _as_factor("weight", weight, shape[:-1], self.logits, or_zero=True)
+        self.weight = _as_coefficient("weight", weight, shape[:-1], self.logits, or_zero=True)
         if self.labels is not None and self.labels.shape != shape:
             floating = jnp.issubdtype(self.labels.dtype, jnp.inexact)
             if floating or self.labels.shape != shape[:-1]:
@@ -194,11 +194,12 @@ class Categorical(AbstractLikelihood):
         return jnp.broadcast_to(self._total_weight(), self.logits.shape)
 
     def losses(self, outputs: _PerClass) -> Float[Array, " batch"]:
-        labels, weight = _require_targets("labels", self.labels), self.weight[..., None]
-        log_p = jax.nn.log_softmax(_fill_absent(outputs, weight))
+        labels = _require_targets("labels", self.labels)
+        weight = self.weight[..., None]
+        log_p = jax.nn.log_softmax(_fill_padding(outputs, weight))
         if labels.shape == outputs.shape:
-            labels = _fill_absent(labels, weight)
-            # A class that is ruled out by a logit of -inf costs nothing unless it has a share.
+            labels = _fill_padding(labels, weight)
+            # A class that is ruled out by a logit of -inf costs nothing if its label is zero.
             terms = -jnp.sum(labels.astype(log_p.dtype) * jnp.where(labels == 0, 0, log_p), -1)
         else:
             labels = labels.astype(jnp.int32)
@@ -209,14 +210,14 @@ class Categorical(AbstractLikelihood):
     def fisher_root(self, noise: _PerClass) -> _PerClass:
         weight = self._total_weight()
         # The exponential keeps a finite derivative where p underflows; a square root would not.
-        root_p = jnp.exp(jax.nn.log_softmax(_fill_absent(self.logits, weight)) / 2)
+        root_p = jnp.exp(jax.nn.log_softmax(_fill_padding(self.logits, weight)) / 2)
         scaled = root_p * noise
         centred = scaled - root_p**2 * jnp.sum(scaled, -1, keepdims=True)
         return _times_root_weight(centred, weight)
 
     def sample_gradient(self, key: PRNGKeyArray) -> _PerClass:
         weight = self._total_weight()
-        p = jax.nn.softmax(_fill_absent(self.logits, weight))
+        p = jax.nn.softmax(_fill_padding(self.logits, weight))
         drawn = jax.nn.one_hot(jr.categorical(key, self.logits), p.shape[-1], dtype=p.dtype)
         return _times_root_weight(p - drawn, weight)
 
@@ -225,7 +226,7 @@ class Categorical(AbstractLikelihood):
         weight = self.weight[..., None]
         if self.labels is None or self.labels.shape != self.logits.shape:
             return weight
-        labels = _fill_absent(self.labels.astype(weight.dtype), weight)
+        labels = _fill_padding(self.labels.astype(weight.dtype), weight)
         return weight * jnp.sum(labels, -1, keepdims=True)
 
 
@@ -256,7 +257,9 @@ class Bernoulli(AbstractLikelihood):
     ):
         self.logits = _as_output("logits", logits, ("batch",))
         self.targets = _as_targets(targets, "logits", self.logits)
-        self.weight = _as_factor("weight", weight, self.logits.shape, self.logits, or_zero=True)
+        self.weight = _as_coefficient(
+            "weight", weight, self.logits.shape, self.logits, or_zero=True
+        )
 
     def outputs(self) -> Float[Array, " batch *shape"]:
         return self.logits
@@ -265,17 +268,17 @@ class Bernoulli(AbstractLikelihood):
         return self.weight
 
     def losses(self, outputs: Float[Array, " batch *shape"]) -> Float[Array, " batch"]:
-        logits = _fill_absent(outputs, self.weight)
-        targets = _fill_absent(_require_targets("targets", self.targets), self.weight)
+        logits = _fill_padding(outputs, self.weight)
+        targets = _fill_padding(_require_targets("targets", self.targets), self.weight)
         return _sum_within_examples(jax.nn.softplus(logits) - targets * logits, self.weight)
 
     def fisher_root(self, noise: Float[Array, " batch *shape"]) -> Float[Array, " batch *shape"]:
         # This is √(p(1 - p)), with a finite derivative where p rounds to 0 or 1.
-        half = jnp.exp(-jnp.abs(_fill_absent(self.logits, self.weight)) / 2)
+        half = jnp.exp(-jnp.abs(_fill_padding(self.logits, self.weight)) / 2)
         return _times_root_weight(half / (1 + half**2) * noise, self.weight)
 
     def sample_gradient(self, key: PRNGKeyArray) -> Float[Array, " batch *shape"]:
-        p = jax.nn.sigmoid(_fill_absent(self.logits, self.weight))
+        p = jax.nn.sigmoid(_fill_padding(self.logits, self.weight))
         return _times_root_weight(p - jr.bernoulli(key, p).astype(p.dtype), self.weight)
 
 
@@ -321,19 +324,19 @@ class Normal(AbstractLikelihood):
     ):
         self.mean = _as_output("mean", mean, ("batch",))
         self.targets = _as_targets(targets, "mean", self.mean)
-        self.variance = _as_factor("variance", variance, self.mean.shape, self.mean)
-        self.weight = _as_factor("weight", weight, self.mean.shape, self.mean, or_zero=True)
+        self.variance = _as_coefficient("variance", variance, self.mean.shape, self.mean)
+        self.weight = _as_coefficient("weight", weight, self.mean.shape, self.mean, or_zero=True)
         self.learned_variance = isinstance(variance, jax.Array)
 
     def outputs(self) -> _Moments:
-        return self._pack(self.mean, self.variance)
+        return self._as_moments(self.mean, self.variance)
 
     def weights_of_outputs(self) -> _Moments:
-        return self._pack(self.weight, self.weight)
+        return self._as_moments(self.weight, self.weight)
 
     def losses(self, outputs: _Moments) -> Float[Array, " batch"]:
         mean, variance = outputs if self.learned_variance else (*outputs, self.variance)
-        variance = _fill_absent(variance, self.weight)
+        variance = _fill_padding(variance, self.weight)
         terms = (self._error(mean) ** 2 / variance + jnp.log(2 * math.pi * variance)) / 2
         return _sum_within_examples(terms, self.weight)
 
@@ -343,7 +346,7 @@ class Normal(AbstractLikelihood):
     def ggn_root(self, noise: _Moments) -> _Moments:
         if not self.learned_variance:
             return self.fisher_root(noise)
-        residual = self._error(self.mean) / jnp.sqrt(_fill_absent(self.variance, self.weight))
+        residual = self._error(self.mean) / jnp.sqrt(_fill_padding(self.variance, self.weight))
         return self._from_standardised(noise[0], residual * noise[0] + noise[1])
 
     def sample_gradient(self, key: PRNGKeyArray) -> _Moments:
@@ -351,17 +354,22 @@ class Normal(AbstractLikelihood):
         return self._from_standardised(-residual, 1 - residual**2)
 
     def _error(self, mean: Array) -> Array:
-        return _fill_absent(_require_targets("targets", self.targets) - mean, self.weight)
+        return _fill_padding(_require_targets("targets", self.targets) - mean, self.weight)
 
     def _from_standardised(self, mean: Array, log_scale: Array) -> _Moments:
-        """Converts a cotangent on the mean, in standard deviations, and on log √variance."""
-        variance = _fill_absent(self.variance, self.weight)
-        return self._pack(
+        """Turns standardised cotangents into cotangents on the outputs, times √weight.
+
+        `mean` is a cotangent on the mean measured in standard deviations, and `log_scale` is one on
+        log √variance.
+        """
+        variance = _fill_padding(self.variance, self.weight)
+        return self._as_moments(
             _times_root_weight(mean / jnp.sqrt(variance), self.weight),
             _times_root_weight(log_scale / (2 * variance), self.weight),
         )
 
-    def _pack(self, mean: Array, variance: Array) -> _Moments:
+    def _as_moments(self, mean: Array, variance: Array) -> _Moments:
+        """Arranges the two as `outputs()` is, which holds the variance only if it is learned."""
         return (mean, variance) if self.learned_variance else (mean,)
 
 
@@ -398,7 +406,7 @@ def _as_targets(value: ArrayLike | None, name: str, output: Array) -> Float[Arra
     return _as_real("targets", value).astype(output.dtype)
 
 
-def _as_factor(
+def _as_coefficient(
     name: str, value: ArrayLike, shape: tuple[int, ...], output: Array, *, or_zero: bool = False
 ) -> Float[Array, "..."]:
     """Checks a weight or a variance, and gives it this `shape` and the dtype of `output`."""
@@ -419,7 +427,7 @@ def _require_targets(name: str, value: Array | None) -> Shaped[Array, "..."]:
     return value
 
 
-def _fill_absent(array: Array, weight: Array) -> Array:
+def _fill_padding(array: Array, weight: Array) -> Array:
     """Puts ones where the weight is zero.
 
     Masking a result is not enough: a NaN or an infinity that went into it would reach the gradient.
@@ -429,7 +437,7 @@ def _fill_absent(array: Array, weight: Array) -> Array:
 
 def _times_root_weight(array: Array, weight: Array) -> Array:
     """√weight times the array: zero, with a finite derivative, wherever the weight is zero."""
-    return jnp.where(weight == 0, 0, jnp.sqrt(_fill_absent(weight, weight)) * array)
+    return jnp.where(weight == 0, 0, jnp.sqrt(_fill_padding(weight, weight)) * array)
 
 
 def _sum_within_examples(terms: Array, weight: Array) -> Float[Array, " batch"]:

@@ -57,7 +57,8 @@ def test_a_backward_pass_recomputes_what_the_model_checkpoints():
 
     def residuals(w, x):
         model = TracedModel(w, predict, x, KEY, None, BatchShards())
-        return jax.tree.leaves(model.tap([model.roles[next(iter(model.roles))].sites[0].use])[3])
+        role = next(iter(model.roles.values()))
+        return jax.tree.leaves(model.tap([role.sites[0].use]).pullback)
 
     kept = jax.eval_shape(residuals, jnp.ones(3), jnp.ones((4, 3)))
     assert kept and max(x.size for x in kept) < 99

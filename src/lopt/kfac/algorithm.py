@@ -39,7 +39,7 @@ from lopt.kfac.curvature.layers import (
 )
 from lopt.kfac.curvature.parameters import TrainedParameters
 from lopt.kfac.curvature.traced_model import TracedModel
-from lopt.kfac.loss_scale import recognise_form, scale_of_form
+from lopt.kfac.loss_scale import detect_loss_form, scale_of_loss_form
 from lopt.kfac.settings import (
     LEAST_DAMPING,
     NOT_GIVEN,
@@ -61,7 +61,7 @@ from lopt.parallel.rewriting import adapt_to_cpu
 
 # Folded into the key, to set K-FAC's samples apart from any that `predict` draws with it.
 _SAMPLING_SALT = 0x6B666163
-_BOUND_UNDONE = (
+_CONSTRAINT_WITH_ADAPTIVE_RATE = (
     "An adaptive `rate` would undo `norm_constraint`. Give the rate as a number or a schedule, or "
     "drop the constraint."
 )
@@ -153,9 +153,10 @@ class KFAC(AbstractOptimizer):
         check_choice("mode", self.mode, estimation.MODES)
         if not 0 <= self.curvature_ema <= 1:
             raise ValueError(f"`curvature_ema` must be from 0 to 1, got {self.curvature_ema!r}.")
-        for name in ("curvature_period", "inverse_period"):
-            if (period := getattr(self, name)) is not None:
-                check_count(name, period)
+        if self.curvature_period is not None:
+            check_count("curvature_period", self.curvature_period)
+        if self.inverse_period is not None:
+            check_count("inverse_period", self.inverse_period)
         check_count("max_factor_size", self.max_factor_size)
         check_count("burn_in", self.burn_in, 0)
         check_choices(self.blocks)
@@ -163,7 +164,7 @@ class KFAC(AbstractOptimizer):
         if self.norm_constraint is not None:
             check_positive("norm_constraint", self.norm_constraint)
             if is_adaptive(self.rate):
-                raise ValueError(_BOUND_UNDONE)
+                raise ValueError(_CONSTRAINT_WITH_ADAPTIVE_RATE)
         check_damping_limits(self.damping, self.adapt_damping, self.min_damping, self.max_damping)
 
     def init(
@@ -257,8 +258,11 @@ class KFAC(AbstractOptimizer):
         return traced_update(KFAC._update, self, grads, state, params, inputs, extra)
 
     def metrics(self, state: KFACState) -> dict[str, Shaped[Array, ""]]:
-        names = ["rate", "momentum", "damping", *(["rho"] if self.adapt_damping else [])]
-        return {name: getattr(state.stats, name) for name in names}
+        stats = state.stats
+        metrics = {"rate": stats.rate, "momentum": stats.momentum, "damping": stats.damping}
+        if self.adapt_damping:
+            metrics["rho"] = stats.rho
+        return metrics
 
     def layers(
         self,
@@ -301,9 +305,9 @@ class KFAC(AbstractOptimizer):
     def _update(
         self, model: TracedModel, gradient: list[Array], state: KFACState, extra: dict[str, Any]
     ) -> tuple[list[Array], KFACState]:
-        """`extra` holds the settings that were given to this call, and the loss to watch."""
-        gradient, form, _ = self._rescale_gradient(model, gradient, state)
-        return self._step(model, gradient, form, state, extra)
+        """`extra` holds the settings that were given to this call, and any `loss_fn` and `loss`."""
+        gradient, loss_form, _ = self._rescale_gradient(model, gradient, state)
+        return self._step(model, gradient, loss_form, state, extra)
 
     def _rescale_gradient(
         self,
@@ -312,26 +316,33 @@ class KFAC(AbstractOptimizer):
         state: KFACState,
         measure: Callable[[TracedModel], Array] | None = None,
     ) -> tuple[list[Array], Array, Array]:
-        """The gradient on the likelihood's scale, the form of its loss, and what `measure` gives.
+        """Puts the user's gradient on the likelihood's scale, as `loss_scale.py` explains.
 
-        The last two take a forward pass, which is made only if an estimate of the curvature is due.
-        On other steps the form is the last one, and the measure is zero.
+        It returns that gradient, the form of the user's loss, and `measure(model)`. The last two
+        take a forward pass. Unless the damping adapts, that pass is made only on the steps that
+        estimate the curvature. On the others the form is the last one, and the measurement is zero.
         """
         zero = jnp.zeros_like(state.stats.rho)
-        # A ratio that was left there by an adaptive damping is no form.
-        last = jnp.where(state.stats.rho % 1 == 0, state.stats.rho, 0)
-        last = zero if self.adapt_damping else last
+        # With a damping that does not adapt, `rho` stores the last form, which is a whole number.
+        # Any other value is a reduction ratio that an adaptive damping left in the state.
+        last_form = jnp.where(state.stats.rho % 1 == 0, state.stats.rho, 0)
+        if self.adapt_damping:
+            last_form = zero
 
-        def look() -> tuple[Array, Array]:
-            return recognise_form(model, gradient, last), measure(model) if measure else zero
+        def measure_batch() -> tuple[Array, Array]:
+            loss_form = detect_loss_form(model, gradient, last_form)
+            measured = measure(model) if measure else zero
+            return loss_form, measured
 
         if self.adapt_damping or self.curvature_period == 1:
-            form, measured = look()
+            loss_form, measured = measure_batch()
         else:
             is_due = periods.is_estimate_due(self._step_number(state), self.curvature_period)
-            form, measured = replace_if_due(is_due, _in_a_branch(model, look), (last, zero))
-        scale = scale_of_form(model, form)
-        return [x / scale for x in gradient], form, measured
+            loss_form, measured = replace_if_due(
+                is_due, _with_fast_convolutions(model, measure_batch), (last_form, zero)
+            )
+        scale = scale_of_loss_form(model, loss_form)
+        return [x / scale for x in gradient], loss_form, measured
 
     def _step_number(self, state: KFACState) -> Int[Array, ""]:
         return jnp.maximum(state.calls - self.burn_in, 0)
@@ -340,7 +351,7 @@ class KFAC(AbstractOptimizer):
         self,
         model: TracedModel,
         gradient: list[Array],
-        form: Array,
+        loss_form: Array,
         state: KFACState,
         extra: Mapping[str, Any],
     ) -> tuple[list[Array], KFACState]:
@@ -350,15 +361,19 @@ class KFAC(AbstractOptimizer):
         """
         layers = self._plan_layers(model)
         estimation.check_state_fits(layers, state.average, model.dtype)
-        scale = scale_of_form(model, form)
+        scale = scale_of_loss_form(model, loss_form)
         l2 = self.l2 / scale
-        t, started = self._step_number(state), state.calls >= self.burn_in
-        rate, momentum, damping = (
-            None
-            if is_adaptive(setting)
-            else value_at(name, extra.get(name, setting), t, model.dtype)
-            for name, setting in self._settings().items()
-        )
+        t = self._step_number(state)
+        started = state.calls >= self.burn_in
+
+        def value_unless_adaptive(name: str, setting: Setting) -> Array | None:
+            if is_adaptive(setting):
+                return None
+            return value_at(name, extra.get(name, setting), t, model.dtype)
+
+        rate = value_unless_adaptive("rate", self.rate)
+        momentum = value_unless_adaptive("momentum", self.momentum)
+        damping = value_unless_adaptive("damping", self.damping)
         if self.adapt_damping or damping is None:
             damping = state.stats.damping
 
@@ -370,28 +385,33 @@ class KFAC(AbstractOptimizer):
             state.inverses,
         )
         direction = estimation.precondition(layers, inverses, gradient)
-        if (bound := extra.get("norm_constraint", self.norm_constraint)) is not None:
+        bound = extra.get("norm_constraint", self.norm_constraint)
+        if bound is not None:
             if rate is None:
-                raise ValueError(_BOUND_UNDONE)
+                raise ValueError(_CONSTRAINT_WITH_ADAPTIVE_RATE)
             direction = step_size.constrain_norm(direction, gradient, rate, bound)
-        last = [jnp.where(t == 0, 0, x) for x in state.velocity]
+        last_step = [jnp.where(t == 0, 0, x) for x in state.velocity]
         proposed = step_size.choose_step(
-            model, self.mode, gradient, direction, last, rate, momentum, total_damping
+            model, self.mode, gradient, direction, last_step, rate, momentum, total_damping
         )
-        step, trusted = proposed, jnp.array(True)
+        step = proposed
+        trusted = jnp.array(True)
         if self.safeguards:
             step, trusted = safeguards.guard(model, step, gradient, state.velocity, t == 0, l2)
 
         updates = [x.astype(p.dtype) for x, p in zip(step.delta, model.leaves, strict=True)]
         widened = [x.astype(model.dtype) for x in updates]
         finite = all_finite((step_size.join_small(widened), step.rate, step.momentum))
-        old, taken = state.stats, started & finite & trusted
+        old = state.stats
+        taken = started & finite & trusted
         velocity, rate, momentum = select(
-            taken, (step.delta, step.rate, step.momentum), (last, old.rate, old.momentum)
+            taken, (step.delta, step.rate, step.momentum), (last_step, old.rate, old.momentum)
         )
-        velocity = select(~started & all_finite(step_size.join_small(gradient)), gradient, velocity)
+        # In the burn-in, `velocity` keeps the gradient, for the safeguards to judge step 0 by.
+        keeps_gradient = ~started & all_finite(step_size.join_small(gradient))
+        velocity = select(keeps_gradient, gradient, velocity)
         updates = [jnp.where(taken, x, 0) for x in updates]
-        rho = form
+        rho = loss_form
         if self.adapt_damping:
             is_due = started & ((t + 1) % step_size.DAMPING_PERIOD == 0) & padding.has_weight(model)
             damping, rho = self._adapt_damping(model, proposed, gradient, scale, old, is_due, extra)
@@ -412,22 +432,26 @@ class KFAC(AbstractOptimizer):
     ) -> tuple[Array, Array]:
         """The next damping and rho, which change only if an adjustment is due."""
         l2 = self.l2 / scale
-        watch = step_size.watch_loss(model, l2, extra.get("loss_fn"), extra.get("loss"), scale)
+        losses = step_size.loss_before_and_after(
+            model, l2, extra.get("loss_fn"), extra.get("loss"), scale
+        )
 
         def adapt() -> tuple[Array, Array]:
-            before, after = watch(step.delta)
+            before, after = losses(step.delta)
             predicted = step_size.predicted_change(model, self.mode, gradient, step, l2)
             rho = step_size.reduction_ratio(after - before, predicted)
-            verdict = step_size.allow_for_rounding(model, rho, predicted)
+            effective_rho = step_size.allow_for_rounding(model, rho, predicted)
             if self.safeguards:
-                verdict = jnp.where(
-                    safeguards.overfits(step, predicted, before, old.step), 0, verdict
-                )
+                overfits = safeguards.overfits(step, predicted, before, old.step)
+                effective_rho = jnp.where(overfits, 0, effective_rho)
             # Even with no upper limit, a long run of bad batches must not make it infinite.
             ceiling = min(self.max_damping, float(jnp.finfo(model.dtype).max) ** 0.5)
-            return step_size.adapted_damping(old.damping, verdict, self.min_damping, ceiling), rho
+            damping = step_size.adapted_damping(
+                old.damping, effective_rho, self.min_damping, ceiling
+            )
+            return damping, rho
 
-        return replace_if_due(is_due, _in_a_branch(model, adapt), (old.damping, old.rho))
+        return replace_if_due(is_due, _with_fast_convolutions(model, adapt), (old.damping, old.rho))
 
     def _update_average(
         self,
@@ -455,7 +479,7 @@ class KFAC(AbstractOptimizer):
         if self.curvature_period == 1:
             return add_batch()
         is_due = periods.is_estimate_due(t, self.curvature_period)
-        return replace_if_due(is_due, _in_a_branch(model, add_batch), state.average)
+        return replace_if_due(is_due, _with_fast_convolutions(model, add_batch), state.average)
 
     def _plan_layers(self, model: TracedModel) -> tuple[Layer, ...]:
         return plan_layers(model, self.blocks, self.max_factor_size, self.strict, self.sharing)
@@ -463,7 +487,7 @@ class KFAC(AbstractOptimizer):
     def _find_layers(
         self, params: PyTree, inputs: ModelInputs, shards: BatchShards
     ) -> tuple[Layer, ...]:
-        """The layers as `update` finds them, which is with no array's value in sight."""
+        """Finds the layers while tracing, as `update` does, so that no array's value matters."""
         found = []
 
         def find(params: PyTree, inputs: ModelInputs) -> None:
@@ -480,7 +504,9 @@ class KFAC(AbstractOptimizer):
         return name != "damping" or self.l2 > 0
 
 
-def _in_a_branch(model: TracedModel, run_model: Callable[[], PyTree]) -> Callable[[], PyTree]:
-    """Keeps a model's convolutions fast within a `cond` on a CPU."""
+def _with_fast_convolutions(
+    model: TracedModel, run_model: Callable[[], PyTree]
+) -> Callable[[], PyTree]:
+    """Wraps `run_model` so that its convolutions stay fast within a `cond` on a CPU."""
     name = "conv_general_dilated"
     return adapt_to_cpu(run_model, only=name) if model.has_primitive(name) else run_model

@@ -5,10 +5,11 @@ Each setting is a multiple of something that has its units, so that one controll
 - The rate has no units. It warms up, and falls linearly to zero if the run's length is known. If
   training goes on from there, it rises again.
 - The damping is a multiple of the curvature's mean eigenvalue.
-- The bound on a step's squared length in the curvature's metric is a multiple of the *misfit*: the
-  part of the loss that a model could remove. Both are in nats for each example.
-- The *reach* bounds the step's plain length, as a share of the parameters'. The curvature is blind
-  to a unit that is about to saturate, and this is not.
+- The norm bound limits a step's squared length in the curvature's metric. It is a multiple of the
+  excess loss, which is the part of the loss that a model could remove. Both are in nats for each
+  example.
+- The trust radius limits the step's Euclidean length, as a share of the parameters' length. It is
+  needed because the curvature does not show that a unit is about to saturate.
 
 The logarithm of each multiple is a fixed start plus a linear function of the `SIGNALS`, none of
 which has units either. That function's weights are all that is meta-learned.
@@ -44,24 +45,38 @@ SIGNALS = (
     "start",  # fades over the first steps
     "length",  # of the run
     "agreement",  # whether a new batch's loss still falls along the last step
-    "clipping",  # how often the bound has shortened the step
-    "fit",  # how far the misfit has fallen
+    "clipping",  # how often the norm bound has shortened the step
+    "fit",  # how far the excess loss has fallen
     "sharpening",  # how far the curvature has risen
-    "promise",  # what a full step promises, as a share of the misfit
+    "predicted_decrease",  # of a step at a rate of one, as a share of the excess loss
 )
-_START = {"rate": 0.07, "damping": 1.0, "bound": 0.0015, "reach": 0.03}
-_MOMENTUM, _BURN_IN, _WARM_UP, _DECAY = 0.9, 3, 5, 0.9
+# The multiples when the controller's weights are zero, in the order of the weights' rows.
+_START = {"rate": 0.07, "damping": 1.0, "norm_bound": 0.0015, "trust_radius": 0.03}
+_MOMENTUM = 0.9
+_BURN_IN = 3  # the calls that only gather curvature
+_WARM_UP = 5  # the steps over which the rate rises from zero
+_DECAY = 0.9  # of the moving averages in `_Readings`
 # The longest run in meta-training. Beyond it, steps shrink as the root of the run's length.
-_LONGEST = 600
-_SMALL, _TINY = 0.01, 1e-20
+_LONGEST_RUN = 600
+# The root mean square that the trust radius assumes for parameters that are all zero.
+_SMALL_PARAMETER = 0.01
+_TINY = 1e-20
 
 
 @final
 class _Readings(eqx.Module):
-    """Moving averages of what the controller watches, in the units of the loss.
+    """Moving averages of the measurements from which the controller's signals are computed.
 
-    `descent` is -∇ᵀδ for the last step δ, `gain` is -∇ᵀ of the new part of this step, and `promise`
-    is ⟨d, ∇⟩ as far as the bound allowed it.
+    With ∇ the gradient and d the preconditioned gradient, they are:
+
+    - `misfit`: The excess loss.
+    - `descent`: -∇ᵀδ for the last step δ, which is how far this batch's loss falls along that step.
+    - `gain`: The same for the new part of this step, which leaves out the momentum.
+    - `promise`: The predicted decrease at a rate of one. It is ⟨d, ∇⟩, after the norm bound has
+        shortened d.
+    - `clipping`: The share of the steps that the norm bound has shortened.
+
+    The first four are in the units of the loss. Saved states hold these names.
     """
 
     misfit: Float[Array, "*lanes"]
@@ -75,7 +90,7 @@ class _Readings(eqx.Module):
 class KFACControllerState(eqx.Module):
     """K-FAC's own state, the run's length (0 if it has no end), and what the controller has seen.
 
-    `first` holds the misfit and the mean eigenvalue at the end of the burn-in.
+    `first` holds the excess loss and the mean eigenvalue at the end of the burn-in.
     """
 
     kfac: KFACState
@@ -131,10 +146,16 @@ class KFACController(AbstractOptimizer):
     ):
         check_positive("step_scale", step_scale)
         self.weights = jnp.zeros((len(_START), len(SIGNALS)), jnp.float32)
-        self.step_scale, self.l2, self.axis_name, self.blocks = step_scale, l2, axis_name, blocks
-        self.max_factor_size, self.strict, self.sharing = max_factor_size, strict, sharing
-        self.curvature_period, self.inverse_period = curvature_period, inverse_period
-        self._kfac()
+        self.step_scale = step_scale
+        self.l2 = l2
+        self.axis_name = axis_name
+        self.blocks = blocks
+        self.max_factor_size = max_factor_size
+        self.strict = strict
+        self.sharing = sharing
+        self.curvature_period = curvature_period
+        self.inverse_period = inverse_period
+        self._kfac()  # Building it checks the arguments.
 
     def init(
         self,
@@ -180,10 +201,19 @@ class KFACController(AbstractOptimizer):
         return self._kfac().summary(params, **extra)
 
     def _kfac(self) -> KFAC:
-        names = ("l2", "axis_name", "blocks", "max_factor_size", "strict", "sharing")
-        names += ("curvature_period", "inverse_period")
-        settings = {name: getattr(self, name) for name in names}
-        return KFAC(momentum=_MOMENTUM, burn_in=_BURN_IN, **settings)
+        """The optimizer that takes the steps. Its rate and damping are given to it at each one."""
+        return KFAC(
+            momentum=_MOMENTUM,
+            burn_in=_BURN_IN,
+            l2=self.l2,
+            axis_name=self.axis_name,
+            blocks=self.blocks,
+            max_factor_size=self.max_factor_size,
+            strict=self.strict,
+            sharing=self.sharing,
+            curvature_period=self.curvature_period,
+            inverse_period=self.inverse_period,
+        )
 
     def _update(
         self,
@@ -192,98 +222,133 @@ class KFACController(AbstractOptimizer):
         state: KFACControllerState,
         extra: dict[str, Any],
     ) -> tuple[list[Array], KFACControllerState]:
-        """Chooses the settings, takes K-FAC's step with them, and notes how that went."""
-        gradient, form, misfit = self._kfac()._rescale_gradient(
-            model, gradient, state.kfac, _misfit
+        """Chooses the settings, takes K-FAC's step with them, and updates the moving averages."""
+        gradient, loss_form, excess_loss = self._kfac()._rescale_gradient(
+            model, gradient, state.kfac, _excess_loss
         )
-        old, eigenvalue = state.readings, _mean_eigenvalue(state.kfac)
-        warming = state.kfac.calls <= _BURN_IN
-        is_unset = warming | (state.first <= 0)  # The burn-in may have had nothing but padding.
-        first = jnp.where(is_unset, jnp.stack([old.misfit, eigenvalue]), state.first)
-        rate, damping, bound, reach = self._settings(state, first, eigenvalue)
-        settings = {"rate": rate, "damping": damping, "norm_constraint": bound}
-        updates, kfac = self._kfac()._step(model, gradient, form, state.kfac, settings)
+        eigenvalue = _mean_eigenvalue(state.kfac)
+        is_starting = state.kfac.calls <= _BURN_IN  # the burn-in, and the first step after it
+        # `first` is still zero after the burn-in if its batches held nothing but padding.
+        is_unset = is_starting | (state.first <= 0)
+        first = jnp.where(is_unset, jnp.stack([state.readings.misfit, eigenvalue]), state.first)
+        rate, damping, norm_bound, trust_radius = self._settings(state, first, eigenvalue)
+        settings = {"rate": rate, "damping": damping, "norm_constraint": norm_bound}
+        updates, kfac = self._kfac()._step(model, gradient, loss_form, state.kfac, settings)
 
-        descent = jnp.where(warming, 0, -dot(gradient, state.kfac.velocity))
+        # Measure the step. `_Readings` defines each of these.
+        descent = jnp.where(is_starting, 0, -dot(gradient, state.kfac.velocity))
         gain = jnp.abs(dot(gradient, kfac.velocity) + kfac.stats.momentum * descent)
         gain = jnp.where(kfac.stats.step > 0, gain, 0)
-        clipped = (rate * gain > 0.98 * bound).astype(model.dtype)
-        # At the run's end the rate is zero and the gain is only rounding, which promises nothing.
-        promise = jnp.where(rate > 0, gain / (rate + _TINY), 0)
-        seen = _Readings(misfit, descent, gain, promise, clipped)
-        scale = jnp.where(kfac.stats.step > 0, _within_reach(kfac.velocity, model, reach), 1)
+        clipped = (rate * gain > 0.98 * norm_bound).astype(model.dtype)
+        # At the run's end the rate is zero, and the gain is only rounding error.
+        predicted_decrease = jnp.where(rate > 0, gain / (rate + _TINY), 0)
+        measured = _Readings(excess_loss, descent, gain, predicted_decrease, clipped)
+
+        # Shorten the step to the trust radius. In the burn-in, `velocity` is not a step.
+        has_stepped = kfac.stats.step > 0
+        scale = jnp.where(has_stepped, _trust_region_scale(kfac.velocity, model, trust_radius), 1)
         kfac = eqx.tree_at(lambda kfac: kfac.velocity, kfac, [scale * x for x in kfac.velocity])
         updates = [(scale * x.astype(scale.dtype)).astype(x.dtype) for x in updates]
+
         decay = periods.decay_of_estimate(kfac.stats.step, self.curvature_period, _DECAY)
-        readings = _blend(old, seen, warming, decay.astype(model.dtype))
-        return updates, KFACControllerState(kfac, state.num_steps, readings, first)
+        averages = _update_averages(
+            state.readings, measured, is_starting, decay.astype(model.dtype)
+        )
+        return updates, KFACControllerState(kfac, state.num_steps, averages, first)
 
     def _settings(
         self, state: KFACControllerState, first: Array, eigenvalue: Array
     ) -> tuple[Array, Array, Array, Array]:
-        """The rate, the damping, the bound and the reach for the next step."""
-        seen, dtype = state.readings, eigenvalue.dtype
-        t, length = state.kfac.stats.step.astype(dtype), state.num_steps.astype(dtype)
-        span = jnp.maximum(length - _BURN_IN, 1)
-        left = (span - t) / span
+        """The rate, the damping, the norm bound and the trust radius for the next step.
+
+        `eigenvalue` is the curvature's mean eigenvalue, and `first` is as in the state.
+        """
+        averages = state.readings
+        dtype = eigenvalue.dtype
+        t = state.kfac.stats.step.astype(dtype)
+        run_length = state.num_steps.astype(dtype)
+        total_steps = jnp.maximum(run_length - _BURN_IN, 1)
+        remaining = (total_steps - t) / total_steps
         # Past its end, a run warms up again as slowly as it cooled down, to where it was halfway.
-        progress = jnp.where(length > 0, 1 - jnp.maximum(left, jnp.minimum(-left, 0.5)), 0)
-        # A run with no end behaves as if it were halfway.
-        horizon = jnp.where(length > 0, jnp.maximum(length, t), jnp.maximum(2 * t, _LONGEST))
+        progress = jnp.where(
+            run_length > 0, 1 - jnp.maximum(remaining, jnp.minimum(-remaining, 0.5)), 0
+        )
+        # A run with no end is taken to be halfway done, and to be at least `_LONGEST_RUN` long.
+        horizon = jnp.where(
+            run_length > 0, jnp.maximum(run_length, t), jnp.maximum(2 * t, _LONGEST_RUN)
+        )
 
-        def log_ratio(numerator: Array, denominator: Array | float, span: int) -> Array:
-            return jnp.tanh(jnp.log((numerator + _TINY) / (denominator + _TINY)) / span)
+        def squashed_log_ratio(numerator: Array, denominator: Array | float, width: int) -> Array:
+            return jnp.tanh(jnp.log((numerator + _TINY) / (denominator + _TINY)) / width)
 
+        # These are in the order of `SIGNALS`.
         signals = [
             jnp.ones((), dtype),
             2 * progress - 1,
             jnp.exp(-t / 20),
-            log_ratio(jnp.minimum(horizon, _LONGEST), 200.0, 2),
-            jnp.tanh(seen.descent / (seen.gain + _TINY)),
-            2 * seen.clipping - 1,
-            log_ratio(seen.misfit, first[0], 3),
-            log_ratio(eigenvalue, first[1], 3),
-            log_ratio(seen.promise, seen.misfit, 3),
+            squashed_log_ratio(jnp.minimum(horizon, _LONGEST_RUN), 200.0, 2),
+            jnp.tanh(averages.descent / (averages.gain + _TINY)),
+            2 * averages.clipping - 1,
+            squashed_log_ratio(averages.misfit, first[0], 3),
+            squashed_log_ratio(eigenvalue, first[1], 3),
+            squashed_log_ratio(averages.promise, averages.misfit, 3),
         ]
-        change = jnp.sum(self.weights.astype(dtype) * jnp.stack(signals)[None], 1)
-        rate, damping, bound, reach = jnp.array(list(_START.values()), dtype) * jnp.exp(change)
-        length_scale = self.step_scale * jnp.minimum((t + 1) / _WARM_UP, 1) * (1 - progress)
-        length_scale *= jnp.minimum(_LONGEST / horizon, 1) ** 0.5
-        return (
-            length_scale * rate,
-            # In the burn-in it only says which factors are negligible, and one may be an outlier.
-            jnp.where(state.kfac.calls < _BURN_IN, 0, damping * eigenvalue) + _TINY,
-            # A loss that has risen must not loosen the bound that should bring it down.
-            length_scale**2 * bound * jnp.minimum(seen.misfit, first[0]) + _TINY,
-            length_scale * reach,
-        )
+        log_change = jnp.sum(self.weights.astype(dtype) * jnp.stack(signals)[None], 1)
+        multiples = jnp.array(list(_START.values()), dtype) * jnp.exp(log_change)
+        rate, damping, norm_bound, trust_radius = multiples
+        schedule = self.step_scale * jnp.minimum((t + 1) / _WARM_UP, 1) * (1 - progress)
+        schedule *= jnp.minimum(_LONGEST_RUN / horizon, 1) ** 0.5
+
+        rate = schedule * rate
+        # In the burn-in the damping only decides which factors are too small to count as outliers.
+        # It is kept near zero then, because the eigenvalue may itself come from an outlier.
+        damping = jnp.where(state.kfac.calls < _BURN_IN, 0, damping * eigenvalue) + _TINY
+        # A loss that has risen must not loosen the bound that should bring it down.
+        norm_bound = schedule**2 * norm_bound * jnp.minimum(averages.misfit, first[0]) + _TINY
+        return rate, damping, norm_bound, schedule * trust_radius
 
 
-def _within_reach(step: list[Array], model: TracedModel, reach: Array) -> Float[Array, ""]:
-    """What to multiply the step by. Parameters that start at zero count as if they were small."""
+def _trust_region_scale(step: list[Array], model: TracedModel, radius: Array) -> Float[Array, ""]:
+    """The factor, at most 1, that shortens the step to `radius` times the parameters' length.
+
+    Parameters that are zero count as if they were small, so that they can still move.
+    """
     leaves = [leaf.astype(model.dtype) for leaf in model.leaves]
-    allowed = reach**2 * (dot(leaves, leaves) + _SMALL**2 * sum(leaf.size for leaf in leaves))
-    scale = jax.lax.rsqrt(jnp.maximum(dot(step, step) / (allowed + _TINY), 1))
-    return jnp.where(reach > 0, scale, 0)
+    num_parameters = sum(leaf.size for leaf in leaves)
+    max_square = radius**2 * (dot(leaves, leaves) + _SMALL_PARAMETER**2 * num_parameters)
+    scale = jax.lax.rsqrt(jnp.maximum(dot(step, step) / (max_square + _TINY), 1))
+    return jnp.where(radius > 0, scale, 0)
 
 
-def _blend(old: _Readings, seen: _Readings, warming: Array, misfit_decay: Array) -> _Readings:
-    """Moves each average, unless the batch was not finite. An outlier counts only so far.
+def _update_averages(
+    old: _Readings, measured: _Readings, is_starting: Array, loss_decay: Array
+) -> _Readings:
+    """Moves each average towards its new measurement, unless any measurement is not finite.
 
-    The misfit is zero on the steps that do not measure it, so its average has a decay of its own.
+    A measurement is clipped to four times its usual size, to limit the effect of an outlier. While
+    that size is still zero, the measurement replaces the average.
+
+    The excess loss is measured only on the steps that estimate the curvature, and comes as zero on
+    the others. So its average skips those, and has a decay of its own, `loss_decay`.
     """
 
     def move(old: Array, new: Array, usual: Array, decay: Array | float = _DECAY) -> Array:
         limited = jnp.where(usual > 0, jnp.clip(new, -4 * usual, 4 * usual), new)
         return jnp.where(usual > 0, decay * old + (1 - decay) * limited, new)
 
-    usual = _Readings(old.misfit, 4 * old.gain, old.gain, old.promise, jnp.ones_like(old.gain))
-    moved = jax.tree.map(move, old, seen, usual)
-    # The first batch may itself have been the outlier.
-    ceiling = jnp.where(warming, 4, 1000).astype(seen.misfit.dtype) * seen.misfit
-    misfit = jnp.minimum(move(old.misfit, seen.misfit, old.misfit, misfit_decay), ceiling)
-    misfit = jnp.where(seen.misfit > 0, misfit, old.misfit)
-    return select(all_finite(seen), eqx.tree_at(lambda x: x.misfit, moved, misfit), old)
+    usual_sizes = _Readings(
+        misfit=old.misfit,
+        descent=4 * old.gain,
+        gain=old.gain,
+        promise=old.promise,
+        clipping=jnp.ones_like(old.gain),
+    )
+    moved = jax.tree.map(move, old, measured, usual_sizes)
+    # The first batch may itself have been the outlier, so the new loss also caps the average.
+    ceiling = jnp.where(is_starting, 4, 1000).astype(measured.misfit.dtype) * measured.misfit
+    excess_loss = jnp.minimum(move(old.misfit, measured.misfit, old.misfit, loss_decay), ceiling)
+    excess_loss = jnp.where(measured.misfit > 0, excess_loss, old.misfit)
+    return select(all_finite(measured), eqx.tree_at(lambda x: x.misfit, moved, excess_loss), old)
 
 
 def _mean_eigenvalue(state: KFACState) -> Float[Array, ""]:
@@ -298,7 +363,7 @@ def _mean_eigenvalue(state: KFACState) -> Float[Array, ""]:
     return total / sum(math.prod(x.shape) for x in state.velocity)
 
 
-def _misfit(model: TracedModel) -> Float[Array, ""]:
+def _excess_loss(model: TracedModel) -> Float[Array, ""]:
     """The size of the batch's loss, less the constant that a normal likelihood adds to it."""
     likelihoods = model.likelihoods(model.leaves)
     try:
@@ -310,5 +375,7 @@ def _misfit(model: TracedModel) -> Float[Array, ""]:
         ) from error
     for likelihood in likelihoods:
         if isinstance(likelihood, Normal):
-            total -= model.loss((likelihood,), [(likelihood.targets, *likelihood.outputs()[1:])])
+            _, *learned_variance = likelihood.outputs()
+            perfect_outputs = (likelihood.targets, *learned_variance)
+            total -= model.loss((likelihood,), [perfect_outputs])
     return jnp.abs(model.shards.mean(total))

@@ -9,11 +9,14 @@ each layer. The choice depends on the step's number alone, so it is the same in 
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-# The curvature is estimated on each of the first steps, and at last on one in `_LONGEST_GAP`.
-_FIRST_STEPS, _LONGEST_GAP = 10, 8
+# The curvature is estimated on each of the `_FIRST_STEPS`. The mean gap between estimates then
+# grows in proportion to the step's number, up to `_LONGEST_GAP`.
+_FIRST_STEPS = 10
+_LONGEST_GAP = 8
+_FIRST_INVERSE_PERIOD = 5
 # The period of the inversions doubles at each of these steps.
-_FIRST_INVERSE_PERIOD, _DOUBLINGS = 5, (40, 120)
-# 2³² over the golden ratio.
+_DOUBLINGS = (40, 120)
+# 2³² over the golden ratio. Its multiples, modulo 2³², are spread evenly and have no short cycle.
 _GOLDEN_STRIDE = 0x9E3779B9
 
 
@@ -33,7 +36,7 @@ def decay_of_estimate(t: Int[Array, ""], period: int | None, ema: float | int) -
     """How much of the moving average an estimate keeps.
 
     To decay by `ema` for every step of a gap would leave few batches in the average, and to decay
-    by it only once would leave them stale. The root of the gap lies between the two.
+    by it only once would leave them stale. So the decay is `ema` to the power √gap, in between.
     """
     return jnp.asarray(ema) if period is not None else ema ** jnp.sqrt(_mean_gap(t))
 

@@ -21,14 +21,15 @@ _State = TypeVar("_State")
 
 @final
 class ShardedMatrices(eqx.Module):
-    """A stack of matrices with `num_rows` rows each, which are padded so that they can be cut."""
+    """A stack of matrices with `num_rows` rows each, padded to divide evenly among devices."""
 
     padded: Float[Array, "stack rows columns"]
     num_rows: int = eqx.field(static=True)
     sharding: NamedSharding = eqx.field(static=True)
 
     def __init__(self, matrices: Array, sharding: NamedSharding):
-        self.num_rows, self.sharding = matrices.shape[1], sharding
+        self.num_rows = matrices.shape[1]
+        self.sharding = sharding
         padding = (0, 0), (0, -self.num_rows % sharding.num_devices), (0, 0)
         self.padded = jax.lax.with_sharding_constraint(jnp.pad(matrices, padding), sharding)
 
@@ -71,31 +72,32 @@ def shard_state(state: _State, mesh: Mesh) -> _State:
 
 
 def unpadded(state: PyTree) -> PyTree:
-    """The state as a step works on it."""
+    """The state with a plain array in place of each `ShardedMatrices`, as a step needs it."""
 
     def unpad(node: Any) -> Any:
         if not _is_sharded(node):
             return node
-        return _whole_on_cpu(node.padded, node.sharding)[:, : node.num_rows]
+        return _replicate_on_cpu(node.padded, node.sharding)[:, : node.num_rows]
 
     return jax.tree.map(unpad, state, is_leaf=_is_sharded)
 
 
 def sharded_like(state: PyTree, like: PyTree) -> PyTree:
-    """Undoes `unpadded(like)`, for the state that comes after it."""
+    """Pads and shards the matrices of a new `state` wherever the old one, `like`, had them so."""
 
     def shard(old: Any, new: Any) -> Any:
         if not _is_sharded(old):
             return new
-        return ShardedMatrices(_whole_on_cpu(new, old.sharding), old.sharding)
+        return ShardedMatrices(_replicate_on_cpu(new, old.sharding), old.sharding)
 
     return jax.tree.map(shard, like, state, is_leaf=_is_sharded)
 
 
-def _whole_on_cpu(array: Array, sharding: NamedSharding) -> Array:
-    """CPU devices can deadlock if one exchange is under way in a `cond` and another outside it.
+def _replicate_on_cpu(array: Array, sharding: NamedSharding) -> Array:
+    """On CPU devices, gives each the whole array. On others it does nothing.
 
-    They share their memory anyway, so they gather everything before the step.
+    CPU devices can deadlock if one exchange is under way in a `cond` and another outside it. They
+    share their memory anyway, so they gather everything before the step.
     """
     whole = sharding.update(spec=PartitionSpec())
     return jax.lax.with_sharding_constraint(array, whole) if backend.on_cpu() else array

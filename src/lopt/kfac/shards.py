@@ -35,7 +35,9 @@ class BatchShards:
 
     @staticmethod
     def along(axis_name: str | tuple[str, ...] | None) -> "BatchShards":
-        return BatchShards((axis_name,) if isinstance(axis_name, str) else axis_name or ())
+        if isinstance(axis_name, str):
+            return BatchShards((axis_name,))
+        return BatchShards(axis_name or ())
 
     @staticmethod
     def check_named(axis_name: str | tuple[str, ...] | None) -> None:
@@ -45,7 +47,8 @@ class BatchShards:
         """
         mesh = jax.sharding.get_abstract_mesh()
         axes = [x for x in mesh.manual_axes if mesh.shape[x] > 1 and x != DEVICE_AXIS]
-        if axis_name is None and (axes := [x for x in axes if isinstance(x, str)]):
+        axes = [x for x in axes if isinstance(x, str)]
+        if axis_name is None and axes:
             name = axes[0] if len(axes) == 1 else tuple(axes)
             raise ValueError(
                 f"K-FAC is called under a `pmap` or `shard_map` over {name!r}. If the devices "
@@ -79,7 +82,8 @@ class BatchShards:
         """A random sign for each example of `like`, the same however the batch is split."""
         signs = jr.rademacher(key, (self.count(), len(like)), like.dtype)
         local = signs[lax.axis_index(self.axes) if self.axes else 0]
-        return local.reshape(-1, *[1] * (like.ndim - 1))
+        trailing_axes = [1] * (like.ndim - 1)
+        return local.reshape(-1, *trailing_axes)
 
     def localise(self, tree: PyTree) -> PyTree:
         """Marks arrays as varying by shard, so that `shard_map` does not sum their cotangents."""
@@ -95,7 +99,8 @@ def shard_automatically(function: Callable[..., PyTree], *arguments: PyTree) -> 
 
     Along an explicit axis, every sum over the batch would have to be told its result's sharding.
     """
-    if not (axes := jax.sharding.get_abstract_mesh().explicit_axes):
+    axes = jax.sharding.get_abstract_mesh().explicit_axes
+    if not axes:
         return function(*arguments)
     arrays, rest = eqx.partition(arguments, eqx.is_array)
     return jax.sharding.auto_axes(

@@ -21,7 +21,7 @@ class KFACStats(eqx.Module):
     - `rate`, `momentum`: The values in the last step that was not dropped.
     - `damping`: The value in the last step or, if the damping adapts, that for the next step.
     - `rho`: The last ratio of the actual to the predicted change in loss, if the damping adapts.
-        Otherwise K-FAC uses its place to remember whether the loss is a sum or a mean.
+        Otherwise K-FAC uses this field to remember whether the loss is a sum or a mean.
     - `skipped`: The number of steps dropped as not finite, or because the loss contradicted them.
     """
 

@@ -6,8 +6,8 @@ exact curvature, not the blocks' approximation: only a few products uᵀFv are n
 one JVP for each vector.
 
 `choose_step` minimises the damped model to set an adaptive rate or momentum. For an adaptive
-damping, `watch_loss` measures the change in the loss, `reduction_ratio` compares it with the
-`predicted_change`, and `adapted_damping` moves the damping accordingly.
+damping, `loss_before_and_after` measures the change in the loss, `reduction_ratio` compares it with
+the `predicted_change`, and `adapted_damping` moves the damping accordingly.
 """
 
 import contextlib
@@ -37,9 +37,13 @@ _SMALL_LEAF = 2**12
 class ChosenStep(NamedTuple):
     """The update δ = momentum · (the last δ) - rate · d, and the rate and momentum that made it.
 
-    If the quadratic model chose them, `curvature` is δᵀFδ, and `slope` is the derivative along δ of
-    the likelihoods' loss, if they have targets. ∇ᵀδ differs if the user's loss has more terms.
-    `hindsight` is what the model says that the last update did to this batch's loss.
+    The other fields are `None` unless the quadratic model chose the rate or the momentum.
+
+    - `curvature`: δᵀFδ.
+    - `slope`: The derivative along δ of the likelihoods' loss, if they have targets. It differs
+        from ∇ᵀδ if the user's loss has more terms.
+    - `last_step_change`: How much the last update changed this batch's loss, according to the
+        quadratic model.
     """
 
     delta: Vector
@@ -47,7 +51,7 @@ class ChosenStep(NamedTuple):
     momentum: Scalar
     curvature: Scalar | None
     slope: Scalar | None
-    hindsight: Scalar | None
+    last_step_change: Scalar | None
 
 
 def choose_step(
@@ -65,22 +69,25 @@ def choose_step(
     A rate or momentum of `None` is set to minimise the quadratic model, with `damping` added to its
     curvature. That `damping` must include the coefficient of any L2 term.
     """
-    curvature = slope = hindsight = None
+    curvature = slope = last_step_change = None
     if rate is None or momentum is None:
-        span = [direction, velocity]
-        products, slopes = _quadratic_model(model, mode, span)
-        along = jnp.stack([dot(gradient, vector) for vector in span])
-        hindsight = along[1] - products[1, 1] / 2
-        x = minimise_quadratic(
-            products + damping * _inner_products(span),
-            along,
+        basis = [direction, velocity]
+        products, loss_slopes = _quadratic_model(model, mode, basis)
+        gradient_slopes = jnp.stack([dot(gradient, vector) for vector in basis])
+        last_step_change = gradient_slopes[1] - products[1, 1] / 2
+        coefficients = minimise_quadratic(
+            products + damping * _inner_products(basis),
+            gradient_slopes,
             None if rate is None else -rate,
             momentum,
         )
-        rate, momentum, curvature = -x[0], x[1], jnp.sum(jnp.outer(x, x) * products)
-        slope = None if slopes is None else jnp.sum(x * slopes)
+        rate = -coefficients[0]
+        momentum = coefficients[1]
+        curvature = jnp.sum(jnp.outer(coefficients, coefficients) * products)
+        if loss_slopes is not None:
+            slope = jnp.sum(coefficients * loss_slopes)
     delta = [momentum * v - rate * d for v, d in zip(velocity, direction, strict=True)]
-    return ChosenStep(delta, rate, momentum, curvature, slope, hindsight)
+    return ChosenStep(delta, rate, momentum, curvature, slope, last_step_change)
 
 
 def constrain_norm(direction: Vector, gradient: Vector, rate: Scalar, limit: ArrayLike) -> Vector:
@@ -93,7 +100,7 @@ def constrain_norm(direction: Vector, gradient: Vector, rate: Scalar, limit: Arr
     return [scale * d for d in direction]
 
 
-def watch_loss(
+def loss_before_and_after(
     model: TracedModel,
     l2: ArrayLike,
     loss_fn: Callable[[PyTree], Float[Array, ""]] | None,
@@ -105,7 +112,7 @@ def watch_loss(
     The loss is `loss_fn` if that is given, and then `loss` may give its present value. Both are
     divided by `scale`. Otherwise it is the likelihoods' loss plus the L2 term.
 
-    Call `watch_loss` outside any `cond`, so that the compiler can merge its forward pass with the
+    Call this outside any `cond`, so that the compiler can merge its forward pass with the
     gradient's. The function that it returns may be called inside one.
     """
 
@@ -131,7 +138,8 @@ def predicted_change(
     """The change in this batch's loss according to the quadratic model, with L2 but no damping."""
     curvature = step.curvature
     if curvature is None:
-        curvature = _quadratic_model(model, mode, [step.delta])[0][0, 0]
+        products, _ = _quadratic_model(model, mode, [step.delta])
+        curvature = products[0, 0]
     return dot(gradient, step.delta) + (curvature + l2 * dot(step.delta, step.delta)) / 2
 
 
@@ -145,13 +153,17 @@ def reduction_ratio(actual: Scalar, predicted: Scalar) -> Scalar:
 
 
 def allow_for_rounding(model: TracedModel, rho: Scalar, predicted: Scalar) -> Scalar:
-    """The ratio, or a half if it would raise the damping and the products' rounding may be why."""
+    """Keeps an accelerator's rounding of matrix products from raising the damping.
 
-    def reconsider() -> Scalar:
+    A `rho` below 1/4 would raise it. If the loss misses that mark by less than its rounding error,
+    the result is 1/2, which leaves the damping as it is. Otherwise the result is `rho`.
+    """
+
+    def check_rounding() -> Scalar:
         rounding = model.shards.mean(model.rounding_of_products(model.likelihoods(model.leaves)))
         return jnp.where((0.25 - rho) * jnp.abs(predicted) < rounding, 0.5, rho)
 
-    return replace_if(rho < 0.25, reconsider, rho)
+    return replace_if(rho < 0.25, check_rounding, rho)
 
 
 def adapted_damping(damping: Scalar, rho: Scalar, low: float | int, high: float | int) -> Scalar:
@@ -201,11 +213,13 @@ def _quadratic_model(
     ]
 
     def whiten(tangents: list[PyTree]) -> Vector:
+        """Sᵀ J v / √B, where S Sᵀ is the curvature in the outputs. Two of these give uᵀFv."""
         parts = []
         for likelihood, z, tangent in zip(likelihoods, outputs, tangents, strict=True):
-            rooted = jax.vjp(output_curvature_root(mode, likelihood), z)[1](tangent)
+            _, root_transpose = jax.vjp(output_curvature_root(mode, likelihood), z)
+            whitened = root_transpose(tangent)
             root_size = model.batch_size_of(z) ** 0.5
-            parts += [x.astype(model.dtype) / root_size for x in jax.tree.leaves(rooted)]
+            parts += [x.astype(model.dtype) / root_size for x in jax.tree.leaves(whitened)]
         return parts
 
     slopes = None
@@ -214,7 +228,8 @@ def _quadratic_model(
         slopes = jnp.stack(
             [dot(gradient, jax.tree.leaves(x)).astype(model.dtype) for x in tangents]
         )
-    return model.shards.mean((_inner_products(list(map(whiten, tangents))), slopes))
+    products = _inner_products([whiten(tangent) for tangent in tangents])
+    return model.shards.mean((products, slopes))
 
 
 def _inner_products(vectors: Sequence[Vector]) -> Float[Array, "n n"]:
@@ -225,7 +240,10 @@ def _inner_products(vectors: Sequence[Vector]) -> Float[Array, "n n"]:
 
 
 def dot(a: Vector, b: Vector) -> Scalar:
-    """The inner product. A step takes about ten, so a kernel for each leaf would add up."""
+    """The inner product of two vectors.
+
+    A step takes about ten of these, so the small leaves are joined to launch fewer kernels.
+    """
     pairs = zip(join_small(a), join_small(b), strict=True)
     return jnp.stack([jnp.vdot(x, y, precision=PRECISION) for x, y in pairs]).sum()
 
@@ -239,5 +257,5 @@ def join_small(vector: Vector) -> Vector:
 
 
 def _divide_or_zero(numerator: Scalar, denominator: Scalar, defined: Bool[Array, ""]) -> Scalar:
-    """Zero where not `defined`, with a finite derivative there too."""
+    """The quotient where it is `defined`. Elsewhere it is zero, and has a finite derivative."""
     return jnp.where(defined, numerator / jnp.where(defined, denominator, 1), 0)

@@ -1,6 +1,6 @@
 """What `KFAC` and `KFACController` do around a step: trace the model, and compile the whole.
 
-Each gives `traced_update` the part that is its own, as a function of the traced model.
+Each passes its own step to `traced_update`, as a function of the traced model.
 """
 
 import functools

@@ -255,9 +255,11 @@ class Kronecker(AbstractBlock):
         # If either factor is zero then so is the block, and only the damping is left.
         nonzero = jnp.minimum(a_mean, g_mean) > jnp.finfo(a_mean.dtype).tiny
         pi = jnp.sqrt(jnp.where(nonzero, a_mean, 1)) / jnp.sqrt(jnp.where(nonzero, g_mean, 1))
-        scale, root = jnp.where(nonzero, one, zero), jnp.sqrt(damping)
+        scale = jnp.where(nonzero, one, zero)
+        root = jnp.sqrt(damping)
         a_inverse = damped_inverse(inputs, scale, root * pi)
-        return a_inverse, damped_inverse(passes, scale, root / pi)
+        g_inverse = damped_inverse(passes, scale, root / pi)
+        return a_inverse, g_inverse
 
     def precondition(self, inverse: tuple[Array, Array], gradient: Array) -> Array:
         right, left = inverse
@@ -338,10 +340,10 @@ def merge_tied(
 
         return jax.tree.map(combine, *factors)
 
-    tokens, features = ([pair[side] for pair in (lookup, head)] for side in (0, 1))
-    token_traces, feature_traces = (
-        [factor_diagonal(factor).sum(1) for factor in side] for side in (tokens, features)
-    )
+    tokens = [lookup[0], head[0]]
+    features = [lookup[1], head[1]]
+    token_traces = [factor_diagonal(factor).sum(1) for factor in tokens]
+    feature_traces = [factor_diagonal(factor).sum(1) for factor in features]
     total = token_traces[0] * feature_traces[0] + token_traces[1] * feature_traces[1]
     shares = [trace / jnp.where(total > 0, total, 1) for trace in feature_traces]
     return weighted(shares, tokens), weighted(token_traces, features)
@@ -380,14 +382,16 @@ def _invert_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, A
 def _invert_by_cholesky(matrix: Float[Array, "n n"]) -> Float[Array, "n n"]:
     # LAPACK reads by columns. Without the two transposes, which change no value, that order would
     # spread to the state, and every step would copy the factors into it and the inverses out.
-    root, size = lax.linalg.cholesky(matrix.T, symmetrize_input=False), len(matrix)
+    root = lax.linalg.cholesky(matrix.T, symmetrize_input=False)
+    size = len(matrix)
 
     def strip(start: int, stop: int) -> Array:
         # A trailing block of the inverse depends only on that of the root, which halves the work.
         identity = jnp.eye(size - start, stop - start, dtype=matrix.dtype)
         return jax.scipy.linalg.cho_solve((root[start:, start:], True), identity)[None]
 
-    return Symmetric(tuple(strip(*ends) for ends in _strip_bounds(size))).dense()[0].T
+    inverse = Symmetric(tuple(strip(start, stop) for start, stop in _strip_bounds(size)))
+    return inverse.dense()[0].T
 
 
 def _strip_bounds(size: int) -> list[tuple[int, int]]:
@@ -397,4 +401,5 @@ def _strip_bounds(size: int) -> list[tuple[int, int]]:
     in overhead than they save in arithmetic.
     """
     count = min(4, max(1, size // 240))
-    return list(itertools.pairwise([*(size * i // count // 16 * 16 for i in range(count)), size]))
+    starts = [size * i // count // 16 * 16 for i in range(count)]  # rounded down to multiples of 16
+    return list(itertools.pairwise([*starts, size]))

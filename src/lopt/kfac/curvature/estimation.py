@@ -1,4 +1,4 @@
-"""Estimates the curvature's blocks from a batch, averages them, inverts them and applies them.
+"""Estimates the curvature's blocks from a batch, averages them, and applies their inverses.
 
 The curvature in the parameters is the mean over the examples of Jᵀ H J, where J is the Jacobian of
 an example's outputs z, and H is the curvature of its loss in z. If a cotangent v on z has E[v vᵀ] =
@@ -80,28 +80,33 @@ class Average(eqx.Module):
         """Takes in one batch, with β = `decay`, if `include` is true and the batch is finite.
 
         If `negligible` is given, a factor that is far larger than both that and its average is
-        scaled down first. The first batch has no average to be judged by, so the second judges it.
+        scaled down first. The first batch has no average to be compared with, so it is compared
+        with the second batch, and scaled down then.
 
         NaN in the average marks a layer that has no estimate yet, as in a state that was migrated.
         """
         weight = decay * self.weight + 1
 
         def move(old: PyTree, new: PyTree) -> PyTree:
-            keep, take = 1.0, 1.0
+            old_scale = new_scale = 1.0
             if negligible is not None and jax.tree.leaves(new):
-                before, after = _size(old), _size(new)
-                take = _shrinkage(after, jnp.maximum(before, negligible), self.weight > 0)
-                keep = _shrinkage(before, jnp.maximum(after, negligible), self.weight == 1)
+                old_size, new_size = _size(old), _size(new)
+                new_scale = _outlier_scale(
+                    new_size, jnp.maximum(old_size, negligible), self.weight > 0
+                )
+                old_scale = _outlier_scale(
+                    old_size, jnp.maximum(new_size, negligible), self.weight == 1
+                )
 
             def blend(old: Array, new: Array) -> Array:
-                old = jnp.where(jnp.isnan(old), new, keep * old)
-                return old + (take * new - old) / weight
+                old = jnp.where(jnp.isnan(old), new, old_scale * old)
+                return old + (new_scale * new - old) / weight
 
             return jax.tree.map(blend, old, new)
 
         pairs = zip(self.statistics, batch, strict=True)
         moved = [(move(old[0], new[0]), move(old[1], new[1])) for old, new in pairs]
-        # No entry of a factor is larger than its trace, which takes far less reading.
+        # No entry of a factor is larger than its trace, so the trace is a cheap test of them all.
         parts = jax.tree.leaves(batch, is_leaf=lambda node: isinstance(node, Symmetric))
         is_finite = all_finite([_size(x) if isinstance(x, Symmetric) else x for x in parts])
         return select(include & is_finite, Average(moved, weight), self)
@@ -128,10 +133,12 @@ def estimate_curvature(
     statistics, which leaves their moving average as it was.
     """
     statistics = []
-    for found, (old, _) in zip(measure(model, layers, mode, key), previous, strict=True):
-        inputs, passes = combine(found)
-        if model.may_have_padding and found[0].num_rows is not None and len(found) == 1:
-            inputs = padding.keep_where_no_rows(found[0].num_rows > 0, inputs, old)
+    measured = measure(model, layers, mode, key)
+    for measurements, (old_inputs, _) in zip(measured, previous, strict=True):
+        inputs, passes = combine(measurements)
+        num_rows = measurements[0].num_rows
+        if model.may_have_padding and num_rows is not None and len(measurements) == 1:
+            inputs = padding.keep_where_no_rows(num_rows > 0, inputs, old_inputs)
         statistics.append((inputs, passes))
     return statistics
 
@@ -145,7 +152,9 @@ def measure(
     keep_rows: bool = False,
     skip_passes: Collection[int] = (),
 ) -> list[list[Measurement]]:
-    """What each layer's block keeps of one batch. A tied embedding has a second, for its head.
+    """Computes what each layer's block keeps of one batch.
+
+    Each layer has one `Measurement`, but a tied embedding has a second, for its output head.
 
     With `keep_rows`, the `inputs` are the rows themselves, for the caller to summarise. The layers
     at the indices in `skip_passes` have `None` for their `passes`.
@@ -183,16 +192,21 @@ def measure(
             inputs = model.shards.mean(layer.block.input_statistics(inputs))
         return Measurement(inputs, passes, num_rows)
 
-    return [
-        [with_inputs(layer, *pair) for pair in zip(uses, found, strict=True)]
-        if uses
-        else [Measurement(None, found[0])]
-        for layer, uses, found in zip(layers, rows, passes, strict=True)
-    ]
+    measured = []
+    for layer, layer_rows, layer_passes in zip(layers, rows, passes, strict=True):
+        if layer_rows:
+            pairs = zip(layer_rows, layer_passes, strict=True)
+            measured.append([with_inputs(layer, *pair) for pair in pairs])
+        else:
+            measured.append([Measurement(None, layer_passes[0])])
+    return measured
 
 
 def combine(measurements: Sequence[Measurement]) -> tuple[PyTree, PyTree]:
-    """A layer's statistics of its inputs and of its passes. A head's two sides change places."""
+    """A layer's statistics of its inputs and of its passes, from its one or two measurements.
+
+    A tied output head uses the embedding's transpose, so its inputs and passes are swapped.
+    """
     own, *heads = measurements
     if not heads:
         return own.inputs, own.passes
@@ -230,9 +244,11 @@ def sum_over_passes(
         return records, model.shards.mean(one_pass(indices[0]))
     axes = varying_axes(*map(jax.typeof, jax.tree.leaves(outputs)))
     zeros = vary(_zeros_like_result(one_pass, indices[0]), axes)
-    total, _ = lax.scan(
-        lambda total, i: (jax.tree.map(jnp.add, total, one_pass(i)), None), zeros, indices
-    )
+
+    def add_pass(total: PyTree, index: Int[Array, ""]) -> tuple[PyTree, None]:
+        return jax.tree.map(jnp.add, total, one_pass(index)), None
+
+    total, _ = lax.scan(add_pass, zeros, indices)
     return records, model.shards.mean(total)
 
 
@@ -242,18 +258,19 @@ def exact_diagonals(
     """The diagonals that `Generic` blocks estimate, from backward passes of one example at a time.
 
     `Generic` squares the sum of a batch's gradients, which is one random draw however large the
-    batch is. This needs to know as little of the model, and costs a pass for each example.
+    batch is. This needs to know no more of the model, but costs a pass for each example.
     """
     outputs, likelihoods, _, pullback = model.tap([])
     size = max(len(z) for z in jax.tree.leaves(outputs))
 
     def add_example(index: Array, totals: list[Array]) -> list[Array]:
-        def alone(v: Array) -> Array:
+        def keep_one_example(v: Array) -> Array:
             is_chosen = jnp.arange(len(v)) == index % size
             return jnp.where(jnp.expand_dims(is_chosen, range(1, v.ndim)), v, 0) / len(v) ** 0.5
 
         v = _output_cotangents(mode, likelihoods, index // size, key, model.shards)
-        gradients = [x.astype(model.dtype) for x in pullback(jax.tree.map(alone, v))[0]]
+        gradients, _ = pullback(jax.tree.map(keep_one_example, v))
+        gradients = [x.astype(model.dtype) for x in gradients]
         return [total + x.join(gradients) ** 2 for total, x in zip(totals, layers, strict=True)]
 
     zeros = [jnp.zeros(layer.shape, model.dtype) for layer in layers]
@@ -310,7 +327,7 @@ def _size(statistics: PyTree) -> Float[Array, ""]:
     return jnp.stack([jnp.abs(x).sum() for x in jax.tree.leaves(statistics)]).sum()
 
 
-def _shrinkage(size: Array, usual: Array, applies: Array) -> Float[Array, ""]:
+def _outlier_scale(size: Array, usual: Array, applies: Array) -> Float[Array, ""]:
     """The multiplier that brings `size` down to `_MAX_GROWTH` times the `usual` one, if over it."""
     too_large = applies & (size > _MAX_GROWTH * usual)
     return jnp.where(too_large, _MAX_GROWTH * usual / jnp.where(too_large, size, 1), 1)
@@ -357,10 +374,10 @@ def _loss_gradient(likelihood: AbstractLikelihood) -> PyTree:
     """
     grads = jax.grad(lambda outputs: likelihood.losses(outputs).sum())(likelihood.outputs())
 
-    def unweigh(grad: Array, weight: Array) -> Array:
+    def divide_by_root_weight(grad: Array, weight: Array) -> Array:
         return grad * lax.rsqrt(jnp.where(weight > 0, weight, 1).astype(grad.dtype))
 
-    return jax.tree.map(unweigh, grads, likelihood.weights_of_outputs())
+    return jax.tree.map(divide_by_root_weight, grads, likelihood.weights_of_outputs())
 
 
 def _basis_vector(outputs: list[PyTree], index: Int[Array, ""]) -> list[PyTree]:

@@ -24,23 +24,25 @@ from lopt.kfac.curvature.signals import tapped_uses, weight_rows
 from lopt.kfac.curvature.traced_model import TracedModel
 from lopt.kfac.finder.products import NoBlockError
 
-# Below this many outputs, the plain way takes no longer.
+# Below this many outputs, the ordinary backward passes are no slower.
 _WIDE = 64
 
 
 def find_heads(model: TracedModel, layers: Sequence[Layer]) -> list[int]:
-    """The indices of the wide layers that give the outputs, and have a whole output factor."""
+    """The indices of the wide layers that give the outputs, and whose G is a full matrix."""
     widths = [weight.shape[-1] for weight in model.weights()]
     recency = {leaf: rank for rank, leaf in enumerate(model.last_leaves(math.inf))}
     matrices = [i for i, x in enumerate(layers) if x.kind == "dense" and x.leaves[0] in recency]
     last = sorted(matrices, key=lambda index: recency[layers[index].leaves[0]])[: len(widths)]
 
     def is_head(layer: Layer) -> bool:
-        (stack, width, _), part, block = layer.shape, parts_of(layer)[0], layer.block
-        is_whole = isinstance(block, Kronecker) and _WIDE <= width <= block.max_factor_size
+        stack, width, _ = layer.shape
+        part = parts_of(layer)[0]
+        block = layer.block
+        has_full_factor = isinstance(block, Kronecker) and _WIDE <= width <= block.max_factor_size
         is_real = not any(site.use.is_complex for site in model.roles[part].sites)
         with contextlib.suppress(NoBlockError):
-            fits = is_whole and is_real and stack == 1 and width in widths
+            fits = has_full_factor and is_real and stack == 1 and width in widths
             return fits and bool(model.find_batch(part))
         return False
 
@@ -51,14 +53,16 @@ class Head:
     """A last layer's M, which takes noise to cotangents of shape (batch, positions, width)."""
 
     def __init__(self, model: TracedModel, layer: Layer, mode: str):
-        uses, [self._rows] = tapped_uses(model, [layer]), weight_rows(model, layer)
+        uses = tapped_uses(model, [layer])
+        [self._rows] = weight_rows(model, layer)
         outputs, likelihoods, records, pullback = model.tap(uses)
         self._records = dict(zip(uses, records, strict=True))
         self._reduces = isinstance(layer.block, Kronecker) and layer.block.sharing == "reduce"
 
         def from_noise(noise: list[PyTree]) -> Float[Array, "batch positions width"]:
             def cotangent(likelihood: PyTree, noise: PyTree) -> PyTree:
-                root, size = output_curvature_root(mode, likelihood), model.batch_size_of(noise)
+                root = output_curvature_root(mode, likelihood)
+                size = model.batch_size_of(noise)
                 return jax.tree.map(lambda v: v / math.sqrt(size), root(noise))
 
             _, tapped = pullback(list(map(cotangent, likelihoods, noise)))
@@ -66,24 +70,27 @@ class Head:
             return self._rows.by_example(self._rows.raw_outputs(cotangents))[:, 0]
 
         self._from_noise: Callable[[list[PyTree]], Array] = from_noise
-        self._like, self._to_noise = jax.vjp(from_noise, outputs)
+        # The pullback is Mᵀ. Only the shape and dtype of the template are used.
+        self._template, self._to_noise = jax.vjp(from_noise, outputs)
 
     @property
     def has_one_position(self) -> bool:
         """Whether the layer is applied once to each example."""
-        return self._like.shape[1] == 1
+        return self._template.shape[1] == 1
 
     def output_factor(self) -> Symmetric:
         """G, as the backward passes of an exact mode would add it up."""
-        _, positions, width = self._like.shape
-        # Each position has a turn of its own, unless their cotangents are to be added up first.
-        turns = jnp.eye(positions, dtype=self._like.dtype)
-        turns = turns.sum(0, keepdims=True) if self._reduces else turns
+        _, positions, width = self._template.shape
+        # Each row of `masks` picks one position. KFAC-reduce first adds up the positions'
+        # cotangents, so it has a single row that picks them all.
+        masks = jnp.eye(positions, dtype=self._template.dtype)
+        if self._reduces:
+            masks = masks.sum(0, keepdims=True)
 
         def column(unit: Array) -> Array:
-            return lax.map(lambda turn: self._multiply(turn, unit).sum(0), turns).sum(0)
+            return lax.map(lambda mask: self._multiply(mask, unit).sum(0), masks).sum(0)
 
-        matrix = lax.map(column, jnp.eye(width, dtype=self._like.dtype))
+        matrix = lax.map(column, jnp.eye(width, dtype=self._template.dtype))
         return Symmetric.of(((matrix + matrix.T) / 2)[None])
 
     def eigenvalues(self, left: Array, right: Array | None) -> Float[Array, "1 width inputs"]:
@@ -98,8 +105,8 @@ class Head:
 
         return jnp.matmul(lax.map(variances, left[0].T), inputs**2, precision=PRECISION)[None]
 
-    def _multiply(self, turn: Array, vector: Array) -> Float[Array, "batch width"]:
-        """Each example's M Mᵀ times a vector, at the positions that `turn` marks with ones."""
-        placed = jnp.broadcast_to(jnp.outer(turn, vector)[None], self._like.shape)
+    def _multiply(self, mask: Array, vector: Array) -> Float[Array, "batch width"]:
+        """Each example's M Mᵀ times a vector, at the positions that `mask` marks with ones."""
+        placed = jnp.broadcast_to(jnp.outer(mask, vector)[None], self._template.shape)
         [noise] = self._to_noise(placed)
-        return jnp.sum(self._from_noise(noise) * turn[None, :, None], 1)
+        return jnp.sum(self._from_noise(noise) * mask[None, :, None], 1)

@@ -25,20 +25,21 @@ def couples_examples(model: TracedModel, layers: tuple[Layer, ...]) -> Bool[Arra
     """
     if len({len(weights) for weights in model.weights()}) > 1:
         return jnp.array(False)  # The likelihoods share no examples.
-    found = []
+    batched_layers = []
     for layer in layers:
         with contextlib.suppress(NoBlockError):
             if layer.block.reads == "rows" and model.find_batch(parts_of(layer)[0]):
-                found.append(layer)
-    uses = tapped_uses(model, found)
+                batched_layers.append(layer)
+    uses = tapped_uses(model, batched_layers)
     outputs, _, _, pullback = model.tap(uses)
 
     def on_first_example(z: Array) -> Array:
         return jnp.zeros_like(z).at[0].set(1)
 
-    cotangents = dict(zip(uses, pullback(jax.tree.map(on_first_example, outputs))[1], strict=True))
+    _, tapped = pullback(jax.tree.map(on_first_example, outputs))
+    cotangents = dict(zip(uses, tapped, strict=True))
     reached = [jnp.array(False)]
-    for layer in found:
+    for layer in batched_layers:
         rows = weight_rows(model, layer)[0]
         by_example = rows.by_example(rows.raw_outputs(cotangents))
         reached.append(jnp.any(jnp.abs(by_example[1:]) > 0))

@@ -46,13 +46,13 @@ def invert_blocks(
     All the blocks keep theirs until the average has taken in a batch.
     """
     blocks = [layer.block for layer in layers]
-    # Any of these may be what says which devices the step runs on.
+    # The step runs on the devices of whichever of these arrays is spread over the most.
     arrays = jax.tree.leaves(eqx.filter((model.leaves, model.batch, average), _is_jax_array))
-    widest = max(arrays, key=backend.count_devices)
-    if model.shards.axes or backend.count_devices(widest) == 1:
+    most_spread = max(arrays, key=backend.count_devices)
+    if model.shards.axes or backend.count_devices(most_spread) == 1:
         inverses = _invert_along(model.shards, blocks, average.statistics, damping)
     else:
-        mesh = jax.typeof(widest).sharding.mesh
+        mesh = jax.typeof(most_spread).sharding.mesh
         inverses = jax.shard_map(
             functools.partial(_invert_along, BatchShards(mesh.auto_axes), blocks),
             mesh=mesh,
@@ -75,23 +75,28 @@ def _invert_along(
     shards: BatchShards, blocks: list[AbstractBlock], statistics: list[PyTree], damping: Array
 ) -> list[PyTree]:
     """The blocks' inverses, with the work shared among the devices of some named axes."""
-    pairs, num_devices = list(zip(blocks, statistics, strict=True)), shards.count()
+    pairs = list(zip(blocks, statistics, strict=True))
+    num_devices = shards.count()
     if num_devices == 1:
         return [block.invert(inputs, passes, damping) for block, (inputs, passes) in pairs]
-    jobs = [_cut_into_jobs(*pair, damping, num_devices) for pair in pairs]
+    jobs = [_split_into_jobs(*pair, damping, num_devices) for pair in pairs]
     flat, structure = jax.tree.flatten(jobs, is_leaf=lambda node: isinstance(node, _Job))
     varying = varying_axes(*map(jax.typeof, jax.tree.leaves((statistics, damping))))
-    results = structure.unflatten(_share_out(flat, shards, varying))
+    results = structure.unflatten(_run_on_devices(flat, shards, varying))
     return [
         tuple(map(jnp.concatenate, result)) if isinstance(block, Kronecker) else result
         for block, result in zip(blocks, results, strict=True)
     ]
 
 
-def _cut_into_jobs(
+def _split_into_jobs(
     block: AbstractBlock, statistics: PyTree, damping: Array, num_devices: int
 ) -> PyTree:
-    """One job; or for each side of a Kronecker block, a job for each piece of its stack."""
+    """The jobs that invert one block.
+
+    A Kronecker block gives a list for each of its two factors, with a job for each piece of the
+    stack. Any other block is a single job.
+    """
 
     def cost(statistics: PyTree) -> float:
         return sum(x.size for x in jax.tree.leaves(statistics)) ** 1.5
@@ -113,9 +118,13 @@ def _cut_into_jobs(
     return [[job(side, *ends) for ends in bounds] for side in (0, 1)]
 
 
-def _share_out(jobs: list[_Job], shards: BatchShards, varying: set[str]) -> list[PyTree]:
-    """Every job's result. The costliest go first, each to the device that has the least so far."""
-    loads, owners = [0.0] * shards.count(), {}
+def _run_on_devices(jobs: list[_Job], shards: BatchShards, varying: set[str]) -> list[PyTree]:
+    """Runs each job on one device, and gives every device all the results.
+
+    The costliest jobs are assigned first, each to the device that has the least work so far.
+    """
+    loads = [0.0] * shards.count()
+    owners = {}
     for index in sorted(range(len(jobs)), key=lambda index: -jobs[index].cost):
         owners[index] = loads.index(min(loads))
         loads[owners[index]] += jobs[index].cost
@@ -123,8 +132,9 @@ def _share_out(jobs: list[_Job], shards: BatchShards, varying: set[str]) -> list
 
     def run_jobs_of(device: int) -> list[PyTree]:
         results = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes)
-        for index in (index for index, owner in owners.items() if owner == device):
-            results[index] = jobs[index].compute()
+        for index, owner in owners.items():
+            if owner == device:
+                results[index] = jobs[index].compute()
         return shards.localise(vary(results, varying))
 
     # A device whose index is past the last branch takes that one, which then has no job.

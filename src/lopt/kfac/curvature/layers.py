@@ -65,11 +65,11 @@ class Layer:
         """Makes the array that the block sees, from one array for each leaf of the model."""
         pairs = zip(self._parts, self.views, strict=True)
         pieces = [view.read(part.read(arrays)) for part, view in pairs]
-        return jnp.concatenate(pieces, -1) if pieces[1:] else pieces[0]
+        return jnp.concatenate(pieces, -1) if len(pieces) > 1 else pieces[0]
 
     def split(self, array: Array) -> FlatLeaves:
         """Undoes `join`. Each leaf comes flat, with zeros wherever it belongs to another layer."""
-        pieces = [array[..., :-1], array[..., -1:]] if self.views[1:] else [array]
+        pieces = [array[..., :-1], array[..., -1:]] if len(self.views) > 1 else [array]
         triples = zip(self._parts, self.views, pieces, strict=True)
         return add_leaves(part.write(view.write(piece)) for part, view, piece in triples)
 
@@ -116,22 +116,27 @@ class _Planner:
     def layers(self) -> tuple[Layer, ...]:
         roles = self.model.roles
         divisions = [
-            parts for parts in self.model.divisions if not any(map(self.stays_whole, parts))
+            division
+            for division in self.model.divisions
+            if not any(map(self.stays_whole, division))
         ]
         merged = {bias for bias, _ in self.biases(self.parts_in_use(divisions)).values()}
-        # Scales and shifts gain nothing from being divided, and a slice such as `positions[:T]`
-        # would give each length of sequence another state. Stacked biases fill their leaves.
-        divisions = [
-            parts
-            for parts in divisions
-            if any(roles[part].kind in _WEIGHT_KINDS for part in parts)
-            or (merged.intersection(parts) and not self.unused_layers(parts))
-        ]
-        biases = self.biases(parts := self.parts_in_use(divisions))
+
+        def is_worth_dividing(division: list[Part]) -> bool:
+            # Scales and shifts gain nothing from being divided, and a slice such as `positions[:T]`
+            # would give each length of sequence another state. So a leaf is divided only if it
+            # holds a weight, or if it holds stacked biases and has no elements left over.
+            if any(roles[part].kind in _WEIGHT_KINDS for part in division):
+                return True
+            return not merged.isdisjoint(division) and not self.unused_layers(division)
+
+        divisions = [division for division in divisions if is_worth_dividing(division)]
+        in_use = self.parts_in_use(divisions)
+        biases = self.biases(in_use)
         merged = {bias for bias, _ in biases.values()}
-        parts = [part for part in parts if part not in merged]
+        parts = [part for part in in_use if part not in merged]
         layers = [self.layer(part, biases.get(part)) for part in parts if 0 not in part.shape]
-        layers += [layer for parts in divisions for layer in self.unused_layers(parts)]
+        layers += [layer for division in divisions for layer in self.unused_layers(division)]
         return tuple(sorted(layers, key=lambda layer: layer.leaves[0]))
 
     def parts_in_use(self, divisions: list[list[Part]]) -> dict[Part, None]:
@@ -142,14 +147,19 @@ class _Planner:
         return dict.fromkeys([*(leaf for leaf in whole if leaf not in divided), *parts])
 
     def biases(self, parts: Collection[Part]) -> dict[Part, tuple[Part, StridedView]]:
-        """For each weight among `parts` that has a bias among them to join it, that bias."""
-        return {
-            part: bias
-            for part in parts
-            if (bias := self.model.roles[part].bias) is not None
-            and bias[0] in parts
-            and self.pattern(bias[0]) in (None, self.pattern(part))
-        }
+        """Maps each weight among `parts` to the bias that joins its block, if it has one.
+
+        The bias must be among `parts` too, and must not have been given a block by another path.
+        """
+        biases = {}
+        for part in parts:
+            bias = self.model.roles[part].bias
+            if bias is None:
+                continue
+            bias_part, _ = bias
+            if bias_part in parts and self.pattern(bias_part) in (None, self.pattern(part)):
+                biases[part] = bias
+        return biases
 
     def pattern(self, part: Part) -> str | None:
         """The key of `blocks` that names the parameter by its path, if one does."""
@@ -166,12 +176,19 @@ class _Planner:
         return key is not None and key not in _KINDS and self.blocks[key].reads == "gradient"
 
     def layer(self, part: Part, bias: tuple[Part, StridedView] | None) -> Layer:
-        role, key = self.model.roles[part], self.key(part)
+        """Makes the layer of a parameter and its bias, and chooses its block."""
+        role = self.model.roles[part]
+        key = self.key(part)
         default = "kronecker" if role.kind in _WEIGHT_KINDS else "diagonal"
         block = self.named[default] if key is None else self.blocks[key]
-        reason = role.kind + (f", used {len(role.sites)} times" if role.sites[1:] else "")
-        reason = "embedding, tied to an output head" if role.is_tied else reason
-        reason = reason if key is None else f"chosen by `blocks[{key!r}]`"
+        if key is not None:
+            reason = f"chosen by `blocks[{key!r}]`"
+        elif role.is_tied:
+            reason = "embedding, tied to an output head"
+        elif len(role.sites) > 1:
+            reason = f"{role.kind}, used {len(role.sites)} times"
+        else:
+            reason = role.kind
         try:
             _check_block_fits(self.model, part, block)
         except NoBlockError as error:
@@ -184,23 +201,32 @@ class _Planner:
             block, reason = Generic(), str(error)
         if isinstance(block, Kronecker) and block.sharing == "reduce":
             obstacle = _obstacle_to_reducing(self.model, part)
-            block = Kronecker(block.max_factor_size) if obstacle else block
-            reason += f"; not reduced, as {obstacle}" if obstacle else "; reduced"
-        site, view = role.sites[0] if role.sites else None, StridedView.of(part.shape)
+            if obstacle:
+                block = Kronecker(block.max_factor_size)
+                reason += f"; not reduced, as {obstacle}"
+            else:
+                reason += "; reduced"
+        site = role.sites[0] if role.sites else None
+        view = StridedView.of(part.shape)
         if isinstance(site, ProductSite) and not (role.is_tied and block.reads == "gradient"):
             view = site.weight
-        return self.assemble([(part, view), *([bias] if bias else [])], role.kind, block, reason)
+        pieces = [(part, view)]
+        if bias is not None:
+            pieces.append(bias)
+        return self.assemble(pieces, role.kind, block, reason)
 
     def unused_layers(self, division: list[Part]) -> list[Layer]:
-        """A layer for what the parts leave of each leaf. It has no curvature but the damping."""
+        """A layer for each leaf's elements that are in no part. Their curvature is zero."""
         leaves = dict.fromkeys(leaf for part in division for leaf in part.leaves)
-        rests = [Remainder(leaf, tuple(division)) for leaf in leaves]
         reason = "what is left of it does not reach the outputs of `predict`"
-        return [
-            self.assemble([(rest, StridedView.of(shape))], "other", Generic(), reason)
-            for rest in rests
-            if (shape := rest.shape) != (0,)
-        ]
+        layers = []
+        for leaf in leaves:
+            remainder = Remainder(leaf, tuple(division))
+            shape = remainder.shape
+            if shape != (0,):
+                pieces: list[tuple[Part, StridedView]] = [(remainder, StridedView.of(shape))]
+                layers.append(self.assemble(pieces, "other", Generic(), reason))
+        return layers
 
     def assemble(
         self, pieces: list[tuple[Part, StridedView]], kind: str, block: AbstractBlock, reason: str
@@ -221,11 +247,13 @@ def check_choices(choices: BlockChoices) -> None:
 def tabulate_layers(layers: Sequence[Layer]) -> str:
     """The table that `KFAC.summary` returns, with one line for each leaf or part of one."""
     lines = [("leaf", "block", "shape", "why")]
-    totals, seen = Counter(path for layer in layers for path in layer.paths), Counter[str]()
+    totals = Counter(path for layer in layers for path in layer.paths)
+    seen = Counter[str]()
 
     def label(path: str) -> str:
         seen[path] += 1
-        return (path or "(the array)") + (f" (part {seen[path]})" if totals[path] > 1 else "")
+        name = path or "(the array)"
+        return f"{name} (part {seen[path]})" if totals[path] > 1 else name
 
     for layer in layers:
         name, reason = type(layer.block).__name__, layer.reason
@@ -237,7 +265,8 @@ def tabulate_layers(layers: Sequence[Layer]) -> str:
                 for side, size in sides.items()
                 if size > limit
             )
-        (first, *others), num_weights = map(label, layer.paths), len(parts_of(layer)[0].leaves)
+        first, *others = map(label, layer.paths)
+        num_weights = len(parts_of(layer)[0].leaves)
         lines.append((first, name, str(layer.shape), reason))
         for i, other in enumerate(others, 1):
             relation = "concatenated with" if i < num_weights else "the bias of"
@@ -253,7 +282,10 @@ def _as_mapping(choices: BlockChoices) -> Mapping[str, BlockChoice]:
 
 
 def _match_paths(paths: list[str], keys: list[str]) -> list[str | None]:
-    """For each path, the key that names it most closely, if any does. Kinds of layer name none."""
+    """For each path, the key that names it most closely, if any does.
+
+    The keys that are kinds of layer, and `"*"`, are not matched against paths.
+    """
 
     def describe_miss(pattern: str) -> str:
         nearest = suggest(pattern, [*paths, *_KINDS])

@@ -102,12 +102,12 @@ class Curvature(eqx.Module):
 
     def solve(self, v: PyTree, damping: ArrayLike) -> PyTree:
         """(F + damping I)⁻¹ v, exactly. The damping must be positive."""
-        shift = self._resolvable(damping)
+        shift = self._checked_damping(damping)
         return self._apply(v, lambda values: 1 / (values + shift))
 
     def log_det(self, damping: ArrayLike) -> Float[Array, ""]:
         """The logarithm of the determinant of F + damping I. The damping must be positive."""
-        shift = self._resolvable(damping)
+        shift = self._checked_damping(damping)
         return jnp.stack([jnp.log(x.values + shift).sum() for x in self._spectra]).sum()
 
     def trace(self) -> Float[Array, ""]:
@@ -116,7 +116,8 @@ class Curvature(eqx.Module):
 
     def sample(self, key: PRNGKeyArray, damping: ArrayLike) -> PyTree:
         """A vector from N(0, (F + damping I)⁻¹). The damping must be positive."""
-        shift, layout = self._resolvable(damping), self._arrangement.layout
+        shift = self._checked_damping(damping)
+        layout = self._arrangement.layout
 
         def draw(block: Spectrum, key: PRNGKeyArray) -> Array:
             noise = jr.normal(key, block.values.shape, block.values.dtype)
@@ -141,8 +142,8 @@ class Curvature(eqx.Module):
         )
         return layout.unflatten(to_leaves(layers, arrays, leaves), like=v)
 
-    def _resolvable(self, damping: ArrayLike) -> Float[Array, ""]:
-        """The damping, once it is known that this precision can invert the damped curvature."""
+    def _checked_damping(self, damping: ArrayLike) -> Float[Array, ""]:
+        """The damping as an array. It is an error if rounding would spoil the damped inverse."""
         shift = self._checked("damping", damping)
         is_lost = _is_lost_in_rounding(self._spectra, shift)
         message = (
@@ -157,7 +158,7 @@ class Curvature(eqx.Module):
         return shift
 
     def _checked(self, name: str, value: Any, *, or_zero: bool = False) -> Float[Array, ""]:
-        """One positive number. A traced one is checked when the program runs."""
+        """Checks for one positive number. A traced one is checked when the program runs."""
         if jnp.shape(value) != ():
             raise ValueError(f"`{name}` must be one number, got shape {jnp.shape(value)}.")
         if not isinstance(value, Tracer):
@@ -179,9 +180,12 @@ def _is_lost_in_rounding(spectra: list[Spectrum], shift: Float[Array, ""]) -> Bo
     rotated = [x for x in spectra if x.left is not None or x.right is not None]
 
     def is_lost(block: Spectrum) -> Array:
-        most = 2 * ((_MARGIN * jnp.finfo(shift.dtype).eps) ** 2 + 1e-28) * block.values.max()
+        # This bounds all of `block.rounding()`, and is much cheaper to compute.
+        bound = 2 * ((_MARGIN * jnp.finfo(shift.dtype).eps) ** 2 + 1e-28) * block.values.max()
         return replace_if(
-            shift < most, lambda: jnp.any(block.values + shift < block.rounding()), jnp.array(False)
+            shift < bound,
+            lambda: jnp.any(block.values + shift < block.rounding()),
+            jnp.array(False),
         )
 
     return jnp.any(jnp.array(list(map(is_lost, rotated)), bool))

@@ -50,7 +50,8 @@ class TrainedParameters:
                     f"K-FAC trains real arrays, but `{path}` is {leaf.dtype}. Store its real and "
                     "imaginary parts as two leaves."
                 )
-        self.dtype = jnp.dtype(f"float{8 * max(4, *(x.dtype.itemsize for x in self.leaves))}")
+        num_bytes = max(leaf.dtype.itemsize for leaf in self.leaves)
+        self.dtype = jnp.dtype(f"float{8 * max(4, num_bytes)}")
 
     def with_leaves(self, leaves: Sequence[Array]) -> PyTree:
         """What `predict` is called on: a copy of `params` whose trained arrays are `leaves`."""
@@ -74,9 +75,7 @@ class TrainedParameters:
             if any(map(_is_masked, leaves)):
                 name = type(error).__name__
                 raise ValueError(f"`predict` raised {name}. {_MASK_HINT}") from error
-            if isinstance(error, TypeError | AttributeError) and any(
-                leaf is None for leaf in leaves
-            ):
+            if isinstance(error, TypeError | AttributeError) and any(map(_is_none, leaves)):
                 error.add_note(
                     "K-FAC calls `predict` on the `params` that it is given, and these hold None. "
                     "If that is the cause, pass the whole model, as `params` or as `all_params`."
@@ -130,7 +129,7 @@ class ParameterLayout:
 
     paths: tuple[str, ...]
     _shapes: tuple[tuple[str, tuple[int, ...]], ...]  # each array that is covered, by its name
-    _others: frozenset[str]
+    _others: frozenset[str]  # the names of the model's other floating-point arrays
     _structure: Any
 
     @staticmethod
@@ -152,7 +151,12 @@ class ParameterLayout:
         def describe_miss(pattern: str) -> str:
             return f"`only` names {pattern!r}, which is not in the model. {suggest(pattern, paths)}"
 
-        patterns = ["*"] if only is None else [only] if isinstance(only, str) else list(only)
+        if only is None:
+            patterns = ["*"]
+        elif isinstance(only, str):
+            patterns = [only]
+        else:
+            patterns = list(only)
         if not arrays or not patterns:
             raise ValueError("The model, or `only`, leaves no floating-point array to work with.")
         matches = match_paths(paths, patterns, describe_miss)
@@ -184,9 +188,8 @@ class ParameterLayout:
             if jnp.iscomplexobj(given[name]):
                 raise ValueError(f"`v` must be real, but it is complex at `{path or '.'}`.")
         known = self._others.union(dict(self._shapes))
-        if extra := [
-            name for name in given if name not in known and eqx.is_inexact_array(given[name])
-        ]:
+        extra = [name for name in given if name not in known and eqx.is_inexact_array(given[name])]
+        if extra:
             raise ValueError(f"`v` must be shaped like the model, which has no `{extra[0]}`.")
         return [jnp.asarray(given[name]) for name, _ in self._shapes]
 

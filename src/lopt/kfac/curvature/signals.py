@@ -35,7 +35,9 @@ class WeightRows:
     """
 
     def __init__(self, model: TracedModel, layer: Layer, kind: str):
-        self._model, self._layer, self.is_lookup = model, layer, kind == "embedding"
+        self._model = model
+        self._layer = layer
+        self.is_lookup = kind == "embedding"
         self._part, *biases = parts_of(layer)
         sites = model.roles[self._part].sites
         self._sites = [s for s in sites if isinstance(s, ProductSite) and s.use.kind == kind]
@@ -45,7 +47,11 @@ class WeightRows:
     def inputs(
         self, records: PerUse, flags: PerUse | None = None
     ) -> tuple[Array | Tokens, Array | None]:
-        """The rows a. Given `flags` for the rows that are not padding, it arranges those alike."""
+        """The rows a, and which of them are present, as (stack, rows).
+
+        `flags` marks the rows of each use that are not padding. Without it, the second result is
+        `None`.
+        """
         pool = self.by_example if self._reduces else _pool_rows
         rows = pool(self.raw_inputs(records))
         present = None if flags is None else pool(self._flag_columns(flags))
@@ -55,7 +61,8 @@ class WeightRows:
             count = jnp.maximum(present.sum(2), 1).astype(rows.dtype)
             rows = (jnp.where(present, rows, 0).sum(2) / count).swapaxes(0, 1)
             present = present.any(2).swapaxes(0, 1)
-        present = None if present is None else present[..., 0]
+        if present is not None:
+            present = present[..., 0]
         if self.is_lookup:
             return Tokens(rows[..., 0], self._layer.shape[2], self._model.dtype), present
         return rows, present
@@ -78,10 +85,11 @@ class WeightRows:
         rows = []
         for site in self._sites:
             dtype = self._model.dtype_of(site.use)
-            a = self._model.gain(site.use, dtype) * site.inputs(records[site.use]).astype(dtype)
+            multiplier = self._model.multiplier(site.use, dtype)
+            a = multiplier * site.inputs(records[site.use]).astype(dtype)
             for bias in self._biases:
                 # What a merged bias is multiplied by is the input of the matrix's last column.
-                column = self._model.gain(bias, dtype) * jnp.ones_like(a[..., :1])
+                column = self._model.multiplier(bias, dtype) * jnp.ones_like(a[..., :1])
                 a = jnp.concatenate([a, column], -1)
             rows.append(_as_real_rows(a))
         return rows
@@ -90,24 +98,25 @@ class WeightRows:
         """Each use's g, as (stack, *rows, out)."""
         pairs = [(site.use, site.outputs(cotangents[site.use])) for site in self._sites]
         if self.is_lookup:
-            # Row numbers cannot carry an embedding's gain, so its cotangents do.
-            return [jnp.real(self._model.gain(use, g.dtype) * g) for use, g in pairs]
+            # Row numbers cannot be scaled, so an embedding's multiplier goes on its cotangents.
+            return [jnp.real(self._model.multiplier(use, g.dtype) * g) for use, g in pairs]
         return [_as_real_rows(jnp.conj(g)) for _, g in pairs]
 
     def _flag_columns(self, flags: PerUse) -> list[Array]:
-        splits = not self.is_lookup  # An embedding's row numbers are never complex.
-        return [
-            jnp.stack([flags[site.use]] * (2 if splits and site.use.is_complex else 1), -1)[
-                ..., None
-            ]
-            for site in self._sites
-        ]
+        """Each use's flags, arranged as `raw_inputs` arranges its rows, with one column."""
+        columns = []
+        for site in self._sites:
+            # A complex row counts as two real ones. An embedding's row numbers are never complex.
+            copies = 2 if site.use.is_complex and not self.is_lookup else 1
+            columns.append(jnp.stack([flags[site.use]] * copies, -1)[..., None])
+        return columns
 
 
 def weight_rows(model: TracedModel, layer: Layer) -> list[WeightRows]:
     """The rows of a weight's uses, and after them those of the head, if it is a tied embedding."""
     is_tied = model.roles[parts_of(layer)[0]].is_tied
-    return [WeightRows(model, layer, kind) for kind in [layer.kind, *["dense"] * is_tied]]
+    kinds = [layer.kind, "dense"] if is_tied else [layer.kind]
+    return [WeightRows(model, layer, kind) for kind in kinds]
 
 
 def tapped_uses(model: TracedModel, layers: Sequence[Layer]) -> list[ParameterUse]:
@@ -150,18 +159,24 @@ def squared_gradients(
     def outer(g: Array, a: Array) -> Array:
         if jnp.issubdtype(a.dtype, jnp.floating):
             return jnp.einsum("sro,sri->soi", g, a, precision=PRECISION)
-        table = jnp.zeros(layer.shape[:0:-1], g.dtype)
+        # Here `a` holds an embedding's row numbers, so the product is a sum into those rows.
+        _, num_features, num_tokens = layer.shape
+        table = jnp.zeros((num_tokens, num_features), g.dtype)
         return jax.vmap(lambda g, a: table.at[a[:, 0]].add(g, mode="drop").T)(g, a)
 
     if g.shape[2] == 1 and not own.is_lookup:
-        return outer(*(x[:, :, 0].swapaxes(0, 1) ** 2 for x in terms[0]))
+        # With one row for each example, the square of g aᵀ is the outer product of the squares.
+        g_squared, a_squared = (x[:, :, 0].swapaxes(0, 1) ** 2 for x in terms[0])
+        return outer(g_squared, a_squared)
 
     def square(example: list[tuple[Array, Array]]) -> Array:
         return jnp.square(sum(outer(*pair) for pair in example))
 
     # One example at a time: all their gradients at once would be B times the weight's size.
-    first, rest = (jax.tree.map(lambda x, i=i: x[i], terms) for i in (0, slice(1, None)))
-    return lax.scan(lambda total, example: (total + square(example), None), square(first), rest)[0]
+    first = jax.tree.map(lambda x: x[0], terms)
+    rest = jax.tree.map(lambda x: x[1:], terms)
+    total, _ = lax.scan(lambda total, example: (total + square(example), None), square(first), rest)
+    return total
 
 
 def _example_gradients(
@@ -169,15 +184,15 @@ def _example_gradients(
 ) -> Array:
     """Each example's gradient for a scale or a shift, as (batch, size of `part`).
 
-    `part` is what the sites use, or else the whole leaf that they use pieces of. With `None` it is
-    the one array from which they were followed.
+    `part` is what the sites use, or else the whole leaf that they use pieces of. It is `None` for
+    a use's `downstream` sites, where the gradient is with respect to that use's result.
     """
     terms = []
-    for site, axis, onward in sites:
+    for site, axis, downstream in sites:
         assert isinstance(site, ElementwiseSite)
         use = site.use
-        if onward:
-            gradient = _example_gradients(model, onward, records, cotangents, None)
+        if downstream:
+            gradient = _example_gradients(model, downstream, records, cotangents, None)
             gradient = gradient.reshape(-1, *use.output_shape)[:, *site.window()]
             gradient = gradient if use.is_complex else jnp.real(gradient)
         else:
@@ -186,13 +201,14 @@ def _example_gradients(
             # The other operand may be a scalar, which inside a scan has only the loops' axes.
             record = records[use].astype(model.dtype_of(use))
             record = lax.broadcast_in_dim(record, site.rows, tuple(range(record.ndim)))
-            gradient = gradient.astype(record.dtype) * (record[None] if onward else record)
+            gradient = gradient.astype(record.dtype) * (record[None] if downstream else record)
         view = site.weight
-        if not onward:
+        if not downstream:
             view = view.transpose(i for i in range(len(site.rows)) if i != axis)
-        flat = model.gain(use, gradient.dtype) * jax.vmap(view.write, in_axes=axis)(gradient)
+        flat = model.multiplier(use, gradient.dtype) * jax.vmap(view.write, in_axes=axis)(gradient)
         if use.part != part:
-            flat = jax.vmap(use.part.write)(flat)[0 if part is None else part.index]
+            by_leaf = jax.vmap(use.part.write)(flat)
+            flat = by_leaf[0 if part is None else part.index]
         terms.append(flat)
     with jax.numpy_dtype_promotion("standard"):  # Some uses may be complex, and others real.
         return sum(terms[1:], terms[0])

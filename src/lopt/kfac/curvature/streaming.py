@@ -84,23 +84,24 @@ def estimate(
             "`correct_eigenvalues=True` goes through `batches` twice, but an iterator can be read "
             "only once. Pass a list, or an object whose `__iter__` starts afresh."
         )
-    layout, key = ParameterLayout.of(model, only), jr.key(0) if key is None else key
+    layout = ParameterLayout.of(model, only)
+    key = jr.key(0) if key is None else key
     plan = blocks, max_factor_size, strict, sharing
     job = _Job(layout.select(model), model, predict, mode, plan, training)
     layers, measured, count = _stream(job, batches, key, None)
     dtype = TrainedParameters(job.params).dtype
     spectra = [_decompose(found, dtype) for found in measured]
     if correct_eigenvalues:
-        _, corrected, again = _stream(job, batches, key, spectra)
-        if again != count:
+        _, corrected, second_count = _stream(job, batches, key, spectra)
+        if second_count != count:
             raise ValueError(
-                f"`batches` gave {count} examples, but {again} when it was read again for "
+                f"`batches` gave {count} examples, but {second_count} when it was read again for "
                 "`correct_eigenvalues=True`. It must give the same examples each time."
             )
-        spectra = [
-            Spectrum(_narrow(found[0].passes, dtype), block.left, block.right) if found else block
-            for block, found in zip(spectra, corrected, strict=True)
-        ]
+        for index, (block, found) in enumerate(zip(spectra, corrected, strict=True)):
+            if found:
+                values = _to_device_array(found[0].passes, dtype)
+                spectra[index] = Spectrum(values, block.left, block.right)
     return Curvature(
         jnp.asarray(count, jnp.int32), layout.paths, spectra, Arrangement(layout, layers)
     )
@@ -144,13 +145,21 @@ def _ggn_product(
     tangents = jacobian([x.astype(leaf.dtype) for x, leaf in zip(v, model.leaves, strict=True)])
     cotangents = []
     for likelihood, z, tangent in zip(likelihoods, outputs, tangents, strict=True):
-        product = likelihood.ggn_root(*jax.vjp(likelihood.ggn_root, z)[1](tangent))
+        # H = S Sᵀ, and the pullback of the linear map S is Sᵀ.
+        _, root_transpose = jax.vjp(likelihood.ggn_root, z)
+        [whitened] = root_transpose(tangent)
+        product = likelihood.ggn_root(whitened)
         cotangents.append(jax.tree.map(lambda x, z=z: x / model.batch_size_of(z), product))
-    return model.tap([])[3](cotangents)[0]
+    gradients, _ = model.tap([]).pullback(cotangents)
+    return gradients
 
 
 class _Job(eqx.Module):
-    """What stays the same from batch to batch. `plan` holds the arguments of `plan_layers`."""
+    """The arguments of `estimate` that stay the same from batch to batch.
+
+    `params` is the part of the `whole` model that the curvature covers. `plan` holds the arguments
+    of `plan_layers` that follow the model.
+    """
 
     params: PyTree
     whole: PyTree
@@ -167,6 +176,8 @@ _LARGEST_GENERIC_BATCH = 4096
 
 
 class _Faults(NamedTuple):
+    """What is wrong with a batch. Compiled code sets these flags, and `_stream` raises."""
+
     is_not_finite: Array
     couples_examples: Array | bool
 
@@ -203,7 +214,8 @@ def _stream(
             )
         count += int(size)
         with jax.enable_x64(True):
-            measured, share = _widen(layers, measured), jnp.asarray(int(size) / max(count, 1))
+            measured = _summarise_in_float64(layers, measured)
+            share = jnp.asarray(int(size) / max(count, 1))
             total = measured if total is None else _merge(total, measured, share)
     if layers is None or total is None or count == 0:
         problem = "is empty" if layers is None else "holds no example with a weight above zero"
@@ -217,7 +229,8 @@ def _measure(
 ) -> tuple[tuple[Layer, ...], _Measured, Array, _Faults]:
     """One batch's layers and statistics, its number of real examples, and what is wrong with it."""
     model = TracedModel(job.params, job.predict, batch, key, None, BatchShards(), job.whole)
-    layers, sampling_key = plan_layers(model, *job.plan), jr.fold_in(key, 1)
+    layers = plan_layers(model, *job.plan)
+    sampling_key = jr.fold_in(key, 1)
     for layer in layers:
         if not isinstance(layer.block, Kronecker | Diagonal | Generic):
             name = type(layer.block).__name__
@@ -237,9 +250,9 @@ def _measure(
     is_aligned = all(len(x) == rows for x in weighted)
     size = jnp.any(jnp.stack(weighted), 0).sum() if is_aligned else jnp.asarray(rows)
     # The passes have divided by all the rows, of which some may be padding.
-    gain = rows / jnp.maximum(size, 1).astype(model.dtype)
+    correction = rows / jnp.maximum(size, 1).astype(model.dtype)
     measured = [
-        [x._replace(passes=jax.tree.map(lambda y: gain * y, x.passes)) for x in found]
+        [x._replace(passes=jax.tree.map(lambda y: correction * y, x.passes)) for x in found]
         for found in measured
     ]
     loss = None
@@ -265,7 +278,8 @@ def _measure_blocks(
     }
     if not generic:
         return measured
-    if (size := max(map(len, model.weights()))) > _LARGEST_GENERIC_BATCH:
+    size = max(map(len, model.weights()))
+    if size > _LARGEST_GENERIC_BATCH:
         raise ValueError(
             f"`{next(iter(generic.values())).paths[0]}` has a generic block, which takes a pass "
             f"through the batch for each of its {size:,} examples. Pass batches of at most "
@@ -278,7 +292,7 @@ def _measure_blocks(
 
 
 @eqx.filter_jit
-def _widen(layers: tuple[Layer, ...], measured: _Measured) -> _Measured:
+def _summarise_in_float64(layers: tuple[Layer, ...], measured: _Measured) -> _Measured:
     """The statistics in float64, with each layer's rows of inputs summed into their factor."""
 
     def widen(tree: PyTree) -> PyTree:
@@ -288,10 +302,9 @@ def _widen(layers: tuple[Layer, ...], measured: _Measured) -> _Measured:
         if isinstance(found.inputs, Tokens):
             return widen(found._replace(inputs=layer.block.input_statistics(found.inputs)))
         found = widen(found)
-        has_rows = found.inputs is not None
-        return (
-            found._replace(inputs=layer.block.input_statistics(found.inputs)) if has_rows else found
-        )
+        if found.inputs is None:
+            return found
+        return found._replace(inputs=layer.block.input_statistics(found.inputs))
 
     pairs = zip(layers, measured, strict=True)
     return [[summarise(layer, x) for x in found] for layer, found in pairs]
@@ -324,13 +337,13 @@ def _measure_eigenvalues(
             return squared_gradients(model, layer, records, cotangents, *sides)
 
         return [
-            [Measurement(None, squares(layer, spectra[index]))] if index in by_passes else []
+            [Measurement(None, squares(layer, spectra[index]))] if index in from_passes else []
             for index, layer in enumerate(layers)
         ]
 
-    by_passes = [i for i, layer in enumerate(layers) if can_correct(layer) and i not in heads]
-    uses = tapped_uses(model, [layers[index] for index in by_passes])
-    measured = estimation.sum_over_passes(model, uses, mode, key, summarise)[1]
+    from_passes = [i for i, layer in enumerate(layers) if can_correct(layer) and i not in heads]
+    uses = tapped_uses(model, [layers[index] for index in from_passes])
+    _, measured = estimation.sum_over_passes(model, uses, mode, key, summarise)
     for index, head in heads.items():
         left, right = spectra[index].left, spectra[index].right
         assert left is not None
@@ -354,15 +367,14 @@ def _merge(total: _Measured, batch: _Measured, share: Array) -> _Measured:
         if old.num_rows is None or new.num_rows is None:
             return Measurement(None, passes)
         rows = old.num_rows + new.num_rows
-        return Measurement(
-            move(old.inputs, new.inputs, new.num_rows / jnp.maximum(rows, 1)), passes, rows
-        )
+        inputs = move(old.inputs, new.inputs, new.num_rows / jnp.maximum(rows, 1))
+        return Measurement(inputs, passes, rows)
 
     return [list(map(merge, old, new)) for old, new in zip(total, batch, strict=True)]
 
 
 def _decompose(measured: list[Measurement], dtype: jnp.dtype) -> Spectrum:
-    """One layer's block, as arrays of `dtype`."""
+    """The eigenvalues and eigenvectors of one layer's block, as arrays of `dtype`."""
     with jax.enable_x64(True):
         factors = [
             np.asarray(factor.dense()) if isinstance(factor, Symmetric) else factor
@@ -370,21 +382,25 @@ def _decompose(measured: list[Measurement], dtype: jnp.dtype) -> Spectrum:
         ]
     inputs, passes = jax.tree.map(np.asarray, factors)
     if inputs is None:
-        return Spectrum(_narrow(passes, dtype))
+        return Spectrum(_to_device_array(passes, dtype))
 
     def eigh(factor: np.ndarray, summed_in: Any) -> tuple[np.ndarray, Array | None]:
         if factor.ndim == 2:
             return factor, None
         found = [decompose(matrix, float(np.finfo(summed_in).eps)) for matrix in factor]
         values, vectors = map(np.stack, zip(*found, strict=True))
-        return values, _narrow(vectors, dtype)
+        return values, _to_device_array(vectors, dtype)
 
-    (of_inputs, right), (of_passes, left) = eigh(inputs, np.float64), eigh(passes, dtype)
-    return Spectrum(_narrow(of_passes[:, :, None] * of_inputs[:, None, :], dtype), left, right)
+    input_values, right = eigh(inputs, np.float64)
+    pass_values, left = eigh(passes, dtype)
+    values = pass_values[:, :, None] * input_values[:, None, :]
+    return Spectrum(_to_device_array(values, dtype), left, right)
 
 
-def _narrow(array: Any, dtype: jnp.dtype) -> Array:
-    if (largest := np.abs(np.asarray(array)).max(initial=0)) > np.finfo(dtype).max:
+def _to_device_array(array: Any, dtype: jnp.dtype) -> Array:
+    """Rounds a float64 array to `dtype` and puts it on the device. It raises on overflow."""
+    largest = np.abs(np.asarray(array)).max(initial=0)
+    if largest > np.finfo(dtype).max:
         raise ValueError(
             f"The curvature has an eigenvalue of {largest:.3g}, too large for {dtype}. Standardise "
             "the model's inputs and targets."

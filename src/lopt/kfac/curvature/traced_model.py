@@ -9,7 +9,7 @@ a flat list of arrays. `TrainedParameters` converts between that list and the us
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -38,6 +38,20 @@ from lopt.likelihoods import AbstractLikelihood
 Likelihoods = tuple[AbstractLikelihood, ...]
 
 
+class TappedPass(NamedTuple):
+    """One forward pass of a model, with taps on some of its parameters' uses.
+
+    `records` holds each use's other operand, or `None` for a shift. `pullback` takes a cotangent on
+    the `outputs`, and returns two lists: the cotangents on the leaves, and those on the uses'
+    results. It may be called any number of times.
+    """
+
+    outputs: list[PyTree]
+    likelihoods: Likelihoods
+    records: list[Array | None]
+    pullback: Callable
+
+
 class TracedModel:
     """A model on one batch. It holds tracers, so it must not outlive the call that made it.
 
@@ -62,11 +76,15 @@ class TracedModel:
         self.paths, self.leaves = self.parameters.paths, self.parameters.leaves
         self.dtype = self.parameters.dtype
         self.shards = shards
-        self._predict, self.batch, self.key, self.batch_size = predict, batch, key, batch_size
+        self._predict = predict
+        self.batch = batch
+        self.key = key
+        self.batch_size = batch_size
         with self.parameters.explaining_gaps():
             self._graph, self._rebuild, usage = self._trace(lambda: batch)
-        self._flow, (self.roles, self.divisions) = usage.flow, find_roles(usage)
-        # Uses are compared by identity, so those that `find_batch` comes upon are found only once.
+        self._flow = usage.flow
+        self.roles, self.divisions = find_roles(usage)
+        # `find_batch` makes new uses, which are compared by identity, so its results must be kept.
         self._batched_sites: dict[Part, list[BatchedSite]] = {}
         outputs, _, weights = self._rebuild(self._graph.outputs)
         if any(output.is_complex for output in jax.tree.leaves(outputs)):
@@ -83,7 +101,8 @@ class TracedModel:
 
     def likelihoods(self, leaves: Sequence[Array]) -> Likelihoods:
         """What `predict` returns on this batch when the trained arrays are `leaves`."""
-        return self._run(leaves)[1][0]
+        _, (likelihoods, _) = self._run(leaves)
+        return likelihoods
 
     def weights(self) -> list[Array]:
         """The weight of every output in the loss, with one array for each leaf of the outputs."""
@@ -101,14 +120,16 @@ class TracedModel:
         return jnp.stack(list(map(mean_loss, likelihoods, outputs))).sum()
 
     def rounding_of_products(self, likelihoods: Likelihoods) -> Float[Array, ""]:
-        """How much the loss of the model's own `likelihoods` may be off, if products are rounded.
+        """How much of the loss may be error from the rounding of matrix products.
 
-        That is so by default on accelerators. It is zero on a CPU.
+        Accelerators round a product's operands by default. On a CPU the result is zero.
+        `likelihoods` must be those at the model's own leaves.
         """
-        exact = self._run(self.leaves, evaluate=in_full_precision)[1][0]
+        _, (exact, _) = self._run(self.leaves, evaluate=in_full_precision)
 
-        def error(ours: AbstractLikelihood, exact: AbstractLikelihood) -> Array:
-            errors = jnp.abs(ours.losses(z := ours.outputs()) - exact.losses(exact.outputs()))
+        def error(rounded: AbstractLikelihood, exact: AbstractLikelihood) -> Array:
+            z = rounded.outputs()
+            errors = jnp.abs(rounded.losses(z) - exact.losses(exact.outputs()))
             return errors.sum().astype(self.dtype) / self.batch_size_of(z)
 
         return jnp.stack(list(map(error, likelihoods, exact))).sum()
@@ -136,37 +157,30 @@ class TracedModel:
 
     def is_random(self) -> bool:
         """Whether the outputs depend on random numbers, as they do under dropout."""
-        outputs = jax.tree.leaves(self._rebuild(self._graph.outputs)[0])
-        return self._graph.subgraph(outputs).has_primitive("random_bits")
+        outputs, _, _ = self._rebuild(self._graph.outputs)
+        return self._graph.subgraph(jax.tree.leaves(outputs)).has_primitive("random_bits")
 
     def dtype_of(self, use: ParameterUse) -> jnp.dtype:
         """The working precision, made complex if this use's output is."""
         return jnp.dtype(f"complex{16 * self.dtype.itemsize}") if use.is_complex else self.dtype
 
-    def gain(self, use: ParameterUse, dtype: jnp.dtype) -> Inexact[Array, ""] | int:
+    def multiplier(self, use: ParameterUse, dtype: jnp.dtype) -> Inexact[Array, ""] | int:
         """What the leaf has been multiplied by when it reaches this use."""
-        if not use.gains:
+        if not use.multipliers:
             return 1
-        values, powers = zip(*use.gains, strict=True)
+        values, powers = zip(*use.multipliers, strict=True)
         numbers = self._evaluate(values)
         return math.prod(x.astype(dtype) ** power for x, power in zip(numbers, powers, strict=True))
 
-    def tap(
-        self, uses: Sequence[ParameterUse]
-    ) -> tuple[list[PyTree], Likelihoods, list[Array | None], Callable]:
-        """Runs the model forwards, so that backward passes can read the cotangent of each use.
-
-        It returns the outputs, the likelihoods, each use's other operand, and a pullback. The
-        pullback takes a cotangent on the outputs, and returns those on the leaves and on the uses'
-        results. It may be called any number of times.
-        """
+    def tap(self, uses: Sequence[ParameterUse]) -> TappedPass:
+        """Runs the model forwards, so that backward passes can read the cotangent of each use."""
 
         def run(leaves: list[Array], zeros: list[Array]) -> tuple[list[PyTree], Any]:
             return self._run(leaves, uses, zeros)
 
         primals = self.shards.localise(self.leaves), [tap_zero(use) for use in uses]
         outputs, pullback, (likelihoods, records) = eqx.filter_vjp(run, *primals, has_aux=True)
-        return outputs, likelihoods, records, pullback
+        return TappedPass(outputs, likelihoods, records, pullback)
 
     def leaky_vjp(
         self, leaves: Sequence[Array], uses: Sequence[ParameterUse]
@@ -174,7 +188,8 @@ class TracedModel:
         """Returns the flattened outputs, and a pullback to the uses through leaky activations."""
 
         def run(zeros: list[Array]) -> list[Array]:
-            return jax.tree.leaves(self._run(leaves, uses, zeros, LeakyEvaluator())[0])
+            outputs, _ = self._run(leaves, uses, zeros, LeakyEvaluator())
+            return jax.tree.leaves(outputs)
 
         outputs, pullback = jax.vjp(run, [tap_zero(use) for use in uses])
         return outputs, lambda cotangents: pullback(cotangents)[0]
@@ -189,7 +204,8 @@ class TracedModel:
             return outputs, likelihoods, lambda tangent: transposed(localise(tangent))[0]
 
         def jacobian(tangent: list[Array]) -> list[PyTree]:
-            return jax.jvp(lambda leaves: self._run(leaves)[0], [self.leaves], [tangent])[1]
+            _, product = jax.jvp(lambda leaves: self._run(leaves)[0], [self.leaves], [tangent])
+            return product
 
         outputs, (likelihoods, _) = self._run(self.leaves)
         return outputs, likelihoods, jacobian
@@ -202,24 +218,29 @@ class TracedModel:
         if isinstance(doubled, str):
             raise NoBlockError(doubled)
         flow, roles = doubled
-        twins = roles[part].sites if part in roles else []
-        found = find_batch(self.roles[part].sites, twins, (self._flow, flow), size)
+        doubled_sites = roles[part].sites if part in roles else []
+        found = find_batch(self.roles[part].sites, doubled_sites, (self._flow, flow), size)
         return self._batched_sites.setdefault(part, found)
 
     @functools.cached_property
     def _at_double_batch(self) -> tuple[int, tuple[DataFlow, dict[Part, Role]] | str]:
         """The batch's size, and the trace at twice that size or the reason that there is none.
 
-        The batch is usually the first axis of its arrays. If doubling that leaves the outputs'
-        first as it was, it is time or a graph's nodes, and the outputs say what size to look for.
+        The batch is usually the first axis of its arrays, so that axis is doubled first. If the
+        outputs' first axis does not grow with it, it was something else, such as time or a graph's
+        nodes. The length of the outputs is then taken as the batch's size, and each array is
+        doubled along its first axis of that length. A given `batch_size` is used in the same way.
         """
         leaves, structure = jax.tree.flatten(self.batch, lambda x: isinstance(x, eqx.nn.State))
         shapes = [x.shape for x in leaves if eqx.is_array(x) and x.ndim]
         if not shapes:
             return 0, "`batch` holds no array in which to look for the batch axis"
         lengths = [weight.shape[0] for weight in self._weights]
-        guesses = [(shapes[0][0], 1), (lengths[0], None)]
-        for size, num_axes in [(self.batch_size, None)] if self.batch_size else guesses:
+        # Each guess is a size, and the number of leading axes to look in, or `None` for all.
+        guesses: list[tuple[int, int | None]] = [(shapes[0][0], 1), (lengths[0], None)]
+        if self.batch_size:
+            guesses = [(self.batch_size, None)]
+        for size, num_axes in guesses:
 
             def double(leaf: Any, size: int = size, num_axes: int | None = num_axes) -> Any:
                 if not eqx.is_array(leaf) or size not in leaf.shape[:num_axes]:
@@ -231,11 +252,13 @@ class TracedModel:
                     lambda: structure.unflatten(map(double, leaves))
                 )
             except Exception as error:
-                # It is the user's code, on a batch that it never promised to take.
+                # The user's code need not accept another batch size, and may raise anything.
                 return size, f"`predict` raises {type(error).__name__} at another batch size"
-            doubled = [weight.shape[0] for weight in jax.tree.leaves(rebuild(graph.outputs)[2])]
-            if self.batch_size or doubled != lengths:
-                return size, (usage.flow, find_roles(usage)[0])
+            _, _, weights = rebuild(graph.outputs)
+            doubled_lengths = [weight.shape[0] for weight in jax.tree.leaves(weights)]
+            if self.batch_size or doubled_lengths != lengths:
+                roles, _ = find_roles(usage)
+                return size, (usage.flow, roles)
         return 0, "it is combined with something that has no batch axis"
 
     def _trace(
@@ -255,12 +278,9 @@ class TracedModel:
             return [likelihood.outputs() for likelihood in likelihoods], likelihoods, weights
 
         graph, rebuild = trace(run, self.shards.localise(self.leaves))
-        outputs = jax.tree.leaves(rebuild(graph.outputs)[0])
-        return (
-            graph,
-            rebuild,
-            ParameterUsage(DataFlow(graph, outputs), dict.fromkeys(graph.inputs, ())),
-        )
+        outputs, _, _ = rebuild(graph.outputs)
+        flow = DataFlow(graph, jax.tree.leaves(outputs))
+        return graph, rebuild, ParameterUsage(flow, dict.fromkeys(graph.inputs, ()))
 
     def _evaluate(self, values: Sequence[GraphValue]) -> list[Array]:
         """Computes these values of the graph at the model's own leaves, and nothing else."""
@@ -286,7 +306,9 @@ def _as_likelihoods(result: Any) -> Likelihoods:
     items = tuple(result) if isinstance(result, tuple | list) else (result,)
     wrong = [type(item).__name__ for item in items if not isinstance(item, AbstractLikelihood)]
     if wrong or not items:
-        got = "an array" if any(map(eqx.is_array, items)) else ", ".join(wrong) or "nothing"
+        got = ", ".join(wrong) or "nothing"
+        if any(map(eqx.is_array, items)):
+            got = "an array"
         raise ValueError(
             f"`predict` must return a likelihood or a tuple of them, but it returned {got}. Wrap "
             "the model's outputs in `lopt.Categorical(logits, labels)`, `lopt.Bernoulli(logits, "

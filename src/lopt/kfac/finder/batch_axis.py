@@ -23,16 +23,16 @@ _NO_BATCH = "it is combined with something that has no batch axis"
 class BatchedSite(NamedTuple):
     """A site, with the `axis` of its rows that is the batch.
 
-    If it has none, `onward` are the sites at which its result is used.
+    If it has none, `downstream` are the sites at which its result is used.
     """
 
     site: _Site
     axis: int = 0
-    onward: Sequence["BatchedSite"] = ()
+    downstream: Sequence["BatchedSite"] = ()
 
     def uses(self) -> Iterator[ParameterUse]:
         yield self.site.use
-        for later in self.onward:
+        for later in self.downstream:
             yield from later.uses()
 
 
@@ -47,11 +47,13 @@ def find_batch(
     if [len(site.rows) for site in sites] != [len(site.rows) for site in doubled]:
         raise NoBlockError("its uses change with the batch size")
     found = []
-    for site, twin in zip(sites, doubled, strict=True):
-        grown = [i for i, size in enumerate(site.rows) if size != twin.rows[i]]
+    for site, doubled_site in zip(sites, doubled, strict=True):
+        grown = [i for i, size in enumerate(site.rows) if size != doubled_site.rows[i]]
         if not grown:
-            later = _onward_sites(site, flows[0]), _onward_sites(twin, flows[1])
-            found.append(BatchedSite(site, onward=find_batch(*later, flows, batch_size)))
+            next_sites = _downstream_sites(site, flows[0])
+            next_doubled = _downstream_sites(doubled_site, flows[1])
+            downstream = find_batch(next_sites, next_doubled, flows, batch_size)
+            found.append(BatchedSite(site, downstream=downstream))
         elif len(grown) > 1 or site.rows[grown[0]] != batch_size:
             raise NoBlockError("where it is used, the batch is not one axis of its own")
         else:
@@ -59,7 +61,7 @@ def find_batch(
     return found
 
 
-def _onward_sites(site: _Site, flow: DataFlow) -> list[_Site]:
+def _downstream_sites(site: _Site, flow: DataFlow) -> list[_Site]:
     """The sites at which the result of an elementwise use is itself a scale or a shift."""
     if not isinstance(site, ElementwiseSite):
         raise NoBlockError(_NO_BATCH)

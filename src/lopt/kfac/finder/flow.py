@@ -27,14 +27,14 @@ class DataFlow:
     def __init__(self, graph: TracedGraph, outputs: Sequence[GraphValue]):
         self.live = _live_values(graph, outputs)
         self.readers: dict[GraphValue, list[tuple[GraphNode | None, int]]] = defaultdict(list)
-        self._makers: dict[GraphValue, GraphNode] = {}
+        self._producers: dict[GraphValue, GraphNode] = {}
         self._scans: dict[GraphValue, GraphNode] = {}  # the innermost scan that a value lies in
         self._index(graph, outputs, None)
 
     def known_at_each_step(self, value: GraphValue) -> np.ndarray | None:
-        """An index at each step of the innermost scan, or `None` if it depends on any data.
+        """Computes an integer `value`, such as an index, at each step of the innermost scan.
 
-        Outside a scan the result has one element.
+        Outside a scan the result has one element. It is `None` if the value depends on any data.
         """
         scan = self._scans.get(value)
         try:
@@ -52,7 +52,7 @@ class DataFlow:
             made = (value for node in graph.nodes for value in node.outputs)
             self._scans |= dict.fromkeys([*graph.inputs, *made], scan)
         for node in graph.nodes:
-            self._makers |= dict.fromkeys(node.outputs, node)
+            self._producers |= dict.fromkeys(node.outputs, node)
             if node.name == "stop_gradient" or self.live.isdisjoint(node.outputs):
                 continue
             for operand, value in enumerate(node.inputs):
@@ -68,7 +68,7 @@ class DataFlow:
             return known[value]
         if value.constant is not None and not isinstance(value.constant, Tracer):
             return value.constant
-        node = self._makers.get(value)
+        node = self._producers.get(value)
         if node is None or value.is_float or node.eqn.effects or node.name == "axis_index":
             raise _UnknownError
         operands = [self._evaluate(operand, known) for operand in node.inputs]
@@ -78,23 +78,29 @@ class DataFlow:
 
     def _evaluate_in_scan(self, value: GraphValue, scan: GraphNode) -> list[Any]:
         """Runs only those steps of the body that lead to `value`, such as a counter's."""
-        body, (constants, carries) = scan.body, scan.scan_counts()
-        following = dict(zip(body.inputs[constants:], body.outputs[:carries], strict=False))
-        wanted, needed = {value}, set[GraphValue]()
+        body = scan.body
+        constants, carries = scan.scan_counts()
+        # For each carry that enters a step, the value that takes its place in the next step.
+        next_carry = dict(zip(body.inputs[constants:], body.outputs[:carries], strict=False))
+        # Find the body's inputs that `value` needs, and those that the needed carries need in turn.
+        wanted = {value}
         while True:
             read = {x for node in body.subgraph(list(wanted)).nodes for x in node.inputs}
             needed = (read | wanted).intersection(body.inputs)
-            if (more := {following[x] for x in needed if x in following}) <= wanted:
+            more = {next_carry[x] for x in needed if x in next_carry}
+            if more <= wanted:
                 break
             wanted |= more
         pairs = zip(body.inputs, scan.inputs, strict=True)
         given = {inner: self._evaluate(outer, {}) for inner, outer in pairs if inner in needed}
         scanned = needed.intersection(body.inputs[constants + carries :])
-        steps, results = range(scan.params["length"]), {}
-        for step in reversed(steps) if scan.params["reverse"] else steps:
+        steps = range(scan.params["length"])
+        order = reversed(steps) if scan.params["reverse"] else steps
+        results = {}
+        for step in order:
             known = given | {x: jnp.asarray(np.asarray(given[x])[step]) for x in scanned}
             results[step] = self._evaluate(value, known)
-            given |= {x: self._evaluate(following[x], known) for x in needed if x in following}
+            given |= {x: self._evaluate(next_carry[x], known) for x in needed if x in next_carry}
         return [results[step] for step in steps]
 
 
@@ -121,7 +127,8 @@ def _live_in_scan(node: GraphNode, live: set[GraphValue]) -> set[GraphValue]:
     A carry that is live at the start of a step is live at the end of the step before, so the search
     is repeated until it finds no more carries.
     """
-    body, (constants, carries) = node.body, node.scan_counts()
+    body = node.body
+    constants, carries = node.scan_counts()
     wanted = {i for i, output in enumerate(node.outputs) if output in live}
     while True:
         inside = _live_values(body, [body.outputs[i] for i in wanted])

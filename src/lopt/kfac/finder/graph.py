@@ -73,7 +73,8 @@ class Checkpoint:
 class GraphNode:
     """One operation. Only a scan that receives a parameter has a `body`.
 
-    `checkpoints` are those of its own graph that it lay in, outermost first.
+    `checkpoints` are the calls of `jax.checkpoint` that enclosed it, outermost first. Those outside
+    an enclosing scan are listed on the scan's node instead.
     """
 
     eqn: Any
@@ -131,7 +132,8 @@ class TracedGraph:
 
     def subgraph(self, outputs: Sequence[GraphValue]) -> "TracedGraph":
         """The part that computes these values."""
-        needed, nodes = set(outputs), []
+        needed = set(outputs)
+        nodes = []
         for node in reversed(self.nodes):
             if not needed.isdisjoint(node.outputs):
                 needed.update(node.inputs)
@@ -186,7 +188,8 @@ def _inline(
     checkpoints: tuple[Checkpoint, ...],
 ) -> list[GraphValue]:
     """Appends the jaxpr's operations to `nodes`, and returns its outputs."""
-    constants, jaxpr = getattr(jaxpr, "consts", ()), _unwrap(jaxpr)
+    constants = getattr(jaxpr, "consts", ())
+    jaxpr = _unwrap(jaxpr)
     values = {v: GraphValue(v.aval, c) for v, c in zip(jaxpr.constvars, constants, strict=True)}
     values.update(zip(jaxpr.invars, inputs, strict=True))
 
@@ -194,14 +197,14 @@ def _inline(
         return GraphValue(atom.aval, atom.val) if isinstance(atom, core.Literal) else values[atom]
 
     for eqn in jaxpr.eqns:
-        name, operands = _operation_name(eqn), [read(atom) for atom in eqn.invars]
+        name = _operation_name(eqn)
+        operands = [read(atom) for atom in eqn.invars]
         flags = [operand.is_parameter for operand in operands]
         if any(flags) and _should_inline(eqn):
             within = checkpoints
             if name in _CHECKPOINTS:
-                within += (
-                    Checkpoint(eqn.params["policy"], bool(np.any(eqn.params["prevent_cse"]))),
-                )
+                prevent_cse = bool(np.any(eqn.params["prevent_cse"]))
+                within += (Checkpoint(eqn.params["policy"], prevent_cse),)
             outputs = _inline(_called_jaxpr(eqn), operands, nodes, within)
         else:
             is_parameter = (name in JOINS and all(flags)) or any(
@@ -219,7 +222,8 @@ def _inline(
 def _operation_name(eqn: Any) -> str:
     """The primitive's name. From JAX 0.12, `vmap` writes even an unbatched slice as a gather."""
     if eqn.primitive.name == "gather" and eqn.invars[1].aval.ndim == 1:
-        numbers, axes = eqn.params["dimension_numbers"], tuple(range(eqn.invars[0].aval.ndim))
+        numbers = eqn.params["dimension_numbers"]
+        axes = tuple(range(eqn.invars[0].aval.ndim))
         clips = eqn.params["mode"] == jax.lax.GatherScatterMode.CLIP
         if clips and numbers.offset_dims == numbers.start_index_map == axes:
             return "dynamic_slice"
@@ -236,7 +240,8 @@ def _unwrap(jaxpr: Any) -> Any:
 
 
 def _should_inline(eqn: Any) -> bool:
-    # Opening a custom derivative discards it, which is worth it only for a Kronecker block.
+    # Inlining a call discards its custom derivative. That is worth it only if the call holds a
+    # product, whose weight can then have a Kronecker block.
     if eqn.primitive.name in _CUSTOM_CALLS:
         return not _PRODUCTS.isdisjoint(_primitives(eqn))
     return eqn.primitive.name in _CALLS

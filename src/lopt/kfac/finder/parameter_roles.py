@@ -21,7 +21,7 @@ from lopt.kfac.finder.products import NoBlockError, ProductSite, as_product
 from lopt.kfac.finder.uses import (
     ParameterUsage,
     ParameterUse,
-    has_complex_gain,
+    has_complex_multiplier,
     undo_rearrangement,
 )
 from lopt.kfac.finder.views import IrregularViewError, StridedView
@@ -58,7 +58,8 @@ class ElementwiseSite:
         axis = int(node.params["dimension"])
         start = sum(value.shape[axis] for value in node.inputs[: self.use.operand])
         stop = start + node.inputs[self.use.operand].shape[axis]
-        return (*[slice(None)] * (len(self.use.loops) + axis), slice(start, stop))
+        leading = (slice(None),) * (len(self.use.loops) + axis)
+        return (*leading, slice(start, stop))
 
 
 @dataclass(eq=False)
@@ -105,12 +106,13 @@ def find_roles(usage: ParameterUsage) -> tuple[dict[Part, Role], list[list[Part]
                 sites = [site for role in own for site in role.sites]
                 roles[leaf] = Role(min(role.kind for role in own), sites)
             else:
-                roles[leaf] = Role("other", reason=[*reasons, "it is used in parts"][0])
+                reason = reasons[0] if reasons else "it is used in parts"
+                roles[leaf] = Role("other", reason=reason)
     return roles, divisions
 
 
 def _linked_parts(usage: ParameterUsage) -> list[list[Part]]:
-    """Groups the parts so that no two groups share a leaf. A leaf with no part in use is one."""
+    """Groups the parts so that no two groups share a leaf. An unused leaf is a group by itself."""
     used = [part for part, uses in usage.uses.items() if uses]
     touched = {leaf for part in used for leaf in part.leaves}
     groups: dict[WholeLeaf, tuple[Part, ...]] = {}
@@ -118,7 +120,8 @@ def _linked_parts(usage: ParameterUsage) -> list[list[Part]]:
         earlier = [other for leaf in part.leaves for other in groups.get(leaf, ())]
         group = (*dict.fromkeys(earlier), part)
         groups |= {leaf: group for member in group for leaf in member.leaves}
-    return [list(group) for group in {id(group): group for group in groups.values()}.values()]
+    distinct = {id(group): group for group in groups.values()}
+    return [list(group) for group in distinct.values()]
 
 
 def _role_or_other(usage: ParameterUsage, part: Part) -> Role:
@@ -152,23 +155,27 @@ def _find_role(usage: ParameterUsage, part: Part) -> Role:
     if len(views) > 1:
         disagree = "its uses disagree on which axes are inputs and which are outputs"
         raise NoBlockError(mixed if len(kinds) > 1 else disagree)
-    return Role(kind, [*products], None if kind == "embedding" else _find_bias(usage, products))
+    bias = None if kind == "embedding" else _find_bias(usage, products)
+    return Role(kind, [*products], bias)
 
 
 def _find_bias(usage: ParameterUsage, products: list[ProductSite]) -> _Bias | None:
     """The shift that is added to every one of `products` in the same way, and has no other use."""
     found = {_bias_added_to(usage, product) for product in products}
     bias = found.pop()
-    if found or bias is None or any(leaf.index in usage.obstacles for leaf in bias[0].leaves):
+    if found or bias is None:  # The products have different biases, or none.
+        return None
+    bias_part, _ = bias
+    if any(leaf.index in usage.obstacles for leaf in bias_part.leaves):
         return None
     # If both factors of a product are parameters, one bias cannot go to both.
     if any(product.use.other.is_parameter for product in products):
         return None
     # A whole leaf whose slices are used elsewhere has more uses than these.
-    if any(part != bias[0] and bias[0] in part.leaves for part in usage.uses):
+    if any(part != bias_part and bias_part in part.leaves for part in usage.uses):
         return None
-    shifts = usage.uses[bias[0]]
-    alike = len(shifts) == len(products) and len({shift.gains for shift in shifts}) == 1
+    shifts = usage.uses[bias_part]
+    alike = len(shifts) == len(products) and len({shift.multipliers for shift in shifts}) == 1
     return bias if alike else None
 
 
@@ -178,7 +185,8 @@ def _bias_added_to(usage: ParameterUsage, product: ProductSite) -> _Bias | None:
     The result may be rearranged on its way to the sum, but nothing else may read it. The bias must
     have one element for each output feature, and be the same in every row.
     """
-    value, path = product.use.node.outputs[0], []
+    value = product.use.node.outputs[0]
+    path = []  # the rearrangements between the product and the sum, last first
     while True:
         (node, _), *others = usage.flow.readers[value]
         if node is None or others or node.name not in {"add", *REARRANGEMENTS}:
@@ -187,13 +195,14 @@ def _bias_added_to(usage: ParameterUsage, product: ProductSite) -> _Bias | None:
             return None
         if node.name == "add":
             break
-        value, path = node.outputs[0], [node, *path]
+        value = node.outputs[0]
+        path = [node, *path]
     shift = next((use for uses in usage.uses.values() for use in uses if use.node is node), None)
     if shift is None:
         return None
     # A real output's cotangent says nothing of what is added to it in the imaginary direction.
     stays_complex = all(step.inputs[0].is_complex for step in [*path, node])
-    if has_complex_gain(shift.gains) and not stays_complex:
+    if has_complex_multiplier(shift.multipliers) and not stays_complex:
         return None
     try:
         view = ElementwiseSite.of(shift).weight

@@ -10,7 +10,6 @@ reading the elements' own positions tells which of them a part covers. `write` i
 gives flattened leaves, by index, with zeros wherever the part does not reach.
 """
 
-import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -58,7 +57,8 @@ class Selection:
         """Stores evenly rising indices as a range, which is a slice and not a gather."""
 
         def compact(along: Sequence[int]) -> range | tuple[int, ...]:
-            even = range(along[0], along[-1] + 1, max(1, along[1] - along[0]) if along[1:] else 1)
+            step = max(1, along[1] - along[0]) if len(along) > 1 else 1
+            even = range(along[0], along[-1] + 1, step)
             return even if list(even) == list(along) else tuple(along)
 
         return Selection(source, view, tuple(map(compact, indices)))
@@ -76,18 +76,19 @@ class Selection:
         for axis, along in enumerate(self.indices):
             is_range = isinstance(along, range)
             index = slice(along.start, along.stop, along.step) if is_range else np.array(along)
-            array = array[(*[slice(None)] * axis, index)]
+            array = array[(slice(None),) * axis + (index,)]
         return array
 
     def write(self, array: Array) -> FlatLeaves:
-        array, widths = array.reshape(self.shape), []
+        array = array.reshape(self.shape)
+        widths = []  # the padding before, after and between the elements, for each axis
         for axis, (along, size) in enumerate(zip(self.indices, self.view.shape, strict=True)):
             if isinstance(along, range):
                 widths.append((along.start, size - 1 - along[-1], along.step - 1))
             else:
                 widths.append((0, 0, 0))
                 shape = (*array.shape[:axis], size, *array.shape[axis + 1 :])
-                index = (*[slice(None)] * axis, np.array(along))
+                index = (slice(None),) * axis + (np.array(along),)
                 array = jnp.zeros_like(array, shape=shape).at[index].add(array)
         padded = lax.pad(array, jnp.zeros((), array.dtype), widths)
         return self.source.write(self.view.write(padded))
@@ -155,8 +156,9 @@ Part = WholeLeaf | Selection | Concatenation | Remainder
 def add_leaves(terms: Iterable[FlatLeaves]) -> FlatLeaves:
     """Sums what several parts have written."""
     total: FlatLeaves = {}
-    for index, array in itertools.chain.from_iterable(term.items() for term in terms):
-        total[index] = total[index] + array if index in total else array
+    for term in terms:
+        for index, array in term.items():
+            total[index] = total[index] + array if index in total else array
     return total
 
 

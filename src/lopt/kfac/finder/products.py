@@ -65,11 +65,13 @@ class ProductSite:
 
 def as_product(use: ParameterUse) -> ProductSite:
     """Brings a use as a weight to the one form. Raises `NoBlockError` if it has no such form."""
-    return {"dense": _dense, "convolution": _convolution, "embedding": _embedding}[use.kind](use)
+    converters = {"dense": _dense, "convolution": _convolution, "embedding": _embedding}
+    return converters[use.kind](use)
 
 
 def _dense(use: ParameterUse) -> ProductSite:
-    n, side = len(use.loops), use.operand
+    n = len(use.loops)
+    side = use.operand  # which operand is the weight
     contracted, batched = use.node.params["dimension_numbers"]
     axes = _loop_axes(use)
     for w, a in zip(batched[side], batched[1 - side], strict=True):
@@ -85,7 +87,8 @@ def _dense(use: ParameterUse) -> ProductSite:
 
 
 def _convolution(use: ParameterUse) -> ProductSite:
-    params, n = use.node.params, len(use.loops)
+    params = use.node.params
+    n = len(use.loops)
     if use.operand == 0 or params["batch_group_count"] != 1:
         raise NoBlockError("a convolution uses it, but not as an ordinary kernel")
     groups = params["feature_group_count"]
@@ -135,11 +138,15 @@ def _patches(images: Array, window: list[int], params: dict) -> Array:
 
 def _embedding(use: ParameterUse) -> ProductSite:
     """Treats a gather of whole rows as a product of the table with one-hot inputs."""
-    params, n = use.node.params, len(use.loops)
-    numbers, table = params["dimension_numbers"], use.node.inputs[0].shape
+    params = use.node.params
+    n = len(use.loops)
+    numbers = params["dimension_numbers"]
+    table = use.node.inputs[0].shape
     sliced = [axis for axis, size in enumerate(params["slice_sizes"]) if size != table[axis]]
     sliced = [axis for axis in sliced if axis not in numbers.operand_batching_dims]
-    row = [*sliced, *numbers.start_index_map, -1][0]
+    # The rows lie along the sliced axis. A table of one row has none, so its indexed axis is used.
+    candidates = [*sliced, *numbers.start_index_map]
+    row = candidates[0] if candidates else -1
     if len(sliced) > 1 or row not in numbers.start_index_map or params["slice_sizes"][row] != 1:
         raise NoBlockError("it is indexed, but not by whole rows")
 
@@ -186,9 +193,14 @@ def _align(
             rows.append(axis)
         elif not view.is_distinct(axis.weight):
             raise NoBlockError("it is repeated along an axis of the matrix that it is used as")
+        elif shared:
+            stack.append(axis)
+        elif axis.inputs is None:
+            outs.append(axis)
         else:
-            (stack if shared else outs if axis.inputs is None else ins).append(axis)
-    # In the order of storage, uses agree however they name their axes, and less is transposed.
+            ins.append(axis)
+    # Sort each group in the order in which the weight is stored. Then two uses agree however they
+    # number their axes, and less has to be transposed.
     for group in (stack, outs, ins):
         group.sort(key=lambda axis: [-stride for _, stride in view.axes[axis.weight]])
     sizes = [math.prod(view.shape[axis.weight] for axis in group) for group in (stack, outs, ins)]

@@ -27,11 +27,11 @@ def find_edges(nodes: Sequence[GraphNode]) -> tuple[Edges, Edges]:
         pairs += zip(node.inputs, node.body.inputs, strict=True)
         pairs += zip(node.body.outputs, node.outputs, strict=True)
         pairs += zip(node.body.outputs[:carries], node.body.inputs[constants:], strict=False)
-    onward, backward = defaultdict(list), defaultdict(list)
+    forward, backward = defaultdict(list), defaultdict(list)
     for source, result in pairs:
-        onward[source].append(result)
+        forward[source].append(result)
         backward[result].append(source)
-    return onward, backward
+    return forward, backward
 
 
 def reachable(

@@ -73,8 +73,10 @@ def replay(
         nodes: list[GraphNode], values: dict[GraphValue, Any], depth: int
     ) -> _Records:
         """Runs the nodes of one checkpoint, which reads what it needs by closing over it."""
-        inside, tapped = set(nodes), list[ParameterUse]()
+        inside = set(nodes)
+        tapped: list[ParameterUse] = []
         made = (value for node in nodes for value in node.outputs)
+        # The checkpoint must return the values that are read after it, or that the graph returns.
         leaving = [value for value in made if last_reader.get(value, nodes[0]) not in inside]
 
         def body() -> tuple[list[Any], list[Any]]:
@@ -106,7 +108,8 @@ def replay(
 
 def in_full_precision(node: GraphNode, operands: list[Any]) -> Sequence[Any]:
     """Evaluates an operation without an accelerator's rounding of a product's inputs."""
-    if (callee := node.callee()) is not None:
+    callee = node.callee()
+    if callee is not None:
         return replay(callee, operands, {}, in_full_precision)[0]
     if node.name in ("dot_general", "conv_general_dilated"):
         return node.bind(operands, precision=(lax.Precision.HIGHEST,) * 2)
@@ -131,8 +134,9 @@ def _replay_scan(
     inside = [use for use in zeros if use.node in nodes]
 
     def step(carry: list[Any], sliced: tuple[list[Any], list[Array]]) -> tuple[list[Any], Any]:
-        inputs = [*operands[:constants], *carry, *sliced[0]]
-        taps = dict(zip(inside, sliced[1], strict=True))
+        step_inputs, step_zeros = sliced
+        inputs = [*operands[:constants], *carry, *step_inputs]
+        taps = dict(zip(inside, step_zeros, strict=True))
         outputs, records = replay(node.body, inputs, taps, evaluate)
         return outputs[:carries], (outputs[carries:], [records[use] for use in inside])
 
@@ -165,11 +169,13 @@ class LeakyEvaluator:
     """
 
     def __init__(self) -> None:
-        # By the `id` of an array: the array, which keeps the `id` its own, and then its source.
+        # Maps an array's `id` to the array and its source. Holding the array keeps Python from
+        # reusing its `id`.
         self._sources: dict[int, tuple[Any, Any]] = {}
 
     def __call__(self, node: GraphNode, operands: list[Any]) -> Sequence[Any]:
-        if (callee := node.callee()) is not None:
+        callee = node.callee()
+        if callee is not None:
             return replay(callee, operands, {}, self)[0]
         varying = [array for array in operands if self._source(array) is not None]
         sources = list({id(source): source for source in map(self._source, varying)}.values())
@@ -178,7 +184,8 @@ class LeakyEvaluator:
         outputs = node.bind(operands)
         if len(sources) > 1 or len(outputs) != 1 or not node.primitives() <= _ELEMENTWISE:
             return outputs
-        output, source = outputs[0], next(iter(sources), None)
+        output = outputs[0]
+        source = sources[0] if sources else None
         if source is not None:
             is_float = node.outputs[0].is_float
             if output.shape != source.shape or (is_float and output.dtype != source.dtype):
@@ -191,7 +198,8 @@ class LeakyEvaluator:
     def _source(self, array: Any) -> Any:
         """The array of which this one is an elementwise function, or `None` if it is fixed."""
         if id(array) in self._sources:
-            return self._sources[id(array)][1]
+            _, source = self._sources[id(array)]
+            return source
         return array if isinstance(array, Tracer) or jnp.ndim(array) else None
 
 

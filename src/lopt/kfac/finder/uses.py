@@ -40,7 +40,7 @@ _KINDS = {
 }
 
 _Loops = tuple[int, ...]  # the lengths of the enclosing scans, outermost first
-_Gains = tuple[tuple[GraphValue, int], ...]  # numbers, each with its power
+_Multipliers = tuple[tuple[GraphValue, int], ...]  # numbers, each with its power
 
 
 @dataclass(eq=False)
@@ -48,8 +48,8 @@ class ParameterUse:
     """One place where a parameter is an operand of a product, a gather or a sum.
 
     `part` is the parameter, and `operand` its place among the inputs of `node`. `view` says how it
-    has been rearranged on its way there. `gains` are the numbers that it has been multiplied by,
-    each with its power: 1, or -1 for a divisor.
+    has been rearranged on its way there. `multipliers` are the numbers that it has been multiplied
+    by, each with its power: 1, or -1 for a divisor.
 
     A use inside scans is described as if all their steps ran at once: `view`, and every array that
     is recorded for the use, has a leading axis for each of `loops`, outermost first.
@@ -60,7 +60,7 @@ class ParameterUse:
     operand: int
     view: StridedView
     loops: _Loops
-    gains: _Gains
+    multipliers: _Multipliers
 
     @property
     def kind(self) -> str:
@@ -81,12 +81,15 @@ class ParameterUse:
 
 
 class _Trail(NamedTuple):
-    """Which parameter a value is, and what has been done to it so far."""
+    """Which parameter a value comes from, and what has been done to it on the way.
+
+    The fields are as in `ParameterUse`, which is made from a trail where the trail ends.
+    """
 
     part: Part
     view: StridedView
     loops: _Loops
-    gains: _Gains = ()
+    multipliers: _Multipliers = ()
 
 
 class _ObstacleError(Exception):
@@ -110,12 +113,14 @@ class ParameterUsage:
         ]
         self.uses: dict[Part, list[ParameterUse]] = {leaf: [] for leaf in self.leaves}
         self.obstacles: dict[int, str] = {}
-        self._waiting: dict[GraphNode, dict[int, _Trail]] = defaultdict(dict)
+        # For each concatenation or stack, the parameters that have reached it so far, by operand.
+        self._pending_joins: dict[GraphNode, dict[int, _Trail]] = defaultdict(dict)
         for leaf, (value, loops) in zip(self.leaves, leaves.items(), strict=True):
             if 0 not in leaf.shape:
                 self._follow(value, _Trail(leaf, StridedView.of(leaf.shape), loops))
-        # What is still waiting is joined with something that is no parameter.
-        for node, trails in self._waiting.items():
+        # A join that is still pending cannot be one parameter: one of its operands is not a
+        # parameter, or they are not alike.
+        for node, trails in self._pending_joins.items():
             for operand, trail in trails.items():
                 if node.name in _KINDS:
                     self._note_use(node, operand, trail)
@@ -129,8 +134,8 @@ class ParameterUsage:
                 if node is None:
                     source = "a scan" if trail.loops else "`predict`"
                     raise _ObstacleError(f"{source} returns it as it is")
-                for result, onward in self._pass_through(node, operand, trail):
-                    self._follow(result, onward)
+                for result, next_trail in self._pass_through(node, operand, trail):
+                    self._follow(result, next_trail)
             except IrregularViewError:
                 self._note_obstacle(trail, "it is reshaped across axes that were transposed")
             except _ObstacleError as error:
@@ -146,19 +151,21 @@ class ParameterUsage:
             return []  # Nothing flows through an empty array.
         result = node.outputs[0]
         if not trail.loops and is_multiple(node.name, node.inputs, operand):
-            gain = node.inputs[1 - operand], -1 if node.name == "div" else 1
-            return [(result, trail._replace(gains=(*trail.gains, gain)))]
+            power = -1 if node.name == "div" else 1
+            multiplier = (node.inputs[1 - operand], power)
+            return [(result, trail._replace(multipliers=(*trail.multipliers, multiplier)))]
         if node.name in REARRANGEMENTS:
-            if has_complex_gain(trail.gains) and not result.is_complex:
+            if has_complex_multiplier(trail.multipliers) and not result.is_complex:
                 raise _ObstacleError("only the real part of a complex multiple of it is used")
             return [(result, trail._replace(view=_rearrange(trail.view, node, trail.loops)))]
         if node.name in SELECTIONS:
             return self._select(node, trail)
         if node.name in JOINS:
-            self._waiting[node][operand] = trail
-            if (joined := _join(node, self._waiting[node])) is None:
+            self._pending_joins[node][operand] = trail
+            joined = _join(node, self._pending_joins[node])
+            if joined is None:
                 return []
-            del self._waiting[node]
+            del self._pending_joins[node]
             return [(result, joined)]
         if node.name not in _KINDS:
             raise _ObstacleError(f"it is used by `{node.name}`")
@@ -173,7 +180,8 @@ class ParameterUsage:
         A carried parameter changes from step to step, so it cannot be followed.
         """
         constants, carries = node.scan_counts()
-        inner, loops = node.body.inputs[operand], (*trail.loops, node.params["length"])
+        inner = node.body.inputs[operand]
+        loops = (*trail.loops, node.params["length"])
         if operand < constants:
             shape = loops + inner.shape
             kept = [axis for axis in range(len(shape)) if axis != len(trail.loops)]
@@ -186,7 +194,8 @@ class ParameterUsage:
 
     def _select(self, node: GraphNode, trail: _Trail) -> list[tuple[GraphValue, _Trail]]:
         """Makes a part of each slice that the node takes."""
-        n, shape = len(trail.loops), node.inputs[0].shape
+        n = len(trail.loops)
+        shape = node.inputs[0].shape
         if node.name == "dynamic_slice":
             return [(node.outputs[0], self._select_dynamically(node, trail))]
         if node.name == "slice":
@@ -203,7 +212,7 @@ class ParameterUsage:
         results = []
         for output, box in zip(node.outputs, boxes, strict=True):
             if 0 not in output.shape:
-                cut = _cut(trail, [*map(range, trail.loops), *box])
+                cut = _take_indices(trail, [*map(range, trail.loops), *box])
                 view = cut.view.reshape(cut.view.shape[:n] + output.shape)
                 results.append((output, cut._replace(view=view)))
         return results
@@ -213,7 +222,9 @@ class ParameterUsage:
 
         In a loop, all that the steps take forms one part, as if the loop had scanned over it.
         """
-        n, indices, moving = len(trail.loops), list[Sequence[int]](map(range, trail.loops)), []
+        n = len(trail.loops)
+        indices: list[Sequence[int]] = [range(length) for length in trail.loops]
+        moving = []  # the axes along which the slice moves from step to step
         known = [x for x in map(self.flow.known_at_each_step, node.inputs[1:]) if x is not None]
         if len(known) < len(node.inputs[1:]):
             raise _ObstacleError("it is sliced at a place that is not known while tracing")
@@ -230,10 +241,13 @@ class ParameterUsage:
             indices.append([start + i for start in starts for i in range(size)])
         if moving and (len(moving) > 1 or not trail.view.repeats(n - 1)):
             raise _ObstacleError("a loop slices it along more than one axis")
-        cut = _cut(trail, indices)
+        cut = _take_indices(trail, indices)
         if not moving:
             return cut
-        [axis], shape = moving, cut.view.shape
+        # Split the moving axis into the loop's steps and what each step takes. The steps then
+        # replace the innermost loop's axis, which only repeated the parameter.
+        [axis] = moving
+        shape = cut.view.shape
         view = cut.view.reshape(
             (*shape[:axis], trail.loops[-1], shape[axis] // trail.loops[-1], *shape[axis + 1 :])
         )
@@ -241,7 +255,7 @@ class ParameterUsage:
         return cut._replace(view=view.transpose([*range(n - 1), axis, *rest]))
 
     def _note_use(self, node: GraphNode, operand: int, trail: _Trail) -> None:
-        use = ParameterUse(trail.part, node, operand, trail.view, trail.loops, trail.gains)
+        use = ParameterUse(trail.part, node, operand, trail.view, trail.loops, trail.multipliers)
         self.uses.setdefault(trail.part, []).append(use)
 
     def _note_obstacle(self, trail: _Trail, reason: str) -> None:
@@ -249,9 +263,10 @@ class ParameterUsage:
             self.obstacles.setdefault(leaf.index, reason)
 
 
-def _cut(trail: _Trail, indices: Sequence[Sequence[int]]) -> _Trail:
+def _take_indices(trail: _Trail, indices: Sequence[Sequence[int]]) -> _Trail:
     """Takes these indices along each axis. Axes that only repeat the parameter stay repeats."""
-    view, shape = trail.view, [len(along) for along in indices]
+    view = trail.view
+    shape = [len(along) for along in indices]
     kept = [axis for axis in range(len(shape)) if not view.repeats(axis)]
     if not view.is_distinct(*kept):
         raise _ObstacleError("it is sliced along an axis that repeats it")
@@ -264,9 +279,10 @@ def _cut(trail: _Trail, indices: Sequence[Sequence[int]]) -> _Trail:
 
 def _join(node: GraphNode, trails: Mapping[int, _Trail]) -> _Trail | None:
     """What a concatenation or a stack gives, if all its operands are parameters that are alike."""
-    if len(trails) < len(node.inputs) or len({trail.gains for trail in trails.values()}) > 1:
+    if len(trails) < len(node.inputs) or len({trail.multipliers for trail in trails.values()}) > 1:
         return None
-    loops, views = trails[0].loops, [trails[i].view for i in range(len(trails))]
+    loops = trails[0].loops
+    views = [trails[i].view for i in range(len(trails))]
     axis = len(loops) + int(node.params["axis" if node.name == "stack" else "dimension"])
     if node.name == "stack":
         views = [StridedView((*view.axes[:axis], (), *view.axes[axis:])) for view in views]
@@ -279,9 +295,9 @@ def _join(node: GraphNode, trails: Mapping[int, _Trail]) -> _Trail | None:
     return trails[0]._replace(part=part, view=StridedView.of(part.shape).broadcast(shape, kept))
 
 
-def has_complex_gain(gains: Iterable[tuple[GraphValue, int]]) -> bool:
-    """Whether any of a leaf's gains is complex."""
-    return any(value.is_complex for value, _ in gains)
+def has_complex_multiplier(multipliers: Iterable[tuple[GraphValue, int]]) -> bool:
+    """Whether any of a leaf's multipliers is complex."""
+    return any(value.is_complex for value, _ in multipliers)
 
 
 def _rearrange(view: StridedView, node: GraphNode, loops: _Loops) -> StridedView:
@@ -291,7 +307,8 @@ def _rearrange(view: StridedView, node: GraphNode, loops: _Loops) -> StridedView
         return view.broadcast(shape, _after_loops(loops, node.params["broadcast_dimensions"]))
     if node.name == "tile":
         return view.tile([1] * len(loops) + list(node.params["reps"]))
-    if (order := _permutation(node)) is not None:
+    order = _permutation(node)
+    if order is not None:
         view = view.transpose(_after_loops(loops, order))
     return view.reshape(shape)
 

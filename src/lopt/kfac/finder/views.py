@@ -32,7 +32,7 @@ class StridedView:
 
     @staticmethod
     def of(shape: Sequence[int]) -> "StridedView":
-        """The whole of a source of this shape, as it lies."""
+        """The view of a whole source of this shape, not rearranged."""
         return StridedView((_merge_runs([(math.prod(shape), 1)]),)).reshape(shape)
 
     @property
@@ -92,7 +92,8 @@ class StridedView:
 
     def _runs(self) -> tuple[np.ndarray, np.ndarray]:
         """The sizes of the runs, and the order that they have in the source."""
-        sizes, strides = np.array([run for axis in self.axes for run in axis], int).reshape(-1, 2).T
+        runs = [run for axis in self.axes for run in axis]
+        sizes, strides = np.array(runs, int).reshape(-1, 2).T
         return sizes, np.argsort(-strides, kind="stable")
 
 
