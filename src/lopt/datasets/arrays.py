@@ -64,7 +64,8 @@ def from_arrays(
     x, y = x[order], y[order]
     if standardise:
         x = _standardise(x, sizes[0])
-        y = y if classes or not y.size else _standardise(y, sizes[0])
+        if y.size and not classes:
+            y = _standardise(y, sizes[0])
     # `jnp.asarray` would compile a program for each shape.
     return Dataset(jax.device_put(x), jax.device_put(y), sizes, classes, is_shuffled=shuffle)
 
@@ -107,7 +108,9 @@ def look_like_classes(values: np.ndarray) -> bool:
     distinct = np.unique(values).astype(float)
     if len(distinct) == len(values) or not np.all(distinct == np.round(distinct)):
         return False
-    return len(distinct) == 2 or bool(distinct[0] in (0, 1) and np.all(np.diff(distinct) == 1))
+    if len(distinct) == 2:
+        return True
+    return bool(distinct[0] in (0, 1) and np.all(np.diff(distinct) == 1))
 
 
 def has_masked_entries(value: Any) -> bool:
@@ -115,11 +118,13 @@ def has_masked_entries(value: Any) -> bool:
     return any(map(np.ma.is_masked, value if isinstance(value, list | tuple) else [value]))
 
 
-def find_blurred(array: np.ndarray, dtype: np.dtype) -> np.ndarray | np.bool_:
-    """For each column of a matrix, or for any other array, whether rounding loses its differences.
+def loses_precision(array: np.ndarray, dtype: np.dtype) -> np.ndarray | np.bool_:
+    """Whether rounding to `dtype` would lose the differences between an array's values.
 
-    That is so if its range has few floats in it, unless that range is itself noise. For whole
-    numbers, such as timestamps with 0 for "never", the range of the middle half counts too.
+    A matrix gets a flag for each column, and any other array a single flag. A flag is set if
+    rounding changes some value, and the range of the values holds fewer than 2,000 floats. A range
+    far below the spacing of the floats is taken for noise, and does not count. For whole numbers
+    the interquartile range is tested too, which catches timestamps that use 0 for "never".
     """
     axis = 0 if array.ndim == 2 else None
 
@@ -129,12 +134,15 @@ def find_blurred(array: np.ndarray, dtype: np.dtype) -> np.ndarray | np.bool_:
         return (num_floats > 1e-7) & (num_floats < 2000)
 
     low, high = array.min(axis), array.max(axis)
-    blurred = holds_few_floats(low, high)
+    is_lossy = holds_few_floats(low, high)
     if max(-float(np.min(low)), float(np.max(high))) > 1 / np.finfo(dtype).eps:
         sample = array[:: 1 + len(array) // 10_000].astype(float)
         is_whole = np.all(sample == np.round(sample), axis)
-        blurred |= is_whole & holds_few_floats(*np.quantile(sample, [0.25, 0.75], axis))
-    return blurred & (array != array.astype(dtype)).any(axis) if blurred.any() else blurred
+        is_lossy |= is_whole & holds_few_floats(*np.quantile(sample, [0.25, 0.75], axis))
+    if not is_lossy.any():
+        return is_lossy
+    is_changed = (array != array.astype(dtype)).any(axis)
+    return is_lossy & is_changed
 
 
 def _as_array(name: str, value: Any) -> np.ndarray:
@@ -161,32 +169,38 @@ def _as_array(name: str, value: Any) -> np.ndarray:
 
 
 def _as_floats(name: str, array: np.ndarray, standardise: bool) -> np.ndarray:
-    """Rounds to JAX's floats. If `standardise`, a column that this would blur is centred first."""
+    """Casts an array to JAX's floats, and refuses any value that is then not finite.
+
+    A column that would lose its differences is refused too, unless the caller will `standardise`
+    it. In that case its minimum is subtracted before the cast.
+    """
     if array.dtype.kind not in "biuf" and array.dtype != jnp.bfloat16:
         raise ValueError(f"`{name}` must hold real numbers, got {array.dtype}.")
     dtype = np.dtype(jax.dtypes.canonicalize_dtype(float))
     check_memory(array.size * dtype.itemsize, "Use fewer examples, or `from_source`.")
     with np.errstate(over="ignore", invalid="ignore"):
         floats = array.astype(dtype, copy=False)
-    if not (finite := np.isfinite(floats)).all():
+    finite = np.isfinite(floats)
+    if not finite.all():
         index = [int(i) for i in np.unravel_index(finite.argmin(), finite.shape)]
         raise ValueError(f"`{name}{index}` is {array[*index]}, which is not a finite {dtype}.")
-    if not (blurred := find_blurred(array, dtype)).any():
+    is_lossy = loses_precision(array, dtype)
+    if not is_lossy.any():
         return floats
     if not standardise:
         raise ValueError(
-            f"Column {blurred.argmax()} of `{name}` varies too little for its size, as timestamps "
+            f"Column {is_lossy.argmax()} of `{name}` varies too little for its size, as timestamps "
             f"do, so a {dtype} would lose its differences. Subtract its mean, or pass "
             "`standardise=True`."
         )
     lowest = array.min(0 if array.ndim == 2 else None).astype(float)
     shifted = array - lowest
-    if find_blurred(np.where(blurred, shifted, floats), dtype).any():
+    if loses_precision(np.where(is_lossy, shifted, floats), dtype).any():
         raise ValueError(
-            f"Column {blurred.argmax()} of `{name}` has some values so far from the rest that a "
+            f"Column {is_lossy.argmax()} of `{name}` has some values so far from the rest that a "
             f"{dtype} would lose the differences among those. Fill in any placeholders, such as 0."
         )
-    return np.where(blurred, shifted.astype(dtype), floats)
+    return np.where(is_lossy, shifted.astype(dtype), floats)
 
 
 def _as_targets(
@@ -207,7 +221,7 @@ def _as_targets(
     if not one_column:
         raise ValueError(f"Classes need one label per row, but `y` has shape {y.shape}.")
     if not may_be_labels:
-        _as_floats("y", y, standardise=True)
+        _as_floats("y", y, standardise=True)  # Only for its checks, such as for NaN.
     labels, indices = np.unique(y.ravel(), return_inverse=True)
     names = tuple(_class_name(label) for label in labels.tolist())
     if "" in names:
@@ -235,7 +249,8 @@ def _class_name(label: object) -> str:
 
 def _standardise(array: np.ndarray, num_train: int) -> np.ndarray:
     """Scales by the first `num_train` rows: by column for a matrix, and otherwise as a whole."""
-    train, axis = array[:num_train], 0 if array.ndim == 2 else None
+    train = array[:num_train]
+    axis = 0 if array.ndim == 2 else None
     mean, deviation = train.mean(axis, np.float64), train.std(axis, np.float64)
     deviation = np.where(train.min(axis) == train.max(axis), 1, deviation)
     return ((array - mean) / deviation).astype(array.dtype)

@@ -133,10 +133,14 @@ class Dataset(eqx.Module):
             return self.x[start:stop], self.y[start:stop]
         columns = _columns((self.x, self.y))
         row_bytes = sum(x.size // len(x) * x.dtype.itemsize for x in columns)
-        # Each row's place takes memory too, while it is being read.
+        # The 24 bytes allow for the indices of each row, which take memory while it is being read.
         check_memory((stop - start) * (row_bytes + 24), "Draw batches with `sample` instead.")
         # An empty split takes its shapes from a row of the training split.
-        index, count = (_SPLITS.index(name), stop - start) if stop > start else (0, 1)
+        if stop > start:
+            index, count = _SPLITS.index(name), stop - start
+        else:
+            index, count = 0, 1
+        # The split is read as a batch of one run of `count` rows.
         rows = self.y.reader.read(index, np.zeros(1, np.int64), count)
         return jax.device_put(jax.tree.map(lambda column: column[0, : stop - start], rows))
 
@@ -156,7 +160,8 @@ def _columns(tree: PyTree) -> list[Any]:
 
 
 def _draw_indices(key: PRNGKeyArray, count: int, limit: int) -> Integer[Array, " count"]:
-    # `randint` draws twice to remove the bias of a remainder, which here is at most 1 in 4096.
+    # `randint` draws twice to remove modulo bias. Up to this limit that bias is at most 1 in 4096,
+    # so one draw will do.
     if limit <= 2**20:
         return jr.bits(key, (count,), jnp.uint32) % limit
     return jr.randint(key, (count,), 0, limit, jnp.uint32)

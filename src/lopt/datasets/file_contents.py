@@ -34,8 +34,10 @@ def read_bytes(path: Path, max_bytes: int = MAX_BYTES) -> bytes:
     content = path.read_bytes()
     if not content.startswith(b"\x1f\x8b"):
         return content
-    packed, unpacked = gzip.GzipFile(fileobj=io.BytesIO(content)), io.BytesIO()
+    packed = gzip.GzipFile(fileobj=io.BytesIO(content))
+    unpacked = io.BytesIO()
     try:
+        # Unpack 16 MiB at a time, so that a file that is too large is refused early.
         while unpacked.write(packed.read(2**24)):
             check_size(unpacked.tell(), max_bytes)
     except (EOFError, gzip.BadGzipFile, zlib.error) as error:
@@ -69,7 +71,10 @@ def check_memory(size: int, advice: str) -> None:
 
 
 def decode(content: bytes, encoding: str | None, *others: str) -> str:
-    """The text, with each line end as LF. Without `encoding`, it is Unicode or one of `others`."""
+    """Decodes a file's bytes, and converts each line end to LF.
+
+    Without an `encoding`, the text must be in UTF-8, UTF-16, UTF-32 or one of the `others`.
+    """
     try:
         if encoding:
             text = tidy_text(content.decode(encoding))

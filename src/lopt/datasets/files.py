@@ -100,29 +100,33 @@ def from_file(
     path = Path(path).expanduser()
     y = target_column = None
     if target_file is not None:
-        with naming_file(target_file := Path(target_file).expanduser()):
+        target_file = Path(target_file).expanduser()
+        with naming_file(target_file):
             y = parse_npy(read_bytes(target_file, max_bytes))
 
     with naming_file(path):
         content = read_bytes(path, max_bytes)
         arrays = arrays_in(content, max_bytes)
-        if inputs is not None and not any(arrays):
+        has_named_arrays = any(name != "" for name in arrays)
+        if inputs is not None and not has_named_arrays:
             raise ValueError("`inputs` names an array of an npz file. For columns, use `ignore`.")
         if arrays:
             _refuse_csv_options(delimiter=delimiter, decimal=decimal, header=header)
             _refuse_csv_options(skip_lines=skip_lines or None, encoding=encoding)
-            are_apart = len(arrays) > 1
-            x = _pick_array(arrays, "inputs", inputs or ("x" if are_apart else 0))
-            if are_apart and has_target:
+            has_several_arrays = len(arrays) > 1
+            x = _pick_array(arrays, "inputs", inputs or ("x" if has_several_arrays else 0))
+            if has_several_arrays and has_target:
                 y = _pick_array(arrays, "target", "y" if target is None else target)
                 target, has_target = None, False
             if x.ndim == 2:
                 columns, index = choose_columns([""] * x.shape[1], target, ignore, has_target)
-                x, target_column = x[:, columns], None if index is None else x[:, index]
+                target_column = None if index is None else x[:, index]
+                x = x[:, columns]
             elif ignore or target is not None:
                 raise ValueError(f"Its array has shape {x.shape}, so it has no columns.")
         else:
-            table = find_table(decode(content, encoding, "cp1252"), delimiter, header, skip_lines)
+            text = decode(content, encoding, "cp1252")
+            table = find_table(text, delimiter, header, skip_lines)
             columns, index = choose_columns([*table.names.values()], target, ignore, has_target)
             x, target_column = table.read(columns, index, decimal, kind)
         if target_column is not None:
@@ -195,16 +199,18 @@ def from_string(text: str, valid: float | int = 0.1, test: float | int = 0.1) ->
 
 def parse_npy(content: bytes) -> np.ndarray:
     """The array of an npy file, which must have rows of real numbers or of strings."""
+    stream = io.BytesIO(content)
     try:
-        array = np.lib.format.read_array(stream := io.BytesIO(content), allow_pickle=False)
-    except Exception as error:  # A header is Python source, and fails in every way that can.
+        array = np.lib.format.read_array(stream, allow_pickle=False)
+    except Exception as error:  # The header is parsed as Python, which can raise almost anything.
         raise ValueError(
             f"It is not a readable npy array ({error}). It may be damaged, or hold pickled Python "
             "objects, which are never loaded. Save those as strings, as in `labels.astype(str)`."
         ) from None
     if stream.read(1):
         raise ValueError("It has more bytes after its array. Save several arrays with `np.savez`.")
-    if (dtype := array.dtype).kind not in "biufSU":
+    dtype = array.dtype
+    if dtype.kind not in "biufSU":
         raise ValueError(f"Its array must hold real numbers or strings, got {dtype}.")
     if not array.shape or not array.nbytes:
         raise ValueError(f"Its array must have a row for each example, got shape {array.shape}.")
@@ -214,13 +220,17 @@ def parse_npy(content: bytes) -> np.ndarray:
 
 
 def arrays_in(content: bytes, max_bytes: int) -> dict[str, bytes]:
-    """The npy file of each array, by name. A lone one is named `""`, and other files have none."""
+    """Splits a file's contents into the npy bytes of each of its arrays, by name.
+
+    An npy file gives one array, named `""`. A file that is neither npy nor npz gives none.
+    """
     if not content.startswith((b"PK\x03\x04", b"PK\x05\x06")):
         return {"": content} if content.startswith(np.lib.format.MAGIC_PREFIX) else {}
     try:
         with zipfile.ZipFile(io.BytesIO(content)) as archive:
             entries = [info for info in archive.infolist() if info.filename.endswith(".npy")]
             size = sum(info.file_size for info in entries)
+            # An archive that is too large is not unpacked. `check_size` refuses it below.
             files = {
                 info.filename.removesuffix(".npy"): archive.open(info).read(info.file_size)
                 for info in (entries if size <= max_bytes else ())
@@ -234,6 +244,6 @@ def arrays_in(content: bytes, max_bytes: int) -> dict[str, bytes]:
 
 
 def _pick_array(arrays: dict[str, bytes], argument: str, wanted: ColumnKey) -> np.ndarray:
-    """Parses the array that `wanted` names or indexes. An error blames `argument`."""
+    """Parses the array whose name or index is `wanted`. Errors call that option `argument`."""
     names = list(arrays)
     return parse_npy(arrays[names[find_name(argument, wanted, names)]])

@@ -33,14 +33,18 @@ SMALL_BYTES = 2**28
 
 # A larger array's fingerprint is of this many stretches, evenly spaced, each of about this size.
 _NUM_STRETCHES, _STRETCH_BYTES = 1024, 2**14
+# `whole_checksum` doubles the number of rows in a read until a read has this many bytes.
 _BLOCK_BYTES = 2**23
 
 Storage = tuple[int, Callable[[int, int], dict[Any, np.ndarray]]]
-"""A number of rows, and the function that reads the columns of those from a start to a stop."""
+"""A source's number of rows, and a function `read(start, stop)` that returns columns by name."""
 
 
 class BatchRequest(NamedTuple):
-    """`batch_size` of the `num_rows` in a split, or as many runs of `length` consecutive ones."""
+    """Asks for `batch_size` examples from a split that has `num_rows` rows.
+
+    Each example is one row, or a run of `length` consecutive rows if `length` is not `None`.
+    """
 
     split: int
     num_rows: int
@@ -55,9 +59,10 @@ class AbstractRowReader(AbstractHostReader):
     def read(
         self, split: int, rows: np.ndarray, length: int | None = None
     ) -> tuple[PyTree, np.ndarray]:
-        """The inputs and the targets of some `rows` of a split, which lead their shapes.
+        """Reads the inputs and the targets at the indices `rows`, counted from a split's start.
 
-        With a `length`, each of `rows` begins a run of that many, on an axis of its own.
+        The results' shapes begin with that of `rows`. With a `length`, each index begins a run of
+        that many consecutive rows, which adds an axis after those.
         """
 
     @abc.abstractmethod
@@ -65,15 +70,19 @@ class AbstractRowReader(AbstractHostReader):
         """Each of the arrays or other sources that hold the rows."""
 
     def whole_checksum(self, seconds: float) -> str | None:
-        digests, began = collections.defaultdict(hashlib.sha256), time.monotonic()
+        digests = collections.defaultdict(hashlib.sha256)
+        began = time.monotonic()
         for index, (length, read) in enumerate(self.storage()):
-            start, count, spent = 0, 1, time.monotonic() - began
+            start, count = 0, 1
+            spent = time.monotonic() - began  # On the earlier sources.
             while start < length:
                 columns = read(start, min(start + count, length))
                 for name, column in columns.items():
                     digests[index, name].update(column.tobytes())
                 start += count
-                count *= 2 if sum(x.nbytes for x in columns.values()) < _BLOCK_BYTES else 1
+                if sum(x.nbytes for x in columns.values()) < _BLOCK_BYTES:
+                    count *= 2
+                # After a tenth of the time allowed, give up if the projected total is over it.
                 elapsed = time.monotonic() - began - spent
                 if elapsed > seconds / 10 and spent + elapsed * length / start > seconds:
                     return None
@@ -88,11 +97,11 @@ class AbstractRowReader(AbstractHostReader):
 def _random_words(seeds: np.ndarray, count: int) -> np.ndarray:
     """The first `count` outputs of SplitMix64 (Steele, Lea and Flood 2014) from each seed."""
     wide = seeds.astype(np.uint64)
-    start = wide[..., :1] << np.uint64(32) | wide[..., 1:]
+    start = (wide[..., :1] << np.uint64(32)) | wide[..., 1:]
     words = start + np.arange(1, count + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
     for shift, factor in (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB):
-        words = (words ^ words >> np.uint64(shift)) * np.uint64(factor)
-    return words ^ words >> np.uint64(31)
+        words = (words ^ (words >> np.uint64(shift))) * np.uint64(factor)
+    return words ^ (words >> np.uint64(31))
 
 
 @final
@@ -146,8 +155,9 @@ class HostArray:
     def __init__(self, array: np.ndarray, name: str):
         if np.ma.is_masked(array):
             raise ValueError(f"{name} has masked entries. Fill them in, or leave their rows out.")
-        self.array, self._whole = np.asarray(array), _whole_mapping(array)
-        self._file = None if self._whole is None else Path(str(self._whole.filename))
+        self.array = np.asarray(array)
+        self._memmap = _underlying_memmap(array)
+        self._file = None if self._memmap is None else Path(str(self._memmap.filename))
         self._stamp = self._file_stamp()
         self.name = name if self._file is None else str(self._file)
         self._descriptor = None
@@ -160,13 +170,14 @@ class HostArray:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickles a mapped array as its place in the file, and not as its contents."""
-        if self._whole is None:
+        if self._memmap is None:
             return HostArray, (self.array, self.name)
-        layout = self.array.shape, self.array.dtype, self._place(self.array.ctypes.data)
-        return _map_again, (self._file, *layout, self.array.strides)
+        array = self.array
+        offset = self._file_offset(array.ctypes.data)
+        return _map_again, (self._file, array.shape, array.dtype, offset, array.strides)
 
     def take(self, rows: np.ndarray) -> np.ndarray:
-        """A copy of some rows, whose shape leads that of the result."""
+        """Copies out the rows at the indices `rows`. The result's shape begins with theirs."""
         return self.take_runs(rows, 1).squeeze(rows.ndim)
 
     def take_runs(self, starts: np.ndarray, length: int) -> np.ndarray:
@@ -176,17 +187,19 @@ class HostArray:
             raise UserError(f"{self.name} has changed since it was opened. Load it again.")
         first = self.array[:length]
         low, high = byte_bounds(first)
-        # A row of an array that is stored by columns is strewn over the whole file. And one call
-        # to the system reads at most 2 GB.
+        # Use the mapping if a run spans far more bytes than it holds, as in an array that is stored
+        # by columns, or if it is too long for `pread`, which reads at most 2 GB in one call.
         if self._descriptor is None or high - low > min(2**16 + 4 * first.nbytes, 2**30):
             return self.array[starts[..., None] + np.arange(length)]
-        places = self._place(low) + starts.reshape(-1) * self.array.strides[0]
+        file_offsets = self._file_offset(low) + starts.reshape(-1) * self.array.strides[0]
         read_run = functools.partial(os.pread, self._descriptor, high - low)
-        runs = b"".join(map(read_run, places.tolist()))
-        if len(runs) != len(places) * (high - low):
+        runs = b"".join(map(read_run, file_offsets.tolist()))
+        if len(runs) != len(file_offsets) * (high - low):
             raise UserError(f"{self.name} was cut short while it was being read.")
-        layout = first.dtype, runs, first.ctypes.data - low, (high - low, *first.strides)
-        taken = np.ndarray((len(places), *first.shape), *layout)
+        # Each run's bytes are laid out as those of `first` are, and the runs follow one another.
+        offset = first.ctypes.data - low
+        strides = (high - low, *first.strides)
+        taken = np.ndarray((len(file_offsets), *first.shape), first.dtype, runs, offset, strides)
         return taken.reshape(*starts.shape, *first.shape)
 
     def sampled_rows(self) -> np.ndarray:
@@ -210,20 +223,24 @@ class HostArray:
         return digest.hexdigest()
 
     def _file_stamp(self) -> tuple[int, int] | None:
-        """The file's size and time of change, or `None` if it has gone: its mapping stays whole.
+        """The file's size and modification time, by which a change to it is noticed.
 
-        The time is left out for a mapping that can be written, since flushing that may change it.
+        It is `None` if there is no file, or if it was deleted, which leaves its mapping intact. The
+        time is given as 0 for a writable mapping, since flushing that may change it.
         """
+        if self._file is None:
+            return None
         try:
-            status = self._file and self._file.stat()
+            status = self._file.stat()
         except FileNotFoundError:
             return None
-        return status and (status.st_size, 0 if self.array.flags.writeable else status.st_mtime_ns)
+        modified = 0 if self.array.flags.writeable else status.st_mtime_ns
+        return status.st_size, modified
 
-    def _place(self, address: int) -> int:
+    def _file_offset(self, address: int) -> int:
         """Where in the file an address of the mapping lies."""
-        assert self._whole is not None
-        return self._whole.offset + address - self._whole.ctypes.data
+        assert self._memmap is not None
+        return self._memmap.offset + address - self._memmap.ctypes.data
 
 
 def map_npy(path: Path) -> np.ndarray:
@@ -231,14 +248,14 @@ def map_npy(path: Path) -> np.ndarray:
     check_is_file(path)
     try:
         return np.lib.format.open_memmap(path, "r")
-    except Exception as error:  # A header is Python source, and fails in every way that can.
+    except Exception as error:  # The header is parsed as Python, which can raise almost anything.
         raise ValueError(
             f"{path} cannot be mapped as an npy array ({error}). It may be cut short or packed, or "
             "hold Python objects. Write it with `np.save`."
         ) from None
 
 
-def _whole_mapping(array: Any) -> np.memmap | None:
+def _underlying_memmap(array: Any) -> np.memmap | None:
     """The `np.memmap` of a named file that `array` is a view of, or `None`.
 
     A copy-on-write mapping does not count: its file lacks the user's changes.
@@ -250,5 +267,6 @@ def _whole_mapping(array: Any) -> np.memmap | None:
 
 
 def _map_again(file: Path, shape: Any, dtype: Any, offset: int, strides: Any) -> HostArray:
+    """Unpickles a `HostArray`, by mapping its file again."""
     whole = np.memmap(file, np.uint8, "r")
     return HostArray(np.ndarray(shape, dtype, whole, offset, strides), str(file))

@@ -18,7 +18,7 @@ CIFAR_BATCHES = (
     *(f"cifar-10-batches-bin/data_batch_{number}.bin" for number in range(1, 6)),
     "cifar-10-batches-bin/test_batch.bin",
 )
-_CIFAR_RECORD = 1 + 3 * 32 * 32
+_CIFAR_RECORD_BYTES = 1 + 3 * 32 * 32
 
 
 def read_mnist(files: list[Path]) -> list[_LabelledImages]:
@@ -55,7 +55,9 @@ def to_pixels(
     check_memory(4 * count * channels * size**2, "Pass a smaller `size`.")
     if size == side:
         return np.divide(images, white, dtype=np.float32)
-    edges, cells = np.linspace(0, side, size + 1), np.arange(side)
+    # Along one axis, `overlap[i, j]` is how much of the old pixel `j` the new pixel `i` covers.
+    edges = np.linspace(0, side, size + 1)
+    cells = np.arange(side)
     overlap = np.minimum(edges[1:, None], cells + 1) - np.maximum(edges[:-1, None], cells)
     weights = (overlap.clip(0) * size / side).astype(np.float32)
     pixels = np.empty((count, channels, size, size), np.float32)
@@ -66,6 +68,7 @@ def to_pixels(
 
 
 def _parse_idx(content: bytes, item_shape: tuple[int, ...]) -> UInt8[np.ndarray, "count ..."]:
+    """Parses an IDX file of unsigned bytes: a magic number, the size of each axis, and the data."""
     rank = 1 + len(item_shape)
     start = 4 + 4 * rank
     if len(content) < start or content[:4] != bytes([0, 0, 8, rank]):
@@ -91,12 +94,12 @@ def _untar(content: bytes) -> list[bytes]:
 
 
 def _parse_cifar(content: bytes) -> _LabelledImages:
-    if not content or len(content) % _CIFAR_RECORD:
+    if not content or len(content) % _CIFAR_RECORD_BYTES:
         raise ValueError(
             f"It is damaged: a batch of {len(content):,} bytes is not made of whole "
-            f"{_CIFAR_RECORD:,}-byte records."
+            f"{_CIFAR_RECORD_BYTES:,}-byte records."
         )
-    records = np.frombuffer(content, np.uint8).reshape(-1, _CIFAR_RECORD)
+    records = np.frombuffer(content, np.uint8).reshape(-1, _CIFAR_RECORD_BYTES)
     return records[:, 1:].reshape(-1, 3, 32, 32), _checked_labels(records[:, 0])
 
 

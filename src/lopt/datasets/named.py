@@ -28,7 +28,7 @@ from lopt.datasets.images import CIFAR_BATCHES, read_cifar, read_mnist, to_pixel
 
 _NamedArrays = dict[str, np.ndarray]
 
-# Raise this when the same files come to give other arrays.
+# Increase this whenever a change to the code makes other arrays from the same files.
 _CACHE_VERSION = 1
 
 DatasetName = Literal[
@@ -169,7 +169,11 @@ def _prepare_images(name: str, files: list[Path], size: int | None) -> _NamedArr
 def _cached_arrays(
     name: str, files: Sequence[Path], prepare: Callable[[], _NamedArrays]
 ) -> _NamedArrays:
-    """What `prepare` makes of `files`, kept under `name` while their bytes stay the same."""
+    """Returns `prepare()`, which is cached under `name` for as long as `files` do not change.
+
+    The cache file has one more array, `origin`, which lists the version of the cache, the checksums
+    of `files` and the names of the arrays. The cache is used only if all of those match.
+    """
     path = cache_dir() / "prepared" / f"{name}.npz"
     origin = [f"version {_CACHE_VERSION}", *map(file_checksum, files)]
     with contextlib.suppress(OSError, ValueError, KeyError):
@@ -190,21 +194,27 @@ def _cached_arrays(
 def _find_files(source: _PublishedFiles, folder: Path | None) -> list[Path]:
     """The data set's files, in the order of `source.checksums` or of `source.unpacked`."""
     if folder is not None:
-        if files := _look_in(folder / source.name, source) or _look_in(folder, source):
+        files = _look_in(folder / source.name, source) or _look_in(folder, source)
+        if files:
             return files
         raise FileNotFoundError(
             f"{folder} does not hold {source.name}, which needs {', '.join(source.checksums)}."
         )
     # MNIST and Fashion-MNIST have the same file names, so only a folder's name tells them apart.
     user_root = os.environ.get("LOPT_DATA_DIR")
-    for root in (Path(user_root).expanduser(), SYSTEM_DIR) if user_root else (SYSTEM_DIR,):
-        if files := _look_in(root / source.name, source):
+    roots = [Path(user_root).expanduser(), SYSTEM_DIR] if user_root else [SYSTEM_DIR]
+    for root in roots:
+        files = _look_in(root / source.name, source)
+        if files:
             return files
     return [_fetch(source, name) for name in source.checksums]
 
 
 def _look_in(folder: Path, source: _PublishedFiles) -> list[Path]:
-    """The files in `folder`, or none. A part of the set is an error, not a reason to move on."""
+    """The data set's files in `folder`, packed or unpacked, or an empty list if it has none.
+
+    It raises if the folder has only some of them, so that the search does not go on elsewhere.
+    """
     unpacked = [folder / name for name in source.unpacked]
     layouts = [
         [folder / name for name in source.checksums],
@@ -225,7 +235,8 @@ def _look_in(folder: Path, source: _PublishedFiles) -> list[Path]:
 
 def _fetch(source: _PublishedFiles, name: str) -> Path:
     """A file in the cache, downloaded first if it is absent or does not match its checksum."""
-    folder, expected = cache_dir() / "datasets" / source.name, source.checksums[name]
+    folder = cache_dir() / "datasets" / source.name
+    expected = source.checksums[name]
     if (folder / name).is_file() and file_checksum(folder / name) == expected:
         return folder / name
     import pooch

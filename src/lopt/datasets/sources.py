@@ -1,8 +1,8 @@
 """Anything with a length and an index as a data set, read from the host as it is needed.
 
-Every source is first read as *columns*: the entries of its rows by name or by place. Some columns
-are the inputs, and one may be the target. A source cannot be checked whole, so each
-batch is checked as it is read, against the first row.
+Every source is first read as *columns*: the entries of its rows by name or by position. Some
+columns are the inputs, and one may be the target. A source cannot be checked whole, so each batch
+is checked as it is read, against the first row.
 """
 
 import hashlib
@@ -18,7 +18,7 @@ import numpy as np
 from jaxtyping import PyTree
 
 from lopt._internal.checks import UserError, check_count, suggest
-from lopt.datasets.arrays import check_shares, find_blurred, has_masked_entries, split_sizes
+from lopt.datasets.arrays import check_shares, has_masked_entries, loses_precision, split_sizes
 from lopt.datasets.dataset import Dataset
 from lopt.datasets.host_rows import (
     SMALL_BYTES,
@@ -38,7 +38,8 @@ _WHOLE_ROW = ""
 _SECOND_SOURCE = "`target`"
 _USUAL_TARGETS = ("label", "labels", "target", "y")
 # A source that is not an array is identified by this many rows at most, and by this many bytes.
-_MOST_SAMPLED_ROWS, _MOST_SAMPLED_BYTES = 2048, 2**26
+_MAX_SAMPLED_ROWS, _MAX_SAMPLED_BYTES = 2048, 2**26
+# The number of rows that `check_rounding` looks at.
 _ROWS_FOR_ROUNDING = 64
 # A source need not be safe for threads, and each device reads on a thread of its own.
 _ONE_READ_AT_A_TIME = threading.RLock()
@@ -105,7 +106,8 @@ def from_source(
     def as_column(first: np.ndarray) -> HostColumn:
         return HostColumn(reader, (sum(sizes), *first.shape[1:]), first.dtype)
 
-    x, y = jax.tree.map(as_column, reader.read(0, np.zeros(1, np.int64)))
+    first_row = reader.read(0, np.zeros(1, np.int64))
+    x, y = jax.tree.map(as_column, first_row)
     classes = NumberedClasses(reader.num_classes) if reader.num_classes else ()
     reader.check_rounding()
     return Dataset(x, y, sizes, classes, is_shuffled=shuffle)
@@ -116,14 +118,15 @@ class _ArraySource:
 
     def __init__(self, array: np.ndarray, name: str):
         self._rows = HostArray(array, name)
-        self.name, self.names = self._rows.name, list(array.dtype.names or [_WHOLE_ROW])
+        self.name = self._rows.name
+        self.names = list(array.dtype.names or [_WHOLE_ROW])
         self.is_small = array.nbytes <= SMALL_BYTES
 
     def __len__(self) -> int:
         return len(self._rows)
 
     def take(self, rows: np.ndarray, names: Sequence[Any]) -> _Columns:
-        """Some columns of some rows."""
+        """Reads the columns called `names` at the indices `rows`."""
         taken = self._rows.take(rows)
         return {name: taken if name == _WHOLE_ROW else taken[name] for name in names}
 
@@ -140,24 +143,27 @@ class _IndexedSource:
     """Any other object with a length and an index, whose own code makes each row."""
 
     def __init__(self, source: Any, name: str):
-        self._source, self.name = source, f"{name} ({type(source).__name__})"
+        self._source = source
+        self.name = f"{name} ({type(source).__name__})"
         self._length = len(source)
         self._first = self._read_rows([0])[0]
-        self.names, self.is_small = list(self._first), len(self) <= _MOST_SAMPLED_ROWS
+        self.names = list(self._first)
+        self.is_small = len(self) <= _MAX_SAMPLED_ROWS
 
     def __len__(self) -> int:
         return self._length
 
     def take(self, rows: np.ndarray, names: Sequence[Any]) -> _Columns:
-        """Some columns of some rows, each of which is held to the shapes of the first row."""
+        """Reads the columns called `names` at `rows`, which must have the first row's shapes."""
         indices = rows.tolist()
         read = self._read_rows(indices)
         return {name: self._stack(name, indices, read) for name in names}
 
     def fingerprint(self, names: Sequence[Any]) -> str:
         """A checksum of the length, and of rows that are evenly spaced from first to last."""
-        row_bytes = sum(x.nbytes for x in self.take(np.zeros(1, np.int64), names).values())
-        count = min(len(self), _MOST_SAMPLED_ROWS, 2 + _MOST_SAMPLED_BYTES // max(row_bytes, 1))
+        first_row = self.take(np.zeros(1, np.int64), names)
+        row_bytes = sum(column.nbytes for column in first_row.values())
+        count = min(len(self), _MAX_SAMPLED_ROWS, 2 + _MAX_SAMPLED_BYTES // max(row_bytes, 1))
         rows = np.array([(len(self) - 1) * i // max(count - 1, 1) for i in range(count)])
         digest = hashlib.sha256(str(len(self)).encode())
         for column in self.take(rows, names).values():
@@ -165,7 +171,7 @@ class _IndexedSource:
         return digest.hexdigest()
 
     def storage(self, names: Sequence[Any]) -> Storage:
-        """Some columns of all the rows."""
+        """The number of rows, and a function that reads the columns `names` of a range of them."""
         return len(self), lambda start, stop: self.take(np.arange(start, stop), names)
 
     def _read_rows(self, indices: list[int]) -> list[Mapping[Any, Any]]:
@@ -184,9 +190,12 @@ class _IndexedSource:
             raise UserError(f"Reading row {index} of {self.name} raised {kind}: {error}") from error
 
     def _stack(self, name: Any, indices: list[int], rows: list[Mapping[Any, Any]]) -> np.ndarray:
-        first, values = self._as_array(name, 0, self._first), []
+        """Stacks the entry `name` of each of `rows`, after checking it against that of row 0."""
+        first = self._as_array(name, 0, self._first)
+        values = []
         for index, row in zip(indices, rows, strict=True):
-            values.append(value := self._as_array(name, index, row))
+            value = self._as_array(name, index, row)
+            values.append(value)
             if _holds_numbers(first) and not _holds_numbers(value):
                 entry = _describe_entry(name, index, self.name)
                 raise UserError(f"{entry} is {row[name]!r:.40}, not numbers as in row 0.")
@@ -198,12 +207,14 @@ class _IndexedSource:
         return np.stack(values)
 
     def _as_array(self, name: Any, index: int, row: Mapping[Any, Any]) -> np.ndarray:
-        value, fault = row.get(name), "is not an array: its parts differ in length"
+        """The entry `name` of a row as a NumPy array. Errors give `index` as the row's number."""
+        value = row.get(name)
         if value is None:
             fault = "is missing"
         elif isinstance(value, jax.Array):
             fault = "is a JAX array, and JAX can hang if a compiled step waits on it. Use NumPy"
         else:
+            fault = "is not an array: its parts differ in length"
             with suppress(ValueError):
                 array = np.asanyarray(value)
                 if not (has_masked_entries(value) or has_masked_entries(array)):
@@ -226,14 +237,21 @@ class _SourceReader(AbstractRowReader):
     def __init__(
         self, parts: list[_Source], inputs: Any, target: Any, sizes: Sequence[int], shuffle: bool
     ):
-        self._parts, self._sizes, self.num_classes = parts, sizes, 0
-        self._stride = _spreading_stride(len(parts[0])) if shuffle else 1
+        self._parts = parts
+        self._sizes = sizes
+        self.num_classes = 0
+        self._stride = _shuffle_stride(len(parts[0])) if shuffle else 1
         self._inputs, self._target = _choose_columns(parts[0].names, inputs, target)
         own_target = [] if self._target in (None, _SECOND_SOURCE) else [self._target]
-        self._names = [[*self._inputs, *own_target], [_WHOLE_ROW]][: len(parts)]
+        # The columns to read from each of `parts`.
+        self._names: list[list[Any]] = [[*self._inputs, *own_target]]
+        if len(parts) > 1:
+            self._names.append([_WHOLE_ROW])
         if len(parts) > 1 and parts[1].names != [_WHOLE_ROW]:
             raise ValueError(f"The rows of {parts[1].name} must be numbers or plain arrays.")
-        first, again = (self._take(np.zeros(1, np.int64)) for _ in range(2))
+        # The first row is read twice, to catch a source that changes its rows at random.
+        first = self._take(np.zeros(1, np.int64))
+        again = self._take(np.zeros(1, np.int64))
         self._dtypes = {name: self._jax_dtype(name, column) for name, column in first.items()}
         if any(first[name].tobytes() != again[name].tobytes() for name in first):
             raise ValueError(
@@ -245,20 +263,23 @@ class _SourceReader(AbstractRowReader):
         self, split: int, rows: np.ndarray, length: int | None = None
     ) -> tuple[PyTree, np.ndarray]:
         rows = rows if length is None else rows[..., None] + np.arange(length)
-        places, count = sum(self._sizes[:split]) + rows.reshape(-1), len(self._parts[0])
-        # Python's integers cannot overflow.
-        places = places if count * self._stride < 2**63 else places.astype(object)
-        indices = (places * self._stride % count).astype(np.int64)
+        # Row `i` of the data set is row `i * stride % count` of the source.
+        positions = sum(self._sizes[:split]) + rows.reshape(-1)
+        count = len(self._parts[0])
+        if count * self._stride >= 2**63:
+            positions = positions.astype(object)  # Python's integers cannot overflow.
+        indices = (positions * self._stride % count).astype(np.int64)
         columns = {
             name: self._converted(name, column, indices).reshape(*rows.shape, *column.shape[1:])
             for name, column in self._take(indices).items()
         }
-        y = np.zeros((*rows.shape, 0), np.float32)
-        y = y if self._target is None else columns[self._target]
+        no_targets = np.zeros((*rows.shape, 0), np.float32)
+        y = no_targets if self._target is None else columns[self._target]
         x = {name: columns[name] for name in self._inputs}
         if len(x) == 1:
             return columns[self._inputs[0]], y
         if all(column.shape == rows.shape for column in x.values()):
+            # Inputs that are all single numbers are joined into one vector.
             return np.stack(list(x.values()), -1).astype(jax.dtypes.canonicalize_dtype(float)), y
         return x, y
 
@@ -273,6 +294,7 @@ class _SourceReader(AbstractRowReader):
         """The largest label plus one, if a target is one integer; and otherwise 0."""
         if self._target is None or self._dtypes[self._target].kind not in "biu":
             return 0
+        # The target is the last column that is read from the last source.
         part, name = self._parts[-1], self._names[-1][-1]
         if part.take(np.zeros(1, np.int64), [name])[name].ndim > 1:
             return 0
@@ -281,12 +303,18 @@ class _SourceReader(AbstractRowReader):
                 f"The targets are integers, and {part.name} is too large to count their classes. "
                 "Pass `num_classes`, which is 0 if they are not classes."
             )
-        return max(int(part.take(np.arange(len(part)), [name])[name].max()), 0) + 1
+        labels = part.take(np.arange(len(part)), [name])[name]
+        return max(int(labels.max()), 0) + 1
 
     def check_rounding(self) -> None:
-        """Refuses a column of numbers whose differences JAX's floats would lose, by a sample."""
+        """Refuses a column whose values would be hard to tell apart once rounded to JAX's floats.
+
+        It looks only at a sample of evenly spaced rows.
+        """
         floats = np.dtype(jax.dtypes.canonicalize_dtype(float))
-        first, count = self._take(np.zeros(1, np.int64)), len(self._parts[0])
+        first = self._take(np.zeros(1, np.int64))
+        count = len(self._parts[0])
+        # Integers become floats only if `read` joins the inputs into one vector.
         are_joined = len(self._inputs) > 1 and all(first[x].ndim == 1 for x in self._inputs)
         rounded = [
             name
@@ -298,7 +326,7 @@ class _SourceReader(AbstractRowReader):
         rows = np.unique(np.linspace(0, count - 1, _ROWS_FOR_ROUNDING).astype(np.int64))
         sample = self._take(np.minimum(rows, count - 1)) if rounded else {}
         for name in rounded:
-            if np.isfinite(sample[name]).all() and find_blurred(sample[name], floats).any():
+            if np.isfinite(sample[name]).all() and loses_precision(sample[name], floats).any():
                 raise ValueError(
                     f"{self._describe(name, 0)} holds numbers that vary too little for their size, "
                     f"as timestamps do, so a {floats} would lose their differences. Subtract "
@@ -320,20 +348,26 @@ class _SourceReader(AbstractRowReader):
         return np.dtype(jax.dtypes.canonicalize_dtype(column.dtype.newbyteorder("=")))
 
     def _converted(self, name: Any, column: np.ndarray, indices: np.ndarray) -> np.ndarray:
-        """A column in the dtype that JAX expects. Whatever that would change is refused."""
+        """Casts a column to the dtype that JAX expects. `indices` are its rows in the source.
+
+        It refuses a label that is out of range, an integer that the cast would change, and a float
+        that is not finite after the cast.
+        """
         are_labels = name == self._target and self.num_classes > 0
         dtype = np.dtype(np.int32) if are_labels else self._dtypes[name]
         with np.errstate(over="ignore", invalid="ignore"):
             converted = column.astype(dtype, copy=False)
         if are_labels:
-            is_right = (converted == column) & (converted >= 0) & (converted < self.num_classes)
+            is_valid = (converted == column) & (converted >= 0) & (converted < self.num_classes)
             wanted = f"a label from 0 to {self.num_classes - 1}. Check `num_classes`"
         elif dtype.kind in "biu":
-            is_right, wanted = converted == column, f"an integer that fits {dtype}, as in row 0"
+            is_valid = converted == column
+            wanted = f"an integer that fits {dtype}, as in row 0"
         else:
-            is_right, wanted = np.isfinite(converted), f"a finite {dtype}"
-        if not is_right.all():
-            place = np.unravel_index(is_right.argmin(), is_right.shape)
+            is_valid = np.isfinite(converted)
+            wanted = f"a finite {dtype}"
+        if not is_valid.all():
+            place = np.unravel_index(is_valid.argmin(), is_valid.shape)
             entry = self._describe(name, int(indices[place[0]]))
             raise UserError(f"{entry} holds {column[place]}, which is not {wanted}.")
         return converted
@@ -384,7 +418,7 @@ def _from_pandas(table: Any) -> np.ndarray:
 
 
 def _row_entries(row: Any) -> Mapping[Any, Any]:
-    """A row's entries by name or by place. A list is one array, as it is for NumPy."""
+    """A row's entries by name or by position. A list counts as one array, as it does for NumPy."""
     if isinstance(row, tuple):
         return dict(enumerate(row))
     return row if isinstance(row, Mapping) else {_WHOLE_ROW: row}
@@ -399,7 +433,8 @@ def _choose_columns(names: list[Any], inputs: Any, target: Any) -> tuple[list[An
                 f"`{argument}` is {name!r}, but a row is one array, with no entries to choose. "
                 "For a table, pass slices of it: `from_source(table[:, :-1], target=table[:, -1])`."
             )
-        name = names[name] if isinstance(name, int) and -len(names) <= name < len(names) else name
+        if isinstance(name, int) and -len(names) <= name < len(names):
+            name = names[name]
         if name not in names:
             hint = suggest(str(name), map(str, names))
             raise ValueError(f"`{argument}` is {name!r}, which a row does not have. {hint}")
@@ -409,22 +444,25 @@ def _choose_columns(names: list[Any], inputs: Any, target: Any) -> tuple[list[An
     chosen = [find("inputs", name) for name in chosen]
     if target is None and len(names) > 1:
         usual = [name for name in names if str(name).lower() in _USUAL_TARGETS]
-        candidates = [x for x in (names[-1:] if names[0] == 0 else usual) if x not in chosen]
+        is_tuple = names[0] == 0
+        defaults = names[-1:] if is_tuple else usual
+        candidates = [name for name in defaults if name not in chosen]
         if len(candidates) > 1:
             raise ValueError(f"Any of {candidates} could be the target. Choose one with `target`.")
         target = candidates[0] if candidates else None
     elif target not in (None, _SECOND_SOURCE):
         target = find("target", target)
-    if not (chosen := chosen or [name for name in names if name != target]):
+    chosen = chosen or [name for name in names if name != target]
+    if not chosen:
         raise ValueError("A row has nothing but its target, so there are no `inputs`.")
     return chosen, target
 
 
-def _spreading_stride(count: int) -> int:
-    """A step that visits each of `count` rows once, and leaves no part of them out for long.
+def _shuffle_stride(count: int) -> int:
+    """A stride for which `i * stride % count` is a permutation that spreads any range of `i`.
 
-    Any stretch of the multiples of the golden ratio is spread evenly, so this serves as a shuffle
-    that needs no table of the rows.
+    The stride is coprime with `count`, and close to `count` over the golden ratio, whose
+    consecutive multiples are spread evenly. So it serves as a shuffle that needs no stored table.
     """
     stride = round(count * (math.sqrt(5) - 1) / 2)
     while math.gcd(stride, count) != 1:

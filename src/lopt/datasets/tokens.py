@@ -77,10 +77,11 @@ def from_tokens(
     train_size, valid_size, test_size = split_sizes(len(main) - 1, share, test)
     splits = [(main, 0), (main, train_size), (main, train_size + valid_size)]
     if has_own_valid:
-        splits[1] = _open_tokens("valid", valid, dtype), 0
-        valid_size = len(splits[1][0]) - 1
+        valid_stream = _open_tokens("valid", valid, dtype)
+        splits[1] = valid_stream, 0
+        valid_size = len(valid_stream) - 1
     streams = list(dict.fromkeys(stream for stream, _ in splits))
-    vocabulary_size = int(vocabulary_size or max(map(_count_ids, streams)))
+    vocabulary_size = int(vocabulary_size or max(map(_infer_vocabulary_size, streams)))
     for stream in streams:
         _check_ids(stream, stream.sampled_rows(), vocabulary_size)
     sizes = train_size, valid_size, test_size
@@ -89,7 +90,10 @@ def from_tokens(
 
 
 class _TokenReader(AbstractRowReader):
-    """Each split is a stream of tokens, and the place in it where the split begins."""
+    """Reads tokens as the inputs, and the tokens that follow them as the targets.
+
+    Each of `splits` is a stream of tokens, and the index in it at which the split begins.
+    """
 
     def __init__(self, splits: list[tuple[HostArray, int]], vocabulary_size: int):
         self._splits, self._vocabulary_size = splits, vocabulary_size
@@ -104,7 +108,8 @@ class _TokenReader(AbstractRowReader):
         return (runs[..., :-1], runs[..., 1:]) if length else (runs[..., 0], runs[..., 1])
 
     def storage(self) -> list[Storage]:
-        return [x.storage() for x in dict.fromkeys(stream for stream, _ in self._splits)]
+        streams = dict.fromkeys(stream for stream, _ in self._splits)
+        return [stream.storage() for stream in streams]
 
     def fingerprint(self) -> str:
         streams = dict.fromkeys(stream for stream, _ in self._splits)
@@ -113,7 +118,7 @@ class _TokenReader(AbstractRowReader):
 
 
 def _open_tokens(argument: str, tokens: Any, dtype: Any) -> HostArray:
-    """The tokens that `argument` gives, as an array of integers with one axis."""
+    """Opens a file or an array of integers with one axis. `argument` names it in errors."""
     if isinstance(tokens, str | Path):
         tokens = _map_file(Path(tokens).expanduser(), dtype)
     stream = HostArray(np.asanyarray(tokens), f"`{argument}`")
@@ -138,13 +143,14 @@ def _map_file(path: Path, dtype: Any) -> np.ndarray:
     with naming_file(path):
         if start.startswith((b"\x1f\x8b\x08", b"PK\x03\x04")):
             raise ValueError("It is packed, as gzip or zip, and cannot be mapped. Unpack it first.")
-        stated = _HEADER_DTYPES.get(start[:4])
-        dtype, offset = _raw_dtype(dtype, stated), 0 if stated is None else _HEADER_BYTES
+        header_dtype = _HEADER_DTYPES.get(start[:4])
+        dtype = _raw_dtype(dtype, header_dtype)
+        offset = 0 if header_dtype is None else _HEADER_BYTES
         size = path.stat().st_size - offset
         if size <= 0:
             raise ValueError("It has no tokens.")
         count = int.from_bytes(start[8:12], "little")
-        if stated is not None and size != count * dtype.itemsize:
+        if header_dtype is not None and size != count * dtype.itemsize:
             cause = "was cut short" if size < count * dtype.itemsize else "has been added to"
             raise ValueError(
                 f"Its header says that it holds {count:,} tokens, but it has "
@@ -156,7 +162,8 @@ def _map_file(path: Path, dtype: Any) -> np.ndarray:
                 f"{dtype.itemsize} each. It may be cut short, or have another `dtype`."
             )
         tokens = np.memmap(path, dtype, "r", offset)
-        # Read as a type half as wide, every id is followed by its upper half, which is nearly 0.
+        # If `dtype` is half as wide as the true one, each id is read as its lower half followed by
+        # its upper half, which is nearly 0.
         lower, upper = tokens[:4096:2], tokens[1:4096:2]
         if len(np.unique(lower)) > 16 and 0 <= upper.min() <= upper.max() < 4:
             raise ValueError(
@@ -165,22 +172,22 @@ def _map_file(path: Path, dtype: Any) -> np.ndarray:
         return tokens
 
 
-def _raw_dtype(given: Any, stated: np.dtype | None) -> np.dtype:
+def _raw_dtype(given: Any, header_dtype: np.dtype | None) -> np.dtype:
     """The dtype of a raw file, from the argument and from any header."""
-    if given is None and stated is None:
+    if given is None and header_dtype is None:
         raise ValueError('A raw file needs a `dtype`. For nanoGPT\'s, pass `dtype="uint16"`.')
     try:
-        dtype = np.dtype(stated if given is None else given)
+        dtype = np.dtype(header_dtype if given is None else given)
     except TypeError:
         raise ValueError(
             f'`dtype` must be one of NumPy\'s, like "uint16", got {given!r}.'
         ) from None
-    if stated is not None and dtype != stated:
-        raise ValueError(f"Its header says that it holds {stated}, but `dtype` is {dtype}.")
+    if header_dtype is not None and dtype != header_dtype:
+        raise ValueError(f"Its header says that it holds {header_dtype}, but `dtype` is {dtype}.")
     return dtype
 
 
-def _count_ids(stream: HostArray) -> int:
+def _infer_vocabulary_size(stream: HostArray) -> int:
     """The size of a vocabulary that holds every id of `stream`."""
     array = stream.array
     if array.nbytes > SMALL_BYTES:
@@ -189,7 +196,8 @@ def _count_ids(stream: HostArray) -> int:
         raise ValueError(
             f"{stream.name} is too large to search for its largest id. Pass `vocabulary_size`."
         )
-    if (largest := int(array.max())) >= _LARGEST_LIKELY_VOCABULARY:
+    largest = int(array.max())
+    if largest >= _LARGEST_LIKELY_VOCABULARY:
         raise ValueError(
             f"{stream.name} has the id {largest:,} if it holds {array.dtype}, so its `dtype` is "
             "probably another. If it is not, pass `vocabulary_size`."
@@ -198,7 +206,7 @@ def _count_ids(stream: HostArray) -> int:
 
 
 def _check_ids(stream: HostArray, ids: np.ndarray, vocabulary_size: int) -> None:
-    """Refuses an id that no embedding has: JAX would quietly look up another in its place."""
+    """Refuses an id outside the vocabulary, for which JAX would silently use another embedding."""
     low, high = int(ids.min()), int(ids.max())
     if low < 0 or high >= vocabulary_size:
         raise UserError(

@@ -65,7 +65,7 @@ class Baseline:
 
 
 def list_settings(name: str, grid: Any) -> list[Any]:
-    """The values of the argument called `name`, which must be a list or an array of some."""
+    """Converts `grid`, a non-empty list or array, to a list. Errors call the argument `name`."""
     values = grid.tolist() if isinstance(grid, np.ndarray | Array) else grid
     if isinstance(values, str) or not isinstance(values, Sequence):
         raise ValueError(f"`{name}` must be a list of the values to try, got {grid!r}.")
@@ -129,7 +129,7 @@ def _clipped(setting: Setting, *rest: optax.GradientTransformation) -> optax.Gra
 
 
 def _is_matrix(params: PyTree) -> PyTree:
-    """Where weight decay applies: not to biases and gains."""
+    """The mask for weight decay, which is true for matrices and false for biases and gains."""
     flags = [min(rows, columns) > 1 for _, rows, columns in read_matrices(params)]
     return jax.tree.unflatten(jax.tree.structure(params), flags)
 
@@ -152,17 +152,19 @@ def _muon(setting: Setting, num_steps: int) -> AnyOptimizer:
     def is_for_adam(role: TensorRole) -> bool:
         return bool(role.is_embedding or role.is_output)
 
-    rate, b2, decay = _schedule(setting, num_steps), setting["b2"], setting["weight_decay"]
-    shrink = optax.chain(
+    rate = _schedule(setting, num_steps)
+    b2, decay = setting["b2"], setting["weight_decay"]
+    decay_and_scale = optax.chain(
         optax.add_decayed_weights(decay, _is_matrix), optax.scale_by_learning_rate(rate)
     )
-    return _clipped(setting, muon_direction(b2, is_for_adam), shrink)
+    return _clipped(setting, muon_direction(b2, is_for_adam), decay_and_scale)
 
 
 def muon_direction(b2: Any, is_for_adam: Callable[[TensorRole], bool]) -> Any:
-    """Optax's Muon with no rate, given each parameter as the matrices that are found in it.
+    """Optax's Muon as a direction, which the caller must still scale by a negative rate.
 
-    Vectors, and the tensors that `is_for_adam` picks, get Nesterov Adam.
+    Each parameter is first reshaped to the matrices that `read_matrices` finds in it. Vectors, and
+    the tensors that `is_for_adam` picks, get Nesterov Adam instead.
     """
     # Matching Adam's size of update lets one rate serve the matrices and the other parameters.
     muon = optax.contrib.muon(
@@ -173,12 +175,16 @@ def muon_direction(b2: Any, is_for_adam: Callable[[TensorRole], bool]) -> Any:
         """Each leaf as a matrix or a stack of them, for Muon, or else flat, for Adam."""
         leaves, structure = jax.tree.flatten(tree)
         roles = structure.flatten_up_to(tensor_roles(tree))
-        return [
-            leaf.ravel()
-            if min(shape[1:]) <= 1 or is_for_adam(role)
-            else leaf.reshape(shape[shape[0] == 1 :])
-            for leaf, shape, role in zip(leaves, read_matrices(tree), roles, strict=True)
-        ]
+        reshaped = []
+        for leaf, shape, role in zip(leaves, read_matrices(tree), roles, strict=True):
+            count, rows, columns = shape
+            if min(rows, columns) <= 1 or is_for_adam(role):
+                reshaped.append(leaf.ravel())
+            elif count == 1:
+                reshaped.append(leaf.reshape((rows, columns)))
+            else:
+                reshaped.append(leaf.reshape(shape))
+        return reshaped
 
     def update(grads: PyTree, state: PyTree, params: PyTree = None) -> tuple[PyTree, PyTree]:
         updates, state = muon.update(as_matrices(grads), state, as_matrices(params))
@@ -215,7 +221,10 @@ def _prodigy(setting: Setting, num_steps: int) -> AnyOptimizer:
 
 
 def _schedule_free(setting: Setting, num_steps: int) -> AnyOptimizer:
-    """Its result is an average of its iterates, so the last update moves the model there."""
+    """Schedule-Free AdamW, whose last update moves the model to the average of its iterates.
+
+    That average, and not the last iterate, is the method's result.
+    """
     inner = optax.contrib.schedule_free_adamw(
         setting["rate"],
         _warm_up_steps(num_steps),
@@ -260,25 +269,39 @@ def _kfac(setting: Setting, num_steps: int) -> AnyOptimizer:
     return _PenalisedKFAC(kfac, setting["damping"])
 
 
-_DECAYING, _RATES = "warm-up and linear decay", _half_decades(-4, 1)
+_DECAYING = "warm-up and linear decay"
+_RATES = _half_decades(-4, 1)
+
+# The values to try for the settings other than the rate. The search starts from the first.
 _WEIGHT_DECAY = {"weight_decay": (0.0, 0.01, 0.1, 1.0, 10.0)}
-_CLIP, _B2, _SHARE = {"clip": (1.0, math.inf)}, {"b2": (0.999, 0.95)}, {"decay_share": (1.0, 0.3)}
-_OF_ADAMW = _WEIGHT_DECAY | _B2 | _CLIP | _SHARE
-_OF_SGD = {"weight_decay": (0.0, 1e-4, 1e-3, 1e-2, 0.1)} | _CLIP | _SHARE
+_CLIP = {"clip": (1.0, math.inf)}
+_B2 = {"b2": (0.999, 0.95)}
+_DECAY_SHARE = {"decay_share": (1.0, 0.3)}
+_ADAMW_CHOICES = _WEIGHT_DECAY | _B2 | _CLIP | _DECAY_SHARE
+_SGD_CHOICES = {"weight_decay": (0.0, 1e-4, 1e-3, 1e-2, 0.1)} | _CLIP | _DECAY_SHARE
 
 BASELINES = {
-    "sgd": BuiltInBaseline("SGD", f"momentum, {_DECAYING}", _sgd, _half_decades(-5, 1), _OF_SGD),
-    "adam": BuiltInBaseline("Adam", _DECAYING, _adam, _RATES, _B2 | _CLIP | _SHARE),
-    "adamw": BuiltInBaseline("AdamW", _DECAYING, _adamw, _RATES, _OF_ADAMW),
-    "muon": BuiltInBaseline("Muon", _DECAYING, _muon, _RATES, _OF_ADAMW),
+    "sgd": BuiltInBaseline(
+        "SGD", f"momentum, {_DECAYING}", _sgd, _half_decades(-5, 1), _SGD_CHOICES
+    ),
+    "adam": BuiltInBaseline("Adam", _DECAYING, _adam, _RATES, _B2 | _CLIP | _DECAY_SHARE),
+    "adamw": BuiltInBaseline("AdamW", _DECAYING, _adamw, _RATES, _ADAMW_CHOICES),
+    "muon": BuiltInBaseline("Muon", _DECAYING, _muon, _RATES, _ADAMW_CHOICES),
     "soap": BuiltInBaseline(
-        "SOAP", _DECAYING, _soap, _RATES, _OF_ADAMW | {"b2": (0.98, 0.95, 0.999)}
+        "SOAP", _DECAYING, _soap, _RATES, _ADAMW_CHOICES | {"b2": (0.98, 0.95, 0.999)}
     ),
     "schedule-free": BuiltInBaseline(
         "Schedule-Free AdamW", "warm-up", _schedule_free, _RATES, _WEIGHT_DECAY | _B2 | _CLIP
     ),
-    "prodigy": BuiltInBaseline("Prodigy", _DECAYING, _prodigy, _half_decades(-1, 1), _OF_ADAMW),
+    "prodigy": BuiltInBaseline(
+        "Prodigy", _DECAYING, _prodigy, _half_decades(-1, 1), _ADAMW_CHOICES
+    ),
     "kfac": BuiltInBaseline(
-        "K-FAC", _DECAYING, _kfac, _RATES, {"damping": (1e-2, 1e-3, 0.1, 1.0)} | _SHARE, True
+        "K-FAC",
+        _DECAYING,
+        _kfac,
+        _RATES,
+        {"damping": (1e-2, 1e-3, 0.1, 1.0)} | _DECAY_SHARE,
+        needs_predict=True,
     ),
 }

@@ -108,10 +108,13 @@ def name_tasks(tasks: _Tasks) -> dict[str, AbstractTaskFamily]:
     if not isinstance(tasks, Mapping):
         listed = tasks if isinstance(tasks, Sequence) else [tasks]
         kinds = [type(task).__name__ for task in listed]
-        counts, numbers, tasks = Counter(kinds), Counter[str](), {}
+        counts = Counter(kinds)
+        numbers = Counter[str]()
+        tasks = {}
         for kind, task in zip(kinds, listed, strict=True):
             numbers[kind] += 1
-            tasks[kind if counts[kind] == 1 else f"{kind} {numbers[kind]}"] = task
+            name = kind if counts[kind] == 1 else f"{kind} {numbers[kind]}"
+            tasks[name] = task
     if not tasks or not all(isinstance(task, AbstractTaskFamily) for task in tasks.values()):
         kinds = [type(task).__name__ for task in tasks.values()]
         raise ValueError(f"`tasks` must be one or more tasks or task families, got {kinds}.")
@@ -159,16 +162,17 @@ class Evaluation:
         check_measure(measure, self.tasks)
         found = _find_baselines(baselines)
         if reference is not None:
-            key = _spelling(reference, found)
+            key = _match_choice(reference, found)
             check_choice("reference", key, found)
             reference = found[key].name
         if speed_up and not found:
             raise ValueError("`speed_up` is measured against a baseline, and there is none.")
         if rates is not None and len(rates) == 0:
             raise ValueError("`rates` is empty. Leave it out for each baseline's own grid.")
-        for rate in () if rates is None else rates:
-            check_positive("rates", rate)
-        rates = None if rates is None else sorted({float(rate) for rate in rates})
+        if rates is not None:
+            for rate in rates:
+                check_positive("rates", rate)
+            rates = sorted({float(rate) for rate in rates})
         self.protocol = Protocol(
             num_steps,
             num_seeds,
@@ -197,28 +201,39 @@ class Evaluation:
         progress: _ShowStage | None = None,
         devices: Sequence[Any] | None = None,
     ) -> Comparison:
-        """Runs `optimizers` as they are and the baselines tuned, telling `progress` of each."""
+        """Runs `optimizers` untuned, and tunes and runs the baselines, on every task.
+
+        `progress` is called with a line of text as each stage begins.
+        """
         protocol = self.protocol
         if not optimizers and not protocol.baselines:
             raise UserError("There is nothing to compare: no optimizers and no baselines.")
         taken = {baseline.name for baseline in protocol.baselines}
-        optimizers = {f"{n} (given)" if n in taken else n: o for n, o in optimizers.items()}
-        self.trace(optimizers, devices)  # A task that cannot run should not wait on the others.
+        optimizers = {
+            f"{name} (given)" if name in taken else name: optimizer
+            for name, optimizer in optimizers.items()
+        }
+        # Trace every task first, so that an error in one is raised before the others are run.
+        self.trace(optimizers, devices)
         show = progress or (lambda _: None)
         results = [comparison.compare(optimizers, show) for comparison in self._comparisons]
-        steps = thin_curves(np.arange(protocol.num_steps, dtype=float)[None])[0]
-        counts = protocol.num_steps, protocol.num_seeds, protocol.seed
-        return Comparison(*counts, protocol.measure, steps, results)
+        # Thinning the step numbers like a curve gives the middle step of each of its points.
+        step_numbers = np.arange(protocol.num_steps, dtype=float)
+        [steps] = thin_curves(step_numbers[None])
+        return Comparison(
+            protocol.num_steps, protocol.num_seeds, protocol.seed, protocol.measure, steps, results
+        )
 
 
 def _find_baselines(given: Any) -> dict[str, AnyBaseline]:
     """The baselines, by the names that the user knows them by."""
     found: dict[str, AnyBaseline] = {}
-    for baseline in [given] if isinstance(given, str | Baseline) else given:
+    listed = [given] if isinstance(given, str | Baseline) else given
+    for baseline in listed:
         if isinstance(baseline, Baseline):
             key = baseline.name
         else:
-            key = _spelling(baseline, BASELINES)
+            key = _match_choice(baseline, BASELINES)
             check_choice("baselines", key, BASELINES)
             baseline = BASELINES[key]
         for other_key, other in found.items():
@@ -228,10 +243,13 @@ def _find_baselines(given: Any) -> dict[str, AnyBaseline]:
     return found
 
 
-def _spelling(name: Any, choices: Iterable[str]) -> Any:
-    """The choice that is `name` but for letter case and hyphens, or else `name`."""
+def _match_choice(name: Any, choices: Iterable[str]) -> Any:
+    """The choice that matches `name`, ignoring case, hyphens, underscores and spaces.
 
-    def plain(text: Any) -> str:
+    If none does, it returns `name`, so that the caller's error can quote it.
+    """
+
+    def normalise(text: Any) -> str:
         return re.sub(r"[-_ ]", "", str(text).lower())
 
-    return next((choice for choice in choices if plain(choice) == plain(name)), name)
+    return next((choice for choice in choices if normalise(choice) == normalise(name)), name)

@@ -76,7 +76,8 @@ class Comparison(ComparisonRecord):
 
         The path of the page.
         """
-        if (path := Path(path)).suffix.lower() == ".html":
+        path = Path(path)
+        if path.suffix.lower() == ".html":
             check_may_replace(path)
             write_page([RunRecord(path.stem, comparison=self)], path)
             return path

@@ -1,8 +1,9 @@
 """Searches a built-in baseline's settings, and records what was chosen for any baseline.
 
 Every combination would take several hundred runs. So the search first tries all the rates. It then
-changes one other setting at a time, and for each value it walks along the rates to the best, since
-a setting such as weight decay moves that. At the end it looks between the values next to the best.
+changes one other setting at a time. For each value it searches the rates again, since a setting
+such as weight decay moves the best rate. At the end it tries values between the best and its
+neighbours.
 """
 
 import math
@@ -15,7 +16,8 @@ from lopt.evaluation.tuning import Trials, means_with_neighbours
 from lopt.storage.comparison_file import TuningResult
 
 # A baseline's own rates are continued for six decades past either end.
-_ADDED_RATES, _RATIO = 12, math.sqrt(10)
+_NUM_EXTRA_RATES = 12
+_RATE_RATIO = math.sqrt(10)
 
 
 def find_best(
@@ -26,25 +28,29 @@ def find_best(
     refine: int,
     start: Any = None,
 ) -> Any:
-    """The best setting that is found for `measure`. Any run that `trials` has made can win.
+    """Searches for the setting with the lowest score by `measure`.
 
-    `rates` replace a built-in baseline's own. With a `start`, its search begins from that setting,
-    and does not try every rate.
+    For a user's `Baseline`, it tries the whole grid. For a built-in one, any setting that `trials`
+    has run can win, even one from an earlier search. `rates` replace the baseline's own. With a
+    `start`, the search begins from that setting, and does not try every rate.
     """
     if isinstance(baseline, Baseline):
         return min(baseline.settings, key=lambda setting: trials.score(setting, measure))
-    for setting in [start] if start else map(baseline.setting, rates or baseline.rates):
+    first_settings = [start] if start else map(baseline.setting, rates or baseline.rates)
+    for setting in first_settings:
         trials.score(setting, measure)
-    ladder = rates or _continued(baseline.rates)
-    _walk_along_rates(trials, trials.best(measure), ladder, measure)
+    rate_grid = rates or _extend_rates(baseline.rates)
+    _search_rates(trials, trials.best(measure), rate_grid, measure)
 
     # Weight decay is there for held-out loss, so its many values are tried only for that.
     choices = {
-        k: x for k, x in baseline.choices.items() if k != "weight_decay" or measure == "valid"
+        name: values
+        for name, values in baseline.choices.items()
+        if name != "weight_decay" or measure == "valid"
     }
     for name, values in choices.items():
         for value in values:
-            _walk_along_rates(trials, trials.best(measure) | {name: value}, ladder, measure)
+            _search_rates(trials, trials.best(measure) | {name: value}, rate_grid, measure)
     for _ in range(refine):
         best = trials.best(measure)
         if "weight_decay" in choices and best["weight_decay"]:
@@ -52,7 +58,7 @@ def find_best(
             for decay in means_with_neighbours(best["weight_decay"], tried):
                 trials.score(best | {"weight_decay": decay}, measure)
         best = trials.best(measure)
-        _walk_along_rates(trials, best, ladder, measure)
+        _search_rates(trials, best, rate_grid, measure)
         best = trials.best(measure)
         tried = [setting["rate"] for setting in _along_first_axis(trials, best)]
         for rate in means_with_neighbours(best["rate"], tried):
@@ -63,22 +69,26 @@ def find_best(
 def describe_tuning(
     baseline: Baseline | BuiltInBaseline, trials: Trials, best: Any, measure: str
 ) -> TuningResult:
-    """What was chosen, with the scores along the first setting, if that is a positive number."""
-    line = _along_first_axis(trials, best)
-    has_rate = all(_is_positive(_first_value(setting)) for setting in line)
-    line = sorted(line, key=_first_value) if has_rate else []
-    scores = [trials.score(setting, measure) for setting in line]
+    """Records the chosen setting, and the score at each rate with its other values held fixed.
+
+    A setting's first value is taken to be its rate, if it is a positive number in every such trial.
+    Otherwise no rates are recorded.
+    """
+    rate_sweep = _along_first_axis(trials, best)
+    has_rate = all(_is_positive(_first_value(setting)) for setting in rate_sweep)
+    rate_sweep = sorted(rate_sweep, key=_first_value) if has_rate else []
+    scores = [trials.score(setting, measure) for setting in rate_sweep]
     named = best if isinstance(best, Mapping) else {"setting": best}
     return TuningResult(
         description="its own grid" if isinstance(baseline, Baseline) else baseline.description,
         rate=float(_first_value(best)) if has_rate else None,
-        rates=[float(_first_value(setting)) for setting in line],
+        rates=[float(_first_value(setting)) for setting in rate_sweep],
         scores=[score if math.isfinite(score) else math.nan for score in scores],
-        setting={str(name): _as_plain(value) for name, value in named.items()},
+        setting={str(name): _as_json_value(value) for name, value in named.items()},
     )
 
 
-def find_doubts(
+def tuning_warnings(
     baseline: Baseline | BuiltInBaseline, trials: Trials, best: Any, measure: str
 ) -> list[str]:
     """Says why a baseline may be weaker than it could be, if there is a reason to think so."""
@@ -90,43 +100,52 @@ def find_doubts(
         axes = {key: (best[key], [x.get(key) for x in trials.settings]) for key in keys}
     else:
         axes = {"setting": (best, trials.settings)}
-    doubts = []
+    warnings = []
     for index, (key, (chosen, tried)) in enumerate(axes.items()):
         if not all(isinstance(value, Real) for value in tried):
             continue
         # Two values of a later setting are a choice, such as on or off, and not a range.
-        count, is_first = len(set(tried)), index == 0
+        count = len(set(tried))
+        is_first = index == 0
+        is_range = count >= (2 if is_first else 3)
         if is_first and count == 1 and (key == "rate" or len(trials.settings) == 1):
-            doubts.append(f"{name} was given a single {key}, so it is not tuned.")
-        elif count > 2 - is_first and chosen in (min(tried), max(tried)) and chosen != 0:
+            warnings.append(f"{name} was given a single {key}, so it is not tuned.")
+        elif is_range and chosen in (min(tried), max(tried)) and chosen != 0:
             beyond = "lower" if chosen == min(tried) else "higher"
-            doubts.append(
+            warnings.append(
                 f"{name}'s best {key}, {chosen:.3g}, is at the edge of its grid. A {beyond} one "
                 "may do better."
             )
-    return doubts
+    return warnings
 
 
-def _continued(rates: Sequence[float]) -> list[float]:
-    factors = [_RATIO ** (1 + power) for power in range(_ADDED_RATES)]
-    return sorted([*rates, *(rates[0] / x for x in factors), *(rates[-1] * x for x in factors)])
+def _extend_rates(rates: Sequence[float]) -> list[float]:
+    """Adds geometrically spaced rates below and above `rates`, which must be ascending."""
+    factors = [_RATE_RATIO ** (1 + power) for power in range(_NUM_EXTRA_RATES)]
+    lower = [rates[0] / factor for factor in factors]
+    higher = [rates[-1] * factor for factor in factors]
+    return sorted([*rates, *lower, *higher])
 
 
-def _walk_along_rates(
-    trials: Trials, setting: dict[str, Any], ladder: Sequence[float], measure: str
+def _search_rates(
+    trials: Trials, setting: dict[str, Any], rate_grid: Sequence[float], measure: str
 ) -> None:
-    """Tries the rates of `ladder` from the nearest on, in whichever direction the score falls."""
+    """Searches the ascending `rate_grid` for a local minimum of the score, recorded in `trials`.
+
+    It starts at the rate nearest to that of `setting`, and lowers it while the runs diverge. It
+    then moves up, and then down, for as long as the score falls.
+    """
 
     def score(index: int) -> float:
-        return trials.score(setting | {"rate": ladder[index]}, measure)
+        return trials.score(setting | {"rate": rate_grid[index]}, measure)
 
-    index = min(range(len(ladder)), key=lambda i: abs(math.log(ladder[i] / setting["rate"])))
+    index = min(range(len(rate_grid)), key=lambda i: abs(math.log(rate_grid[i] / setting["rate"])))
     while index > 0 and score(index) == math.inf:
         index -= 1
     for step in 1, -1:
-        while 0 <= index + step < len(ladder) and score(index + step) < score(index):
+        while 0 <= index + step < len(rate_grid) and score(index + step) < score(index):
             index += step
-    score(index)
+    score(index)  # The loops may not have run this rate, if the grid has no other.
 
 
 def _first_value(setting: Any) -> Any:
@@ -146,7 +165,7 @@ def _is_positive(value: Any) -> bool:
     return isinstance(value, Real) and not isinstance(value, bool) and 0 < float(value) < math.inf
 
 
-def _as_plain(value: Any) -> float | str:
+def _as_json_value(value: Any) -> float | str:
     """A setting's value as JSON can hold it."""
     is_number = isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
     return float(value) if is_number else str(getattr(value, "__name__", value))

@@ -6,6 +6,7 @@ task, first model and batches, so optimizers that are given one key face the sam
 """
 
 import inspect
+import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, final
@@ -94,9 +95,10 @@ class MultiSeedRunner(eqx.Module):
     def run(
         self, optimizer: AnyOptimizer, key: PRNGKeyArray, *, scored: Sequence[str] | None = None
     ) -> Curves:
-        """Trains from every seed. If the `scored` splits are named, the others' scores are zeros.
+        """Trains from every seed, and scores the final models on the splits in `scored`.
 
-        They are chosen by traced flags, so that leaving one out compiles nothing new.
+        By default those are all of `splits`. Any other split gets scores of zero. The choice is
+        passed as traced flags, so that leaving a split out compiles nothing new.
         """
         return self.run_with_factory(as_optimizer, as_optimizer(optimizer), key, scored=scored)
 
@@ -115,7 +117,7 @@ class MultiSeedRunner(eqx.Module):
         return jax.block_until_ready(curves)
 
     def trace(self, make: OptimizerFactory, argument: PyTree, key: PRNGKeyArray) -> Traced:
-        """Traces `run_with_factory`, which finds any fault between the optimizer and the task."""
+        """Traces `run_with_factory`, and so raises if the optimizer cannot train the task."""
         arrays, rest = eqx.partition(self._arguments(make, argument, key, None), eqx.is_array)
 
         def run(arrays: PyTree) -> list[Array]:
@@ -125,18 +127,20 @@ class MultiSeedRunner(eqx.Module):
         return jax.jit(run, keep_unused=True).trace(arrays)
 
     def lower(self, make: OptimizerFactory, argument: PyTree, key: PRNGKeyArray) -> Any:
-        """The program that `run_with_factory` tries first. That call uses it, once compiled."""
+        """Lowers the program that `run_with_factory` tries first, so it can be compiled ahead."""
         arguments = self._arguments(make, argument, key, None)
         return _run.lower(*arguments, at_once=self._most_seeds_at_once())  # pyright: ignore[reportFunctionMemberAccess]
 
     def _most_seeds_at_once(self) -> int:
-        return 1 if backend.on_cpu() else -(-self.num_seeds // self.mesh.size)
+        """How many seeds a device trains together if memory allows: one on a CPU, else all."""
+        return 1 if backend.on_cpu() else math.ceil(self.num_seeds / self.mesh.size)
 
     def _arguments(
         self, make: OptimizerFactory, argument: PyTree, key: Array, scored: Sequence[str] | None
     ) -> tuple:
-        flags = {x: np.asarray(scored is None or x in scored) for x in self.splits}
-        return self, make, *replicate((argument, key, flags), self.mesh)
+        """The positional arguments of `_run`, with their arrays copied to every device."""
+        is_scored = {split: np.asarray(scored is None or split in scored) for split in self.splits}
+        return self, make, *replicate((argument, key, is_scored), self.mesh)
 
     @eqx.filter_jit
     def normalise(
@@ -145,12 +149,14 @@ class MultiSeedRunner(eqx.Module):
         """Puts each row of `loss` through the `normalise` of the task that its seed drew."""
 
         def normalise_seed(loss: Array, key: PRNGKeyArray) -> Array:
-            return jax.vmap(self.tasks.sample(jr.split(key, 4)[0]).normalise)(loss)
+            task_key = jr.split(key, 4)[0]  # As in `_train`.
+            task = self.tasks.sample(task_key)
+            return jax.vmap(task.normalise)(loss)
 
         return jax.vmap(normalise_seed)(loss, self._seed_keys(key))
 
     def _seeds_at_once(self, arguments: tuple) -> int:
-        """As many seeds as an accelerator's memory holds, by the compiled program's own account."""
+        """How many seeds fit in an accelerator's memory, by the compiler's memory analysis."""
         count = self._most_seeds_at_once()
         while count > 1:
             program = _run.lower(*arguments, at_once=count).compile()  # pyright: ignore[reportFunctionMemberAccess]
@@ -165,7 +171,7 @@ class MultiSeedRunner(eqx.Module):
     def _seed_keys(self, key: PRNGKeyArray) -> Key[Array, " seeds"]:
         return jr.split(as_threefry(key), self.num_seeds)
 
-    def _train(self, optimizer: AbstractOptimizer, key: PRNGKeyArray, score: PyTree) -> PyTree:
+    def _train(self, optimizer: AbstractOptimizer, key: PRNGKeyArray, is_scored: PyTree) -> PyTree:
         """One seed's run, as the fields of `Curves`. `normalise` splits `key` in the same way."""
         task_key, start_key, step_key, score_key = jr.split(key, 4)
         descent.check_start(optimizer, self.tasks, self.num_steps)
@@ -178,9 +184,11 @@ class MultiSeedRunner(eqx.Module):
             after, report = descent.step(optimizer, task, before, key)
             recorded = None
             if self.record is not None:
-                arguments = before.partition()[0], report.grads, before.optimizer_state
-                extra = [report.updates] if _takes_updates(self.record) else []
-                recorded = self.record(*arguments, *extra)
+                params = before.partition()[0]
+                arguments = [params, report.grads, before.optimizer_state]
+                if _takes_updates(self.record):
+                    arguments.append(report.updates)
+                recorded = self.record(*arguments)
             return layout.pack(after), (report.loss, eqx.filter(recorded, eqx.is_array_like))
 
         arrays = layout.pack(state)
@@ -194,7 +202,7 @@ class MultiSeedRunner(eqx.Module):
         for split in self.splits:
             check_pure(type(task).__name__, partial(task.batch, score_key, split))
         final = {
-            split: _score(task, state, split, score_key, score[split]) for split in self.splits
+            split: _score(task, state, split, score_key, is_scored[split]) for split in self.splits
         }
         return losses, eqx.filter(state.model, eqx.is_inexact_array), records, final
 
@@ -205,19 +213,24 @@ def _run(
     make: Callable,
     argument: PyTree,
     key: PRNGKeyArray,
-    score: PyTree,
+    is_scored: PyTree,
     at_once: int,
 ) -> Curves:
+    """Trains every seed with `make(argument)`, up to `at_once` of them at a time on each device.
+
+    `is_scored` has a flag for each split, which says whether to score the final models on it.
+    """
+
     def prepare(shared: PyTree) -> PyTree:
-        runner, make, argument, score = shared
+        runner, make, argument, is_scored = shared
         optimizer = as_optimizer(make(argument))
-        return lambda key: (None, runner._train(optimizer, key, score))
+        return lambda key: (None, runner._train(optimizer, key, is_scored))
 
     with use_mesh(runner.mesh):
-        shared, keys = (runner, make, argument, score), runner._seed_keys(key)
-        return Curves(
-            *map_problems(prepare, shared, keys, vectorise=False, most_at_once=at_once)[1]
-        )
+        shared = runner, make, argument, is_scored
+        keys = runner._seed_keys(key)
+        _, fields = map_problems(prepare, shared, keys, vectorise=False, most_at_once=at_once)
+        return Curves(*fields)
 
 
 def held_out_splits(tasks: AbstractTaskFamily) -> list[str]:
@@ -238,7 +251,9 @@ def held_out_splits(tasks: AbstractTaskFamily) -> list[str]:
 def check_measure(measure: str, tasks: Mapping[str, AbstractTaskFamily]) -> None:
     """Refuses a `measure` that is unknown, or that one of the named tasks cannot supply."""
     check_choice("measure", measure, ["mean", "final", "valid"])
-    for name, task in tasks.items() if measure == "valid" else ():
+    if measure != "valid":
+        return
+    for name, task in tasks.items():
         if "valid" not in held_out_splits(task):
             raise ValueError(
                 f"`measure` is 'valid', but the task {name!r} has no such split. Give it one, "
@@ -247,13 +262,17 @@ def check_measure(measure: str, tasks: Mapping[str, AbstractTaskFamily]) -> None
 
 
 def _takes_updates(record: RecordFunction) -> bool:
-    """Whether `record` has a fourth parameter for the updates."""
-    parameters = list(inspect.signature(record).parameters.values())[3:4]
-    return any(
-        x.kind in (x.POSITIONAL_ONLY, x.POSITIONAL_OR_KEYWORD)
-        and (x.default is x.empty or x.name in ("update", "updates"))
-        for x in parameters
-    )
+    """Whether `record` has a fourth positional parameter for the updates.
+
+    One that has a default counts only if it is called `update` or `updates`.
+    """
+    parameters = list(inspect.signature(record).parameters.values())
+    if len(parameters) < 4:
+        return False
+    fourth = parameters[3]
+    if fourth.kind not in (fourth.POSITIONAL_ONLY, fourth.POSITIONAL_OR_KEYWORD):
+        return False
+    return fourth.default is fourth.empty or fourth.name in ("update", "updates")
 
 
 def _score(

@@ -11,10 +11,11 @@ from collections.abc import Mapping
 import numpy as np
 from jaxtyping import Float
 
-_LEAST, _MOST = 0.1, 10.0
+_MIN_SPEED_UP, _MAX_SPEED_UP = 0.1, 10.0
 
 
 def lengths_to_run(num_steps: int) -> list[int]:
+    """The numbers of steps for which the baseline is run: half, all and twice `num_steps`."""
     return sorted({max(1, num_steps // 2), num_steps, 2 * num_steps})
 
 
@@ -27,33 +28,44 @@ def speed_up(
     diverged on any seed gets the least speed-up.
     """
     if not np.isfinite(losses).all():
-        return _LEAST, math.nan
+        return _MIN_SPEED_UP, math.nan
     means = {steps: float(x.mean()) for steps, x in baseline.items() if np.isfinite(x).all()}
 
     def ratio(loss: float) -> float:
         log_ratio = _log_steps_to_reach(loss, means) - math.log(num_steps)
-        return math.exp(min(max(log_ratio, math.log(_LEAST)), math.log(_MOST)))
+        return math.exp(min(max(log_ratio, math.log(_MIN_SPEED_UP)), math.log(_MAX_SPEED_UP)))
 
-    mean, differences = float(losses.mean()), losses - baseline[num_steps]
+    mean = float(losses.mean())
+    differences = losses - baseline[num_steps]
     if len(losses) == 1:
         return ratio(mean), math.nan
     error = float(differences.std(ddof=1)) / math.sqrt(len(losses))
     return ratio(mean), (ratio(mean - error) - ratio(mean + error)) / 2
 
 
-def _log_steps_to_reach(loss: float, by_steps: Mapping[int, float]) -> float:
-    """Interpolates between runs. A longer run that ends no lower than a shorter one is no help."""
+def _log_steps_to_reach(loss: float, loss_by_steps: Mapping[int, float]) -> float:
+    """The log of the number of steps that the baseline needs to reach `loss`.
+
+    It is interpolated or extrapolated from the baseline's runs, linearly in log loss, or in the
+    loss itself if any loss is not positive. A run that ends no lower than a shorter one is ignored.
+    """
+    are_positive = min(loss, *loss_by_steps.values()) > 0
+    transform = math.log if are_positive else float
+    # Each point is a transformed loss and its log steps. The losses fall as the steps rise.
     points: list[tuple[float, float]] = []
-    are_positive = min(loss, *by_steps.values()) > 0
-    on_axis = math.log if are_positive else float
-    for steps, reached in sorted(by_steps.items()):
-        if not points or on_axis(reached) < points[-1][0]:
-            points.append((on_axis(reached), math.log(steps)))
-    target, (lowest, its_steps) = on_axis(loss), points[-1]
-    if target < lowest and its_steps < math.log(max(by_steps)):
-        return math.inf
+    for steps, reached in sorted(loss_by_steps.items()):
+        if not points or transform(reached) < points[-1][0]:
+            points.append((transform(reached), math.log(steps)))
+    target = transform(loss)
+    lowest, log_steps_at_lowest = points[-1]
+    if target < lowest and log_steps_at_lowest < math.log(max(loss_by_steps)):
+        return math.inf  # The baseline stopped improving before it reached the target.
     if len(points) == 1:
-        return its_steps if target == lowest else math.copysign(math.inf, lowest - target)
+        if target == lowest:
+            return log_steps_at_lowest
+        return math.copysign(math.inf, lowest - target)
+    # Use the two points on either side of the target, or else the two nearest to it.
     after = next((i for i in range(1, len(points)) if points[i][0] <= target), len(points) - 1)
-    (high, fewer), (low, more) = points[after - 1], points[after]
-    return fewer + (more - fewer) * (high - target) / (high - low)
+    high, log_shorter = points[after - 1]
+    low, log_longer = points[after]
+    return log_shorter + (log_longer - log_shorter) * (high - target) / (high - low)

@@ -20,13 +20,15 @@ _MAX_CURVE_POINTS = 250
 
 def final_loss(loss: Float[np.ndarray, "seeds steps"]) -> Float[np.ndarray, " seeds"]:
     """The mean over the final tenth of each run, since one batch's loss is noisy."""
-    return loss[:, -max(1, loss.shape[1] // 10) :].mean(axis=1)
+    window = max(1, loss.shape[1] // 10)
+    return loss[:, -window:].mean(axis=1)
 
 
 def has_diverged(loss: Float[np.ndarray, "seeds steps"]) -> Bool[np.ndarray, " seeds"]:
-    """Whether a run's loss was ever not finite, or ended over ten times as high as runs start.
+    """Whether each run had a loss that was not finite, or ended above ten times the initial loss.
 
-    The start is the greatest first loss in size, since one seed's may be near zero or below it.
+    The initial loss is taken as the largest absolute first loss of any seed, because a single
+    seed's may be negative or close to zero.
     """
     finite = np.isfinite(loss)
     loss = np.where(finite, loss, 0)
@@ -35,7 +37,7 @@ def has_diverged(loss: Float[np.ndarray, "seeds steps"]) -> Bool[np.ndarray, " s
 
 
 def measure_loss(loss: Float[np.ndarray, "seeds steps"], measure: str) -> float:
-    """The mean over seeds: of the final loss if `measure` is `"final"`, or else of every step's."""
+    """Averages the final loss if `measure` is `"final"`, and otherwise the loss of every step."""
     return float((final_loss(loss) if measure == "final" else loss).mean())
 
 
@@ -51,8 +53,13 @@ def final_loss_so_far(loss: Float[np.ndarray, " steps"]) -> Float[np.ndarray, " 
 class OptimizerRuns(NamedTuple):
     """One optimizer's runs on one task, with the seeds on each array's leading axis.
 
-    `held_out` has the final models' figures by split and by name. A baseline's are from the setting
-    of `held_out_tuning`. `speed_up` comes with its standard error.
+    **Attributes:**
+
+    - `tuning`: The setting that gave `loss`. It is `None` unless the optimizer is a baseline.
+    - `loss`: The training loss at each step.
+    - `held_out`: The final models' loss and metrics, by split and then by name.
+    - `held_out_tuning`: For a baseline, the setting that gave `held_out`.
+    - `speed_up`: The speed-up and its standard error, if they were measured.
     """
 
     name: str
@@ -90,9 +97,9 @@ def summarise_task(
 
 
 def thin_curves(loss: Float[np.ndarray, "seeds steps"]) -> list[list[float]]:
-    """Averages long curves over even stretches, so that a file and a plot stay small."""
-    stretches = np.array_split(loss, min(_MAX_CURVE_POINTS, loss.shape[1]), axis=1)
-    means = np.stack([stretch.mean(axis=1) for stretch in stretches], axis=1)
+    """Downsamples long curves by averaging bins of steps, so that a file and a plot stay small."""
+    bins = np.array_split(loss, min(_MAX_CURVE_POINTS, loss.shape[1]), axis=1)
+    means = np.stack([losses.mean(axis=1) for losses in bins], axis=1)
     return [[float(f"{value:.7g}") for value in curve] for curve in means]
 
 
@@ -123,11 +130,12 @@ def _summarise_optimizer(runs: OptimizerRuns, target: float | None) -> Optimizer
 
 
 def _steps_to_target(loss: Float[np.ndarray, " steps"], target: float) -> int | None:
-    """The length from which on every run would have ended at or below `target`.
+    """The number of steps after which the final loss stays at or below `target`, if it ever does.
 
-    The first length that would have is no measure: a short run's final loss is the mean of very
-    few batches, so a noisy curve dips below the target by luck long before it is there.
+    The first step at which it reaches `target` would be misleading. A short run's final loss is the
+    mean of very few batches, so a noisy curve dips below the target by luck long before it stays.
     """
     above = np.flatnonzero(final_loss_so_far(loss) > target)
+    # Index `i` is a run of `i + 1` steps, and the answer is one step longer than the last such run.
     steps = int(above[-1]) + 2 if len(above) else 1
     return steps if steps <= len(loss) else None

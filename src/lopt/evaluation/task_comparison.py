@@ -34,9 +34,10 @@ from lopt.tasks.task import AbstractTaskFamily
 AnyBaseline = Baseline | BuiltInBaseline
 
 # Folded into the key, so that tuning, reporting, validation and meta-training share no seeds.
-_TUNING_SALT, _REPORTING_SALT = 0x74756E65, 0x72657074
-# Each takes memory of its own.
-_MOST_COMPILATIONS = 4
+_TUNING_SALT = 0x74756E65
+_REPORTING_SALT = 0x72657074
+# The number is limited because each compilation takes memory of its own.
+_MAX_PARALLEL_COMPILATIONS = 4
 
 
 class Protocol(NamedTuple):
@@ -58,7 +59,7 @@ class _Winner(NamedTuple):
 
     setting: Any
     tuning: TuningResult
-    doubts: list[str]
+    warnings: list[str]
     curves: Curves
 
 
@@ -68,7 +69,9 @@ class TaskComparison:
     def __init__(
         self, name: str, task: AbstractTaskFamily, protocol: Protocol, devices: Sequence[Any] | None
     ):
-        self._name, self._protocol, self._splits = name, protocol, held_out_splits(task)
+        self._name = name
+        self._protocol = protocol
+        self._splits = held_out_splits(task)
         self._runner_for = partial(
             MultiSeedRunner,
             task,
@@ -76,22 +79,27 @@ class TaskComparison:
             splits=self._splits,
             devices=devices,
         )
-        self._tuning_key, self._reporting_key = (
-            jr.fold_in(jr.key(protocol.seed), salt) for salt in (_TUNING_SALT, _REPORTING_SALT)
-        )
+        self._tuning_key = jr.fold_in(jr.key(protocol.seed), _TUNING_SALT)
+        self._reporting_key = jr.fold_in(jr.key(protocol.seed), _REPORTING_SALT)
         self._has_predict = eqx.filter_eval_shape(lambda x: x.sample(jr.key(0)).has_predict(), task)
+        # Each baseline's runs, and the warnings about its tuning, by its name.
         self._baseline_runs: dict[str, tuple[OptimizerRuns, list[str]]] = {}
-        self._for_speed_up: dict[str, _Winner] = {}
+        # Each baseline's best setting for the measure that speed-up uses, by its name.
+        self._speed_up_winners: dict[str, _Winner] = {}
+        # The best baseline's loss on each seed, by the number of steps that it was tuned for.
         self._reference_losses: dict[int, np.ndarray] = {}
 
     def trace(self, optimizers: Mapping[str, AnyOptimizer]) -> list[Traced]:
-        """Traces a run of each optimizer and of each baseline, which finds what cannot be run."""
+        """Traces a run of each optimizer and baseline, and so raises if one cannot be run."""
         return list(self._programs(MultiSeedRunner.trace, optimizers))
 
     def _programs(
         self, stage: Callable[..., Any], optimizers: Mapping[str, AnyOptimizer]
     ) -> Iterator[Any]:
-        """What `MultiSeedRunner.trace` or `lower` gives for each optimizer and each baseline."""
+        """Yields the program of each optimizer, and then of each baseline that can be run.
+
+        `stage` is `MultiSeedRunner.trace` or `MultiSeedRunner.lower`.
+        """
         runner = self._runner_for(self._protocol.num_steps)
         for name, optimizer in optimizers.items():
             with naming_optimizer_and_task(name, self._name):
@@ -99,8 +107,10 @@ class TaskComparison:
                 program = stage(runner, as_optimizer, optimizer, self._reporting_key)
             yield program
         for baseline in filter(self._can_run, self._protocol.baselines):
-            is_own = isinstance(baseline, Baseline)
-            setting = baseline.settings[0] if is_own else baseline.setting(baseline.rates[0])
+            if isinstance(baseline, Baseline):
+                setting = baseline.settings[0]
+            else:
+                setting = baseline.setting(baseline.rates[0])
             with naming_optimizer_and_task(baseline.name, self._name):
                 program = self._trials(baseline, runner).prepare(stage, setting)
             yield program
@@ -108,18 +118,22 @@ class TaskComparison:
     def compare(
         self, optimizers: Mapping[str, AnyOptimizer], progress: Callable[[str], object]
     ) -> TaskResults:
-        """Runs `optimizers` as they are and the baselines tuned, telling `progress` of each."""
-        protocol, all_runs, warnings = self._protocol, [], []
+        """Runs `optimizers` untuned, and tunes and runs the baselines.
+
+        `progress` is called with a line of text as each stage begins.
+        """
+        protocol = self._protocol
+        all_runs, warnings = [], []
         runner = self._runner_for(protocol.num_steps)
         # Much of compiling keeps only one core busy, so the programs are compiled side by side.
         progress(f"{self._name}: compiling")
-        with ThreadPoolExecutor(min(available_cores(), _MOST_COMPILATIONS)) as pool:
+        with ThreadPoolExecutor(min(available_cores(), _MAX_PARALLEL_COMPILATIONS)) as pool:
             programs = self._programs(MultiSeedRunner.lower, optimizers)
             list(pool.map(lambda program: program.compile(), programs))
         for name, optimizer in optimizers.items():
             progress(f"{self._name}: running {name}")
             with naming_optimizer_and_task(name, self._name):
-                all_runs.append(self._run_given(name, optimizer, runner))
+                all_runs.append(self._run_untuned(name, optimizer, runner))
         for baseline in protocol.baselines:
             if not self._can_run(baseline):
                 warnings.append(f"{baseline.name} is left out: this task has no `predict`.")
@@ -128,19 +142,20 @@ class TaskComparison:
                 progress(f"{self._name}: tuning {baseline.name}")
                 with naming_optimizer_and_task(baseline.name, self._name):
                     self._baseline_runs[baseline.name] = self._run_baseline(baseline, runner)
-            runs, doubts = self._baseline_runs[baseline.name]
-            all_runs, warnings = [*all_runs, runs], warnings + doubts
+            runs, baseline_warnings = self._baseline_runs[baseline.name]
+            all_runs.append(runs)
+            warnings.extend(baseline_warnings)
         if self._baseline_runs and self._splits == ["test"]:
             warnings.append(
                 "The baselines have no test figures, since this task has no validation split to "
                 "tune them on."
             )
-        pace_setter = None
+        speed_up_reference = None
         if protocol.speed_up:
-            all_runs, pace_setter = self._add_speed_ups(all_runs, progress)
+            all_runs, speed_up_reference = self._add_speed_ups(all_runs, progress)
         has_target = protocol.measure != "valid"
         return summarise_task(
-            self._name, all_runs, warnings, protocol.reference, has_target, pace_setter
+            self._name, all_runs, warnings, protocol.reference, has_target, speed_up_reference
         )
 
     def _can_run(self, baseline: AnyBaseline) -> bool:
@@ -150,7 +165,7 @@ class TaskComparison:
     def _speed_up_measure(self) -> str:
         return "valid" if "valid" in self._splits else "final"
 
-    def _run_given(
+    def _run_untuned(
         self, name: str, optimizer: AnyOptimizer, runner: MultiSeedRunner
     ) -> OptimizerRuns:
         run = partial(runner.run, optimizer, self._reporting_key)
@@ -161,17 +176,27 @@ class TaskComparison:
     def _run_baseline(
         self, baseline: AnyBaseline, runner: MultiSeedRunner
     ) -> tuple[OptimizerRuns, list[str]]:
-        """A baseline's figures, each from its winner for that kind; and any doubts about them."""
-        protocol, trials = self._protocol, self._trials(baseline, runner)
-        measures = [protocol.measure, *(["valid"] if "valid" in self._splits else [])]
-        measures += [self._speed_up_measure] if protocol.speed_up else []
-        for measure in dict.fromkeys(measures):
+        """Tunes a baseline, and returns its runs and any warnings about the tuning.
+
+        The training losses come from the best setting for the comparison's measure. The held-out
+        figures come from the best setting on the validation split, if the task has one.
+        """
+        protocol = self._protocol
+        trials = self._trials(baseline, runner)
+        measures = [protocol.measure]
+        if "valid" in self._splits:
+            measures.append("valid")
+        if protocol.speed_up:
+            measures.append(self._speed_up_measure)
+        measures = list(dict.fromkeys(measures))
+        for measure in measures:
             search.find_best(baseline, trials, measure, protocol.rates, protocol.refine)
         # A later search may have come upon a better setting for an earlier measure.
-        winners = {x: self._winner(baseline, trials, x) for x in dict.fromkeys(measures)}
-        main, held_out = winners[protocol.measure], winners.get("valid")
+        winners = {measure: self._run_winner(baseline, trials, measure) for measure in measures}
+        main = winners[protocol.measure]
+        held_out = winners.get("valid")
         if protocol.speed_up:
-            self._for_speed_up[baseline.name] = winners[self._speed_up_measure]
+            self._speed_up_winners[baseline.name] = winners[self._speed_up_measure]
         runs = OptimizerRuns(
             baseline.name,
             main.tuning,
@@ -180,37 +205,49 @@ class TaskComparison:
             self._seconds_per_step(partial(trials.run, main.setting, self._reporting_key), runner),
             held_out.tuning if held_out else None,
         )
-        return runs, list(dict.fromkeys(x for winner in winners.values() for x in winner.doubts))
+        warnings = [warning for winner in winners.values() for warning in winner.warnings]
+        return runs, list(dict.fromkeys(warnings))
 
     def _trials(self, baseline: AnyBaseline, runner: MultiSeedRunner) -> Trials:
         make = eqx.Partial(_make_for_length, baseline.make, runner.num_steps)
         return Trials(runner, make, self._tuning_key)
 
-    def _winner(self, baseline: AnyBaseline, trials: Trials, measure: str) -> _Winner:
+    def _run_winner(self, baseline: AnyBaseline, trials: Trials, measure: str) -> _Winner:
+        """Runs the best setting for `measure` on the reporting seeds, without keeping models."""
         best = trials.best(measure)
         tuning = search.describe_tuning(baseline, trials, best, measure)
-        doubts = search.find_doubts(baseline, trials, best, measure)
-        curves = eqx.tree_at(lambda x: x.params, trials.run(best, self._reporting_key), None)
-        return _Winner(best, tuning, doubts, curves)
+        warnings = search.tuning_warnings(baseline, trials, best, measure)
+        curves = trials.run(best, self._reporting_key)
+        curves = eqx.tree_at(lambda x: x.params, curves, None)
+        return _Winner(best, tuning, warnings, curves)
 
     def _seconds_per_step(self, run: Callable[..., Curves], runner: MultiSeedRunner) -> float:
-        """The least time of five runs that need no compiling, or of fewer after half a second."""
+        """The time of one seed's step, from the fastest of up to five calls of `run`.
+
+        `run` must already be compiled. The calls stop once they have taken half a second.
+        """
         times: list[float] = []
         while len(times) < 5 and sum(times) < 0.5:
             start = perf_counter()
             run(scored=())
             times.append(perf_counter() - start)
-        return min(times) / (math.ceil(runner.num_seeds / runner.mesh.size) * runner.num_steps)
+        seeds_per_device = math.ceil(runner.num_seeds / runner.mesh.size)
+        return min(times) / (seeds_per_device * runner.num_steps)
 
     def _add_speed_ups(
         self, all_runs: list[OptimizerRuns], progress: Callable[[str], object]
     ) -> tuple[list[OptimizerRuns], str | None]:
-        """The runs with their speed-ups over the best baseline, and its name if there is one."""
+        """Returns the runs with their speed-ups over the best baseline, and that baseline's name.
+
+        If no baseline has finite losses, the runs are returned unchanged and the name is `None`.
+        """
         protocol = self._protocol
-        losses = {runs.name: self._end_loss(runs.loss, runs.held_out) for runs in all_runs}
-        for name, winner in self._for_speed_up.items():
-            losses[name] = self._end_loss(_training_loss(winner.curves), _held_out(winner.curves))
-        finite = [name for name in self._for_speed_up if np.isfinite(losses[name]).all()]
+        losses = {runs.name: self._speed_up_loss(runs.loss, runs.held_out) for runs in all_runs}
+        for name, winner in self._speed_up_winners.items():
+            losses[name] = self._speed_up_loss(
+                _training_loss(winner.curves), _held_out(winner.curves)
+            )
+        finite = [name for name in self._speed_up_winners if np.isfinite(losses[name]).all()]
         if not finite:
             return all_runs, None
         best = min(finite, key=lambda name: losses[name].mean())
@@ -220,19 +257,28 @@ class TaskComparison:
             if length not in self._reference_losses:
                 progress(f"{self._name}: tuning {best} for {length:,} steps")
                 self._reference_losses[length] = self._losses_at_length(baseline, length)
-        found = {x: speed_up(losses[x], protocol.num_steps, self._reference_losses) for x in losses}
-        return [runs._replace(speed_up=found[runs.name]) for runs in all_runs], best
+        speed_ups = {
+            name: speed_up(loss, protocol.num_steps, self._reference_losses)
+            for name, loss in losses.items()
+        }
+        return [runs._replace(speed_up=speed_ups[runs.name]) for runs in all_runs], best
 
     def _losses_at_length(self, baseline: AnyBaseline, num_steps: int) -> np.ndarray:
-        """Tunes a baseline again for another length, starting from its best setting."""
-        protocol, trials = self._protocol, self._trials(baseline, self._runner_for(num_steps))
-        start, measure = self._for_speed_up[baseline.name].setting, self._speed_up_measure
+        """Tunes a baseline again for `num_steps`, from its best setting, and returns its losses."""
+        protocol = self._protocol
+        trials = self._trials(baseline, self._runner_for(num_steps))
+        start = self._speed_up_winners[baseline.name].setting
+        measure = self._speed_up_measure
         best = search.find_best(baseline, trials, measure, protocol.rates, protocol.refine, start)
         curves = trials.run(best, self._reporting_key)
-        return self._end_loss(_training_loss(curves), _held_out(curves))
+        return self._speed_up_loss(_training_loss(curves), _held_out(curves))
 
-    def _end_loss(self, loss: np.ndarray, held_out: Mapping[str, Any]) -> np.ndarray:
-        """Each seed's loss that speed-up goes by. It is held out, if the task allows."""
+    def _speed_up_loss(self, loss: np.ndarray, held_out: Mapping[str, Any]) -> np.ndarray:
+        """The loss of each seed that speed-up is computed from, or NaN if the seed diverged.
+
+        If the task has a validation split, this is the loss on the test split, or on the validation
+        split if that is the only one. Otherwise it is the final training loss.
+        """
         is_held_out = self._speed_up_measure == "valid"
         end = held_out[self._splits[-1]]["loss"] if is_held_out else final_loss(loss)
         return np.where(has_diverged(loss), np.nan, end)
@@ -240,7 +286,7 @@ class TaskComparison:
 
 @contextmanager
 def naming_optimizer_and_task(optimizer: str, task: str) -> Iterator[None]:
-    """Says of any `ValueError` which optimizer and task it came from."""
+    """Raises any `ValueError` again as a `UserError` that names the optimizer and the task."""
     try:
         yield
     except ValueError as error:
@@ -259,6 +305,9 @@ def _held_out(curves: Curves) -> dict[str, dict[str, np.ndarray]]:
     """The final models' figures by split and name, with NaN for each seed that diverged."""
     diverged = has_diverged(_training_loss(curves))
     return {
-        split: {k: np.where(diverged, np.nan, np.asarray(x, np.float64)) for k, x in found.items()}
-        for split, found in curves.final.items()
+        split: {
+            name: np.where(diverged, np.nan, np.asarray(values, np.float64))
+            for name, values in figures.items()
+        }
+        for split, figures in curves.final.items()
     }

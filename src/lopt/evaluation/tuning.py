@@ -57,8 +57,8 @@ def tune(
     """Finds the value of `grid` for which `make_optimizer(value)` trains `task` best.
 
     It warns if that is at the edge of the grid, where a wider grid may do better. If every value
-    diverges, it raises a `ValueError`. Report the
-    winner's figures from another `key`: those it was chosen on flatter it.
+    diverges, it raises a `ValueError`. Report the winner's figures from another `key`: those it was
+    chosen on flatter it.
 
     ```python
     rates = [1e-3, 1e-2, 1e-1]
@@ -87,7 +87,8 @@ def tune(
     is_numeric = all(isinstance(value, Real) for value in values)
     if refine and not (is_numeric and min(values) > 0):
         raise ValueError(f"`refine` needs a `grid` of positive numbers, got {values}.")
-    runner = MultiSeedRunner(task, num_steps, num_seeds, splits=["valid"] * (measure == "valid"))
+    splits = ["valid"] if measure == "valid" else []
+    runner = MultiSeedRunner(task, num_steps, num_seeds, splits=splits)
     check_measure(measure, {type(task).__name__: task})
     trials = Trials(runner, make_optimizer, key)
 
@@ -96,7 +97,8 @@ def tune(
 
     for _ in range(refine):
         values = sorted([*values, *means_with_neighbours(best_so_far(), values)])
-    best, scores = best_so_far(), tuple(trials.score(value, measure) for value in values)
+    best = best_so_far()
+    scores = tuple(trials.score(value, measure) for value in values)
     if min(scores) == math.inf:
         raise ValueError("With every value of `grid`, some seed diverged, so none is the best.")
     at_edge = is_numeric and best in (min(values), max(values))
@@ -117,7 +119,8 @@ class Trials:
     """
 
     def __init__(self, runner: MultiSeedRunner, make: OptimizerFactory, key: PRNGKeyArray):
-        self._runner, self._make, self._key, self._traceable = runner, make, key, True
+        self._runner, self._make, self._key = runner, make, key
+        self._traceable = True  # Until `make` has been seen to refuse a traced setting.
         self.settings: list[Any] = []
         self._scores: dict[Hashable, dict[str, float]] = {}
 
@@ -131,18 +134,24 @@ class Trials:
         return self._call(functools.partial(stage, self._runner, key=self._key), setting)
 
     def _call(self, method: Callable[[OptimizerFactory, PyTree], Any], setting: Any) -> Any:
+        """Calls `method(make, argument)`, where `make(argument)` is the optimizer for `setting`.
+
+        The setting's floats are passed as arrays if possible, so that all values share one compiled
+        program. Otherwise the optimizer is built here, outside the compiled function.
+        """
         if self._traceable and any(isinstance(x, float) for x in jax.tree.leaves(setting)):
             try:
                 return method(self._make, jax.tree.map(_as_array_if_float, setting))
             except (TypeError, ValueError):
-                # Either it needs a Python number, or the same error is about to come up again.
+                # Either `make` needs a Python number, or the call below raises the same error.
                 self._traceable = False
         return method(as_optimizer, as_optimizer(self._make(setting)))
 
     def score(self, setting: Any, measure: str) -> float:
         """The mean of `measure` over the tuning seeds. It is infinite if any of them diverged."""
-        if (identity := _identity(setting)) in self._scores:
-            return self._scores[identity][measure]
+        cache_key = _cache_key(setting)
+        if cache_key in self._scores:
+            return self._scores[cache_key][measure]
         curves = self.run(setting, self._key, scored=["valid"])
         loss = np.asarray(curves.loss, np.float64)
         has_failed = has_diverged(loss).any()
@@ -152,7 +161,7 @@ class Trials:
             is_finite = np.isfinite(valid).all() and not has_failed
             scores["valid"] = float(valid.mean()) if is_finite else math.inf
         self.settings.append(setting)
-        self._scores[identity] = scores
+        self._scores[cache_key] = scores
         return scores[measure]
 
     def best(self, measure: str) -> Any:
@@ -160,10 +169,11 @@ class Trials:
         return self.settings[np.argmin([scores[measure] for scores in self._scores.values()])]
 
 
-def _identity(setting: Any) -> Hashable:
-    """Equal for settings that hold the same numbers and text, and the very same other objects."""
+def _cache_key(setting: Any) -> Hashable:
+    """A hashable key for a setting. Numbers and strings count by value, other objects by `id`."""
     leaves, structure = jax.tree.flatten(setting)
-    return structure, *((type(x), x) if isinstance(x, Real | str) else id(x) for x in leaves)
+    leaf_keys = [(type(x), x) if isinstance(x, Real | str) else id(x) for x in leaves]
+    return (structure, *leaf_keys)
 
 
 def _as_array_if_float(value: Any) -> Any:

@@ -65,17 +65,22 @@ class Validation:
         check_count("seed", seed, 0)
         if (tasks is None) == (score is None):
             raise ValueError("A `Validation` needs either `tasks` or a function `score`.")
-        self.every, self.seed, self.tasks = every, seed, {}
+        self.every = every
+        self.seed = seed
+        self.tasks = {}
         if tasks is None:
             for_tasks = {"num_steps": num_steps, "num_seeds": num_seeds, "measure": measure}
-            for name in [name for name, value in for_tasks.items() if value is not None]:
-                raise ValueError(f"`{name}` is for `tasks`, and has no effect on your `score`.")
+            for name, value in for_tasks.items():
+                if value is not None:
+                    raise ValueError(f"`{name}` is for `tasks`, and has no effect on your `score`.")
             if not callable(score):
                 raise ValueError(f"`score` must be a function of `meta` and a key, got {score!r}.")
             self.scorer = score
             return
-        self.tasks, self.measure = name_tasks(tasks), measure or "mean"
-        self.num_steps, self.num_seeds = num_steps or 0, 4 if num_seeds is None else num_seeds
+        self.tasks = name_tasks(tasks)
+        self.measure = measure or "mean"
+        self.num_steps = num_steps or 0
+        self.num_seeds = 4 if num_seeds is None else num_seeds
         check_count("num_steps", num_steps)
         check_count("num_seeds", self.num_seeds)
         check_measure(self.measure, self.tasks)
@@ -99,10 +104,13 @@ class Validation:
             if score.shape != () or score.dtype.kind not in "iufV":
                 raise ValueError(f"`score` must return one real number, got {score!r}.")
             return float(score) if math.isfinite(score) else math.inf
-        return float(np.mean([self._score_task(runner, meta) for runner in self._on(devices)]))
+        scores = [self._score_task(runner, meta) for runner in self._runners_on(devices)]
+        return float(np.mean(scores))
 
-    def _on(self, devices: Sequence[Any]) -> list[MultiSeedRunner]:
-        if (devices := tuple(devices)) not in self._runners:
+    def _runners_on(self, devices: Sequence[Any]) -> list[MultiSeedRunner]:
+        """A runner for each task on `devices`. They are kept, so the data is copied only once."""
+        devices = tuple(devices)
+        if devices not in self._runners:
             splits = ["valid"] if self.measure == "valid" else []
             self._runners[devices] = [
                 MultiSeedRunner(task, self.num_steps, self.num_seeds, None, splits, devices)
@@ -125,5 +133,5 @@ class Validation:
 
 def trace_validation(validation: Validation, meta: PyTree, devices: Sequence[Any]) -> list[Traced]:
     """Traces the runs of its tasks, and so raises if they could not be made."""
-    runners = validation._on(devices) if validation.tasks else []
+    runners = validation._runners_on(devices) if validation.tasks else []
     return [runner.trace(as_optimizer, meta, validation._key()) for runner in runners]

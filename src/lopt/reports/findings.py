@@ -57,7 +57,7 @@ def print_comparison(comparison: ComparisonRecord, console: Console | None = Non
 
 
 def tables(comparison: ComparisonRecord, task: TaskResults) -> list[list[TableColumn]]:
-    """A task's table of training losses and that of held-out ones, for those that it has."""
+    """A task's table of training losses and its table of held-out ones. It may lack either."""
     found = []
     for key in _judged_losses(comparison, task):
         is_held_out = key in ("valid_loss", "test_loss")
@@ -70,19 +70,22 @@ def tables(comparison: ComparisonRecord, task: TaskResults) -> list[list[TableCo
             cells = [_setting_cell(tuning, "weight_decay") for tuning in tunings]
             columns.append(TableColumn("Weight decay", cells, optional=True))
         columns += _held_out_columns(task) if is_held_out else _training_columns(task)
-        if (best := _best_baseline(task, key)) and len(task.results) > 1:
+        best = _best_baseline(task, key)
+        if best and len(task.results) > 1:
             cells = [
                 EMPTY_CELL if x is best else _difference_cell(x, best, key) for x in task.results
             ]
             columns.append(TableColumn("Paired difference", cells))
         if not is_held_out and task.target is not None:
             columns.append(TableColumn("Steps to target", list(map(_steps_cell, task.results))))
-            columns.append(TableColumn("Time to target", list(map(_time_cell, task.results)), True))
+            cells = list(map(_time_cell, task.results))
+            columns.append(TableColumn("Time to target", cells, optional=True))
         failures = [np.isnan(_losses(x, key)) if is_held_out else x.diverged for x in task.results]
         shares = [TableCell(f"{sum(x)}/{len(x)}") if len(x) else EMPTY_CELL for x in failures]
         found.append([*columns, TableColumn("Diverged", shares)])
     if found and task.speed_up_reference is not None:
-        found[-1].insert(-1, TableColumn("Speed-up", list(map(_speed_up_cell, task.results))))
+        speed_ups = TableColumn("Speed-up", list(map(_speed_up_cell, task.results)))
+        found[-1].insert(-1, speed_ups)  # In the last table, before "Diverged".
     return found
 
 
@@ -90,13 +93,15 @@ def describe_findings(comparison: ComparisonRecord, task: TaskResults) -> list[s
     """How each given optimizer did against the best baseline, by each loss that is judged."""
     sentences = []
     for result in task.results:
-        name, failures, seeds = printable(result.name), sum(result.diverged), len(result.diverged)
+        name = printable(result.name)
+        failures, seeds = sum(result.diverged), len(result.diverged)
         if failures:
             rest = "" if failures == seeds else "; its losses are those of the rest"
             sentences.append(f"{name} diverged on {failures} of {seeds} seeds{rest}.")
         elif result.tuning is None:
             for key in _judged_losses(comparison, task):
-                if (baseline := _best_baseline(task, key)) and _is_complete(result, key):
+                baseline = _best_baseline(task, key)
+                if baseline and _has_finite_losses(result, key):
                     sentences.append(_describe_gap(result, baseline, key))
     if task.target is not None:
         reference = printable(str(task.reference))
@@ -125,7 +130,9 @@ def describe_settings(task: TaskResults) -> list[str]:
             del tunings["training"]
         for loss, tuning in tunings.items():
             if tuning is not None:
-                values = ", ".join(f"{name} {_show(x)}" for name, x in tuning.setting.items())
+                values = ", ".join(
+                    f"{name} {_format_setting(x)}" for name, x in tuning.setting.items()
+                )
                 sentences.append(printable(f"{result.name}, for {loss} loss: {values}."))
     return sentences
 
@@ -139,7 +146,7 @@ def sum_up(comparison: ComparisonRecord) -> list[str]:
         for result in task.results:
             if result.tuning is None and baselines:
                 key = _judged_losses(comparison, task)[0]
-                won = all(_is_lower(result, baseline, key) for baseline in baselines)
+                won = all(_is_significantly_lower(result, baseline, key) for baseline in baselines)
                 wins.setdefault(printable(result.name), []).append(won)
             if result.tuning is None and result.speed_up is not None:
                 speed_ups.setdefault(printable(result.name), []).append(result.speed_up)
@@ -160,8 +167,8 @@ def sum_up(comparison: ComparisonRecord) -> list[str]:
 
 def describe_method(comparison: ComparisonRecord) -> str:
     """A paragraph on how the figures were made."""
-    seeds = _counted(comparison.num_seeds, "fresh seed")
-    steps = _counted(comparison.num_steps, "step")
+    seeds = _count_with_noun(comparison.num_seeds, "fresh seed")
+    steps = _count_with_noun(comparison.num_steps, "step")
     error = ", ± one standard error" if comparison.num_seeds > 1 else ""
     text = f"Averages over {seeds}{error}, in runs of {steps}."
     if comparison.measure != "valid":
@@ -181,39 +188,50 @@ def describe_method(comparison: ComparisonRecord) -> str:
 
 
 def _judged_losses(comparison: ComparisonRecord, task: TaskResults) -> list[str]:
-    """The loss by which each of a task's tables is judged. The first is the main one."""
-    training = [f"{comparison.measure}_loss"] if comparison.measure != "valid" else []
+    """The key of the loss by which each of a task's tables is judged. The first is the main one."""
+    if not task.results:
+        return []
+    keys = [f"{comparison.measure}_loss"] if comparison.measure != "valid" else []
     held_out = _held_out_loss(task)
-    return [*training, *([held_out] if held_out else [])] if task.results else []
+    if held_out:
+        keys.append(held_out)
+    return keys
 
 
 def _held_out_loss(task: TaskResults) -> str | None:
-    """The test loss if there is one, since the baselines were tuned on the validation split."""
+    """The key of the held-out loss to judge by, or `None` if the task has no held-out figures.
+
+    The test loss is preferred, since the baselines were tuned on the validation split.
+    """
     keys = {key for result in task.results for key in result.held_out_figures()}
     return next((key for key in ("test_loss", "valid_loss") if key in keys), None)
 
 
 def _losses(result: OptimizerResult, key: str) -> list[float]:
-    """One of the figures of `rows`, for each seed. It is empty if the optimizer lacks it."""
+    """Each seed's value for a key of `Comparison.rows`. It is empty if the optimizer lacks it."""
     training = {"mean_loss": result.mean_loss, "final_loss": result.final_loss}
     return (training | result.held_out_figures()).get(key, [])
 
 
-def _is_complete(result: OptimizerResult, key: str) -> bool:
+def _has_finite_losses(result: OptimizerResult, key: str) -> bool:
+    """Whether the optimizer has this loss, and it is finite on every seed."""
     losses = _losses(result, key)
     return bool(losses) and all(map(math.isfinite, losses))
 
 
 def _best_baseline(task: TaskResults, key: str) -> OptimizerResult | None:
     """The baseline with the lowest loss among those that did not diverge, if there is one."""
-    tuned = [result for result in task.results if result.tuning and _is_complete(result, key)]
+    tuned = [result for result in task.results if result.tuning and _has_finite_losses(result, key)]
     return min(tuned, key=lambda result: statistics.fmean(_losses(result, key)), default=None)
 
 
-def _is_lower(ours: OptimizerResult, theirs: OptimizerResult, key: str) -> bool:
-    """Whether one loss is below another beyond noise. One that diverged on any seed never is."""
-    if not (_is_complete(ours, key) and _is_complete(theirs, key)):
-        return _is_complete(ours, key) and bool(_losses(theirs, key))
+def _is_significantly_lower(ours: OptimizerResult, theirs: OptimizerResult, key: str) -> bool:
+    """Whether `ours` has a lower loss than `theirs`, by a two-sided paired t-test at the 5% level.
+
+    An optimizer that diverged on any seed is never lower, and loses to one that diverged on none.
+    """
+    if not (_has_finite_losses(ours, key) and _has_finite_losses(theirs, key)):
+        return _has_finite_losses(ours, key) and bool(_losses(theirs, key))
     differences = np.subtract(_losses(ours, key), _losses(theirs, key))
     if len(differences) < 2:
         return False
@@ -230,9 +248,11 @@ def _probability_within(t: float, degrees_of_freedom: int) -> float:
     For whole degrees of freedom it is a finite sum (Abramowitz and Stegun, 26.7.3 and 26.7.4).
     """
     angle = math.atan(t / math.sqrt(degrees_of_freedom))
-    is_odd = degrees_of_freedom % 2
-    total, term = 0.0, math.cos(angle) ** is_odd
-    for power in range(is_odd, degrees_of_freedom - 1, 2):
+    is_odd = degrees_of_freedom % 2 == 1
+    first_power = 1 if is_odd else 0
+    total = 0.0
+    term = math.cos(angle) ** first_power
+    for power in range(first_power, degrees_of_freedom - 1, 2):
         total += term
         term *= math.cos(angle) ** 2 * (power + 1) / (power + 2)
     series = math.sin(angle) * total
@@ -251,10 +271,13 @@ def _held_out_columns(task: TaskResults) -> list[TableColumn]:
     keys = {key for result in task.results for key in result.held_out_figures()}
     losses = [key for key in ("valid_loss", "test_loss") if key in keys]
     columns = [TableColumn(_LOSSES[x].capitalize(), _loss_cells(task.results, x)) for x in losses]
-    prefix, split = losses[-1].removesuffix("loss"), _LOSSES[losses[-1]].split()[0].capitalize()
-    for key in sorted(key for key in keys - {losses[-1]} if key.startswith(prefix)):
+    last_loss = losses[-1]
+    prefix = last_loss.removesuffix("loss")  # "valid_" or "test_".
+    split = _LOSSES[last_loss].split()[0].capitalize()  # "Validation" or "Test".
+    for key in sorted(key for key in keys - {last_loss} if key.startswith(prefix)):
         cells = [mean_cell(_losses(result, key)) for result in task.results]
-        columns.append(TableColumn(f"{split} {printable(key.removeprefix(prefix))}", cells, True))
+        metric = printable(key.removeprefix(prefix))
+        columns.append(TableColumn(f"{split} {metric}", cells, optional=True))
     return columns
 
 
@@ -263,20 +286,22 @@ def _loss_cells(results: Sequence[OptimizerResult], key: str) -> list[TableCell]
 
     def is_best(result: OptimizerResult) -> bool:
         others = [other for other in results if other is not result]
-        return bool(others) and all(_is_lower(result, other, key) for other in others)
+        return bool(others) and all(_is_significantly_lower(result, other, key) for other in others)
 
     return [mean_cell(_losses(result, key))._replace(best=is_best(result)) for result in results]
 
 
 def _difference_cell(ours: OptimizerResult, theirs: OptimizerResult, key: str) -> TableCell:
-    if not _is_complete(ours, key):
+    if not _has_finite_losses(ours, key):
         return EMPTY_CELL
     return mean_cell(np.subtract(_losses(ours, key), _losses(theirs, key)).tolist(), digits=2)
 
 
 def _setting_cell(tuning: TuningResult | None, name: str | None) -> TableCell:
-    """One value of a baseline's setting. With no `name`, its rate."""
-    value = tuning and (tuning.rate if name is None else tuning.setting.get(name))
+    """A cell for the value called `name` in a baseline's setting, or for its rate if `None`."""
+    if tuning is None:
+        return EMPTY_CELL
+    value = tuning.rate if name is None else tuning.setting.get(name)
     return TableCell(format_number(value, 2)) if isinstance(value, float) else EMPTY_CELL
 
 
@@ -290,7 +315,12 @@ def _time_cell(result: OptimizerResult) -> TableCell:
     if result.steps_to_target is None:
         return EMPTY_CELL
     seconds = result.steps_to_target * result.seconds_per_step
-    scale, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "µs")
+    if seconds >= 1:
+        scale, unit = 1, "s"
+    elif seconds >= 1e-3:
+        scale, unit = 1e3, "ms"
+    else:
+        scale, unit = 1e6, "µs"
     return TableCell(f"{format_number(seconds * scale, 2)} {unit}")
 
 
@@ -302,7 +332,7 @@ def _speed_up_cell(result: OptimizerResult) -> TableCell:
 
 
 def _describe_gap(result: OptimizerResult, baseline: OptimizerResult, key: str) -> str:
-    """How an optimizer's loss stands to a baseline's, and whether that is more than noise."""
+    """A sentence that compares an optimizer's loss with a baseline's, and says if it is noise."""
     ours, theirs = (statistics.fmean(_losses(x, key)) for x in (result, baseline))
     side = "below" if ours < theirs else "above"
     if ours == theirs:
@@ -313,12 +343,16 @@ def _describe_gap(result: OptimizerResult, baseline: OptimizerResult, key: str) 
         gap = f"{abs(ours / theirs - 1):.1%} {side}"
     else:
         gap = f"{format_number(ours / theirs, 2)} times"
-    if ours == theirs or _is_lower(result, baseline, key) or _is_lower(baseline, result, key):
-        doubt = ""
+    if (
+        ours == theirs
+        or _is_significantly_lower(result, baseline, key)
+        or _is_significantly_lower(baseline, result, key)
+    ):
+        caveat = ""
     else:
-        doubt = ", which is within noise" if len(result.diverged) > 1 else ", on a single seed"
+        caveat = ", which is within noise" if len(result.diverged) > 1 else ", on a single seed"
     subject = f"{printable(result.name)}: {_LOSSES[key]}"
-    return f"{subject} {gap} that of tuned {_name_in_full(baseline)}{doubt}."
+    return f"{subject} {gap} that of tuned {_name_in_full(baseline)}{caveat}."
 
 
 def _name_in_full(baseline: OptimizerResult) -> str:
@@ -326,9 +360,9 @@ def _name_in_full(baseline: OptimizerResult) -> str:
     return printable(f"{baseline.name} ({description})")
 
 
-def _show(value: float | str) -> str:
+def _format_setting(value: float | str) -> str:
     return value if isinstance(value, str) else f"{value:.3g}"
 
 
-def _counted(count: int, noun: str) -> str:
+def _count_with_noun(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"

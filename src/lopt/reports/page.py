@@ -72,6 +72,7 @@ def _is_report(path: Path) -> bool:
 
 def _chart_titles(records: Sequence[RunRecord], is_fit: bool) -> dict[str, str]:
     """The metrics that get a chart, with their titles."""
+    # A dictionary serves as a set that keeps the order in which the metrics were logged.
     logged = {name: None for record in records for row in record.rows for name in row}
     titles = {
         "loss": "Training loss" if is_fit else "Meta-loss",

@@ -21,7 +21,7 @@ from lopt.storage.comparison_file import ComparisonRecord, OptimizerResult, Task
 
 _MetricSeries = tuple[Sequence[float], Sequence[float]]
 
-# Told apart by most colour-blind readers. A baseline keeps its colour from plot to plot.
+# Most colour-blind readers can tell these apart. A baseline keeps its colour from plot to plot.
 _COLOURS = ("#0b62c4", "#cc3366", "#00a6c7", "#8a8a00", "#8a5a1e", "#101820")
 _BASELINE_COLOURS = {
     "Adam": "#e08a00",
@@ -86,13 +86,16 @@ def tuning_svg(comparison: ComparisonRecord, task: TaskResults) -> bytes:
     """Each baseline's score at every rate that was tried, with a dot on the chosen one."""
 
     def draw(figure: Figure) -> None:
-        axes, scores = figure.add_subplot(), []
+        axes = figure.add_subplot()
+        scores = []
         for result, style in zip(task.results, _optimizer_styles(task.results), strict=True):
-            if (tuning := result.tuning) and tuning.rate:
+            tuning = result.tuning
+            if tuning and tuning.rate:
                 axes.plot(tuning.rates, tuning.scores, marker=".", ms=4, lw=1.1, **style)
                 chosen = np.where(np.equal(tuning.rates, tuning.rate), tuning.scores, np.nan)
                 axes.plot(tuning.rates, chosen, "o", ms=7, mec="white", color=style["color"])
-                # Rates that are far too high would squash the valley. The lowest barely trains.
+                # The scores of rates that are far too high would hide the minimum, so they are left
+                # out of view. The limit is set by the lowest rate, which barely trains the model.
                 untrained = tuning.scores[0]
                 ceiling = untrained + 2 * abs(untrained) if abs(untrained) > 0 else math.inf
                 scores += [s for s in tuning.scores if s <= ceiling]
@@ -109,7 +112,8 @@ def metric_svg(title: str, x_label: str, series: Mapping[str, _MetricSeries | No
     """One metric of several runs. A run that lacks it is given as `None`, to keep its colour."""
 
     def draw(figure: Figure) -> None:
-        axes, lines, shown = figure.add_subplot(), {}, []
+        axes = figure.add_subplot()
+        lines, shown = {}, []
         for index, (name, points) in enumerate(series.items()):
             if points is not None:
                 lines[name], values = _draw_metric(axes, *points, _line_style(index))
@@ -129,9 +133,11 @@ def sweep_svg(
     """A score's mean and standard error at each of a key's `values`, which are numbers or text."""
 
     def draw(figure: Figure) -> None:
-        axes, are_text = figure.add_subplot(), isinstance(values[0], str)
+        axes = figure.add_subplot()
+        are_text = isinstance(values[0], str)
         x = np.arange(len(values)) if are_text else np.array(values, float)
-        order, drawn, shown = np.argsort(x), [], []
+        order = np.argsort(x)
+        drawn, shown = [], []
         for index, points in enumerate(lines.values()):
             mean, error = np.array(points)[order].T
             style: dict[str, Any] = _line_style(index) | ({"ls": ""} if are_text else {})
@@ -155,7 +161,8 @@ def _draw_curves(axes: Axes, comparison: ComparisonRecord, task: TaskResults, ti
 
     If every seed diverged, their median is drawn dotted, and only its start is kept in view.
     """
-    lines, labels, shown = [], [], [np.empty(0)]
+    lines, labels = [], []
+    shown = [np.empty(0)]  # The values that the y-axis must keep in view.
     for result, style in zip(task.results, _optimizer_styles(task.results), strict=True):
         curves, diverged = np.array(result.curves), np.array(result.diverged)
         style["marker"] = "o" if len(comparison.steps) == 1 else ""
@@ -185,8 +192,9 @@ def _draw_curves(axes: Axes, comparison: ComparisonRecord, task: TaskResults, ti
 def _smooth(curves: np.ndarray) -> np.ndarray:
     """A moving average over a fifteenth of the run, and over less at first, where losses plunge."""
     count = curves.shape[1]
-    reaches = np.minimum(np.arange(count) // 8, count // 30)
-    return np.stack([curves[:, i - r : i + r + 1].mean(axis=1) for i, r in enumerate(reaches)], 1)
+    half_widths = np.minimum(np.arange(count) // 8, count // 30)
+    windows = [curves[:, i - half : i + half + 1] for i, half in enumerate(half_widths)]
+    return np.stack([window.mean(axis=1) for window in windows], 1)
 
 
 def _draw_metric(
@@ -196,17 +204,18 @@ def _draw_metric(
 
     A long series is drawn as a moving average, over a band of its range.
     """
-    x, y = np.array(steps, float), np.ma.masked_invalid(np.array(values, float))
+    x = np.array(steps, float)
+    y = np.ma.masked_invalid(np.array(values, float))
     if len(x) < 200:
         marker = "." if len(x) <= 30 else ""
         return axes.plot(x, y, marker=marker, **style)[0], y.filled(np.nan)
-    reach = max(5, len(x) // 100)
+    half_width = max(5, len(x) // 100)
     centres = np.linspace(0, len(x) - 1, 200).round().astype(int)
     # The window starts narrow, so that the first value is shown as it was.
-    parts = [slice(max(0, i - reach), i + min(i + 1, reach)) for i in centres]
+    windows = [y[max(0, i - half_width) : i + min(i + 1, half_width)] for i in centres]
     middle = x[centres]
     mean, low, high = (
-        np.array([reduce(y[part]) if y[part].count() else np.nan for part in parts])
+        np.array([reduce(window) if window.count() else np.nan for window in windows])
         for reduce in (np.ma.mean, np.ma.min, np.ma.max)
     )
     axes.fill_between(middle, low, high, color=style["color"], alpha=0.13, lw=0)
@@ -237,13 +246,15 @@ def _label_log_axis(axis: Any, multiples: tuple[float, ...]) -> None:
 
 def _optimizer_styles(results: Sequence[OptimizerResult]) -> list[dict[str, Any]]:
     """A baseline has its own colour, and the other optimizers take theirs in turn."""
-    given = iter(range(len(results)))
-    return [
-        {"color": _BASELINE_COLOURS[result.name], "ls": "-"}
-        if result.tuning and result.name in _BASELINE_COLOURS
-        else _line_style(next(given))
-        for result in results
-    ]
+    styles: list[dict[str, Any]] = []
+    num_others = 0
+    for result in results:
+        if result.tuning and result.name in _BASELINE_COLOURS:
+            styles.append({"color": _BASELINE_COLOURS[result.name], "ls": "-"})
+        else:
+            styles.append(_line_style(num_others))
+            num_others += 1
+    return styles
 
 
 def _line_style(index: int) -> dict[str, Any]:

@@ -17,10 +17,10 @@ from lopt.storage.run_rows import BEST_VALIDATION, RECENT_LOSS
 from lopt.storage.sweep_files import SweepRecord, parse_value, show_value
 
 # A plot with more lines than this shows only the best of them at each value.
-_MOST_LINES = 6
+_MAX_LINES = 6
 # Only this many scores get plots, and a terminal may drop the columns of the rest.
-_MAIN_SCORES = 3
-_MOST_FAULTS_LISTED = 20
+_NUM_MAIN_SCORES = 3
+_MAX_FAULTS_LISTED = 20
 
 _Point = tuple[str, ...]
 
@@ -38,10 +38,13 @@ class SweepResults:
     def __init__(self, folder: Path, record: SweepRecord, rows: list[dict[str, Any]]):
         self.folder, self.record, self._rows = folder, record, rows
         self._recipe = tomllib.loads(self.record.recipe)
+        # The rows of the runs that finished, for every point of the grid.
         self._finished: dict[_Point, list[dict[str, Any]]] = {}
         for run, row in zip(self.record.runs(), self._rows, strict=True):
-            self._finished.setdefault(run.point, []).extend([row] * (row["status"] == "finished"))
-        self._scores, self._constant_baselines = self._choose_scores()
+            finished = self._finished.setdefault(run.point, [])
+            if row["status"] == "finished":
+                finished.append(row)
+        self._scores, self._baseline_notes = self._choose_scores()
 
     def rows(self) -> list[dict[str, Any]]:
         """The runs, for `pandas.DataFrame`.
@@ -54,24 +57,27 @@ class SweepResults:
 
     def columns(self) -> list[TableColumn]:
         """The table, with a row for each point."""
-        points, seeds = list(self._finished), len(self.record.seeds)
+        points = list(self._finished)
+        seeds = len(self.record.seeds)
         columns = [
             TableColumn(printable(label), [TableCell(printable(show_value(x[i]))) for x in points])
             for i, label in enumerate(self.record.labels())
         ]
         counts = [TableCell(f"{len(rows)} of {seeds}") for rows in self._finished.values()]
         columns.append(TableColumn("Runs finished", counts))
+        # The best point is marked separately for each number of steps.
         by_length: dict[str, list[_Point]] = {}
         for point, length in self.record.lengths().items():
             by_length.setdefault(str(length), []).append(point)
         for index, (name, heading) in enumerate(self._scores.items()):
             # A run that failed or diverged keeps its point from being marked as the best.
             cells = {}
-            for rivals in by_length.values():
-                values = [self._values(point, name) for point in rivals]
-                padded = [[*found, *[math.nan] * (seeds - len(found))] for found in values]
-                cells |= zip(rivals, table.loss_cells(padded), strict=True)
-            columns.append(TableColumn(heading, [cells[x] for x in points], index >= _MAIN_SCORES))
+            for same_length in by_length.values():
+                values = [self._values(point, name) for point in same_length]
+                padded = [found + [math.nan] * (seeds - len(found)) for found in values]
+                cells |= zip(same_length, table.loss_cells(padded), strict=True)
+            in_order = [cells[point] for point in points]
+            columns.append(TableColumn(heading, in_order, optional=index >= _NUM_MAIN_SCORES))
         return columns
 
     def notes(self) -> list[str]:
@@ -83,7 +89,7 @@ class SweepResults:
         ]
         if any(name.startswith("evaluation/") for name in self._scores):
             notes.append("A task's loss is that of training it afresh with the run's result.")
-        return notes + self._constant_baselines
+        return notes + self._baseline_notes
 
     def faults(self) -> list[str]:
         """A sentence for each run that failed or diverged, and one for those not yet finished."""
@@ -94,9 +100,11 @@ class SweepResults:
                 faults.append(printable(f"{row['run']} {row['status']}: {row['message']}"))
             elif missing and row["status"] == "finished":
                 faults.append(f"{row['run']} diverged, and is left out of: {', '.join(missing)}.")
-        if (more := len(faults) - _MOST_FAULTS_LISTED) > 0:
-            faults[_MOST_FAULTS_LISTED:] = [f"And {more} more, which `lopt.read_runs` lists."]
-        if count := sum(row["status"] == "unfinished" for row in self._rows):
+        more = len(faults) - _MAX_FAULTS_LISTED
+        if more > 0:
+            faults[_MAX_FAULTS_LISTED:] = [f"And {more} more, which `lopt.read_runs` lists."]
+        count = sum(row["status"] == "unfinished" for row in self._rows)
+        if count:
             faults.append(f"Still under way, or not yet begun: {count} of {len(self._rows)} runs.")
         return faults
 
@@ -104,8 +112,9 @@ class SweepResults:
         """A description and a plot for each swept key and main score."""
         from lopt.reports.plots import sweep_svg
 
-        charts, grid = [], list(self.record.grid.values())
-        scores = list(self._scores.items())[:_MAIN_SCORES]
+        charts = []
+        grid = list(self.record.grid.values())
+        scores = list(self._scores.items())[:_NUM_MAIN_SCORES]
         for (axis, label), (name, heading) in itertools.product(
             enumerate(self.record.labels()), scores
         ):
@@ -133,20 +142,27 @@ class SweepResults:
         return render("sweep_results.html", sweep=self)
 
     def _choose_scores(self) -> tuple[dict[str, str], list[str]]:
-        """The heading of each score to show; and sentences for the baselines that never differ."""
+        """Returns the heading of each score that gets a column, by name, and some sentences.
+
+        A baseline whose loss is the same in every run gets a sentence in place of a column.
+        """
         rows = [row for rows in self._finished.values() for row in rows]
         logged = dict.fromkeys(name for row in rows for name in row)
         scores = {RECENT_LOSS: "Loss" if "fit" in self._recipe else "Meta-loss"}
         scores[BEST_VALIDATION] = "Best validation"
-        measure = next((row.get("evaluation.measure", "mean") for row in rows), "mean")
+        measure = rows[0].get("evaluation.measure", "mean") if rows else "mean"
         sentences = []
         for name in logged:
             if name.startswith("evaluation/") and name.endswith(f"/{measure}_loss"):
+                # The name is "evaluation/TASK/LOSS", or "evaluation/TASK/BASELINE/LOSS".
                 subject = printable(name.removeprefix("evaluation/").rpartition("/")[0])
                 task, _, baseline = name.rpartition("/")[0].rpartition("/")
                 values = {row.get(name) for row in rows}
-                if f"{task}/{measure}_loss" in logged and len(values) == 1 and None not in values:
-                    where, loss = subject.rpartition("/")[0], format_number(rows[0][name])
+                is_baseline = f"{task}/{measure}_loss" in logged
+                is_constant = len(values) == 1 and None not in values
+                if is_baseline and is_constant:
+                    where = subject.rpartition("/")[0]
+                    loss = format_number(rows[0][name])
                     sentences.append(f"Tuned {baseline} has a {measure} loss of {loss} on {where}.")
                 else:
                     scores[name] = f"{subject}: {measure} loss"
@@ -157,13 +173,15 @@ class SweepResults:
 
     def _lines(self, axis: int, name: str) -> dict[str, list[tuple[float, float]]]:
         """The mean and error of a score along one key, for each setting of the other keys."""
-        labels, lines = self.record.labels(), {}
+        labels = self.record.labels()
+        lines = {}
         for point in self._finished:
             pairs = (f"{labels[i]} {show_value(x)}" for i, x in enumerate(point) if i != axis)
-            lines.setdefault(", ".join(pairs), []).append(
-                _mean_and_error(self._values(point, name))
-            )
-        if len(lines) <= _MOST_LINES or ("steps" in self.record.grid and labels[axis] != "steps"):
+            line = lines.setdefault(", ".join(pairs), [])
+            line.append(_mean_and_error(self._values(point, name)))
+        # Runs of different lengths are never reduced to the best of them.
+        lengths_differ = "steps" in self.record.grid and labels[axis] != "steps"
+        if len(lines) <= _MAX_LINES or lengths_differ:
             return lines
         by_value = zip(*lines.values(), strict=True)
         best = [min(found, key=lambda pair: (math.isnan(pair[0]), pair[0])) for found in by_value]

@@ -89,11 +89,16 @@ def mean_cell(values: Sequence[float], digits: int = 3) -> TableCell:
     error = float(np.std(finite, ddof=1)) / math.sqrt(len(finite))
     if "e" in mean or mean == "0":
         return TableCell(mean, f"±{format_number(error, 1)}")
-    return TableCell(mean, f"±{error:.{len(mean.partition('.')[2])}f}")
+    _, _, decimals = mean.partition(".")
+    return TableCell(mean, f"±{error:.{len(decimals)}f}")
 
 
 def _fit_to_width(columns: Sequence[TableColumn], console: Console) -> Table:
-    """The fullest layout that fits. No figure is ever cut short: in the end, names are folded."""
+    """Lays out the table in the fullest way that fits the console.
+
+    It tries the normal layout and then the compact one, each first with the optional columns and
+    then without. If none fits, the names in the first column are wrapped. No figure is cut short.
+    """
     essential = [column for column in columns if not column.optional]
     unbounded = console.options.update_width(10_000)
     table, width = Table(), 0
@@ -102,10 +107,12 @@ def _fit_to_width(columns: Sequence[TableColumn], console: Console) -> Table:
         width = console.measure(table, options=unbounded).maximum
         if width <= console.width:
             return table
-    shortest = len(essential[0].heading)
-    longest = max(shortest, *(Text(cell.text).cell_len for cell in essential[0].cells))
-    table.columns[0].width = names = max(shortest, longest + console.width - width)
-    table.width = width - longest + names
+    # Narrow the first column by as much as the table is too wide, but not below its heading.
+    heading_width = len(essential[0].heading)
+    full_width = max(heading_width, *(Text(cell.text).cell_len for cell in essential[0].cells))
+    narrowed_width = max(heading_width, full_width + console.width - width)
+    table.columns[0].width = narrowed_width
+    table.width = width - full_width + narrowed_width
     return table
 
 
@@ -124,13 +131,14 @@ def _lay_out(columns: Sequence[TableColumn], compact: bool, console: Console) ->
 
 
 def _cell_text(cell: TableCell, before_error: str, console: Console) -> Text:
-    figure = _encodable(cell.text, console), "bold green" if cell.best else ""
-    error = _encodable(cell.error and before_error + cell.error, console), "dim"
-    return Text.assemble(figure, error)
+    figure = _encodable(cell.text, console)
+    style = "bold green" if cell.best else ""
+    error = _encodable(before_error + cell.error if cell.error else "", console)
+    return Text.assemble((figure, style), (error, "dim"))
 
 
 def _encodable(text: str, console: Console) -> str:
-    """`text` without the characters that the console's encoding lacks."""
+    """Replaces the characters of `text` that the console's encoding lacks."""
     if console.options.ascii_only:
         text = text.replace("±", "+-").replace("µs", "us")
     return text.encode(console.encoding, "replace").decode(console.encoding)
