@@ -10,7 +10,8 @@ import numpy as np
 from step_size_tasks import TASKS
 
 import lopt
-from lopt._pretrained.control import INPUTS, KNOBS
+from lopt._pretrained import constants
+from lopt._pretrained.control import INPUTS
 from lopt.features.matrix_stacks import read_parameters
 from lopt.unrolls import descent
 
@@ -96,9 +97,11 @@ def estimator(
 ):
     """One pair of runs of each task at every step.
 
-    `kept` has the inputs whose weights are learned, for each knob. By default they all are.
+    `kept` has the inputs whose weights are learned, for each hyperparameter. By default all are.
     """
-    mask = np.float32([[kept is None or x in kept[knob] for x in INPUTS] for knob in KNOBS])
+    mask = np.float32(
+        [[kept is None or x in kept[name] for x in INPUTS] for name in constants.HYPERPARAMETERS]
+    )
     members = {}
     for name, (loss, gain) in yardsticks.items():
         unroll = WholeRun(TASKS[name].make(), TASKS[name].num_steps, loss, gain)

@@ -115,7 +115,7 @@ TRICKS = {
         patch("kfac.curvature.blocks._strip_bounds", lambda size: [(0, size)]),
         [kfac_autoencoder],
     ),
-    "stacks": (patch("_pretrained.moments.LARGEST_STACK", 2**25), [pretrained]),
+    "stacks": (patch("_pretrained.constants.LARGEST_STACK", 2**25), [pretrained]),
 }
 
 

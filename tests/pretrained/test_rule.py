@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import lopt
-from lopt._pretrained import direction
+from lopt._pretrained import constants
 from tests.optimizers.support import array, assert_close, draw, perturb_weights, replay
 from tests.pretrained import plain_rule
 from tests.pretrained.plain_rule import Tensor
@@ -52,7 +52,7 @@ def test_it_follows_the_plain_rule(num_steps, shared, fine_tune):
 
 @pytest.mark.heavy
 def test_a_large_matrix_follows_the_plain_rule_before_and_after_its_bases_settle(monkeypatch):
-    monkeypatch.setattr(direction, "_LARGE_SIDE", 6)
+    monkeypatch.setattr(constants, "LARGE_SIDE", 6)
     optimizer, [param], [grads] = lopt.pretrained(), draw([(6, 12)], 0), draw([(6, 12)], 1, 170)
     grads = {
         "w": array(np.asarray(grads) * np.outer(np.geomspace(1, 5, 6), np.geomspace(1, 20, 12)))
@@ -68,7 +68,7 @@ def test_a_stack_that_is_updated_in_parts_moves_as_it_would_whole(monkeypatch):
     grads[0][6, 1], grads[2][:, 0] = np.nan, 100 * grads[2][:, 0]
 
     def updates(largest):
-        monkeypatch.setattr("lopt._pretrained.moments.LARGEST_STACK", largest)
+        monkeypatch.setattr("lopt._pretrained.constants.LARGEST_STACK", largest)
 
         def step(state, grads):
             return optimizer.update(grads, state, params)[::-1]

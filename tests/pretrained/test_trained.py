@@ -11,13 +11,13 @@ import optax
 import pytest
 
 import lopt
-from lopt._pretrained import trained
+from lopt._pretrained import constants, trained
 from lopt._pretrained.jax_step import JAX
 from tests.optimizers.support import array
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 RANDOM = np.random.default_rng(0)
-examine = jax.jit(lambda stack: trained.examine(JAX, stack))
+examine = jax.jit(lambda stack: trained.gather_evidence(JAX, stack))
 
 
 def test_the_sum_is_that_over_every_rectangle():
@@ -47,7 +47,7 @@ def test_it_is_a_standard_normal_for_independent_entries(draw):
 
 def test_a_constant_matrix_does_not_look_trained():
     found = examine(array(np.ones((9, 20, 20)) / np.arange(3, 12)[:, None, None]))
-    assert not found.rectangles.any() and np.all(found.unevenness < trained.CLEAR)
+    assert not found.rectangles.any() and np.all(found.unevenness < constants.CLEAR_EVIDENCE)
 
 
 def new(*shape):

@@ -1,6 +1,7 @@
 """What the rule needs of an array library.
 
-The rule writes `x *= y` where it no longer needs `x`. PyTorch then saves a copy, and JAX rebinds.
+The rule writes `x *= y` where it no longer needs the old `x`. PyTorch then works in place, which
+avoids a copy, and JAX makes a new array.
 """
 
 from collections.abc import Callable
@@ -42,9 +43,10 @@ def average(values: Array, weights: Array) -> Array:
 def round_updates(
     xp: Any, rounded: Callable[[Array], Array], params: Array, updates: Array, remainder: Array
 ) -> tuple[Array, Array]:
-    """The updates that half-precision parameters can take, and the remainder for later steps.
+    """Rounds updates for half-precision parameters, and returns the remainder for later steps.
 
-    `rounded` gives the nearest numbers of their precision. An entry that is to rest does so.
+    `rounded` gives the nearest numbers of the parameters' precision. An entry whose update is zero
+    does not move, whatever its remainder is.
     """
     wanted = updates + remainder
     taken = xp.where(updates == 0, 0, rounded(rounded(params + wanted) - params))

@@ -9,11 +9,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PyTree, Shaped
 
-from lopt._pretrained import packed_state, rate_schedule, rule
-from lopt._pretrained.control import INPUTS, KNOBS
+from lopt._pretrained import constants, packed_state, rate_schedule, rule
+from lopt._pretrained.control import INPUTS
 from lopt._pretrained.jax_stacks import Stack, plan_stacks
 from lopt._pretrained.jax_step import Tensors, take_step
-from lopt._pretrained.moments import MAX_SIDE, summarise
+from lopt._pretrained.moments import summarise
 from lopt.features.matrix_stacks import (
     StackPlan,
     on_automatic_axes,
@@ -35,12 +35,15 @@ from lopt.optimizers.optimizer import (
 
 
 class AutoSoapState(NamedTuple):
-    """`momentum` and `records` have the structure of the parameters.
+    """The state of `AutoSoap`. `momentum` and `records` have the structure of the parameters.
 
-    A leaf's momentum has the leaf's shape, and its records have one more axis.
+    - `timetable`: The rate's schedule, and how far the run has come along it.
+    - `totals`: What is records for the whole model.
+    - `momentum`: For each leaf, an array of its shape.
+    - `records`: The rest of each leaf's state, as `packed_state` packs it. It has one more axis.
     """
 
-    timetable: rate_schedule.Timetable
+    timetable: rate_schedule.RateSchedule
     totals: rule.Totals
     momentum: PyTree
     records: PyTree
@@ -86,7 +89,7 @@ class AutoSoap(AbstractOptimizer):
         and for a matrix whose sides are at least 256 long it is 19 at first and then 41.
     """
 
-    weights: Float[Array, "knobs inputs"]
+    weights: Float[Array, "hyperparameters inputs"]
     step_scale: float | None = eqx.field(static=True)
     weight_decay: float | None = eqx.field(static=True)
     mask: Any
@@ -104,11 +107,11 @@ class AutoSoap(AbstractOptimizer):
         mask: Any = None,
         fine_tune: bool | None = None,
         axes: Mapping[str, str] | tuple | None = None,
-        max_side: int = MAX_SIDE,
+        max_side: int = constants.MAX_SIDE,
         refresh_every: int | None = None,
     ):
         rule.check_settings(fine_tune, max_side, refresh_every)
-        self.weights = jnp.zeros((len(KNOBS), len(INPUTS)), jnp.float32)
+        self.weights = jnp.zeros((len(constants.HYPERPARAMETERS), len(INPUTS)), jnp.float32)
         self.step_scale = static_setting("step_scale", step_scale)
         self.weight_decay = static_setting("weight_decay", weight_decay, or_zero=True)
         self.mask, self.fine_tune, self.axes = mask, fine_tune, check_axes(axes)
@@ -116,18 +119,20 @@ class AutoSoap(AbstractOptimizer):
         self.array_settings = array_settings(step_scale=step_scale, weight_decay=weight_decay)
 
     def init(self, params: PyTree, *, num_steps: Any = None) -> AutoSoapState:
-        plan = rate_schedule.start(jnp)
+        schedule = rate_schedule.start(jnp)
         if num_steps is not None:
-            plan = rate_schedule.with_length(jnp, plan, require_num_steps(self, num_steps))
+            schedule = rate_schedule.with_length(jnp, schedule, require_num_steps(self, num_steps))
         warn_of_guesses(dict(read_parameters(params, dict(self.axes)).values()))
         momentum = {i: jnp.zeros_like(x) for i, x in as_real_tensors(params, params).items()}
-        kept = {
+        records = {
             i: jnp.stack([momentum[i]] * stack.copies, -1)
             for stack in self._stacks(params)
             for i in stack.indices
         }
         totals = rule.Totals(*(jnp.zeros((), jnp.float32) for _ in rule.Totals._fields))
-        return AutoSoapState(plan, totals, _as_tree(momentum, params), _as_tree(kept, params))
+        return AutoSoapState(
+            schedule, totals, _as_tree(momentum, params), _as_tree(records, params)
+        )
 
     @on_automatic_axes
     def update(
@@ -139,16 +144,16 @@ class AutoSoap(AbstractOptimizer):
         num_steps: Any = None,
         steps_left: Any = None,
     ) -> tuple[PyTree, AutoSoapState]:
-        plan = state.timetable
+        schedule = state.timetable
         if num_steps is not None:
-            plan = rate_schedule.with_length(jnp, plan, require_num_steps(self, num_steps))
+            schedule = rate_schedule.with_length(jnp, schedule, require_num_steps(self, num_steps))
         if steps_left is not None:
             check_steps_left(steps_left)
-            plan = rate_schedule.ending_in(jnp, plan, steps_left)
+            schedule = rate_schedule.ending_in(jnp, schedule, steps_left)
         with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-            now, plan = rate_schedule.advance(jnp, plan)
+            now, schedule = rate_schedule.advance(jnp, schedule)
             updates, state = self._step(grads, state, params, now)
-        return as_updates(updates, grads, params), state._replace(timetable=plan)
+        return as_updates(updates, grads, params), state._replace(timetable=schedule)
 
     def metrics(self, state: AutoSoapState) -> dict[str, Shaped[Array, ""]]:
         """Reports on the last update.
@@ -162,12 +167,13 @@ class AutoSoap(AbstractOptimizer):
 
     def state_by_path(self, state: AutoSoapState, params: PyTree) -> dict[str, PyTree]:
         """Each tensor's `Progress`, whose arrays have an entry for each of its matrices."""
-        kept, paths = _by_index(state.records, params), read_parameters(params, dict(self.axes))
-        found = {
-            i: packed_state.read_progress(packed_state.join(stack.plan._replace(indices=[i]), kept))
-            for stack in self._stacks(params)
-            for i in stack.indices
-        }
+        records = _by_index(state.records, params)
+        paths = read_parameters(params, dict(self.axes))
+        found = {}
+        for stack in self._stacks(params):
+            for index in stack.indices:
+                packed = packed_state.join(stack.plan._replace(indices=[index]), records)
+                found[index] = packed_state.read_progress(packed)
         return {path: found[index] for index, (path, _) in paths.items()}
 
     def summary(self, params: PyTree) -> str:
@@ -177,24 +183,28 @@ class AutoSoap(AbstractOptimizer):
 
         - `params`: The parameters, or their shapes from `jax.eval_shape`.
         """
-        stacks, rows = {i: x for x in self._stacks(params) for i in x.indices}, []
-        for index, (path, reading) in read_parameters(params, dict(self.axes)).items():
-            size = math.prod(reading.shape) * (1 + stacks[index].copies)
-            rows.append((path or "(the array)", reading, stacks[index].layout, size))
+        stacks = {index: stack for stack in self._stacks(params) for index in stack.indices}
+        rows = []
+        for index, (path, tensor_layout) in read_parameters(params, dict(self.axes)).items():
+            size = math.prod(tensor_layout.shape) * (1 + stacks[index].copies)
+            rows.append((path or "(the array)", tensor_layout, stacks[index].layout, size))
         return summarise(rows)
 
     def _stacks(self, params: PyTree) -> list[Stack]:
         return plan_stacks(params, dict(self.axes), self.max_side)
 
     def _step(
-        self, grads: PyTree, state: AutoSoapState, params: PyTree, now: rate_schedule.Moment
+        self, grads: PyTree, state: AutoSoapState, params: PyTree, now: rate_schedule.SchedulePoint
     ) -> tuple[dict[int, Array], AutoSoapState]:
-        stacks, old = self._stacks(params), (state.momentum, state.records)
+        """The updates by leaf index, and the next state. The caller advances the schedule."""
+        stacks = self._stacks(params)
         if not stacks:
             return {}, state
         tensors = Tensors(
-            *(as_real_tensors(tree, params, dtype=None) for tree in (grads, params)),
-            *(_by_index(tree, params) for tree in old),
+            grads=as_real_tensors(grads, params, dtype=None),
+            params=as_real_tensors(params, params, dtype=None),
+            momentum=_by_index(state.momentum, params),
+            records=_by_index(state.records, params),
         )
         shapes = {i: (*x.plan.reading.shape, x.copies) for x in stacks for i in x.indices}
         if shapes != {i: x.shape for i, x in tensors.records.items()}:
@@ -213,8 +223,9 @@ class AutoSoap(AbstractOptimizer):
             state.timetable.step,
             self.refresh_every,
         )
-        new = _as_tree(tensors.momentum, old[0]), _as_tree(tensors.records, old[1])
-        return updates, AutoSoapState(state.timetable, totals, *new)
+        momentum = _as_tree(tensors.momentum, state.momentum)
+        records = _as_tree(tensors.records, state.records)
+        return updates, AutoSoapState(state.timetable, totals, momentum, records)
 
     def _weight_decays(self, params: PyTree, stacks: list[Stack]) -> Array | float:
         """The `weight_decay` of each matrix, which is zero where `mask` says so."""

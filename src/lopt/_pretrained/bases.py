@@ -2,25 +2,23 @@
 
 The covariances are those of KL-Shampoo (Lin et al. 2025, arXiv 2509.03378), in which each side's is
 whitened by the other's. They are not kept. Every gradient updates the eigenvalues, and now and then
-the latest gradient and the momentum turn the eigenvectors. That does nearly as well as a running
-covariance, and in the same memory it rotates blocks twice as long, which does better.
+the latest gradient and the momentum update the eigenvectors. That does nearly as well as a running
+covariance, and the memory that it saves allows blocks twice as long, which does better.
 
 Every array has a first axis over a stack of matrices.
 """
 
+from lopt._pretrained import constants
 from lopt._pretrained.array_library import Array, Backend
 from lopt._pretrained.moments import Progress, Side
 
 Sides = tuple[Side, Side]
 
-# Added to the relative eigenvalues by which the other side is whitened.
-_DAMPING = 1e-3
-
 
 def change_bases(
     backend: Backend, matrices: Array, left: Array | None, right: Array | None, back: bool = False
 ) -> Array:
-    """The matrices in these bases, or with `back` out of them."""
+    """Rotates the matrices into these bases, or with `back` out of them. `None` is the identity."""
     count, rows, columns = shape = matrices.shape
     basis = "skji" if back else "skij"
     if left is not None:
@@ -33,7 +31,7 @@ def change_bases(
 
 
 def relative_to_mean(values: Array) -> tuple[Array, Array]:
-    """The mean of each row, and the row over it. A row of zeros counts as ones."""
+    """The mean of each row, and the row divided by its mean. A row of zeros gives ones."""
     values = values + 1e-12  # Their mean is of order one, since they are in the gradient's units.
     mean = values.mean(1)[:, None]
     return mean, values / mean
@@ -42,10 +40,15 @@ def relative_to_mean(values: Array) -> tuple[Array, Array]:
 def update_eigenvalues(
     backend: Backend, sides: Sides, rotated: Array, keep: Array, add: Array
 ) -> Sides:
-    """Takes `keep` of each eigenvalue, and `add` of what the `rotated` gradient shows it to be."""
-    (left, right), squares = sides, rotated**2
-    of_rows = backend.einsum("smn,sn->sm", squares, _weights(backend, right))
-    of_columns = backend.einsum("smn,sm->sn", squares, _weights(backend, left))
+    """Updates the running means that estimate the eigenvalues.
+
+    Each becomes `keep` times itself, plus `add` times the mean square of its row or column of the
+    `rotated` gradient, once that is whitened by the other side.
+    """
+    left, right = sides
+    squares = rotated**2
+    of_rows = backend.einsum("smn,sn->sm", squares, _whitening_weights(backend, right))
+    of_columns = backend.einsum("smn,sm->sn", squares, _whitening_weights(backend, left))
     keep, add = keep[:, None], add[:, None]
     return (
         Side(left.basis, backend.add_product(keep * left.values, add, of_rows)),
@@ -56,56 +59,69 @@ def update_eigenvalues(
 def refresh(
     backend: Backend, sides: Sides, rotated: Array, mean: Array, share: Array, past: Progress
 ) -> tuple[Array, Sides]:
-    """Turns the bases, and carries the momentum along.
+    """Updates the eigenvectors. Returns the momentum `mean` in the new bases, and the new sides.
 
-    Each covariance is taken to be diagonal in its basis, but for a `share` that is the `rotated`
-    gradient's. While the gradients are mostly noise, the momentum has half of that share, since it
-    has the higher rank if batches are small. Otherwise it would only repeat the gradient.
+    Each covariance is taken to be diagonal in its old basis, except for a `share` that comes from
+    the `rotated` gradient. While the gradients are mostly noise, the momentum supplies half of that
+    share, since it has the higher rank if batches are small. Otherwise it is left out, since it
+    would only repeat the gradient.
     """
-    xp, (left, right) = backend.xp, sides
-    of_rows, of_columns = _weights(backend, left)[:, :, None], _weights(backend, right)[:, None, :]
+    xp = backend.xp
+    left, right = sides
+    row_weights = _whitening_weights(backend, left)[:, :, None]
+    column_weights = _whitening_weights(backend, right)[:, None, :]
 
-    def scaled(x: Array, part: Array) -> Array:
+    def scaled(x: Array, mean_square: Array) -> Array:
         """The matrices, at the size that gives their whitened entries this mean square."""
-        size = (x**2 * of_rows * of_columns).sum((1, 2))
-        return x * xp.sqrt((part + 1e-12) / (size + 1e-12))[:, None, None]
+        size = (x**2 * row_weights * column_weights).sum((1, 2))
+        return x * xp.sqrt((mean_square + 1e-12) / (size + 1e-12))[:, None, None]
 
-    of_mean = xp.clip(0.5 - 5 * abs(past.repetition), 0, None)
-    pair = [scaled(rotated, 1 - of_mean), scaled(mean, of_mean)]
+    reduction = constants.MOMENTUM_SAMPLE_SLOPE * abs(past.repetition)
+    momentum_share = xp.clip(constants.MOMENTUM_SAMPLE_SHARE - reduction, 0, None)
+    samples = [scaled(rotated, 1 - momentum_share), scaled(mean, momentum_share)]
     # Early covariances are of low rank. Without a shift, rounding would choose the other vectors.
-    shift = 0.1 / (past.num_used + (past.num_used == 0)) ** 2 + 1e-7
+    shift = constants.EARLY_QR_SHIFT / (past.num_used + (past.num_used == 0)) ** 2 + 1e-7
     share, shift = share[:, None, None, None], shift[:, None, None, None]
-    left, left_turn = _turn(backend, left, [x * of_columns**0.5 for x in pair], share, shift)
-    pair = [(x * of_rows**0.5).swapaxes(1, 2) for x in pair]
-    right, right_turn = _turn(backend, right, pair, share, shift)
-    return change_bases(backend, mean, left_turn, right_turn), (left, right)
+    left_samples = [x * column_weights**0.5 for x in samples]
+    left, left_rotation = _qr_step(backend, left, left_samples, share, shift)
+    del left_samples  # They are as large as the matrices.
+    samples = [(x * row_weights**0.5).swapaxes(1, 2) for x in samples]
+    right, right_rotation = _qr_step(backend, right, samples, share, shift)
+    return change_bases(backend, mean, left_rotation, right_rotation), (left, right)
 
 
-def _weights(backend: Backend, side: Side) -> Array:
-    """The weights of a mean over this side that whitens it."""
-    return backend.xp.divide(1 / side.values.shape[1], relative_to_mean(side.values)[1] + _DAMPING)
+def _whitening_weights(backend: Backend, side: Side) -> Array:
+    """Weights that turn a sum of squares over this side into the mean of the whitened squares."""
+    _, relative = relative_to_mean(side.values)
+    return backend.xp.divide(1 / side.values.shape[1], relative + constants.COVARIANCE_DAMPING)
 
 
-def _turn(
+def _qr_step(
     backend: Backend, side: Side, samples: list[Array], share: Array, shift: Array
 ) -> tuple[Side, Array | None]:
-    """The side after one step of the QR algorithm, and the old basis transposed times the new."""
+    """The side after one step of the QR algorithm, and the rotation from its old basis to the new.
+
+    That rotation is the old basis transposed times the new, or `None` if the side has no basis.
+    """
     if side.basis is None:
         return side, None
-    xp, (count, blocks, block, _) = backend.xp, side.basis.shape
+    xp = backend.xp
+    count, blocks, block, _ = side.basis.shape
     on_diagonal = backend.identity(block)
-    values = relative_to_mean(side.values)[1].reshape(count, blocks, block, 1)
+    _, values = relative_to_mean(side.values)
+    values = values.reshape(count, blocks, block, 1)
     columns = xp.concatenate(samples, 2).reshape(count, blocks, block, -1)
     covariance = share * backend.einsum("skin,skjn->skij", columns, columns)
     covariance += on_diagonal * (1 - share) * values
 
     shifted = covariance + on_diagonal * shift
     # The largest come first. Close ones keep their order, or rounding would swap them.
-    order = xp.argsort(-xp.round(4 * xp.log(xp.linalg.diagonal(shifted))), stable=True)
+    log_values = xp.log(xp.linalg.diagonal(shifted))
+    order = xp.argsort(-xp.round(constants.SORTING_RESOLUTION * log_values), stable=True)
     shifted = backend.take_along_axis(shifted, order[:, :, None, :], 3)
     basis = backend.orthonormalise(backend.einsum("skij,skjl->skil", side.basis, shifted))
-    turn = backend.einsum("skji,skjl->skil", side.basis, basis)
+    rotation = backend.einsum("skji,skjl->skil", side.basis, basis)
     # Rounding can leave an eigenvalue below zero.
-    values = abs((turn * backend.einsum("skij,skjl->skil", covariance, turn)).sum(2))
-    values = relative_to_mean(values.reshape(count, -1))[1]
-    return Side(basis, values * side.values.mean(1)[:, None]), turn
+    values = abs((rotation * backend.einsum("skij,skjl->skil", covariance, rotation)).sum(2))
+    _, values = relative_to_mean(values.reshape(count, -1))
+    return Side(basis, values * side.values.mean(1)[:, None]), rotation

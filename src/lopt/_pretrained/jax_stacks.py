@@ -14,22 +14,23 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
-from lopt._pretrained import moments as layouts
+from lopt._pretrained import constants
 from lopt._pretrained.moments import Layout, choose_layout
 from lopt.features import matrix_stacks
 from lopt.features.matrix_stacks import StackPlan
 from lopt.features.tensors import as_real_tensors
 from lopt.parallel import backend
 
-# A stack's results are all held at once. So beyond a gigabyte, they may take only this share of the
-# memory that the parameters do.
+# A stack's results are all held at once. So a stack is split if they would take more than a
+# gigabyte, and also more than this share of the parameters' memory.
 _LARGE_STACK_BYTES, _LARGEST_SHARE = 2**30, 0.7
 
 
 class Stack(NamedTuple):
-    """Leaves of one shape, reading and precision, and the equal parts in which they are updated.
+    """Leaves of one tensor layout and precision, and the equal parts in which they are updated.
 
-    `half` is the type of leaves that are less precise than float32. They keep a remainder.
+    `half` is the leaves' dtype if that is less precise than float32, and otherwise `None`. Such
+    leaves keep a remainder of the updates that were too small for them.
     """
 
     plan: StackPlan
@@ -49,7 +50,7 @@ class Stack(NamedTuple):
 
     @property
     def copies(self) -> int:
-        """How many numbers the padded record has for each of the matrix's."""
+        """The size of a matrix's padded record, as a multiple of the size of the matrix."""
         entries = self.layout.rows * self.layout.columns
         return math.ceil(self.layout.record_size / entries) + (self.half is not None)
 
@@ -62,11 +63,12 @@ def plan_stacks(params: PyTree, axes: Mapping[str, str], max_side: int) -> list[
     room = max(_LARGE_STACK_BYTES, _LARGEST_SHARE * sum(x.nbytes for x in tensors.values()))
 
     def make_stacks(plan: StackPlan, half: Any) -> Iterator[Stack]:
-        reading, leaf = plan.reading, tensors[plan.indices[0]]
-        layout = choose_layout(reading, max_side)
+        leaf = tensors[plan.indices[0]]
+        layout = choose_layout(plan.reading, max_side)
         leaf_bytes = leaf.nbytes + 4 * leaf.size * (1 + Stack(plan, [], layout, half).copies)
         count = len(plan.indices)
-        for own in _divide(plan, math.ceil(count / math.ceil(count * leaf_bytes / room))):
+        num_stacks = math.ceil(count * leaf_bytes / room)
+        for own in _divide(plan, math.ceil(count / num_stacks)):
             parts = _divide(own, _leaves_at_once(own, backend.count_devices(leaf)))
             yield Stack(own, parts, layout, half)
 
@@ -79,12 +81,18 @@ def _divide(plan: StackPlan, size: int) -> list[StackPlan]:
 
 
 def _leaves_at_once(plan: StackPlan, num_devices: int) -> int:
-    """The most that are small enough to join. But each device should have a matrix to factorise."""
-    count, (matrices, *_) = len(plan.indices), plan.reading.stack_shape
-    largest = layouts.LARGEST_STACK if backend.on_cpu() else layouts.LARGEST_STACK_ON_ACCELERATOR
-    sizes = [size for size in range(1, count + 1) if count % size == 0]
-    least = next((size for size in sizes if size * matrices >= num_devices), count)
-    return max(x for x in sizes if x == least or x * math.prod(plan.reading.shape) <= largest)
+    """How many leaves go in each part of a stack, which must divide the number of leaves.
+
+    It is the most that stay within the limit on a stack's size, unless more are needed to give each
+    device a matrix to factorise.
+    """
+    count = len(plan.indices)
+    matrices_per_leaf = plan.reading.stack_shape[0]
+    entries_per_leaf = math.prod(plan.reading.shape)
+    limit = constants.LARGEST_STACK if backend.on_cpu() else constants.LARGEST_STACK_ON_ACCELERATOR
+    divisors = [size for size in range(1, count + 1) if count % size == 0]
+    least = next((size for size in divisors if size * matrices_per_leaf >= num_devices), count)
+    return max(size for size in divisors if size == least or size * entries_per_leaf <= limit)
 
 
 def map_parts(
@@ -97,7 +105,8 @@ def map_parts(
     """`compute(read(part), numbers)` for each part, with a first axis over the parts.
 
     `numbers` has arrays with a row for each of the stack's matrices, and `compute` sees those of
-    its part. The results' memory is taken only once the scalar `after` is known.
+    its part. The results start out filled with the scalar `after`, so their memory is not allocated
+    until that has been computed.
     """
     count = len(stack.parts)
     if count == 1:
@@ -115,7 +124,8 @@ def map_parts(
 
         return jax.tree.map(put, results, on_part(jnp.int32(index)))
 
-    fill, like = 0 if after is None else after, on_part.eval_shape(jnp.int32(0))
+    fill = 0 if after is None else after
+    like = on_part.eval_shape(jnp.int32(0))
     blank = jax.tree.map(lambda x: jnp.full((count, *x.shape), fill, x.dtype), like)
     return jax.lax.fori_loop(0, count, step, blank)
 

@@ -9,20 +9,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from lopt._internal.paths import align_columns
+from lopt._pretrained import constants
 from lopt._pretrained.array_library import Array
 from lopt.features.tensor_layout import TensorLayout
-
-MAX_SIDE = 8192
-# Tensors of one shape are joined in a stack, which takes fewer operations to update. Beyond this
-# many parameters, the copies would cost a CPU more time and memory than that saves: with no limit,
-# an update of twelve matrices of 512 by 256 takes 1.5 times as long. An accelerator pays more for
-# each operation, and less for each copy.
-LARGEST_STACK, LARGEST_STACK_ON_ACCELERATOR = 2**18, 2**25
-
-# The longer side is rotated only if it is at most this long, or at most twice the shorter.
-_MAX_LONG_SIDE = 800
-_COPIES, _COPIES_IF_LARGE, _LARGE = 3, 1, 2**22
-_SMALLEST_BLOCK, _LARGEST_STEM = 4, 1024
 
 
 class Progress(NamedTuple):
@@ -30,8 +19,8 @@ class Progress(NamedTuple):
 
     - `num_used`: How many of its gradients were neither zero nor skipped.
     - `size`: Their running root mean square. The moments are in these units.
-    - `shrinkage`: The logarithm of `size` over the largest that it has been since the run's start
-        was over.
+    - `shrinkage`: The logarithm of `size` over the largest that it has been. The first steps of the
+        run are left out.
     - `noise`: The running mean of how far a gradient's size is from `size`, in logarithms.
     - `first_rms`: The root mean square of its values at the first step. Until then it is zero.
     - `trained`: 1 if it was trained by then, 0 if it was new, and a half if that is in doubt.
@@ -73,9 +62,9 @@ Moments = Array | tuple[Side, Side]
 class Layout(NamedTuple):
     """A matrix's shape and kind, and the size of the blocks of each side's basis, or 1 for none.
 
-    A table is an embedding, and a kernel is that of a convolution over two axes or more. Any
-    layer's weights `may_be_head`, even a single row, but for a small kernel that has a window. That
-    is a network's first.
+    A table is an embedding, and a kernel is that of a convolution over two axes or more.
+    `may_be_head` says whether it could be a network's output layer. Any layer's weights could, even
+    a single row, except for a small kernel with a window, which is taken to be the first layer.
     """
 
     rows: int
@@ -86,51 +75,65 @@ class Layout(NamedTuple):
     blocks: tuple[int, int]
 
     @property
+    def sizes(self) -> tuple[int, int]:
+        """The numbers of rows and of columns."""
+        return self.rows, self.columns
+
+    @property
     def is_rotated(self) -> bool:
-        """If not, it keeps a mean square for each entry, as Adam does."""
+        """Whether either side has a basis. If not, it keeps each entry's mean square, like Adam."""
         return max(self.blocks) > 1
 
     @property
     def record_size(self) -> int:
         """How many numbers its progress and its second moments take."""
-        sides = self.rows + self.columns + sum(map(_basis_size, self[:2], self.blocks))
-        return PROGRESS_SIZE + (sides if self.is_rotated else self.rows * self.columns)
+        if not self.is_rotated:
+            return PROGRESS_SIZE + self.rows * self.columns
+        bases = _basis_size(self.rows, self.blocks[0]) + _basis_size(self.columns, self.blocks[1])
+        return PROGRESS_SIZE + self.rows + self.columns + bases
 
     def describe(self, count: int) -> str:
         """Such as "4 matrices of 8 by 16, rows rotated, columns rotated in blocks of 4"."""
         if min(self.rows, self.columns) == 1:
             return f"{count} {'vector' if count == 1 else 'vectors'} of {self.rows * self.columns}"
         one, many = ("table", "tables") if self.is_table else ("matrix", "matrices")
-        sides = [
-            f"{name} rotated" + f" in blocks of {block}" * (block < size)
-            for name, size, block in zip(("rows", "columns"), self[:2], self.blocks, strict=True)
-            if block > 1
-        ]
+        sides = []
+        for name, size, block in zip(("rows", "columns"), self.sizes, self.blocks, strict=True):
+            if block > 1:
+                in_blocks = f" in blocks of {block}" if block < size else ""
+                sides.append(f"{name} rotated{in_blocks}")
         shape = f"{count} {one if count == 1 else many} of {self.rows} by {self.columns}"
         return ", ".join([shape, *(sides or ["not rotated"])])
 
 
-def choose_layout(reading: TensorLayout, max_side: int) -> Layout:
-    """The largest blocks that fit. The shorter side chooses first, or of equal ones the inputs.
+def choose_layout(tensor_layout: TensorLayout, max_side: int) -> Layout:
+    """Gives each side of a matrix the largest blocks that fit in the memory allowed for its state.
 
-    An embedding's rows are looked up apart, so they are never rotated.
+    The shorter side is served first, or the layer's inputs if the sides are equal. An embedding's
+    rows are looked up one by one, so they are never rotated.
     """
-    shape, letters, is_table = reading.shape, reading.letters, reading.is_table
-    sizes, blocks = reading.stack_shape[1:], [1, 1]
+    shape, letters, is_table = tensor_layout.shape, tensor_layout.letters, tensor_layout.is_table
+    sizes = tensor_layout.stack_shape[1:]
     rows, columns = sizes
-    room = rows * columns * (_COPIES if rows * columns <= _LARGE else _COPIES_IF_LARGE)
+    is_huge = rows * columns > constants.HUGE_MATRIX_ENTRIES
+    room = rows * columns * (constants.HUGE_STATE_COPIES if is_huge else constants.STATE_COPIES)
     room -= PROGRESS_SIZE + rows + columns
-    for axis in sorted((0, 1), key=lambda axis: (sizes[axis], axis != reading.rows_are_outputs)):
+    input_axis = 1 if tensor_layout.rows_are_outputs else 0
+    blocks = [1, 1]
+    for axis in sorted((0, 1), key=lambda axis: (sizes[axis], axis != input_axis)):
         size = sizes[axis]
-        is_long = size > max(2 * min(sizes), _MAX_LONG_SIDE)
+        is_long = size > max(2 * min(sizes), constants.MAX_LONG_SIDE)
         if min(sizes) == 1 or is_long or (axis == 0 and is_table):
             continue
         longest = min(size, max_side, room // size)
-        fitting = (x for x in range(longest, min(size, _SMALLEST_BLOCK) - 1, -1) if size % x == 0)
-        blocks[axis] = next(fitting, 1)
+        shortest = min(size, constants.SMALLEST_BLOCK)
+        divisors = (x for x in range(longest, shortest - 1, -1) if size % x == 0)
+        blocks[axis] = next(divisors, 1)
         room -= _basis_size(size, blocks[axis])
+
     is_kernel = len(letters.replace("s", "")) > 3
-    is_stem = is_kernel and list(shape).count(1) < 2 and max(sizes) < rows * columns < _LARGEST_STEM
+    has_window = is_kernel and list(shape).count(1) < 2
+    is_stem = has_window and max(sizes) < rows * columns < constants.LARGEST_STEM
     is_stacked_vector = min(sizes) == 1 and "s" in letters
     may_be_head = "c" in letters and not (is_table or is_stem or is_stacked_vector)
     return Layout(rows, columns, is_table, is_kernel, may_be_head, (blocks[0], blocks[1]))
@@ -138,12 +141,15 @@ def choose_layout(reading: TensorLayout, max_side: int) -> Layout:
 
 def summarise(tensors: Sequence[tuple[str, TensorLayout, Layout, int]]) -> str:
     """A table of how tensors are read and why, from their names and the sizes of their states."""
-    lines, parameters, kept = [("Leaf", "Shape", "Axes", "Read as", "State", "Why")], 0, 0
-    for name, reading, layout, size in tensors:
-        read_as = layout.describe(reading.stack_shape[0])
-        reason = reading.reason + ", a guess" * reading.may_mix_layers
-        lines.append((name, str(reading.shape), reading.letters, read_as, f"{size:,}", reason))
-        parameters, kept = parameters + math.prod(reading.shape), kept + size
+    lines = [("Leaf", "Shape", "Axes", "Read as", "State", "Why")]
+    parameters = kept = 0
+    for name, tensor_layout, layout, size in tensors:
+        read_as = layout.describe(tensor_layout.stack_shape[0])
+        reason = tensor_layout.reason + (", a guess" if tensor_layout.may_mix_layers else "")
+        shape, letters = tensor_layout.shape, tensor_layout.letters
+        lines.append((name, str(shape), letters, read_as, f"{size:,}", reason))
+        parameters += math.prod(shape)
+        kept += size
     return (
         f"{align_columns(lines)}\n{parameters:,} parameters. The state has {kept:,} numbers, "
         f"{kept / max(parameters, 1):.2f} for each, in {4 * kept / 1e6:,.1f} MB."

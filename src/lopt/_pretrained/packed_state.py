@@ -31,7 +31,8 @@ class Record(NamedTuple):
 
 def join(plan: StackPlan, tensors: Mapping[int, Array], size: int | None = None) -> Packed:
     """The first `size` numbers of each record, in the order of `plan.join`."""
-    count, order = plan.reading.stack_shape[0], [*plan.reading.axis_order, -1]
+    count = plan.reading.stack_shape[0]
+    order = [*plan.reading.axis_order, -1]
     parts = [tensors[i].transpose(order).reshape(count, 1, -1)[..., :size] for i in plan.indices]
     return jnp.concatenate(parts, 1).reshape(count * len(parts), -1)
 
@@ -39,7 +40,9 @@ def join(plan: StackPlan, tensors: Mapping[int, Array], size: int | None = None)
 def split(plan: StackPlan, packed: Packed) -> dict[int, Array]:
     """Undoes `join`."""
     order = [*plan.reading.axis_order, len(plan.reading.shape)]
-    shape, inverse = [(*plan.reading.shape, -1)[axis] for axis in order], np.argsort(order).tolist()
+    record_shape = (*plan.reading.shape, -1)
+    shape = [record_shape[axis] for axis in order]
+    inverse = np.argsort(order).tolist()
     parts = jnp.unstack(packed.reshape(-1, len(plan.indices), packed.shape[1]), axis=1)
     return {
         i: x.reshape(shape).transpose(inverse) for i, x in zip(plan.indices, parts, strict=True)
@@ -47,12 +50,12 @@ def split(plan: StackPlan, packed: Packed) -> dict[int, Array]:
 
 
 def read_progress(packed: Packed) -> Progress:
-    """The start of each record. Only that need be given."""
+    """The `Progress` at the start of each record. `packed` need hold no more than that."""
     return Progress(*(packed[:, index] for index in range(PROGRESS_SIZE)))
 
 
 def unpack(layout: Layout, has_remainder: bool, packed: Packed) -> Record:
-    """What the records hold."""
+    """Splits the records of a stack into their parts."""
     count, start = len(packed), PROGRESS_SIZE
 
     def take(*shape: int) -> Array:
@@ -67,7 +70,7 @@ def unpack(layout: Layout, has_remainder: bool, packed: Packed) -> Record:
     if not layout.is_rotated:
         return Record(read_progress(packed), remainder, take(layout.rows, layout.columns))
     rows, columns = take(layout.rows), take(layout.columns)
-    left, right = map(take_basis, layout[:2], layout.blocks)
+    left, right = map(take_basis, layout.sizes, layout.blocks)
     return Record(read_progress(packed), remainder, (Side(left, rows), Side(right, columns)))
 
 

@@ -1,11 +1,12 @@
 """The part of a step that takes all of a model's matrices together, between measuring and moving.
 
-Three guarantees come from this file's form, whatever the knobs are.
+Three guarantees come from this file's form, whatever the hyperparameters are.
 
 - **Rest.** A gradient that is all zero, or is not finite, is skipped. Nothing moves, and the
   moments stay as they were.
 - **Spikes.** A gradient is scaled down to at most four times the size of the recent ones. The first
-  few have too little past for that, so a history of n is cut afterwards, to 4ⁿ times the next.
+  few have too little history for that, so they are bounded afterwards: the size of the first n is
+  cut to at most 4ⁿ times that of the next.
 - **Scale.** The moments are in units of the recent gradients' size, so the loss's scale drops out,
   and no square leaves float32's range.
 """
@@ -13,15 +14,11 @@ Three guarantees come from this file's form, whatever the knobs are.
 from typing import Any, NamedTuple
 
 from lopt._internal.checks import check_count
-from lopt._pretrained import control
+from lopt._pretrained import constants, control
 from lopt._pretrained.array_library import Array, Backend, average
-from lopt._pretrained.direction import NEWEST_SHARE, Knobs, Sizes
+from lopt._pretrained.direction import Coefficients, Sizes
 from lopt._pretrained.moments import Progress
-from lopt._pretrained.rate_schedule import WARM_UP, Moment
-
-_SPIKE = 4.0
-# The geometric mean of a matrix's sides, over its step's rank, is about this in narrow layers.
-_USUAL_CONCENTRATION = 10
+from lopt._pretrained.rate_schedule import SchedulePoint
 
 
 class Totals(NamedTuple):
@@ -50,7 +47,7 @@ class Totals(NamedTuple):
 
 
 class Settings(NamedTuple):
-    """The user's settings for each matrix. `fine_tune` is 1, 0, or -1 for "see for yourself"."""
+    """The user's settings for each matrix. `fine_tune` is 1, 0, or -1 to detect it."""
 
     step_scale: Array
     weight_decay: Array
@@ -74,35 +71,40 @@ def decide(
     past: Progress,
     settings: Settings,
     totals: Totals,
-    now: Moment,
-) -> tuple[Knobs, Progress, Totals]:
-    """Each matrix's knobs and its progress with this gradient, and the new totals.
+    now: SchedulePoint,
+) -> tuple[Coefficients, Progress, Totals]:
+    """Each matrix's coefficients for this step and its next progress, and the next totals.
 
-    By a matrix's first step, `trained.judge` must have set its `past.trained`.
+    Before a matrix's first step, `trained.mark_trained` must have set its `past.trained`.
     """
     xp = backend.xp
     unit_rms, rms = xp.sqrt(sizes.grad_square + 1e-35), xp.sqrt(sizes.square + 1e-35)
-    density = xp.where(shapes.is_table > 0, sizes.marks, 1)
+    density = xp.where(shapes.is_table > 0, sizes.density_or_mean, 1)
     past = past._replace(first_rms=xp.where(past.first_rms == 0, rms, past.first_rms))
-    choice = control.choose(
+    hyperparameters = control.choose_hyperparameters(
         backend, weights, shapes, past, rms, density, totals.inflation, totals.softmax, now
     )
-    knobs, progress = _take_in(backend, past, sizes.largest * unit_rms, choice, settings, now)
-    return knobs, progress, _add_up(backend, totals, sizes, unit_rms, shapes, knobs, progress)
+    grad_rms = sizes.largest * unit_rms
+    coefficients, progress = _make_coefficients(
+        backend, past, grad_rms, hyperparameters, settings, now
+    )
+    totals = _update_totals(backend, totals, sizes, unit_rms, shapes, coefficients, progress)
+    return coefficients, progress, totals
 
 
-def _take_in(
+def _make_coefficients(
     backend: Backend,
     past: Progress,
     grad_rms: Array,
-    choice: control.Choice,
+    hyperparameters: control.Hyperparameters,
     settings: Settings,
-    now: Moment,
-) -> tuple[Knobs, Progress]:
-    """Admits each gradient, and turns the knobs that were chosen into this step's numbers."""
+    now: SchedulePoint,
+) -> tuple[Coefficients, Progress]:
+    """Decides how each gradient is skipped or clipped, and derives the step's coefficients."""
     xp = backend.xp
     is_used = xp.isfinite(grad_rms) & (grad_rms > 1e-37)
-    grad_rms, num_used = xp.where(is_used, grad_rms, 1), past.num_used + is_used
+    grad_rms = xp.where(is_used, grad_rms, 1)
+    num_used = past.num_used + is_used
     count = xp.clip(num_used, 1, None)
 
     def share(forget: Array) -> Array:
@@ -110,79 +112,96 @@ def _take_in(
         return is_used * forget / -xp.expm1(count * xp.log1p(-forget))
 
     # The momentum must outlast neither the memory that scales it, nor the run.
-    momentum = xp.minimum(xp.minimum(choice.momentum, choice.memory), now.steps_left / 2)
-    momentum, memory = (share(1 / (1 + steps)) for steps in (momentum, choice.memory))
-    signals = share(xp.clip(15 / now.horizon, 0.002, 0.3))
+    momentum = xp.minimum(hyperparameters.momentum, hyperparameters.memory)
+    momentum = xp.minimum(momentum, now.steps_left / constants.MOMENTUM_REMAINING_DIVISOR)
+    momentum_share = share(1 / (1 + momentum))
+    squares_share = share(1 / (1 + hyperparameters.memory))
+    signals_forget = constants.SIGNALS_HORIZON_DIVISOR / now.horizon
+    signals_share = share(xp.clip(signals_forget, *constants.SIGNALS_SHARE_RANGE))
 
-    size = _size_so_far(backend, past, grad_rms)
-    ratio = xp.minimum(grad_rms / _SPIKE, size) / size * _SPIKE
-    growth = xp.sqrt(1 + memory * (ratio**2 - 1))
+    # `ratio` is the clipped gradient's RMS over the running RMS, which grows by `growth`.
+    size, spike = _recent_size(backend, past, grad_rms), constants.MAX_SPIKE
+    ratio = xp.minimum(grad_rms / spike, size) / size * spike
+    growth = xp.sqrt(1 + squares_share * (ratio**2 - 1))
+    shrinkage = xp.clip(past.shrinkage + xp.log(growth), None, 0)
     # The gradient always shrinks at first, which says nothing of overfitting.
-    shrinkage = xp.clip(past.shrinkage + xp.log(growth), None, 0) * (now.step > now.horizon / 8)
-    noise = abs(xp.log(ratio + 1 / _SPIKE**2) - xp.log(growth + 1 / _SPIKE**2))
+    shrinkage = shrinkage * (now.step > now.horizon / constants.SHRINKAGE_START_DIVISOR)
+    noise = abs(xp.log(ratio + 1 / spike**2) - xp.log(growth + 1 / spike**2))
 
     # A tensor that joins the run late warms up by itself.
-    level = now.level * xp.clip(num_used / xp.clip(now.step + 1, None, WARM_UP), None, 1)
-    rate = settings.step_scale * level * choice.rate
-    decay = xp.clip(settings.step_scale * level * choice.decay, None, 0.2)
+    warm_up_steps = xp.clip(now.step + 1, None, constants.WARM_UP_STEPS)
+    level = now.level * xp.clip(num_used / warm_up_steps, None, 1)
+    rate = settings.step_scale * level * hyperparameters.rate
+    decay = xp.clip(settings.step_scale * level * hyperparameters.decay, None, constants.MAX_DECAY)
     decay = decay + settings.weight_decay * rate
     rescale = growth**-1
-    knobs = Knobs(
+    coefficients = Coefficients(
         grad_rms=grad_rms,
-        weight=is_used * ratio * rescale,
+        grad_weight=is_used * ratio * rescale,
         rescale=rescale,
-        momentum=momentum,
-        memory=memory,
-        signals=signals,
-        kept_momentum=(1 - momentum) * rescale,
-        kept_squares=(1 - memory) * rescale**2,
-        stride=-NEWEST_SHARE * rate,
-        shrink=-decay,
+        momentum_share=momentum_share,
+        squares_share=squares_share,
+        signals_share=signals_share,
+        kept_momentum=(1 - momentum_share) * rescale,
+        kept_squares=(1 - squares_share) * rescale**2,
+        direction_factor=-constants.NEWEST_GRADIENT_SHARE * rate,
+        decay_factor=-decay,
         # A trained matrix's rate allows for its width already.
-        restraint=(past.trained == 0) / _USUAL_CONCENTRATION,
+        concentration_factor=(past.trained == 0) / constants.USUAL_CONCENTRATION,
     )
-    return knobs, past._replace(
+    return coefficients, past._replace(
         num_used=num_used,
         size=xp.where(is_used, xp.clip(size * growth, 1e-37, None), past.size),
         shrinkage=shrinkage,
-        noise=past.noise + signals * (noise - past.noise),
+        noise=past.noise + signals_share * (noise - past.noise),
         rate=rate,
     )
 
 
-def _size_so_far(backend: Backend, past: Progress, grad_rms: Array) -> Array:
-    """The recent gradients' size, once a short history has been cut to fit the newest."""
-    xp, is_early = backend.xp, past.num_used < WARM_UP
-    factor = _SPIKE ** (is_early * past.num_used)
+def _recent_size(backend: Backend, past: Progress, grad_rms: Array) -> Array:
+    """The running RMS of the earlier gradients, against which the newest is clipped.
+
+    The first gradient supplies its own. During the warm-up, the RMS of n gradients is cut to at
+    most `MAX_SPIKE`ⁿ times the newest, in case one of them was a spike.
+    """
+    xp = backend.xp
+    is_early = past.num_used < constants.WARM_UP_STEPS
+    factor = constants.MAX_SPIKE ** (is_early * past.num_used)
     is_cut = (past.num_used == 0) | (is_early & (grad_rms < past.size / factor))
     return xp.where(is_cut, xp.where(is_cut, grad_rms, 1) * factor, past.size)
 
 
-def _add_up(
+def _update_totals(
     backend: Backend,
     past: Totals,
     sizes: Sizes,
     unit_rms: Array,
     shapes: control.Shapes,
-    knobs: Knobs,
+    coefficients: Coefficients,
     progress: Progress,
 ) -> Totals:
-    xp, is_used, rates, counts = backend.xp, knobs.weight > 0, progress.rate, shapes.fan**2
-    grad_rms = knobs.grad_rms * is_used
-    products = xp.nan_to_num(
-        sizes.product / unit_rms * counts * (grad_rms / (grad_rms.max() + 1e-37))
-    )
+    """The totals after this step. `unit_rms` is each gradient's RMS over its largest entry."""
+    xp, rates = backend.xp, progress.rate
+    is_used = coefficients.grad_weight > 0
+    num_entries = shapes.fan**2
+
+    # Scaling all the weights up lowers the loss if their dot product with the gradient is negative.
+    # Only its sign matters, so it is taken in units of the largest gradient, which cannot overflow.
+    grad_rms = coefficients.grad_rms * is_used
+    products = sizes.product / unit_rms * num_entries
+    products = xp.nan_to_num(products * (grad_rms / (grad_rms.max() + 1e-37)))
     inflation = -xp.sign(backend.stop_gradient(products.sum()))
-    softmax = average(
-        abs(sizes.marks) * shapes.fan < 0.02 * unit_rms, shapes.is_shortest_vector * is_used
-    )
-    has_moved, share = progress.num_used > 0, average(knobs.signals, counts)
+
+    sums_to_zero = abs(sizes.density_or_mean) * shapes.fan < constants.SOFTMAX_TOLERANCE * unit_rms
+    softmax = average(sums_to_zero, shapes.is_shortest_vector * is_used)
+    has_moved = progress.num_used > 0
+    share = average(coefficients.signals_share, num_entries)
     return Totals(
-        past.inflation + share * (inflation - past.inflation),
-        past.softmax + share * (softmax - past.softmax),
-        past.skipped_steps + ~xp.isfinite(unit_rms).all(),
-        xp.exp(average(xp.log(rates + 1e-37), counts * has_moved)) * has_moved.any(),
-        xp.where(has_moved, rates, rates.max()).min(),
-        rates.max(),
-        average(progress.trained, counts),
+        inflation=past.inflation + share * (inflation - past.inflation),
+        softmax=past.softmax + share * (softmax - past.softmax),
+        skipped_steps=past.skipped_steps + ~xp.isfinite(unit_rms).all(),
+        rate=xp.exp(average(xp.log(rates + 1e-37), num_entries * has_moved)) * has_moved.any(),
+        least_rate=xp.where(has_moved, rates, rates.max()).min(),
+        greatest_rate=rates.max(),
+        trained=average(progress.trained, num_entries),
     )

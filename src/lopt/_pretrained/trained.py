@@ -13,23 +13,22 @@ zero.
 import math
 from typing import NamedTuple
 
+from lopt._pretrained import constants
 from lopt._pretrained.array_library import Array, Backend, average
 from lopt._pretrained.control import Shapes
 from lopt._pretrained.moments import Progress
 
-_SAMPLE_SIDE = 256
-# In standard deviations: what marks a matrix in a trained model, and what marks one in any model.
-CLEAR, _BEYOND_DOUBT = 5, 12
-# The share of the votes that shows a model to be trained, and to have a trained part.
-MOST, _SOME = 0.5, 0.1
+# A variance below this share of the mean square is only rounding, so the matrix is constant.
 _ROUNDING = 1e-10
 
 
 class Evidence(NamedTuple):
-    """For each matrix, its sum and its unevenness, in standard deviations.
+    """How unlike a newly drawn matrix each one is. The first two are in standard deviations.
 
-    The unevenness is that of the sizes of its rows and columns, or if greater that of its signs.
-    The variance and the mean square are those of its entries.
+    - `rectangles`: The sum over its rectangles of the products of their corners.
+    - `unevenness`: How much its rows and columns differ in size, or how far its mean is from zero,
+        whichever is greater.
+    - `variance`, `mean_square`: Those of its entries.
     """
 
     rectangles: Array
@@ -39,14 +38,17 @@ class Evidence(NamedTuple):
 
 
 def sample(matrices: Array) -> Array:
-    """Evenly spaced rows and columns of a stack, which are all that `examine` needs."""
-    rows, columns = (-(-size // _SAMPLE_SIDE) for size in matrices.shape[1:])
-    return matrices[:, ::rows, ::columns]
+    """Evenly spaced rows and columns of a stack, which are all that `gather_evidence` needs."""
+    _, rows, columns = matrices.shape
+    row_stride = math.ceil(rows / constants.TRAINED_SAMPLE_SIDE)
+    column_stride = math.ceil(columns / constants.TRAINED_SAMPLE_SIDE)
+    return matrices[:, ::row_stride, ::column_stride]
 
 
-def examine(backend: Backend, samples: Array) -> Evidence:
+def gather_evidence(backend: Backend, samples: Array) -> Evidence:
     """The evidence for a stack. A vector has no rectangles."""
-    xp, count, mean_square = backend.xp, len(samples), (samples**2).mean((1, 2))
+    xp, count = backend.xp, len(samples)
+    mean_square = (samples**2).mean((1, 2))
     samples = samples - samples.mean((1, 2))[:, None, None]
     variance = (samples**2).mean((1, 2))
     if min(samples.shape[1:]) == 1:
@@ -54,6 +56,8 @@ def examine(backend: Backend, samples: Array) -> Evidence:
     # What is left of a constant matrix is rounding, which is the same in every entry.
     is_varied = variance > _ROUNDING * mean_square
     samples = samples * (is_varied / xp.sqrt(variance + 1e-35))[:, None, None]
+
+    # The sum over the rectangles of the squared entries gives the variance of the sum itself.
     both = xp.concatenate([samples, samples**2])
     squares = both**2
     # The squared Gram matrix also counts the rectangles that have no width or no height.
@@ -61,9 +65,10 @@ def examine(backend: Backend, samples: Array) -> Evidence:
     sums = (backend.einsum("sin,sjn->sij", both, both) ** 2).sum((1, 2)) - flat
     # The second term allows for rounding, where a few entries outweigh all the others.
     deviation = xp.sqrt(4 * abs(sums[count:]) + 1e-5 * flat[count:] + 1)
+
     excess = samples**2 - 1
     lines = xp.concatenate([excess.sum(x) ** 2 / excess.shape[x] for x in (1, 2)], 1)
-    # Each line's term is a chi-squared variable, with one degree of freedom.
+    # The term of each row and column is a chi-squared variable, with one degree of freedom.
     unevenness = lines.mean(1) / ((excess**2).mean((1, 2)) + 1e-3) - 1
     unevenness *= is_varied * (lines.shape[1] / 2) ** 0.5
     offset = abs(mean_square - variance) * is_varied / (variance + 1e-35)
@@ -71,26 +76,30 @@ def examine(backend: Backend, samples: Array) -> Evidence:
     return Evidence(sums[:count] / deviation, unevenness, variance, mean_square)
 
 
-def judge(
+def mark_trained(
     backend: Backend, evidence: Evidence, shapes: Shapes, fine_tune: Array, past: Progress
 ) -> Progress:
     """Sets `trained` for the matrices that are at their first step.
 
     Where `fine_tune` is 0 or 1, it overrides the evidence.
 
-    Single matrices can mislead, so the model is judged first, by the matrices' `votes`. In a
-    trained model, a matrix that looks random may be a new head, or one that training hardly
-    changed. Vectors, which have no votes, go with the model unless they are constant, or may be a
-    head with one output.
+    Single matrices can mislead, so the model is judged first, by the share of its matrices that
+    look trained, weighted by their `votes`. In a trained model, a matrix that looks random gets a
+    half: it may be a new head, or one that training hardly changed. Vectors have no votes. They
+    count as trained if the model is, unless they are constant or may be a head with one output.
     """
-    xp, votes, is_drawn = backend.xp, shapes.votes, evidence.mean_square > 0
-    share = average(evidence.rectangles > CLEAR, votes * is_drawn)
-    is_unusual = (abs(evidence.rectangles) > CLEAR) | (evidence.unevenness > CLEAR)
+    xp, clear = backend.xp, constants.CLEAR_EVIDENCE
+    is_nonzero = evidence.mean_square > 0
+    share = average(evidence.rectangles > clear, shapes.votes * is_nonzero)
+    is_unusual = (abs(evidence.rectangles) > clear) | (evidence.unevenness > clear)
     is_varied = evidence.variance > _ROUNDING * evidence.mean_square
+    # The flags are 0 or 1, so this comparison means "a vector that cannot be a head".
     is_varied_vector = is_varied & (shapes.is_vector > shapes.may_be_head)
-    is_trained = (evidence.rectangles > _BEYOND_DOUBT) | (
-        (is_unusual | is_varied_vector) & (share > _SOME)
-    )
-    is_trained = is_trained | ((fine_tune == 1) & (share <= MOST))
-    verdict = xp.where(is_trained, 1.0, 0.5 * (share > MOST)) * is_drawn * (fine_tune != 0)
+    is_conclusive = evidence.rectangles > constants.CONCLUSIVE_EVIDENCE
+    is_likely = (is_unusual | is_varied_vector) & (share > constants.PARTLY_TRAINED_SHARE)
+    is_trained = is_conclusive | is_likely
+    # If the user says that a model is trained and the evidence does not, all of it counts.
+    is_trained = is_trained | ((fine_tune == 1) & (share <= constants.TRAINED_MODEL_SHARE))
+    in_doubt = 0.5 * (share > constants.TRAINED_MODEL_SHARE)
+    verdict = xp.where(is_trained, 1.0, in_doubt) * is_nonzero * (fine_tune != 0)
     return past._replace(trained=xp.where(past.first_rms == 0, verdict, past.trained))

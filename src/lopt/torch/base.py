@@ -9,27 +9,27 @@ from torch import Tensor, nn
 
 from lopt._internal.checks import check_count, check_positive
 from lopt.features.tensor_layout import TensorLayout
-from lopt.torch.parameter_layouts import find_holders, read
+from lopt.torch.parameter_layouts import find_owners, infer_layout
 
 Group = dict[str, Any]
 
 
 class Optimizer(torch.optim.Optimizer):
-    """An optimizer that knows how each parameter is read, and that owns its schedule."""
+    """An optimizer that knows each parameter's `TensorLayout`, and that has its own schedule."""
 
     def __init__(self, params: Any, num_steps: int | None, defaults: Group):
         if num_steps is not None:
             check_count("num_steps", num_steps)
         self.num_steps = None if num_steps is None else int(num_steps)
         self.warns_of_rates = True
-        self._readings: dict[Tensor, TensorLayout] = {}
+        self._tensor_layouts: dict[Tensor, TensorLayout] = {}
         params = params.named_parameters() if isinstance(params, nn.Module) else params
         # Schedulers and trainers expect these two. They are never read.
         super().__init__(params, {"lr": 1.0, "betas": (0.9, 0.999)} | defaults)
-        self._read_parameters()
+        self._current_layouts()
 
     def __getstate__(self) -> dict[str, Any]:
-        own = "num_steps", "warns_of_rates", "_readings"
+        own = "num_steps", "warns_of_rates", "_tensor_layouts"
         return super().__getstate__() | {name: getattr(self, name) for name in own}
 
     def add_param_group(self, param_group: Group) -> None:
@@ -40,8 +40,10 @@ class Optimizer(torch.optim.Optimizer):
         for name in group.keys() & {"num_steps", "weights", "process_group"}:
             raise ValueError(f"`{name}` belongs to the whole optimizer, so a group cannot set it.")
         check_positive("step_scale", float((self.defaults | group)["step_scale"]), or_zero=True)
-        if not isinstance(params := group["params"], set):  # PyTorch refuses one: it has no order.
-            group["params"] = params = [params] if isinstance(params, Tensor) else list(params)
+        params = group["params"]
+        if not isinstance(params, set):  # A set has no order, so it is left for PyTorch to refuse.
+            params = [params] if isinstance(params, Tensor) else list(params)
+            group["params"] = params
             # PyTorch wants names in all groups or in none, so a parameter without one gets "".
             groups = [*self.param_groups, group]
             if any("param_names" in x for x in groups) or any(isinstance(p, tuple) for p in params):
@@ -57,15 +59,15 @@ class Optimizer(torch.optim.Optimizer):
             for name, p in zip(_names_in(group), group["params"], strict=True)
         ]
 
-    def _read_parameters(self) -> dict[Tensor, TensorLayout]:
-        """The readings, made anew if something has added parameters, or swapped or reshaped any."""
-        named, known = self._named_parameters(), self._readings
+    def _current_layouts(self) -> dict[Tensor, TensorLayout]:
+        """Each parameter's layout, found again if any were added, swapped or reshaped."""
+        named, known = self._named_parameters(), self._tensor_layouts
         if not all(p in known and known[p].shape == p.shape for _, p, _ in named):
-            self._readings = read_groups(self.param_groups)
-        return self._readings
+            self._tensor_layouts = find_layouts(self.param_groups)
+        return self._tensor_layouts
 
     def _begin_step(self, closure: Callable[[], Any] | None) -> Any:
-        """The closure's loss, if there is one."""
+        """Warns once if something has set `lr`, and returns the loss of the closure, if any."""
         rates = [group["lr"] for group in self.param_groups if group["lr"] != 1]
         # PyTorch's checkpoints make a first state by a step with no gradient, at a rate of 0.
         if self.warns_of_rates and rates and (self.state or any(rates)):
@@ -80,11 +82,11 @@ class Optimizer(torch.optim.Optimizer):
             return None if closure is None else closure()
 
 
-def read_groups(groups: Sequence[Group]) -> dict[Tensor, TensorLayout]:
-    """How each parameter of these groups is read."""
-    holders = find_holders()
+def find_layouts(groups: Sequence[Group]) -> dict[Tensor, TensorLayout]:
+    """The layout of each parameter of these groups."""
+    owners = find_owners()
     return {
-        p: read(p, name, holders, group.get("axes", {}))
+        p: infer_layout(p, name, owners, group.get("axes", {}))
         for group in groups
         for name, p in zip(_names_in(group), group["params"], strict=True)
     }

@@ -62,10 +62,11 @@ class FromJax(Optimizer):
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None, *, loss: Any = None) -> Any:  # pyright: ignore[reportIncompatibleMethodOverride]
         """Makes one update. A parameter with no gradient counts as having zeros, and stays."""
-        found, first = self._begin_step(closure), self.param_groups[0]
-        loss, trained = found if loss is None else loss, self._trained()
+        closure_loss = self._begin_step(closure)
+        loss = closure_loss if loss is None else loss
+        first, trained = self.param_groups[0], self._trained()
         if not any(p.grad is not None for _, p, _ in trained):
-            return found
+            return closure_loss
         params = self._as_tree(_to_jax)
         grads = self._as_tree(lambda p: _to_jax(torch.zeros_like(p) if p.grad is None else p.grad))
         state = self._jax_state(params) if self.state else self._init(params)
@@ -78,11 +79,12 @@ class FromJax(Optimizer):
 
         for (_, p, group), update in zip(trained, jax.tree.leaves(updates), strict=True):
             _add(p, float(group["step_scale"]) * torch.from_dlpack(update), self.state[p])
+        _, first_param, _ = trained[0]
         for index, array in enumerate(jax.tree.leaves(eqx.filter(state, eqx.is_array))):
             array = jr.key_data(array) if is_key(array) else array
-            self.state[trained[0][1]][f"jax_{index}"] = torch.from_dlpack(array)
+            self.state[first_param][f"jax_{index}"] = torch.from_dlpack(array)
         first["step"] += 1
-        return found
+        return closure_loss
 
     def metrics(self) -> dict[str, float]:
         """What the optimizer reports of its last step."""
@@ -103,27 +105,34 @@ class FromJax(Optimizer):
         super().load_state_dict({"state": {}, "param_groups": groups})
         keys = [key for group in groups for key in group["params"]]
         for key, (_, p, _) in zip(keys, self._named_parameters(), strict=True):
-            if (state := state_dict["state"].get(key)) is not None:
+            state = state_dict["state"].get(key)
+            if state is not None:
                 self.state[p] = {name: x.to(p.device, copy=True) for name, x in state.items()}
 
     def _trained(self) -> list[tuple[str, Tensor, Group]]:
-        named = [x for x in self._named_parameters() if x[1].numel()]
+        """The name, tensor and group of each parameter to train. The first step fixes which."""
+        named = [(name, p, group) for name, p, group in self._named_parameters() if p.numel()]
         if any(sharding.is_sharded(p) for _, p, _ in named):
             raise ValueError("`FromJax` takes no sharded parameters. `Pretrained` does.")
         if not self.state:
-            return [x for x in named if x[1].requires_grad or x[1].grad is not None]
+            return [
+                (name, p, group)
+                for name, p, group in named
+                if p.requires_grad or p.grad is not None
+            ]
         if any(p.grad is not None and p not in self.state for _, p, _ in named):
             raise ValueError(
                 "A parameter was added or thawed after the first step, and a JAX optimizer's "
                 "state cannot grow. Make a new `FromJax`."
             )
-        return [x for x in named if x[1] in self.state]
+        return [(name, p, group) for name, p, group in named if p in self.state]
 
     def _as_tree(self, convert: Callable[[Tensor], Any]) -> PyTree:
         """One layer for each parameter, in order and under its name."""
-        readings, tree = self._read_parameters(), collections.OrderedDict()
+        layouts = self._current_layouts()
+        tree = collections.OrderedDict()
         for index, (name, p, _) in enumerate(self._trained()):
-            layer = _layer_for(readings[p])
+            layer = _layer_for(layouts[p])
             name = name if name and name not in tree else f"{name}{index}"
             tree[name] = jax.tree.unflatten(layer, [convert(p)])
         return tree
@@ -140,10 +149,14 @@ class FromJax(Optimizer):
         like = eqx.filter_eval_shape(self._init, params)
         shapes, rest = eqx.partition(like, lambda x: isinstance(x, jax.ShapeDtypeStruct))
         shapes, structure = jax.tree.flatten(shapes)
-        own = self.state[self._trained()[0][1]]
-        arrays = [jnp.from_dlpack(own[f"jax_{i}"]) for i in range(len(own.keys() - {"remainder"}))]
-        pairs = zip(arrays, shapes, strict=False)
-        arrays = [jr.wrap_key_data(x) if is_key(y) else x for x, y in pairs] + arrays[len(shapes) :]
+        _, first_param, _ = self._trained()[0]
+        own = self.state[first_param]
+        num_arrays = len(own.keys() - {"remainder"})
+        arrays = [jnp.from_dlpack(own[f"jax_{i}"]) for i in range(num_arrays)]
+        # The numbers of arrays may differ, which the check below reports.
+        for index, shape in enumerate(shapes[:num_arrays]):
+            if is_key(shape):
+                arrays[index] = jr.wrap_key_data(arrays[index])
         if [x.shape for x in arrays] != [x.shape for x in shapes]:
             raise ValueError("The state was made by another optimizer, or for other parameters.")
         return eqx.combine(structure.unflatten(arrays), rest)
@@ -168,23 +181,30 @@ def _to_jax(tensor: Tensor) -> Array:
 
 
 @functools.cache
-def _layer_for(reading: TensorLayout) -> Any:
-    """The structure of an Equinox layer that has just this array. Its layouts are PyTorch's."""
-    shape, letters, options = reading.shape, reading.letters, {"use_bias": False, "key": jr.key(0)}
-    if reading.is_table:
+def _layer_for(layout: TensorLayout) -> Any:
+    """The tree structure of an Equinox layer whose only array has this layout.
+
+    Equinox orders a weight's axes as PyTorch does, so the tensor needs no transposing.
+    """
+    shape, letters = layout.shape, layout.letters
+    options = {"use_bias": False, "key": jr.key(0)}
+    if layout.is_table:
         make = functools.partial(eqx.nn.Embedding, *shape, key=jr.key(0))
     elif "c" not in letters:
         make = functools.partial(eqx.nn.LayerNorm, shape, use_weight=False)
-    elif letters == "rc" and reading.rows_are_outputs:
-        make = functools.partial(eqx.nn.Linear, *shape[::-1], **options)
-    elif letters[:3] == "rcc" and not reading.is_guess:
-        make = functools.partial(eqx.nn.Conv, len(shape) - 2, *shape[1::-1], shape[2:], **options)
+    elif letters == "rc" and layout.rows_are_outputs:
+        outputs, inputs = shape
+        make = functools.partial(eqx.nn.Linear, inputs, outputs, **options)
+    elif letters[:3] == "rcc" and not layout.is_guess:
+        outputs, inputs, window = shape[0], shape[1], shape[2:]
+        make = functools.partial(eqx.nn.Conv, len(window), inputs, outputs, window, **options)
     else:
         return jax.tree.structure({"kernel" if letters == "rc" else "weight": 0})
     return jax.tree.structure(eqx.filter_eval_shape(make))
 
 
 def _add(p: Tensor, update: Tensor, state: dict[str, Tensor]) -> None:
+    """Updates `p` in place. In half precision, `state` keeps what was too small to add."""
     if p.grad is None:
         return
     if p.dtype.itemsize < 4:

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lopt._pretrained import constants
 from lopt._pretrained.array_library import Backend
-from lopt._pretrained.moments import LARGEST_STACK
 
 
 def backend_on(device: torch.device) -> Backend:
@@ -36,7 +36,8 @@ def backend_on(device: torch.device) -> Backend:
 @contextlib.contextmanager
 def full_precision(device: torch.device) -> Iterator[None]:
     """Turns off autocast and TF32, whose rounding would blur small eigenvalues."""
-    # From 2.9 each backend has a setting too. If one differs, reading the general one is an error.
+    # From PyTorch 2.9 each backend has its own setting too. Reading the general setting raises if
+    # they disagree with it, so they are set first.
     places = torch.backends.cuda.matmul, getattr(torch.backends.mkldnn, "matmul", None)
     own = [(x, x.fp32_precision) for x in places if hasattr(x, "fp32_precision")]  # pyright: ignore[reportOptionalMemberAccess]
     for place, _ in own:
@@ -55,12 +56,12 @@ def full_precision(device: torch.device) -> Iterator[None]:
 
 @functools.lru_cache(64)
 def _constant(data: bytes, device: torch.device) -> Tensor:
-    """A copy from the host waits for the device, so each is made only once."""
+    """A float32 tensor of these bytes. It is cached, since a copy to a device waits for it."""
     return torch.frombuffer(bytearray(data), dtype=torch.float32).to(device)
 
 
 def _mean_product(first: Tensor, second: Tensor) -> Tensor:
-    if len(first) > 1 or first.numel() <= LARGEST_STACK // 2:
+    if len(first) > 1 or first.numel() <= constants.LARGEST_STACK // 2:
         return (first * second).mean((1, 2))
     # On a CPU a large matrix is alone in its stack, and this makes no copy of it.
     return torch.dot(first.flatten(), second.flatten())[None] / first.numel()

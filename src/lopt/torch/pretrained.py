@@ -16,7 +16,7 @@ from lopt._pretrained.rule import Totals, check_settings
 from lopt._pretrained.shipped import NEWEST, shipped_optimizers
 from lopt.features.tensor_layout import check_axes
 from lopt.torch import stored
-from lopt.torch.base import Group, Optimizer, read_groups
+from lopt.torch.base import Group, Optimizer, find_layouts
 from lopt.torch.operations import full_precision
 from lopt.torch.stacks import Stack, plan_stacks, stack_of
 from lopt.torch.step import looks_trained, take_step
@@ -84,8 +84,8 @@ class Pretrained(Optimizer):
         totals = {x: torch.zeros((), dtype=torch.float32, device="cpu") for x in Totals._fields}
         first = self.param_groups[0]
         first |= {"weights": table.tolist(), "totals": totals, "format": stored.FORMAT}
-        self._timetable = rate_schedule.start(np)
-        self._keep_own_length()
+        self._schedule = rate_schedule.start(np)
+        self._apply_num_steps()
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_given": self._given, "_mesh": self._mesh}
@@ -103,7 +103,7 @@ class Pretrained(Optimizer):
     def cool_down(self, steps_left: int) -> None:
         """Ends the run after so many more steps, with a linear decay."""
         check_count("steps_left", steps_left)
-        self._timetable = rate_schedule.ending_in(np, self._timetable, steps_left)
+        self._schedule = rate_schedule.ending_in(np, self._schedule, steps_left)
 
     def metrics(self) -> dict[str, float]:
         """The rates of the last step, and the steps that were skipped, as `lopt.AutoSoap` gives."""
@@ -112,20 +112,22 @@ class Pretrained(Optimizer):
 
     def summary(self) -> str:
         """A table of how each trained parameter is read and why, and of the size of its state."""
-        rows, readings = [], self._read_parameters()
+        tensor_layouts = self._current_layouts()
+        rows = []
         for index, (name, p, group) in enumerate(self._named_parameters()):
             if p.requires_grad and p.numel():
-                stack = stack_of(p, readings[p], group, self._mesh)
+                stack = stack_of(p, tensor_layouts[p], group, self._mesh)
                 size = PROGRESS_SIZE * stack.num_matrices
                 size += sum(torch.Size(shape).numel() for shape in stack.state_shapes().values())
-                rows.append((name or f"[{index}]", stack.reading, stack.layout, size))
+                rows.append((name or f"[{index}]", stack.tensor_layout, stack.layout, size))
         return summarise(rows)
 
     @torch.compiler.disable  # Its operations are batched already, and change from step to step.
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:  # pyright: ignore[reportIncompatibleMethodOverride]
         """Makes one update. A parameter with no gradient stays as it is."""
-        loss, first = self._begin_step(closure), self.param_groups[0]
+        loss = self._begin_step(closure)
+        first = self.param_groups[0]
         if "timetable" not in first:
             raise ValueError("The first of `param_groups` held the run's progress, and is gone.")
         active = [
@@ -133,33 +135,36 @@ class Pretrained(Optimizer):
             for _, p, group in self._named_parameters()
             if p.numel() and (p.grad is not None or self.state.get(p))
         ]
-        now, plan = rate_schedule.advance(np, self._timetable)
-        if stacks := plan_stacks(active, self._read_parameters(), self._mesh):
+        now, schedule = rate_schedule.advance(np, self._schedule)
+        stacks = plan_stacks(active, self._current_layouts(), self._mesh)
+        if stacks:
             with full_precision(stacks[0].params[0].device):
-                has_new, totals = self._prepare_states(stacks), Totals(**first["totals"])
+                has_new = self._prepare_states(stacks)
+                totals = Totals(**first["totals"])
                 totals = take_step(stacks, self.state, first["weights"], totals, now, has_new)
             first["totals"] = totals._asdict()
-        self._timetable = plan
+        self._schedule = schedule
         return loss
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Loads a state, by name if both sides have names. It stays in float32."""
-        states, readings = {}, {}
+        states, tensor_layouts = {}, {}
 
         def take_states(_: Any, final: dict[str, Any]) -> dict[str, Any]:
-            given = [self._given[0] | own for own in self._given[1:]]
+            for_all_groups, *for_each_group = self._given
+            given = [for_all_groups | own for own in for_each_group]
             groups = stored.merge_groups(final["param_groups"], self.param_groups, given)
-            readings.update(read_groups(groups))  # The state may have brought its `axes`.
-            states.update(stored.read_states(final, groups, readings, self._mesh))
+            tensor_layouts.update(find_layouts(groups))  # The state may have brought its `axes`.
+            states.update(stored.read_states(final, groups, tensor_layouts, self._mesh))
             groups = [x | {"params": list(range(len(x["params"])))} for x in groups]
             return {"state": {}, "param_groups": groups}  # PyTorch would cast the states.
 
         def put_states(_: Any) -> None:
             self.state.update(states)
-            self._readings = readings
-            self._keep_own_length()
+            self._tensor_layouts = tensor_layouts
+            self._apply_num_steps()
 
-        # These run next to the loading itself, within any hooks of the user's.
+        # These run just before and just after the loading itself, so the user's hooks enclose them.
         with (
             self.register_load_state_dict_pre_hook(take_states),
             self.register_load_state_dict_post_hook(put_states, prepend=True),
@@ -167,19 +172,22 @@ class Pretrained(Optimizer):
             super().load_state_dict(state_dict)
 
     @property
-    def _timetable(self) -> rate_schedule.Timetable:
-        saved, like = self.param_groups[0]["timetable"], rate_schedule.start(np)._asdict()
-        return rate_schedule.Timetable(**{x: np.asarray(saved[x], like[x].dtype) for x in like})
+    def _schedule(self) -> rate_schedule.RateSchedule:
+        """The rate's schedule. It is kept as plain numbers in the first group, to be saved."""
+        saved = self.param_groups[0]["timetable"]
+        like = rate_schedule.start(np)._asdict()
+        return rate_schedule.RateSchedule(**{x: np.asarray(saved[x], like[x].dtype) for x in like})
 
-    @_timetable.setter
-    def _timetable(self, plan: rate_schedule.Timetable) -> None:
-        self.param_groups[0]["timetable"] = stored.as_numbers(plan)
+    @_schedule.setter
+    def _schedule(self, schedule: rate_schedule.RateSchedule) -> None:
+        self.param_groups[0]["timetable"] = stored.as_numbers(schedule)
 
     def _prepare_states(self, stacks: Sequence[Stack]) -> bool:
         """Checks the states, makes those that are missing, and says whether any were."""
         # Vectors cannot show by themselves that they are trained, but frozen matrices can.
-        may_hide = not any(self.state.values()) and all(min(x.layout[:2]) == 1 for x in stacks)
-        if may_hide and looks_trained(p for _, p, _ in self._named_parameters()):
+        is_first_step = not any(self.state.values())
+        starts_with_vectors = is_first_step and all(min(x.layout.sizes) == 1 for x in stacks)
+        if starts_with_vectors and looks_trained(p for _, p, _ in self._named_parameters()):
             for group in self.param_groups:
                 group["fine_tune"] = group["fine_tune"] is not False
         has_new = any(not self.state.get(p) for stack in stacks for p in stack.params)
@@ -188,6 +196,7 @@ class Pretrained(Optimizer):
                 self.state[p] = stored.fit_state(self.state.get(p) or stack.new_state(), stack)
         return has_new
 
-    def _keep_own_length(self) -> None:
+    def _apply_num_steps(self) -> None:
+        """Makes the schedule follow the `num_steps` that the user gave, whatever was loaded."""
         if self.num_steps is not None:
-            self._timetable = rate_schedule.with_length(np, self._timetable, self.num_steps)
+            self._schedule = rate_schedule.with_length(np, self._schedule, self.num_steps)

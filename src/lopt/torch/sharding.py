@@ -5,6 +5,7 @@ as they do AdamW's. For each step a matrix and its state meet on one rank, which
 products and factorisations. With no mesh, all of this comes to `torch.stack` and `unbind`.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -30,7 +31,10 @@ class Batch:
         self.own = joined.redistribute(placements=_by_first_axis(mesh)).to_local()
 
     def pair(self, new: Tensor) -> list[tuple[Tensor, Tensor]]:
-        """This rank's piece of each tensor, and the same piece of what all ranks have as `new`."""
+        """Pairs this rank's piece of each tensor with the matching piece of its new value.
+
+        `new` has the new values of the tensors in `own`. Every rank must make this call.
+        """
         if self._mesh is not None:
             whole = _from_own(new, self._count, self._mesh)
             new = whole.redistribute(placements=self._placements).to_local()
@@ -56,7 +60,8 @@ def own_range(count: int, mesh: Mesh) -> range:
     if mesh is None:
         return own
     for axis in range(mesh.ndim):
-        size, rank = -(-len(own) // mesh.size(axis)), mesh.get_local_rank(axis)
+        size = math.ceil(len(own) / mesh.size(axis))
+        rank = mesh.get_local_rank(axis)
         own = own[rank * size : (rank + 1) * size]
     return own
 
@@ -76,7 +81,7 @@ def spread(tensor: Tensor, mesh: Mesh) -> Tensor:
 
 
 def _as_dtensor(tensor: Tensor, mesh: Mesh) -> Any:
-    """A plain tensor is taken to be the same on every rank."""
+    """The tensor as a `DTensor`. A plain one is taken to be the same on every rank."""
     from torch.distributed.tensor import DTensor
 
     return tensor if is_sharded(tensor) else DTensor.from_local(tensor, mesh)
@@ -89,6 +94,7 @@ def _by_first_axis(mesh: Mesh) -> list[Any]:
 
 
 def _from_own(own: Tensor, count: int, mesh: Mesh) -> Any:
+    """The `DTensor` of a whole batch of `count` tensors, of which this rank has `own`."""
     from torch.distributed.tensor import DTensor
 
     like = torch.empty((count, *own.shape[1:]), device="meta")

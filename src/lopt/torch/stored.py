@@ -24,7 +24,8 @@ FORMAT = 2
 
 def read_optimizer(path: Path, **given: Any) -> tuple[np.ndarray, dict[str, Any]]:
     """A saved `AutoSoap`'s weights, and its settings wherever none is `given`."""
-    data, manifest = path.read_bytes(), path.with_name(f"{path.name.removesuffix('.eqx')}.json")
+    data = path.read_bytes()
+    manifest = path.with_name(f"{path.name.removesuffix('.eqx')}.json")
     if not manifest.exists():
         raise ValueError(f"{path} has no {manifest.name} with its settings. Use `lopt.save`.")
     types = {"class": str, "settings": dict, "leaves": list, "sha256": str}
@@ -40,7 +41,7 @@ def read_optimizer(path: Path, **given: Any) -> tuple[np.ndarray, dict[str, Any]
     arrays = {leaf["path"]: np.lib.format.read_array(file) for leaf in record["leaves"]}
 
     def saved(name: str) -> Any:
-        """A setting is kept as text, unless it was given as an array."""
+        """A saved setting. The manifest has it as text, unless it was given as an array."""
         array = arrays.get(f".array_settings[{name!r}]")
         return ast.literal_eval(record["settings"][f".{name}"]) if array is None else array.item()
 
@@ -54,47 +55,54 @@ def read_optimizer(path: Path, **given: Any) -> tuple[np.ndarray, dict[str, Any]
     return arrays[".weights"], settings | {"axes": dict(settings["axes"])}
 
 
-def as_numbers(plan: rate_schedule.Timetable) -> dict[str, int | float]:
-    """A timetable as it is stored. NumPy's numbers would make it unsafe to load."""
-    return {name: x.item() for name, x in plan._asdict().items()}
+def as_numbers(schedule: rate_schedule.RateSchedule) -> dict[str, int | float]:
+    """A schedule as it is stored, in Python's numbers. NumPy's would make it unsafe to load."""
+    return {name: x.item() for name, x in schedule._asdict().items()}
 
 
 def merge_groups(saved: Sequence[Group], own: Sequence[Group], given: Sequence[set]) -> list[Group]:
     """The saved groups, with our parameters, any names of ours, and the settings `given`."""
-    if (version := saved[0].get("format")) not in (1, FORMAT):
+    version = saved[0].get("format")
+    if version not in (1, FORMAT):
         raise ValueError("This is the state of another optimizer, or of a newer lopt's.")
     if len(saved) != len(own):
         raise ValueError(f"The state has {len(saved)} groups of parameters, and not {len(own)}.")
     groups = []
     for index, (theirs, ours) in enumerate(zip(saved, own, strict=True)):
-        kept = {"params", *(given[index] if index < len(given) else ())}
-        kept |= ours.keys() & {"param_names"}
-        kept |= {"weights", "format"} if version == 1 else set()
+        # These keys keep our values, and all the others take the saved ones.
+        kept = {"params"} | (ours.keys() & {"param_names"})
+        if index < len(given):
+            kept |= given[index]
+        if version == 1:
+            kept |= {"weights", "format"}
         groups.append(ours | {x: theirs[x] for x in theirs.keys() - kept - {"readings"}})
     if version == 1:
-        groups[0]["timetable"] = as_numbers(earlier_state.migrate_timetable(groups[0]["timetable"]))
+        groups[0]["timetable"] = as_numbers(earlier_state.migrate_schedule(groups[0]["timetable"]))
     return groups
 
 
 def read_states(
     saved: dict[str, Any],
     own: Sequence[Group],
-    readings: Mapping[Tensor, TensorLayout],
+    tensor_layouts: Mapping[Tensor, TensorLayout],
     mesh: sharding.Mesh,
 ) -> dict[Tensor, State]:
     """A copy of each of our parameters' saved state, in the place where it is kept."""
-    theirs, states = saved["param_groups"], {}
+    theirs = saved["param_groups"]
     keys = [key for group in theirs for key in group["params"]]
     params = [(p, group) for group in own for p in group["params"]]
     if len(keys) != len(params):
         raise ValueError(f"The state is of {len(keys)} parameters, and not of {len(params)}.")
     # PyTorch's distributed checkpoints have already matched the parameters, and key them by name.
     places = range(len(keys)) if isinstance(keys[0], str) else _places_by_name(theirs, own)
-    old_letters = [reading[0] for group in theirs for reading in group.get("readings", ())]
+    # Format 1 kept each parameter's layout, letters first, under "readings".
+    old_letters = [layout[0] for group in theirs for layout in group.get("readings", ())]
+    states = {}
     for place, (p, group) in zip(places, params, strict=True):
-        if not (state := saved["state"].get(keys[place])):
+        state = saved["state"].get(keys[place])
+        if not state:
             continue
-        stack = stack_of(p, readings[p], group, mesh)
+        stack = stack_of(p, tensor_layouts[p], group, mesh)
         if theirs[0]["format"] == 1:
             state = earlier_state.migrate_state(stack, state, old_letters[place])
         if any(map(sharding.is_another_ranks, state.values())):
@@ -118,8 +126,8 @@ def fit_state(state: State, stack: Stack) -> State:
         state["remainder"] = torch.zeros_like(state["momentum"])
     if shapes != {name: x.shape for name, x in state.items() if name not in Progress._fields}:
         raise ValueError(
-            f"The state of a parameter of shape {stack.reading.shape} was made for another shape, "
-            "or with other `axes` or another `max_side`."
+            f"The state of a parameter of shape {stack.tensor_layout.shape} was made for another "
+            "shape, or with other `axes` or another `max_side`."
         )
     return state
 

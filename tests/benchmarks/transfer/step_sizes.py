@@ -6,8 +6,8 @@ It finds the hand-written rule's best `step_scale` for each task, in factors of 
 loss on one seed, and what a run of half the length loses. Those are the yardsticks of the recipe
 `pretrain-v3`. It then scores each variation by its speed-up over that best step.
 
-A variation is a saved optimizer, or weights written as KNOB_INPUT=VALUE, or KNOB=VALUE for the
-constant input.
+A variation is a saved optimizer, or weights written as HYPERPARAMETER_INPUT=VALUE, or
+HYPERPARAMETER=VALUE for the constant input.
 """
 
 import argparse
@@ -23,7 +23,8 @@ from step_size_objective import batches_to_score, validation_loss
 from step_size_tasks import TASKS
 
 import lopt
-from lopt._pretrained.control import INPUTS, KNOBS
+from lopt._pretrained import constants
+from lopt._pretrained.control import INPUTS
 from lopt.recipes.reading import read_recipe
 from tests.benchmarks.transfer.cores import pinned_pool
 from tests.benchmarks.transfer.tables import print_table
@@ -34,10 +35,12 @@ _OCTAVES = range(-6, 7)
 def read_weights(variation):
     if variation.endswith(".eqx"):
         return lopt.load(variation).weights
-    weights = np.zeros((len(KNOBS), len(INPUTS)), np.float32)
+    hyperparameters = list(constants.HYPERPARAMETERS)
+    weights = np.zeros((len(hyperparameters), len(INPUTS)), np.float32)
     for name, value in (setting.split("=") for setting in variation.split()):
-        knob, _, source = name.partition("_")
-        weights[list(KNOBS).index(knob), INPUTS.index(source or "constant")] = float(value)
+        hyperparameter, _, source = name.partition("_")
+        row = hyperparameters.index(hyperparameter)
+        weights[row, INPUTS.index(source or "constant")] = float(value)
     return jnp.asarray(weights)
 
 

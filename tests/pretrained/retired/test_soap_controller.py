@@ -126,7 +126,7 @@ def test_fine_tuning_takes_short_steps():
 
 @jax.jit
 def rates(steps_left, num_steps=None):
-    """Each step's rate over 0.028 √1000, without its knob, from a gradient that never changes."""
+    """Each step's rate over 0.028 √1000, without its correction, from a constant gradient."""
     optimizer, param = lopt.to_optax(lopt.SoapController(), num_steps), jnp.full((), 0.99)
 
     def step(state, left):

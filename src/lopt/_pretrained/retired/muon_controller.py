@@ -1,10 +1,10 @@
-"""Muon's kind of update, with its knobs set by a learned controller: the architecture of v1.
+"""Muon's kind of update, with hyperparameters set by a learned controller: the architecture of v1.
 
 Each tensor is read as a stack of matrices or vectors, and each of those is updated in three stages.
 
 1. `_controller_inputs` gathers twelve facts about it and about the run.
-2. A linear map, whose weights are all that is learned, turns those into six `ControllerKnobs`.
-3. `_uphill_direction` applies a hand-written rule under those knobs. For a matrix it whitens the
+2. A linear map, whose weights are all that is learned, turns those into six `Hyperparameters`.
+3. `_preconditioned_direction` applies a hand-written rule under those. For a matrix it whitens the
    gradient, takes it into the momentum, and orthogonalises that. For a vector it follows Adam.
 
 The direction always has an RMS (root mean square) of 1, and the length of the step is set apart
@@ -60,7 +60,7 @@ _INPUT_RANGES = {
 }
 
 
-class ControllerKnobs(NamedTuple):
+class Hyperparameters(NamedTuple):
     """Corrections to the starting rule, which is what zeros give.
 
     - `rate`: The log of a factor on the step.
@@ -106,7 +106,7 @@ class MuonController(AbstractOptimizer):
     follows a hand-written rule. A matrix moves along its orthogonalised momentum (Jordan et al.
     2024) and any other tensor along Adam's direction, by an RMS of 0.02 √(0.1 (RMS(p) + 0.01)),
     with five steps of warm-up and a linear decay. The weights correct that rule: they map twelve
-    facts about a tensor and the run to six knobs.
+    facts about a tensor and the run to six hyperparameters.
 
     `init` needs `num_steps`. Past it, the steps stay as small as the last one. Multiplying the loss
     by a constant changes nothing, and a tensor whose gradient is zero stays where it is.
@@ -131,7 +131,7 @@ class MuonController(AbstractOptimizer):
     array_settings: dict[str, Float[Array, ""]]
 
     def __init__(self, *, step_scale: ScalarSetting = 1.0, weight_decay: ScalarSetting = 0.0):
-        self.weights = jnp.zeros((len(ControllerKnobs._fields), len(_INPUT_RANGES)), jnp.float32)
+        self.weights = jnp.zeros((len(Hyperparameters._fields), len(_INPUT_RANGES)), jnp.float32)
         self.step_scale = static_setting("step_scale", step_scale)
         self.weight_decay = static_setting("weight_decay", weight_decay, or_zero=True)
         self.array_settings = array_settings(step_scale=step_scale, weight_decay=weight_decay)
@@ -158,13 +158,13 @@ class MuonController(AbstractOptimizer):
         def update_matrix(grad: Matrix, past: RuleState, param: Matrix) -> tuple[Matrix, RuleState]:
             scale = rms(param) + 0.01
             inputs = _controller_inputs(param.shape, scale, past, 1 - remaining, state.num_steps)
-            knobs = self._choose_knobs(inputs)
-            uphill, past = _uphill_direction(grad, past, knobs)
+            hyperparameters = self._choose_hyperparameters(inputs)
+            direction, past = _preconditioned_direction(grad, past, hyperparameters)
             if self.weight_decay != 0:
-                uphill += read_setting(self, "weight_decay") * param
-            rate = 0.02 * jnp.sqrt(0.1 * scale) * schedule * jnp.exp(knobs.rate)
+                direction += read_setting(self, "weight_decay") * param
+            rate = 0.02 * jnp.sqrt(0.1 * scale) * schedule * jnp.exp(hyperparameters.rate)
             # The direction never shrinks by itself, so a tensor with no gradient has to be stopped.
-            return jnp.where(jnp.max(jnp.abs(grad)) == 0, 0, -rate) * uphill, past
+            return jnp.where(jnp.max(jnp.abs(grad)) == 0, 0, -rate) * direction, past
 
         def update_tensor(grad: Array, past: RuleState, param: Array) -> tuple[Array, RuleState]:
             shape = as_matrices(param.shape)
@@ -178,14 +178,14 @@ class MuonController(AbstractOptimizer):
             updates, tensors = features.update_tensors(update_tensor, grads, state.tensors, params)
         return updates, MuonControllerState(state.step + 1, state.num_steps, tensors)
 
-    def _choose_knobs(self, inputs: Float[Array, "12"]) -> ControllerKnobs:
+    def _choose_hyperparameters(self, inputs: Float[Array, "12"]) -> Hyperparameters:
         """Applies the weights to the inputs, clipped to the ranges that meta-training covers."""
         low, high = jnp.asarray(list(_INPUT_RANGES.values()), jnp.float32).T
-        knobs = ControllerKnobs(*jnp.sum(self.weights * jnp.clip(inputs, low, high)[None], 1))
+        chosen = Hyperparameters(*jnp.sum(self.weights * jnp.clip(inputs, low, high)[None], 1))
         # Longer runs want lower rates still. On validation, half the learned slope was safest.
         horizon = list(_INPUT_RANGES).index("horizon")
         beyond = jnp.maximum(inputs[horizon] - high[horizon], 0)
-        return knobs._replace(rate=knobs.rate + self.weights[0, horizon] * beyond / 2)
+        return chosen._replace(rate=chosen.rate + self.weights[0, horizon] * beyond / 2)
 
 
 def _controller_inputs(
@@ -226,10 +226,10 @@ def _init_rule(param: Matrix) -> RuleState:
     return RuleState(zeros, second, jnp.zeros((), param.dtype), jnp.array([0, 1, 0.7], param.dtype))
 
 
-def _uphill_direction(
-    grad: Matrix, state: RuleState, knobs: ControllerKnobs
+def _preconditioned_direction(
+    grad: Matrix, state: RuleState, hyperparameters: Hyperparameters
 ) -> tuple[Matrix, RuleState]:
-    """Which way is uphill for one matrix or vector, with an RMS of 1, and its next state.
+    """One matrix's or vector's preconditioned gradient, with an RMS of 1, and its next state.
 
     The state is kept in units of the largest RMS that the gradient has had, so that its squares
     stay within float32 at any scale of the loss. When that peak rises, the old averages are
@@ -241,33 +241,35 @@ def _uphill_direction(
     size = largest * rms(_safe_divide(grad, largest))
     peak = jnp.maximum(state.peak, size)
     grad, rescale = _safe_divide(grad, peak), _safe_divide(state.peak, peak)
-    if is_matrix := isinstance(state.second, tuple):
+    is_matrix = isinstance(state.second, tuple)
+    if isinstance(state.second, tuple):
         grad = whiten(state.second, grad)
 
-    decay = jax.nn.sigmoid(math.log(9) + knobs.momentum)
-    forget = jax.nn.sigmoid(-math.log(99) - knobs.memory)
+    decay = jax.nn.sigmoid(math.log(9) + hyperparameters.momentum)
+    forget = jax.nn.sigmoid(-math.log(99) - hyperparameters.memory)
     momentum = decay * rescale * state.momentum + (1 - decay) * grad
     unit = normalise(grad)
-    mixed = normalise(momentum) + (0.2 * is_matrix + 0.25 * knobs.mix) * unit
+    mixed = normalise(momentum) + (0.2 * is_matrix + 0.25 * hyperparameters.mix) * unit
 
     if isinstance(state.second, tuple):
         left, right = state.second
-        uphill = whiten((left.T, right.T), orthogonalise(mixed))
-        dense, diagonal = (jnp.expm1(jnp.clip(x, 0, 4)) for x in (knobs.dense, knobs.diagonal))
-        # Whitening can turn the step nearly square to the gradient, which then stops changing. So
-        # it fades while each gradient nearly repeats the last, as gradients on batches do not.
+        direction = whiten((left.T, right.T), orthogonalise(mixed))
+        dense = jnp.expm1(jnp.clip(hyperparameters.dense, 0, 4))
+        diagonal = jnp.expm1(jnp.clip(hyperparameters.diagonal, 0, 4))
+        # Whitening can make the step nearly orthogonal to the gradient, which then stops changing.
+        # So it fades while each gradient nearly repeats the last, which noisy gradients never do.
         trust = jnp.clip((0.5 - state.readings[0]) / 0.2, 0, 1)
         second = update_factors(state.second, unit, 3 * forget, trust * dense, trust * diagonal)
         concentration = _spectral_concentration(unit)
     else:
         second = (1 - forget) * rescale**2 * state.second + forget * jnp.square(grad)
-        uphill = mixed / jnp.sqrt(second + 1e-30)
+        direction = mixed / jnp.sqrt(second + 1e-30)
         concentration = state.readings[2]
 
     cosine = jnp.mean(unit * state.momentum) / rms(state.momentum)
     latest = jnp.stack([cosine, _safe_divide(size, peak), concentration])
     readings = 0.95 * state.readings + 0.05 * latest
-    return normalise(uphill), RuleState(momentum, second, peak, readings)
+    return normalise(direction), RuleState(momentum, second, peak, readings)
 
 
 def _safe_divide(x: Array, divisor: Float[Array, ""]) -> Array:
@@ -313,7 +315,8 @@ def orthogonalise(matrix: Matrix) -> Matrix:
         factor = quintic(gram)
         return factor @ product, factor @ gram @ factor
 
-    return lax.fori_loop(0, _NEWTON_SCHULZ_STEPS, step, (identity, matrix @ matrix.T))[0] @ matrix
+    product, _ = lax.fori_loop(0, _NEWTON_SCHULZ_STEPS, step, (identity, matrix @ matrix.T))
+    return product @ matrix
 
 
 def _spectral_concentration(unit: Matrix) -> Float[Array, ""]:

@@ -1,8 +1,8 @@
 """The architecture of `lopt.pretrained("v2")`.
 
 Each leaf is read as a stack of matrices or vectors. For each of those, at each step, the learned
-weights choose `knobs`, the `rule` finds a direction under them, and this file sets the step's
-length.
+weights choose hyperparameters (`soap_hyperparameters`), `soap_rule` finds a direction under them,
+and this file sets the step's length.
 """
 
 import math
@@ -17,15 +17,20 @@ from jaxtyping import Array, Float, PyTree
 from lopt._internal.paths import align_columns
 from lopt._internal.trees import select
 from lopt._pretrained.retired.soap_hyperparameters import (
+    HYPERPARAMETER_RANGES,
     INPUT_RANGES,
-    KNOB_RANGES,
     History,
-    choose_knobs,
+    choose_hyperparameters,
     extend_history,
     init_history,
 )
-from lopt._pretrained.retired.soap_rule import RuleState, find_uphill, init_rule, rotated_sides
-from lopt._pretrained.retired.soap_schedule import Timetable, start_timetable
+from lopt._pretrained.retired.soap_rule import (
+    RuleState,
+    init_rule,
+    preconditioned_direction,
+    rotated_sides,
+)
+from lopt._pretrained.retired.soap_schedule import RateSchedule, start_schedule
 from lopt.features.matrix_stacks import (
     init_stacks,
     on_automatic_axes,
@@ -58,9 +63,9 @@ class MatrixState(NamedTuple):
 
 
 class SoapControllerState(eqx.Module):
-    """Where the run stands, and the state of each stack of matrices."""
+    """The rate's schedule (`timetable`), and the state of each stack of matrices."""
 
-    timetable: Timetable
+    timetable: RateSchedule
     stacks: list[MatrixState]
 
 
@@ -72,7 +77,7 @@ class SoapController(AbstractOptimizer):
     follows a hand-written starting rule of SOAP's family. In a run of N steps, a tensor p moves by
     0.028 √(RMS(p) + 0.01) √(1000 / N) times that direction, with 20 steps of warm-up and a linear
     decay. The weights correct that rule: they map sixteen facts about a tensor and the run to six
-    knobs.
+    hyperparameters.
 
     With any weights, it solves noiseless least squares, leaves a tensor without a gradient where it
     is, survives a gradient that is huge or not finite, and does not depend on the loss's scale.
@@ -121,7 +126,7 @@ class SoapController(AbstractOptimizer):
     ):
         if not isinstance(fine_tune, bool):
             raise ValueError(f"`fine_tune` must be True or False, got {fine_tune!r}.")
-        self.weights = jnp.zeros((len(KNOB_RANGES), len(INPUT_RANGES)), jnp.float32)
+        self.weights = jnp.zeros((len(HYPERPARAMETER_RANGES), len(INPUT_RANGES)), jnp.float32)
         self.step_scale = static_setting("step_scale", step_scale)
         self.weight_decay = static_setting("weight_decay", weight_decay, or_zero=True)
         self.mask, self.fine_tune, self.axes = mask, fine_tune, check_axes(axes)
@@ -130,45 +135,49 @@ class SoapController(AbstractOptimizer):
     def init(self, params: PyTree, *, num_steps: Any = None) -> SoapControllerState:
         num_steps = None if num_steps is None else require_num_steps(self, num_steps)
         stacks = init_stacks(_init_matrix, params, dict(self.axes))
-        return SoapControllerState(start_timetable(num_steps), stacks)
+        return SoapControllerState(start_schedule(num_steps), stacks)
 
     @on_automatic_axes
     def update(
         self, grads: PyTree, state: SoapControllerState, params: PyTree, *, steps_left: Any = None
     ) -> tuple[PyTree, SoapControllerState]:
-        timetable = state.timetable
+        schedule = state.timetable
         if steps_left is not None:
-            timetable = timetable.ending_in(steps_left)
-        schedule = RATE * timetable.remaining() * jax.lax.rsqrt(timetable.horizon / 1000)
-        schedule *= read_setting(self, "step_scale")
+            schedule = schedule.ending_in(steps_left)
+        base_rate = RATE * schedule.remaining() * jax.lax.rsqrt(schedule.horizon / 1000)
+        base_rate *= read_setting(self, "step_scale")
 
         def update_matrix(
-            reading: TensorLayout,
+            layout: TensorLayout,
             past: MatrixState,
             mean_square: Scalar,
             grad: Matrix,
             decayed: Matrix,
         ) -> tuple[Matrix, MatrixState]:
             scale = jnp.sqrt(mean_square + 1e-35) + 0.01
-            knobs = choose_knobs(self.weights, reading, scale, past.rule, past.history, timetable)
-            uphill, rule, measurements = find_uphill(grad, past.rule, knobs, timetable)
-            if self.weight_decay != 0 and (self.mask is not None or "c" in reading.letters):
-                uphill += read_setting(self, "weight_decay") * decayed
+            hyperparameters = choose_hyperparameters(
+                self.weights, layout, scale, past.rule, past.history, schedule
+            )
+            direction, rule, measurements = preconditioned_direction(
+                grad, past.rule, hyperparameters, schedule
+            )
+            if self.weight_decay != 0 and (self.mask is not None or "c" in layout.letters):
+                direction += read_setting(self, "weight_decay") * decayed
             warm_up = jnp.minimum(rule.num_used.astype(jnp.float32) / WARM_UP, 1)
-            rate = schedule * warm_up * jnp.sqrt(scale) * jnp.exp(knobs.rate)
+            rate = base_rate * warm_up * jnp.sqrt(scale) * jnp.exp(hyperparameters.rate)
             if self.fine_tune:
-                is_kernel = len(reading.letters.replace("s", "")) > 3
+                is_kernel = len(layout.letters.replace("s", "")) > 3
                 rate *= KERNEL_FINE_TUNING_SCALE if is_kernel else FINE_TUNING_SCALE
-            history = extend_history(past.history, knobs, measurements, timetable)
+            history = extend_history(past.history, hyperparameters, measurements, schedule)
             is_used = rule.num_used > past.rule.num_used
             state = MatrixState(rule, select(is_used, history, past.history))
-            return jnp.where(is_used, -rate, 0) * uphill, state
+            return jnp.where(is_used, -rate, 0) * direction, state
 
         decayed = params if self.mask is None else _apply_mask(self.mask, params)
         updates, stacks = update_stacks(
             update_matrix, state.stacks, grads, params, decayed, axes=dict(self.axes)
         )
-        return updates, SoapControllerState(timetable.advance(), stacks)
+        return updates, SoapControllerState(schedule.advance(), stacks)
 
     def state_by_path(self, state: SoapControllerState, params: PyTree) -> dict[str, PyTree]:
         return stacks_by_path(state.stacks, params, dict(self.axes))
@@ -180,32 +189,39 @@ class SoapController(AbstractOptimizer):
 
         - `params`: The parameters, or their shapes from `jax.eval_shape`.
         """
-        lines, parameters, kept = [("Leaf", "Shape", "Axes", "Read as", "State", "Why")], 0, 0
-        for path, reading in read_parameters(params, dict(self.axes)).values():
-            state = jax.tree.leaves(eqx.filter_eval_shape(_init_matrix, reading))
-            size = reading.stack_shape[0] * sum(leaf.size for leaf in state)
-            reason = reading.reason + ", a guess" * reading.may_mix_layers
-            cells = str(reading.shape), reading.letters, _describe(reading), f"{size:,}", reason
+        lines = [("Leaf", "Shape", "Axes", "Read as", "State", "Why")]
+        parameters = kept = 0
+        for path, layout in read_parameters(params, dict(self.axes)).values():
+            state = jax.tree.leaves(eqx.filter_eval_shape(_init_matrix, layout))
+            size = layout.stack_shape[0] * sum(leaf.size for leaf in state)
+            reason = layout.reason + (", a guess" if layout.may_mix_layers else "")
+            cells = str(layout.shape), layout.letters, _describe(layout), f"{size:,}", reason
             lines.append((path or "(the array)", *cells))
-            parameters, kept = parameters + math.prod(reading.shape), kept + size
+            parameters += math.prod(layout.shape)
+            kept += size
         return (
             f"{align_columns(lines)}\n{parameters:,} parameters. The state has {kept:,} numbers, "
             f"{kept / max(parameters, 1):.2f} for each, in {4 * kept / 1e6:,.1f} MB."
         )
 
 
-def _init_matrix(reading: TensorLayout) -> MatrixState:
-    return MatrixState(init_rule(reading), init_history())
+def _init_matrix(layout: TensorLayout) -> MatrixState:
+    return MatrixState(init_rule(layout), init_history())
 
 
-def _describe(reading: TensorLayout) -> str:
+def _describe(layout: TensorLayout) -> str:
     """Such as "4 matrices of 8 by 16, both sides rotated"."""
-    count, rows, columns = reading.stack_shape
+    count, rows, columns = layout.stack_shape
     if min(rows, columns) == 1:
         return f"{count} {'vector' if count == 1 else 'vectors'} of {rows * columns}"
-    one, many = ("table", "tables") if reading.is_table else ("matrix", "matrices")
-    left, right = rotated_sides(reading)
-    sides = "both sides" if left and right else "rows" if left else "columns" if right else "not"
+    one, many = ("table", "tables") if layout.is_table else ("matrix", "matrices")
+    left, right = rotated_sides(layout)
+    if left and right:
+        sides = "both sides"
+    elif left or right:
+        sides = "rows" if left else "columns"
+    else:
+        sides = "not"
     return f"{count} {one if count == 1 else many} of {rows} by {columns}, {sides} rotated"
 
 

@@ -1,12 +1,12 @@
-"""How the learned weights set the `Knobs` of one matrix or vector, at each step.
+"""How the learned weights set the `Hyperparameters` of one matrix or vector, at each step.
 
 Sixteen facts about it and about the run go through a linear map. Three limits then keep the rule
 convergent, whatever the weights are:
 
-1. Each knob is squashed into a range.
-2. While each gradient nearly repeats the last, the knobs return to the starting rule's, and the
+1. Each hyperparameter is squashed into a range.
+2. While each gradient nearly repeats the last, they all return to the starting rule's, and the
    rate may rise.
-3. Knobs move slowly. Quick changes of the momentum could otherwise drive an oscillation.
+3. They change slowly. Quick changes of the momentum could otherwise drive an oscillation.
 """
 
 import math
@@ -16,12 +16,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from lopt._pretrained.retired.soap_rule import Knobs, Measurements, RuleState
-from lopt._pretrained.retired.soap_schedule import Timetable
+from lopt._pretrained.retired.soap_rule import Hyperparameters, Measurements, RuleState
+from lopt._pretrained.retired.soap_schedule import RateSchedule
 from lopt.features.tensor_layout import TensorLayout
 from lopt.optimizers.soap.eigenbases import Scalar
 
-# The weight of the newest value in the knobs, and in the short averages.
+# The weight of the newest value in the hyperparameters, and in the short averages.
 _FORGET = 0.05
 
 # The controller's inputs, in the order of its columns. Each is held to the range that meta-training
@@ -45,8 +45,8 @@ INPUT_RANGES = {
     "past rate": (-1.5, 1.5),
 }
 
-# The least and the greatest value of each knob.
-KNOB_RANGES = {
+# The least and the greatest value of each hyperparameter.
+HYPERPARAMETER_RANGES = {
     "rate": (-1.5, 2.0),
     "momentum": (-2.5, 1.0),
     "memory": (-1.5, 4.5),
@@ -57,7 +57,7 @@ KNOB_RANGES = {
 
 
 class Averages(NamedTuple):
-    """Running means of the `Measurements` and of the rate's knob.
+    """Running means of the `Measurements` and of the correction to the rate.
 
     `long_agreement` and `past_rate` are over a fifteenth of the run, and the rest over 20 steps.
     """
@@ -71,7 +71,10 @@ class Averages(NamedTuple):
 
 
 class History(NamedTuple):
-    """The last `Knobs` and the `Averages`. Each is one array, to take one operation to update."""
+    """The last `Hyperparameters`, which stored states call `knobs`, and the `Averages`.
+
+    Each is one array, so that it takes one operation to update.
+    """
 
     knobs: Float[Array, "*stack 6"]
     averages: Float[Array, "*stack 6"]
@@ -82,54 +85,60 @@ def init_history() -> History:
     return History(jnp.zeros(6, jnp.float32), jnp.array([0, 0, 1, 0.7, 0, 0], jnp.float32))
 
 
-def choose_knobs(
+def choose_hyperparameters(
     weights: Float[Array, "6 16"],
-    reading: TensorLayout,
+    layout: TensorLayout,
     scale: Scalar,
     rule: RuleState,
     history: History,
-    timetable: Timetable,
-) -> Knobs:
-    """The knobs for the next step. `scale` is the RMS of the parameters, plus 0.01."""
-    inputs = _gather_inputs(reading, scale, rule.recent, history, timetable)
+    schedule: RateSchedule,
+) -> Hyperparameters:
+    """The hyperparameters for the next step. `scale` is the RMS of the parameters, plus 0.01."""
+    inputs = _gather_inputs(layout, scale, rule.recent, history, schedule)
     wanted = jnp.sum(weights * inputs[None], 1)
-    low, high = np.array(list(KNOB_RANGES.values()), np.float32).T
+    low, high = np.array(list(HYPERPARAMETER_RANGES.values()), np.float32).T
     bound = jnp.where(wanted < 0, low, high)
-    squashed = Knobs(*(bound * jnp.tanh(wanted / bound)))
+    squashed = Hyperparameters(*(bound * jnp.tanh(wanted / bound)))
     latest = jnp.stack(_prevent_stalling(squashed, Averages(*history.averages)))
     forget = jnp.maximum(1 / (rule.num_used.astype(jnp.float32) + 1), _FORGET)
-    return Knobs(*(history.knobs + forget * (latest - history.knobs)))
+    return Hyperparameters(*(history.knobs + forget * (latest - history.knobs)))
 
 
 def extend_history(
-    history: History, knobs: Knobs, measurements: Measurements, timetable: Timetable
+    history: History,
+    hyperparameters: Hyperparameters,
+    measurements: Measurements,
+    schedule: RateSchedule,
 ) -> History:
-    """The history after a step with these knobs."""
-    latest = jnp.stack(Averages(*measurements, measurements.agreement, knobs.rate))
+    """The history after a step with these hyperparameters."""
+    latest = jnp.stack(Averages(*measurements, measurements.agreement, hyperparameters.rate))
     is_long = np.isin(Averages._fields, ["long_agreement", "past_rate"])
-    forget = jnp.where(is_long, jnp.minimum(15 / timetable.horizon, _FORGET), _FORGET)
-    return History(jnp.stack(knobs), history.averages + forget * (latest - history.averages))
+    forget = jnp.where(is_long, jnp.minimum(15 / schedule.horizon, _FORGET), _FORGET)
+    return History(
+        jnp.stack(hyperparameters), history.averages + forget * (latest - history.averages)
+    )
 
 
 def _gather_inputs(
-    reading: TensorLayout, scale: Scalar, recent: Scalar, history: History, timetable: Timetable
+    layout: TensorLayout, scale: Scalar, recent: Scalar, history: History, schedule: RateSchedule
 ) -> Float[Array, "16"]:
     """The inputs for one matrix or vector: of order one, and centred on a typical training task.
 
     Nothing here tells rows from columns, so a layer is trained alike in any library's layout.
     """
-    short, long = sorted(reading.stack_shape[1:])
-    progress, averages = 1 - timetable.remaining(), Averages(*history.averages)
+    short, long = sorted(layout.stack_shape[1:])
+    progress = 1 - schedule.remaining()
+    averages = Averages(*history.averages)
     inputs = {
         "constant": 2.0,
         "vector": 0.0 if short > 1 else 1.5,
-        "table": 2.0 if reading.is_table else 0.0,
+        "table": 2.0 if layout.is_table else 0.0,
         "short side": math.log(short / 24) if short > 1 else 0.0,
         "long side": math.log(long / 48),
         "progress": 2 * progress - 1,
         "start": 2 * jnp.exp(-20 * progress),
         "end": 2 * progress**6,
-        "horizon": jnp.log(timetable.horizon / 500),
+        "horizon": jnp.log(schedule.horizon / 500),
         "scale": jnp.log(scale / 0.15),
         "shrinkage": 0.35 * jnp.log(recent + 1e-6) + 0.7,
         "agreement": _compress(averages.agreement),
@@ -144,7 +153,7 @@ def _gather_inputs(
     )
 
 
-def _prevent_stalling(knobs: Knobs, averages: Averages) -> Knobs:
+def _prevent_stalling(hyperparameters: Hyperparameters, averages: Averages) -> Hyperparameters:
     """Falls back to the starting rule while each gradient nearly repeats the last.
 
     The steps are then too short, and there is no noise to average. Only a higher rate is kept. The
@@ -155,9 +164,9 @@ def _prevent_stalling(knobs: Knobs, averages: Averages) -> Knobs:
     """
     stuck = jnp.clip((averages.repetition - 0.35) / 0.1, 0, 1)
     trust = jnp.clip((0.3 - averages.agreement) / 0.15, 0, 1 - stuck)
-    faded = Knobs(*(trust * knob for knob in knobs))
-    rate = jnp.maximum(knobs.rate, faded.rate)
-    return faded._replace(rate=rate + stuck * (KNOB_RANGES["rate"][1] - rate))
+    faded = Hyperparameters(*(trust * value for value in hyperparameters))
+    rate = jnp.maximum(hyperparameters.rate, faded.rate)
+    return faded._replace(rate=rate + stuck * (HYPERPARAMETER_RANGES["rate"][1] - rate))
 
 
 def _compress(agreement: Scalar) -> Scalar:

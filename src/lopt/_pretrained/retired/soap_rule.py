@@ -1,10 +1,10 @@
-"""The direction in which one matrix or vector moves, under given knobs.
+"""The direction in which one matrix or vector moves, under given hyperparameters.
 
 It is Adam's direction in the eigenbases of the gradient. As in KL-Shampoo, the mean square of each
 entry is taken to be the product of its row's eigenvalue and its column's, so no array of squares is
 kept. A vector keeps one, and follows Adam.
 
-Three guarantees come from this file's form, whatever the knobs are.
+Three guarantees come from this file's form, whatever the hyperparameters are.
 
 - **Rest.** A gradient that is all zero, or is not finite, is skipped. Nothing moves, and the state
   stays as it was.
@@ -21,7 +21,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
-from lopt._pretrained.retired.soap_schedule import Timetable
+from lopt._pretrained.retired.soap_schedule import RateSchedule
 from lopt.features.tensor_layout import TensorLayout
 from lopt.optimizers.soap import eigenbases
 from lopt.optimizers.soap.eigenbases import Matrix, Moments, Scalar
@@ -38,7 +38,7 @@ _MAX_SIDE, _MAX_LONG_SIDE = 8192, 800
 _LARGE_SIDE, SETTLING_STEPS = 256, 120
 
 
-class Knobs(NamedTuple):
+class Hyperparameters(NamedTuple):
     """Corrections to the starting rule, which is what zeros give.
 
     - `rate`: The log of a factor on the step.
@@ -83,53 +83,55 @@ class RuleState(NamedTuple):
     recent: Scalar
 
 
-def rotated_sides(reading: TensorLayout) -> tuple[bool, bool]:
-    """Whether the rows and the columns have bases. An embedding's rows are apart, so do not."""
-    _, rows, columns = reading.stack_shape
+def rotated_sides(layout: TensorLayout) -> tuple[bool, bool]:
+    """Whether the rows and the columns have bases. An embedding's rows never do."""
+    _, rows, columns = layout.stack_shape
     short = min(rows, columns)
     limit = min(max(2 * short, _MAX_LONG_SIDE), _MAX_SIDE) if short > 1 else 0
-    return rows <= limit and not reading.is_table, columns <= limit
+    return rows <= limit and not layout.is_table, columns <= limit
 
 
-def init_rule(reading: TensorLayout) -> RuleState:
+def init_rule(layout: TensorLayout) -> RuleState:
     """The state before any gradient."""
-    moments = eigenbases.init_moments(reading.stack_shape[1:], rotated_sides(reading))
+    moments = eigenbases.init_moments(layout.stack_shape[1:], rotated_sides(layout))
     moments = moments._replace(squares=None) if moments.sides else moments
     zero = jnp.zeros((), jnp.float32)
     return RuleState(moments, jnp.zeros((), jnp.int32), zero, zero)
 
 
-def find_uphill(
-    grad: Matrix, state: RuleState, knobs: Knobs, timetable: Timetable
+def preconditioned_direction(
+    grad: Matrix, state: RuleState, hyperparameters: Hyperparameters, schedule: RateSchedule
 ) -> tuple[Matrix, RuleState, Measurements]:
-    """The direction, whose RMS is about 1 if the gradients agree and less if they do not.
+    """The preconditioned gradient, the next state, and what was measured of this gradient.
+
+    The direction's RMS is about 1 if successive gradients agree, and less if they do not.
 
     If the gradient is skipped, the state's `num_used` stays, and the caller must not move.
     """
     past = state.moments
-    is_used, grad, rescale, state = _admit(grad, state)
+    is_used, grad, rescale, state = _clip_and_scale(grad, state)
     rotated = eigenbases.rotate(past, grad)
 
     # The momentum must outlast neither the memory that scales it, nor the run.
-    forget_memory = jax.nn.sigmoid(-math.log(19) - knobs.memory)
-    forget_mean = jax.nn.sigmoid(-math.log(9) - knobs.momentum)
+    forget_memory = jax.nn.sigmoid(-math.log(19) - hyperparameters.memory)
+    forget_mean = jax.nn.sigmoid(-math.log(9) - hyperparameters.momentum)
     forget_mean = jnp.maximum(
-        jnp.maximum(forget_mean, forget_memory), 1 / (1 + timetable.steps_left() / 2)
+        jnp.maximum(forget_mean, forget_memory), 1 / (1 + schedule.steps_left() / 2)
     )
-    new_mean, new_memory = (
-        is_used * _share(x, state.num_used) for x in (forget_mean, forget_memory)
-    )
+    mean_share = is_used * _share(forget_mean, state.num_used)
+    memory_share = is_used * _share(forget_memory, state.num_used)
 
-    old_mean, keep = rescale * past.mean, (1 - new_memory) * rescale**2
-    moments = past._replace(mean=old_mean + new_mean * (rotated - old_mean))
+    old_mean = rescale * past.mean
+    keep = (1 - memory_share) * rescale**2
+    moments = past._replace(mean=old_mean + mean_share * (rotated - old_mean))
     is_large = min(grad.shape) >= _LARGE_SIDE
-    spacing = jnp.where(timetable.step < SETTLING_STEPS, 2, 4) if is_large else 1
-    stands_for = jnp.where(timetable.step % spacing == 0, spacing, 0) if is_large else None
-    moments = eigenbases.update_second_moments(moments, rotated, keep, new_memory, stands_for)
-    whitener, tilt, evenness = _whitener(moments, knobs)
+    spacing = jnp.where(schedule.step < SETTLING_STEPS, 2, 4) if is_large else 1
+    stands_for = jnp.where(schedule.step % spacing == 0, spacing, 0) if is_large else None
+    moments = eigenbases.update_second_moments(moments, rotated, keep, memory_share, stands_for)
+    whitener, extra_power, evenness = _whitener(moments, hyperparameters)
 
-    mix = jax.nn.sigmoid(knobs.mix - math.log(9))
-    direction = tilt * whitener * (moments.mean + mix * (rotated - moments.mean))
+    mix = jax.nn.sigmoid(hyperparameters.mix - math.log(9))
+    direction = extra_power * whitener * (moments.mean + mix * (rotated - moments.mean))
 
     sample = (slice(None, None, 5 if is_large else 1),) * 2
     latest, earlier = rotated[sample], old_mean[sample]
@@ -140,11 +142,11 @@ def find_uphill(
         evenness,
     )
 
-    state = state._replace(moments=eigenbases.refresh_if_due(moments, timetable.step, 10 * spacing))
+    state = state._replace(moments=eigenbases.refresh_if_due(moments, schedule.step, 10 * spacing))
     return eigenbases.rotate_back(past, direction), state, measurements
 
 
-def _admit(grad: Matrix, state: RuleState) -> tuple[Scalar, Matrix, Scalar, RuleState]:
+def _clip_and_scale(grad: Matrix, state: RuleState) -> tuple[Scalar, Matrix, Scalar, RuleState]:
     """Clips a gradient, and puts it in units of the new peak.
 
     It returns 1 if the gradient is used and 0 if not, the gradient, the factor that takes the
@@ -161,18 +163,20 @@ def _admit(grad: Matrix, state: RuleState) -> tuple[Scalar, Matrix, Scalar, Rule
     limit = _SPIKE * old_peak * jnp.sqrt(state.recent + 1e-30)
     clipped = jnp.where(state.num_used > 0, jnp.minimum(size, limit), size)
     peak = jnp.maximum(old_peak, jnp.maximum(clipped, 1e-37))
-    rescale, relative = jnp.where(is_used, old_peak / peak, 1), clipped / peak
+    rescale = jnp.where(is_used, old_peak / peak, 1)
+    relative = clipped / peak
 
-    count, recent = state.num_used + is_used.astype(jnp.int32), rescale**2 * state.recent
+    count = state.num_used + is_used.astype(jnp.int32)
+    recent = rescale**2 * state.recent
     recent += jnp.where(is_used, _share(jnp.float32(0.1), count) * (relative**2 - recent), 0)
     state = RuleState(state.moments, count, jnp.where(is_used, peak, state.peak), recent)
     grad = jnp.where(is_used, grad, 0) / size * relative
     return is_used.astype(jnp.float32), grad, rescale, state
 
 
-def _whitener(moments: Moments, knobs: Knobs) -> tuple[Matrix, Array, Scalar]:
+def _whitener(moments: Moments, hyperparameters: Hyperparameters) -> tuple[Matrix, Array, Scalar]:
     """One over each entry's RMS, the factor that `power` puts on it, and the evenness."""
-    damping = 1e-6 * jnp.exp(2 * knobs.damping)
+    damping = 1e-6 * jnp.exp(2 * hyperparameters.damping)
     if moments.sides is None:
         assert moments.squares is not None
         level = jnp.mean(moments.squares)
@@ -184,11 +188,11 @@ def _whitener(moments: Moments, knobs: Knobs) -> tuple[Matrix, Array, Scalar]:
     def of_side(side: eigenbases.Side) -> tuple[Array, Array, Scalar]:
         level, relative = side.eigenvalues()
         whitener = level**-0.25 * jax.lax.rsqrt(relative + damping)
-        tilt = jnp.exp(knobs.power / 16 * jnp.log(relative + 0.01))
-        return whitener, tilt, jnp.mean(jnp.sqrt(relative + damping))
+        extra_power = jnp.exp(hyperparameters.power / 16 * jnp.log(relative + 0.01))
+        return whitener, extra_power, jnp.mean(jnp.sqrt(relative + damping))
 
-    whiteners, tilts, evenness = zip(*map(of_side, moments.sides), strict=True)
-    return jnp.outer(*whiteners), jnp.outer(*tilts), (evenness[0] + evenness[1]) / 2
+    whiteners, extra_powers, evenness = zip(*map(of_side, moments.sides), strict=True)
+    return jnp.outer(*whiteners), jnp.outer(*extra_powers), (evenness[0] + evenness[1]) / 2
 
 
 def _correlate(latest: Array, earlier: Array) -> Scalar:

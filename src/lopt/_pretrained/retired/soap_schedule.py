@@ -22,7 +22,7 @@ _NO_END = 2**31 - 1
 _SHORTEST_OPEN_HORIZON = 1000
 
 
-class Timetable(NamedTuple):
+class RateSchedule(NamedTuple):
     """The number of updates made, and the plan for the rest.
 
     - `end`: The number of updates at which the run ends.
@@ -44,33 +44,37 @@ class Timetable(NamedTuple):
         passed = self.step.astype(jnp.float32) / self.horizon
         return jnp.where(self.end == _NO_END, 1 - passed, self.slope * self.steps_left())
 
-    def advance(self) -> "Timetable":
-        """The timetable after one more update."""
+    def advance(self) -> "RateSchedule":
+        """The schedule after one more update."""
         step = self.step + 1
         growing = jnp.maximum(self.horizon, 2 * step.astype(jnp.float32))
         return self._replace(
             step=step, horizon=jnp.where(self.end == _NO_END, growing, self.horizon)
         )
 
-    def ending_in(self, steps_left: Any) -> "Timetable":
-        """The timetable that ends after so many updates. An infinite number changes nothing."""
+    def ending_in(self, steps_left: Any) -> "RateSchedule":
+        """The schedule that ends after so many updates. An infinite number changes nothing."""
         check_steps_left(steps_left)
         left = jnp.asarray(steps_left, jnp.float32)
-        is_given, is_whole_run = left < _NO_END / 2, (self.step == 0) & (left >= 1)
-        step, left = self.step.astype(jnp.float32), jnp.clip(left, 1, _NO_END / 2)
+        is_given = left < _NO_END / 2
+        is_whole_run = (self.step == 0) & (left >= 1)
+        step = self.step.astype(jnp.float32)
+        left = jnp.clip(left, 1, _NO_END / 2)
         # An open-ended run that is not yet halfway goes on as if it had always known its length.
         horizon = jnp.where(self.end == _NO_END, jnp.maximum(2 * step, step + left), self.horizon)
         remaining = self._replace(horizon=horizon).remaining()
-        # A very short run has a far higher rate, to which one that is under way must not jump.
+        # A very short run has a far higher rate. A run that is under way must not jump to it.
         at_same_rate = self.remaining() * jnp.sqrt(horizon / self.horizon)
         may_jump = (horizon < self.horizon) & ~is_whole_run
         remaining = jnp.where(may_jump, jnp.minimum(remaining, at_same_rate), remaining)
-        ending = Timetable(self.step, self.step + left.astype(jnp.int32), horizon, remaining / left)
+        ending = RateSchedule(
+            self.step, self.step + left.astype(jnp.int32), horizon, remaining / left
+        )
         return select(is_given & (ending.end != self.end), ending, self)
 
 
-def start_timetable(num_steps: Int[Array, ""] | None) -> Timetable:
-    """The timetable of a run of `num_steps`, or of an open-ended one."""
+def start_schedule(num_steps: Int[Array, ""] | None) -> RateSchedule:
+    """The schedule of a run of `num_steps`, or of an open-ended one."""
     end = jnp.array(_NO_END if num_steps is None else num_steps, jnp.int32)
     horizon = jnp.array(_SHORTEST_OPEN_HORIZON if num_steps is None else num_steps, jnp.float32)
-    return Timetable(jnp.zeros((), jnp.int32), end, horizon, 1 / horizon)
+    return RateSchedule(jnp.zeros((), jnp.int32), end, horizon, 1 / horizon)
