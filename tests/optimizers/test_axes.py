@@ -14,9 +14,9 @@ pytestmark = pytest.mark.usefixtures("standard_promotion")
 
 
 def matrices(make):
-    """The readings that are not vectors."""
+    """The stack shapes that are not vectors."""
     params = eqx.filter(eqx.filter_eval_shape(make), lambda x: isinstance(x, jax.ShapeDtypeStruct))
-    return sorted(reading for reading in read_matrices(params) if min(reading[1:]) > 1)
+    return sorted(shape for shape in read_matrices(params) if min(shape[1:]) > 1)
 
 
 def linen(module, *shape):
@@ -106,5 +106,5 @@ def test_a_layer_is_read_as_its_inputs_by_its_outputs(case):
     ids=["Equinox", "Linen", "NNX"],
 )
 def test_an_embedding_is_a_table(make):
-    (reading,) = read_leaves(eqx.filter_eval_shape(make)).values()
-    assert reading.is_table and reading.stack_shape == (1, 9, 4)
+    (layout,) = read_leaves(eqx.filter_eval_shape(make)).values()
+    assert layout.is_table and layout.stack_shape == (1, 9, 4)

@@ -149,7 +149,8 @@ class FactoredMoments(eqx.Module):
         shape = jnp.broadcast_shapes(rows.shape, columns.shape)[1:]
         if len(shape) < 2:
             return _safe_rsqrt(rows + 1e-9), jnp.ones((1,) * rows.ndim, rows.dtype)
-        mean = jnp.mean(rows, axis=1 + _longest_axes(shape)[1], keepdims=True)
+        _, second_longest = _longest_axes(shape)
+        mean = jnp.mean(rows, axis=1 + second_longest, keepdims=True)  # Axis 0 holds the decays.
         return _safe_rsqrt(rows / (mean + 1e-9)), _safe_rsqrt(columns)
 
 
@@ -163,7 +164,7 @@ def checked_decays(decays: Sequence[float]) -> tuple[float, ...]:
 
 
 def _row_and_column_means(tensor: Array) -> tuple[Array, Array]:
-    """The means over the two longest axes, or the tensor itself twice if it has no two axes."""
+    """The means over each of the two longest axes. A vector or a scalar is returned twice."""
     if tensor.ndim < 2:
         return tensor, tensor
     longest, second = _longest_axes(tensor.shape)
@@ -172,8 +173,8 @@ def _row_and_column_means(tensor: Array) -> tuple[Array, Array]:
 
 def _longest_axes(shape: tuple[int, ...]) -> tuple[int, int]:
     """The longest axis and the second longest. Of two equal axes, the later counts as longer."""
-    *_, second, longest = sorted(range(len(shape)), key=shape.__getitem__)
-    return longest, second
+    by_length = sorted(range(len(shape)), key=lambda axis: shape[axis])
+    return by_length[-1], by_length[-2]
 
 
 def _safe_rsqrt(x: Array) -> Array:

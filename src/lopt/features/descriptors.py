@@ -73,8 +73,8 @@ def tensor_statistics(
     mean_squares = jnp.stack([jnp.mean(jnp.square(tensor)) for tensor in (grad, *others)]) + 1e-16
     products = jnp.asarray([jnp.mean(grad * tensor) for tensor in others], grad.dtype)
     cosines = products * lax.rsqrt(mean_squares[0]) * lax.rsqrt(mean_squares[1:])
-    geometry = jnp.asarray([math.log(grad.size) / 10, float(grad.ndim >= 2)], grad.dtype)
-    return jnp.concatenate([jnp.log(mean_squares) / 20, cosines, geometry])
+    size_and_rank = jnp.asarray([math.log(grad.size) / 10, float(grad.ndim >= 2)], grad.dtype)
+    return jnp.concatenate([jnp.log(mean_squares) / 20, cosines, size_and_rank])
 
 
 class LossHistory(eqx.Module):
@@ -153,21 +153,23 @@ class LossFeatures(eqx.Module):
 
     def _observe(self, history: LossHistory, loss: Array) -> tuple[Array, LossHistory]:
         """What `update` returns for a finite loss."""
-        count, is_first = history.count + 1, history.count == 0
+        count = history.count + 1
+        is_first = history.count == 0
         first = jnp.where(is_first, loss, history.first)
         weights = 1 - jnp.asarray(self.decays, jnp.float32)
         weights = jnp.maximum(weights, 1 / count.astype(jnp.float32))
-        surprises = jnp.where(is_first, 0, loss - history.means)
-        means = jnp.where(is_first, loss, history.means + weights * surprises)
-        spreads = history.spreads + weights * (jnp.abs(surprises) - history.spreads)
+        deviations = jnp.where(is_first, 0, loss - history.means)
+        means = jnp.where(is_first, loss, history.means + weights * deviations)
+        spreads = history.spreads + weights * (jnp.abs(deviations) - history.spreads)
         features = jnp.concatenate(
             [
-                jnp.tanh(surprises / (spreads + _TINY)),
+                jnp.tanh(deviations / (spreads + _TINY)),
                 jnp.tanh((means[:-1] - means[1:]) / (spreads[1:] + _TINY)),
                 ((loss - first) / (jnp.abs(loss) + jnp.abs(first) + _TINY))[None],
             ]
         )
-        # These are zero whatever the first loss is. Saying so keeps 1 / _TINY out of gradients.
+        # The features are zero at the first loss, whatever it is. Setting them to zero explicitly
+        # keeps a factor of 1 / _TINY out of their gradients.
         return jnp.where(is_first, 0, features), LossHistory(count, first, means, spreads)
 
 

@@ -1,6 +1,6 @@
 """Runs a rule for one matrix over all of a model's matrices, wherever they are sharded.
 
-Leaves of the same shape and reading are joined in a stack of `(count, rows, columns)`, so the rule
+Leaves of the same shape and layout are joined in a stack of `(count, rows, columns)`, so the rule
 is compiled once for each. A vector is a matrix of one column. The rule's state stays in these
 stacks, and is split over devices along the same axes as the parameters. Which leaves share a stack
 does not depend on that split, so a state can be restored on any mesh.
@@ -30,13 +30,21 @@ Update = TypeVar("Update", bound=Callable[..., Any])
 
 
 class StackPlan(NamedTuple):
-    """The leaves that share a stack: how each is read, and their indices in the parameters."""
+    """The leaves that share a stack.
+
+    `reading` is the layout that they have in common, and `indices` are their places among the
+    leaves of the parameters, as `real_shapes` counts them.
+    """
 
     reading: TensorLayout
     indices: list[int]
 
     def join(self, tensors: Mapping[int, Array]) -> Stack:
-        """The stack of these tensors. Their own stacking axes vary slowest, to stay sharded."""
+        """Joins this plan's tensors into one stack.
+
+        A tensor's own stacking axes vary slowest along the stack's first axis, so that a tensor
+        that is sharded along them stays sharded.
+        """
         count, rows, columns = self.reading.stack_shape
         order = self.reading.axis_order
         parts = [tensors[i].transpose(order).reshape(count, 1, rows, columns) for i in self.indices]
@@ -50,7 +58,8 @@ class StackPlan(NamedTuple):
     def split(self, stack: Stack) -> dict[int, Array]:
         """Undoes `join`."""
         order = self.reading.axis_order
-        shape, inverse = [self.reading.shape[axis] for axis in order], np.argsort(order).tolist()
+        shape = [self.reading.shape[axis] for axis in order]
+        inverse = np.argsort(order).tolist()
         parts = jnp.unstack(stack.reshape(-1, len(self.indices), *stack.shape[1:]), axis=1)
         return {
             i: x.reshape(shape).transpose(inverse) for i, x in zip(self.indices, parts, strict=True)
@@ -58,7 +67,7 @@ class StackPlan(NamedTuple):
 
 
 def read_parameters(params: PyTree, axes: Mapping[str, str]) -> dict[int, tuple[str, TensorLayout]]:
-    """The path and the reading of each tensor to train, by its index."""
+    """The path and the layout of each tensor to train, by its index."""
     indices, shapes = real_shapes(params)
     return dict(zip(indices, read_leaves(shapes, axes).items(), strict=True))
 
@@ -67,9 +76,9 @@ def plan_stacks(
     params: PyTree, axes: Mapping[str, str], also_by: Callable[[int], Hashable] = lambda _: None
 ) -> list[StackPlan]:
     """Sorts the tensors to train into stacks, by their layouts and by `also_by(their index)`."""
-    readings = {index: reading for index, (_, reading) in read_parameters(params, axes).items()}
-    kinds = {i: (x.shape, x.letters, x.is_table, also_by(i)) for i, x in readings.items()}
-    return [StackPlan(readings[group[0]], group) for group in group_alike(kinds.items())]
+    layouts = {index: layout for index, (_, layout) in read_parameters(params, axes).items()}
+    kinds = {i: (x.shape, x.letters, x.is_table, also_by(i)) for i, x in layouts.items()}
+    return [StackPlan(layouts[group[0]], group) for group in group_alike(kinds.items())]
 
 
 def init_stacks(
@@ -77,9 +86,10 @@ def init_stacks(
 ) -> list[PyTree]:
     """The state of each stack, from a `rule` that makes one matrix's.
 
-    It warns of the leaves whose reading may be wrong in a way that matters.
+    It warns of the leaves whose layout may be wrong in a way that matters.
     """
-    warn_of_guesses(dict(read_parameters(params, axes).values()))
+    layouts_by_path = dict(read_parameters(params, axes).values())
+    warn_of_guesses(layouts_by_path)
     tensors = as_real_tensors(params, params)
 
     def init_stack(plan: StackPlan) -> PyTree:
@@ -91,10 +101,12 @@ def init_stacks(
         def make() -> PyTree:
             return jax.tree.map(repeat, rule(plan.reading))
 
-        if (sharding := _known_sharding(tensors[plan.indices[0]])) is None:
+        sharding = _known_sharding(tensors[plan.indices[0]])
+        if sharding is None:
             return make()
-        like = jax.eval_shape(make)
-        return _make_sharded(make, jax.tree.map(lambda x: _like(sharding, plan, x.shape), like))
+        shapes = jax.eval_shape(make)
+        shardings = jax.tree.map(lambda x: _state_sharding(sharding, plan, x.shape), shapes)
+        return _make_sharded(make, shardings)
 
     return [init_stack(plan) for plan in plan_stacks(params, axes)]
 
@@ -107,7 +119,7 @@ def update_stacks(
     *others: PyTree,
     axes: Mapping[str, str],
 ) -> tuple[PyTree, list[PyTree]]:
-    """Calls `update, state = rule(reading, state, mean_square, grad, *others)` for each matrix.
+    """Calls `update, state = rule(layout, state, mean_square, grad, *others)` for each matrix.
 
     The rule sees float32. `mean_square` is that of the matrix's parameters, and `others` are
     further pytrees in the structure of `params`.
@@ -116,7 +128,8 @@ def update_stacks(
     if len(states) != len(plans):
         raise ValueError(OTHER_PARAMETERS)
 
-    tensors, *trees = (as_real_tensors(tree, params) for tree in (params, grads, *others))
+    tensors = as_real_tensors(params, params)
+    trees = [as_real_tensors(tree, params) for tree in (grads, *others)]
     updates, next_states = {}, []
     for plan, state in zip(plans, states, strict=True):
         update_stack = jax.vmap(functools.partial(rule, plan.reading))
@@ -140,11 +153,12 @@ def stacks_by_path(
     return {path: found[index] for index, (path, _) in read_parameters(params, axes).items()}
 
 
-def warn_of_guesses(readings: Mapping[str, TensorLayout]) -> None:
+def warn_of_guesses(layouts: Mapping[str, TensorLayout]) -> None:
+    """Warns of the leaves whose guessed layout may put several layers in one matrix."""
     doubtful = [
-        f"{path or 'the array'} {reading.shape} as {reading.letters!r}"
-        for path, reading in readings.items()
-        if reading.may_mix_layers
+        f"{path or 'the array'} {layout.shape} as {layout.letters!r}"
+        for path, layout in layouts.items()
+        if layout.may_mix_layers
     ]
     if doubtful:
         more = f", and {len(doubtful) - 3} more" if len(doubtful) > 3 else ""
@@ -156,33 +170,46 @@ def warn_of_guesses(readings: Mapping[str, TensorLayout]) -> None:
 
 
 def _known_sharding(tensor: Array) -> NamedSharding | None:
-    """How a tensor lies on a mesh. Under `jit`, only explicit axes can be seen."""
-    sharding = jax.typeof(tensor).sharding if isinstance(tensor, Tracer) else tensor.sharding
-    is_known = isinstance(sharding, NamedSharding) and (
-        not isinstance(tensor, Tracer) or sharding.mesh.explicit_axes
-    )
-    return sharding if is_known else None  # pyright: ignore[reportReturnType]
+    """How a tensor is sharded over a mesh, or `None` if it is on no mesh or that cannot be seen.
 
-
-def _like(sharding: NamedSharding, plan: StackPlan, shape: tuple[int, ...]) -> NamedSharding:
-    """Splits an array of a stack's state over the mesh axes that split the stack's first tensor.
-
-    The first axis goes with the stacked ones, and the last two with the rows and the columns. A
-    mesh axis that does not divide its length is left out.
+    Under `jit`, only a mesh's explicit axes can be seen.
     """
-    names: list[list[str]] = [[] for _ in shape]
+    is_traced = isinstance(tensor, Tracer)
+    sharding = jax.typeof(tensor).sharding if is_traced else tensor.sharding
+    if not isinstance(sharding, NamedSharding):
+        return None
+    if is_traced and not sharding.mesh.explicit_axes:
+        return None
+    return sharding
+
+
+def _state_sharding(
+    sharding: NamedSharding, plan: StackPlan, shape: tuple[int, ...]
+) -> NamedSharding:
+    """How to shard an array of a stack's state, given the `sharding` of the stack's first tensor.
+
+    The array's first axis is split as the tensor's stacking axes are. If the array holds matrices,
+    its last two axes are split as the tensor's rows and columns are. A mesh axis that would not
+    divide the array evenly is left out.
+    """
+    holds_matrices = len(shape) > 2
+    mesh_axes: list[list[str]] = [[] for _ in shape]
     for letter, entry in zip(plan.reading.letters, sharding.spec, strict=False):
+        if letter != "s" and not holds_matrices:
+            continue
         axis = {"s": 0, "r": -2, "c": -1}[letter]
-        for name in jax.tree.leaves(entry) if letter == "s" or len(shape) > 2 else []:
-            if shape[axis] % math.prod(sharding.mesh.shape[x] for x in [*names[axis], name]) == 0:
-                names[axis].append(name)
-    return sharding.update(spec=PartitionSpec(*(tuple(x) or None for x in names)))
+        for name in jax.tree.leaves(entry):
+            num_shards = math.prod(sharding.mesh.shape[x] for x in [*mesh_axes[axis], name])
+            if shape[axis] % num_shards == 0:
+                mesh_axes[axis].append(name)
+    return sharding.update(spec=PartitionSpec(*(tuple(names) or None for names in mesh_axes)))
 
 
 def _make_sharded(make: Callable[[], PyTree], shardings: PyTree) -> PyTree:
-    """What `make` returns, built in its parts, so that no device has to hold the whole."""
+    """Calls `make`, building each shard on its own device, so that none has to hold the whole."""
     if isinstance(jax.tree.leaves(shardings)[0].mesh, jax.sharding.Mesh):
         return jax.jit(make, out_shardings=shardings)()
+    # The mesh is abstract, so this is already being traced.
     return jax.sharding.reshard(make(), shardings)
 
 
@@ -207,11 +234,15 @@ def on_automatic_axes(update: Update) -> Update:
             *arguments, extra = eqx.combine(arrays, rest)
             return update(*arguments, **extra)
 
-        like = eqx.filter(grads, eqx.is_inexact_array), state
-        out = jax.tree.map(lambda x: NamedSharding(meshes[0], jax.typeof(x).sharding.spec), like)
-        with jax.sharding.use_abstract_mesh(meshes[0]):
-            return jax.sharding.auto_axes(call, axes=meshes[0].explicit_axes, out_sharding=out)(
-                arrays
+        mesh = meshes[0]
+        like_outputs = eqx.filter(grads, eqx.is_inexact_array), state
+        shardings = jax.tree.map(
+            lambda x: NamedSharding(mesh, jax.typeof(x).sharding.spec), like_outputs
+        )
+        with jax.sharding.use_abstract_mesh(mesh):
+            automatic = jax.sharding.auto_axes(
+                call, axes=mesh.explicit_axes, out_sharding=shardings
             )
+            return automatic(arrays)
 
     return cast(Update, wrapped)

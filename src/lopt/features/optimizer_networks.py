@@ -148,10 +148,11 @@ def per_parameter(
         return [jnp.square(_with_feature_axis(block, len(shape))) for block in features(*pieces)]
 
     if tiled:
-        # With no hidden layer to hold, these tiles can be larger.
+        # This pass holds no hidden layer in memory, so its tiles can be larger.
         mean_squares = _means_by_tiles(squares, inputs, 4 * tile_size)
     else:
         mean_squares = jnp.mean(jnp.square(rows(inputs)), axis=1)
+    # The unnormalised features get a scale of 1.
     ones = [jnp.ones(len(_with_feature_axis(x, len(shape))), jnp.float32) for x in unnormalised]
     scales = jnp.concatenate([lax.rsqrt(epsilon + mean_squares), *ones])
     layers = _fold_into_first_layer(mlp, scales, context)
@@ -174,7 +175,10 @@ def _with_feature_axis(feature: Array, rank: int) -> Array:
 
 
 def _as_rows(features: Sequence[Array], shape: tuple[int, ...]) -> Float[Array, "features n"]:
-    """A row for each feature. Parameters go on the last axis, where the processor's vectors run."""
+    """Broadcasts the features to the tensor's `shape`, and makes each one row of a matrix.
+
+    Parameters go on the last axis, along which the processor vectorises.
+    """
     blocks = [_with_feature_axis(feature, len(shape)) for feature in features]
     blocks = [jnp.broadcast_to(block, (len(block), *shape)) for block in blocks]
     return jnp.concatenate([block.reshape(len(block), -1) for block in blocks])
@@ -197,8 +201,11 @@ def _fold_into_first_layer(
     for layer in mlp.layers:
         bias = jnp.zeros(len(layer.weight)) if layer.bias is None else layer.bias
         layers.append((layer.weight.astype(jnp.float32), bias.astype(jnp.float32)))
-    (weight, bias), num_features = layers[0], len(scales)
-    layers[0] = weight[:, :num_features] * scales[None], bias + weight[:, num_features:] @ context
+    weight, bias = layers[0]
+    num_features = len(scales)
+    scaled_weight = weight[:, :num_features] * scales[None]
+    bias_with_context = bias + weight[:, num_features:] @ context
+    layers[0] = scaled_weight, bias_with_context
     return layers
 
 
@@ -225,11 +232,11 @@ def _fill_by_tiles(
 
         return jax.tree.map(put, results, compute(index))
 
-    def blank(piece: jax.ShapeDtypeStruct) -> Array:
+    def zeros_for(piece: jax.ShapeDtypeStruct) -> Array:
         return jnp.zeros(piece.shape[: -len(shape)] + shape, piece.dtype)
 
-    blanks = jax.tree.map(blank, jax.eval_shape(compute, jnp.zeros((), jnp.int32)))
-    return lax.fori_loop(0, tiling.count, write, blanks)
+    zeros = jax.tree.map(zeros_for, jax.eval_shape(compute, jnp.zeros((), jnp.int32)))
+    return lax.fori_loop(0, tiling.count, write, zeros)
 
 
 def _means_by_tiles(
@@ -249,13 +256,14 @@ def _means_by_tiles(
         return joined_means(function(inputs))
     tiling = _OverlappingTiles(inputs[0].shape, tile_size)
 
-    def share(index: Array) -> Array:
-        is_new = tiling.new_slices(index)[None]
+    def tile_means(index: Array) -> Array:
+        is_new = tiling.is_new_slice(index)[None]
         blocks = function(tiling.pieces(inputs, index))
         return joined_means([jnp.where(is_new, block, 0) for block in blocks])
 
-    shares = lax.map(jax.checkpoint(share), jnp.arange(tiling.count, dtype=jnp.int32))  # pyright: ignore[reportPrivateImportUsage]
-    return jnp.sum(shares, axis=0) * (tiling.thickness / tiling.length)
+    rematerialised = jax.checkpoint(tile_means)  # pyright: ignore[reportPrivateImportUsage]
+    means = lax.map(rematerialised, jnp.arange(tiling.count, dtype=jnp.int32))
+    return jnp.sum(means, axis=0) * (tiling.thickness / tiling.length)
 
 
 class _OverlappingTiles:
@@ -266,13 +274,17 @@ class _OverlappingTiles:
     """
 
     def __init__(self, shape: tuple[int, ...], tile_size: int):
-        size, self._rank = math.prod(shape), len(shape)
-        # The first axis whose slices fit in a tile has the most contiguous ones.
+        size = math.prod(shape)
+        self._rank = len(shape)
+        # Cut along the first axis whose slices fit in a tile, since its slices are the most
+        # contiguous in memory. If none fits, the longest axis has the smallest slices.
         fitting = (axis for axis, length in enumerate(shape) if size // length <= tile_size)
         self.axis = next(fitting, shape.index(max(shape)))
         self.length = shape[self.axis]
-        self.count = -(-self.length // max(1, tile_size // (size // self.length)))
-        self.thickness = -(-self.length // self.count)
+        slice_size = size // self.length
+        max_thickness = max(1, tile_size // slice_size)
+        self.count = math.ceil(self.length / max_thickness)
+        self.thickness = math.ceil(self.length / self.count)
 
     def start(self, index: Array) -> Array:
         return jnp.minimum(index * self.thickness, self.length - self.thickness)
@@ -288,8 +300,8 @@ class _OverlappingTiles:
 
         return [cut(array) for array in inputs]
 
-    def new_slices(self, index: Array) -> Array:
+    def is_new_slice(self, index: Array) -> Array:
         """Which of a tile's slices were in no earlier tile."""
-        places = self.start(index) + jnp.arange(self.thickness, dtype=index.dtype)
+        positions = self.start(index) + jnp.arange(self.thickness, dtype=index.dtype)
         shape = [-1 if axis == self.axis else 1 for axis in range(self._rank)]
-        return (places >= index * self.thickness).reshape(shape)
+        return (positions >= index * self.thickness).reshape(shape)

@@ -23,7 +23,7 @@ from lopt.features.tensors import real_shapes
 RoleName = Literal["embedding", "input", "hidden", "output", "vector"]
 
 _OUTPUT_NAMES = {"classifier", "head", "lm_head", "logits", "readout", "unembed"}
-_TABLE_NAMES = {"embed", "embed_tokens", "embedding", "embeddings", "wpe", "wte"}
+_EMBEDDING_NAMES = {"embed", "embed_tokens", "embedding", "embeddings", "wpe", "wte"}
 
 
 class TensorRole(NamedTuple):
@@ -73,77 +73,110 @@ def tensor_roles(params: PyTree, roles: Mapping[str, RoleName] | None = None) ->
 
     `params`, with a `TensorRole` in place of each tensor and `None` in place of any other leaf.
     """
-    shapes, roles = real_shapes(params)[1], roles or {}
-    readings = read_leaves(shapes)
+    _, shapes = real_shapes(params)
+    roles = roles or {}
+    layouts = read_leaves(shapes)
     for name in roles.values():
         check_choice("roles", name, get_args(RoleName))
-    listing = f"The tensors are: {', '.join(readings)}."
+    listing = f"The tensors are: {', '.join(layouts)}."
     patterns = match_paths(
-        list(readings), roles, lambda x: f"`roles` names {x!r}, which is no tensor. {listing}"
+        list(layouts), roles, lambda x: f"`roles` names {x!r}, which is no tensor. {listing}"
     )
-    pairs = zip(readings, patterns, strict=True)
+    pairs = zip(layouts, patterns, strict=True)
     given = {path: roles[pattern] for path, pattern in pairs if pattern is not None}
     matrices = {
-        path: reading
-        for path, reading in readings.items()
-        if "c" in reading.letters and given.get(path) != "vector"
+        path: layout
+        for path, layout in layouts.items()
+        if "c" in layout.letters and given.get(path) != "vector"
     }
     named = {path: given.get(path) or _role_by_name(path, x) for path, x in matrices.items()}
-    tables, inputs, outputs = (
-        [path for path in named if named[path] == name] for name in ("embedding", "input", "output")
-    )
-    layers = {path: _fans(matrices[path]) for path in matrices if path not in tables}
+    embeddings = [path for path, role in named.items() if role == "embedding"]
+    inputs = [path for path, role in named.items() if role == "input"]
+    outputs = [path for path, role in named.items() if role == "output"]
+    layers = {path: _fans(matrices[path]) for path in matrices if path not in embeddings}
     unnamed = [path for path in _in_natural_order(list(layers)) if named[path] is None]
-    inputs = inputs or ([] if tables else _first_layer(unnamed, layers))
-    outputs = outputs or _last_layer(unnamed, layers, has_tables=bool(tables))
+    # A model that has an embedding takes its inputs through that, and so has no input layer.
+    if not inputs and not embeddings:
+        inputs = _first_layer(unnamed, layers)
+    if not outputs:
+        outputs = _last_layer(unnamed, layers, has_embeddings=bool(embeddings))
 
-    def describe(path: str, reading: TensorLayout) -> TensorRole:
-        is_end = path in inputs, path in outputs
-        flags = path in tables, is_end[0], path in layers and not any(is_end), is_end[1]
+    def describe(path: str, layout: TensorLayout) -> TensorRole:
         if path in layers:
-            fans = layers[path]
+            fan_in, fan_out = layers[path]
+        elif path in embeddings:
+            fan_in, fan_out = 1, math.prod(layout.sizes("c"))
         else:
-            fans = 1, math.prod(reading.sizes("c") if path in tables else reading.stack_shape[1:])
-        return TensorRole(*map(np.bool_, flags), *map(np.float32, fans))
+            fan_in, fan_out = 1, math.prod(layout.stack_shape[1:])
+        return TensorRole(
+            is_embedding=np.bool_(path in embeddings),
+            is_input=np.bool_(path in inputs),
+            is_hidden=np.bool_(path in layers and path not in inputs and path not in outputs),
+            is_output=np.bool_(path in outputs),
+            fan_in=np.float32(fan_in),
+            fan_out=np.float32(fan_out),
+        )
 
-    described = (describe(path, reading) for path, reading in readings.items())
+    described = (describe(path, layout) for path, layout in layouts.items())
     return jax.tree.unflatten(jax.tree.structure(shapes), described)
 
 
-def _role_by_name(path: str, reading: TensorLayout) -> str | None:
-    """The role that a matrix's own name or its layer's gives away, if any."""
+def _role_by_name(path: str, layout: TensorLayout) -> str | None:
+    """The role that follows from a matrix's own name or from its layer's, if any does."""
     words = [word for word in re.findall(r"\w+", path) if word not in ("kernel", "value", "weight")]
     name = words[-1].lower() if words else ""
-    if reading.is_table or (name in _TABLE_NAMES and reading.is_guess):
+    if layout.is_table or (name in _EMBEDDING_NAMES and layout.is_guess):
         return "embedding"
     return "output" if name in _OUTPUT_NAMES else None
 
 
-def _fans(reading: TensorLayout) -> tuple[int, int]:
-    _, rows, columns = reading.stack_shape
-    return (columns, rows) if reading.rows_are_outputs else (rows, columns)
+def _fans(layout: TensorLayout) -> tuple[int, int]:
+    """A matrix's fan-in and fan-out."""
+    _, rows, columns = layout.stack_shape
+    return (columns, rows) if layout.rows_are_outputs else (rows, columns)
 
 
 def _in_natural_order(paths: list[str]) -> list[str]:
-    """The tree's own order, but with `Dense_10` after `Dense_9`, where JAX puts it before."""
+    """Groups the paths that differ only in their numbers, and sorts each group by those numbers.
 
-    def order(path: str) -> Any:
-        return first_of_kind[re.sub(r"\d+", "", path)], list(map(int, re.findall(r"\d+", path)))
+    The groups keep the order of their first paths. The sorting is needed because JAX orders a
+    dictionary's keys as text, which puts `Dense_10` before `Dense_9`.
+    """
 
-    first_of_kind = {re.sub(r"\d+", "", path): i for i, path in reversed(list(enumerate(paths)))}
-    return sorted(paths, key=order)
+    def without_numbers(path: str) -> str:
+        return re.sub(r"\d+", "", path)
+
+    first_index: dict[str, int] = {}
+    for index, path in enumerate(paths):
+        first_index.setdefault(without_numbers(path), index)
+
+    def sort_key(path: str) -> Any:
+        numbers = [int(digits) for digits in re.findall(r"\d+", path)]
+        return first_index[without_numbers(path)], numbers
+
+    return sorted(paths, key=sort_key)
 
 
 def _first_layer(candidates: list[str], fans: Mapping[str, tuple[int, int]]) -> list[str]:
-    """The first layer that no other can feed, or else simply the first."""
+    """The first candidate whose fan-in is no layer's fan-out, or else simply the first.
+
+    It is returned in a list, which is empty if there are no candidates.
+    """
     fan_outs = {fan_out for _, fan_out in fans.values()}
-    return ([path for path in candidates if fans[path][0] not in fan_outs] or candidates)[:1]
+    fed_by_no_layer = [path for path in candidates if fans[path][0] not in fan_outs]
+    return (fed_by_no_layer or candidates)[:1]
 
 
 def _last_layer(
-    candidates: list[str], fans: Mapping[str, tuple[int, int]], *, has_tables: bool
+    candidates: list[str], fans: Mapping[str, tuple[int, int]], *, has_embeddings: bool
 ) -> list[str]:
-    """The last layer that can feed no other. With none, an embedding is the output layer too."""
+    """The last candidate whose fan-out is no layer's fan-in, in a list of at most one.
+
+    If there is none, a model with an embedding is taken to use that as its output layer too, and
+    the list is empty. In any other model, the last candidate is taken.
+    """
     fan_ins = {fan_in for fan_in, _ in fans.values()}
-    dead_ends = [path for path in candidates if fans[path][1] not in fan_ins]
-    return (dead_ends if dead_ends or has_tables else candidates)[-1:]
+    feeding_no_layer = [path for path in candidates if fans[path][1] not in fan_ins]
+    if feeding_no_layer or has_embeddings:
+        return feeding_no_layer[-1:]
+    return candidates[-1:]

@@ -1,6 +1,6 @@
 """How a tensor of any rank is read as a stack of matrices, in JAX and in PyTorch alike.
 
-A reading is a letter for each axis: `s` stacks independent tensors, `r` is part of the rows, and
+A layout has a letter for each axis: `s` stacks independent tensors, `r` is part of the rows, and
 `c` is part of the columns. With no `c`, the tensor is a vector or a stack of them.
 """
 
@@ -17,7 +17,7 @@ StackShape = tuple[int, int, int]
 
 
 class TensorLayout(NamedTuple):
-    """How one leaf is read.
+    """Which axes of one leaf are stacked, which are rows, and which are columns.
 
     **Attributes:**
 
@@ -39,7 +39,8 @@ class TensorLayout(NamedTuple):
 
     def sizes(self, letter: str) -> Shape:
         """The lengths of the axes that have this letter."""
-        return tuple(n for n, its in zip(self.shape, self.letters, strict=True) if its == letter)
+        axes = zip(self.shape, self.letters, strict=True)
+        return tuple(size for size, axis_letter in axes if axis_letter == letter)
 
     @property
     def stack_shape(self) -> StackShape:
@@ -54,19 +55,24 @@ class TensorLayout(NamedTuple):
 
     @property
     def may_mix_layers(self) -> bool:
-        """Whether a guess made one matrix of more than two axes, of which one may stack layers."""
+        """Whether the layout is a guess that flattens more than two axes into one matrix.
+
+        One of those axes may really stack layers, which would then be mixed. Axes of length 1 do
+        not count.
+        """
         return self.is_guess and sum(n > 1 for n in self.sizes("r") + self.sizes("c")) > 2
 
 
 def check_axes(axes: Any) -> tuple[tuple[str, str], ...]:
-    """The user's `axes` as pairs, which a static field can hold, if their letters make sense."""
+    """Checks the user's `axes`, and returns them as pairs, which a static field can hold."""
     try:
         pairs = tuple(dict(axes or {}).items())
     except (TypeError, ValueError):
         example = '{"*experts*": "src"}'
         raise ValueError(f"`axes` must be a dictionary such as {example}, got {axes!r}.") from None
     for pattern, letters in pairs:
-        if not (isinstance(pattern, str) and isinstance(letters, str)) or set(letters) - set("src"):
+        are_strings = isinstance(pattern, str) and isinstance(letters, str)
+        if not are_strings or not set(letters) <= set("src"):
             raise ValueError(
                 "`axes` must map patterns of paths to the letters 's' (stack), 'r' (rows) and 'c' "
                 f"(columns), got {pattern!r}: {letters!r}."
@@ -77,20 +83,22 @@ def check_axes(axes: Any) -> tuple[tuple[str, str], ...]:
 def guess_letters(shape: Shape) -> str:
     """The likeliest letters for a tensor of which only the shape is known.
 
-    - A convolution's kernel is flattened to its outputs by all else. Its window may come last, as
-      in Equinox, or before the channels, as in Flax.
+    - A convolution's kernel becomes a matrix with its output channels on one side and all its other
+      axes on the other. Its window may come last, as in Equinox, or first, as in Flax.
     - A first axis that is no longer than the second or the last stacks layers.
-    - Any other first axis is set against all the rest, as attention's inputs are against its heads.
+    - Any other first axis gives the rows, and all the rest the columns, as in an attention
+      projection of shape `(inputs, heads, head_size)`.
     """
     if len(shape) <= 2:
         return "rc"[: len(shape)]
-    for rank in (3, 2):
-        if len(shape) >= rank + 2:
-            kernel = shape[-rank - 2 :]
-            if _is_window(kernel[2:], kernel[:2]):
-                return ("r" + "c" * (rank + 1)).rjust(len(shape), "s")
-            if _is_window(kernel[:-2], kernel[-2:]):
-                return ("r" * (rank + 1) + "c").rjust(len(shape), "s")
+    for window_rank in (3, 2):
+        if len(shape) >= window_rank + 2:
+            kernel = shape[-window_rank - 2 :]
+            stack_letters = "s" * (len(shape) - len(kernel))
+            if _is_window(kernel[2:], kernel[:2]):  # (outputs, inputs, *window)
+                return stack_letters + "rc" + "c" * window_rank
+            if _is_window(kernel[:-2], kernel[-2:]):  # (*window, inputs, outputs)
+                return stack_letters + "r" * window_rank + "rc"
     if shape[0] <= min(shape[1], shape[-1]):
         return "s" + guess_letters(shape[1:])
     return "r" + "c" * (len(shape) - 1)
@@ -111,10 +119,10 @@ def group_alike(
     come in the order of their first tensors. Stored states depend on that order.
     """
     groups: list[list[_Tensor]] = []
-    latest: dict[_Kind, list[_Tensor]] = {}
+    open_groups: dict[_Kind, list[_Tensor]] = {}
     for tensor, kind in kinds:
-        if kind not in latest or len(latest[kind]) >= capacity(latest[kind][0]):
-            latest[kind] = []
-            groups.append(latest[kind])
-        latest[kind].append(tensor)
+        if kind not in open_groups or len(open_groups[kind]) >= capacity(open_groups[kind][0]):
+            open_groups[kind] = []
+            groups.append(open_groups[kind])
+        open_groups[kind].append(tensor)
     return groups

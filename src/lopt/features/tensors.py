@@ -25,7 +25,8 @@ from lopt.features.tensor_layout import group_alike
 
 Tensor = Float[Array, "..."]
 
-# Stacking copies. Beyond this many parameters, the copy costs more than the compiling it saves.
+# Stacking copies the tensors. In a stack of more parameters than this, the copy would cost more
+# than the compile time that it saves.
 _LARGEST_STACK = 2**20
 
 _SETTINGS_ARE_NOT_TRAINED = (
@@ -92,7 +93,7 @@ def update_tensors(
     def update_stack(grads: Array, state: PyTree, *others: PyTree) -> tuple[Array, PyTree]:
         if len(grads) > 1:
             return jax.vmap(rule)(grads, state, *others)
-        # A lone tensor's state has no axis for the stack, or XLA would not update it in place.
+        # A lone tensor's state has no stack axis, which would keep XLA from updating it in place.
         grad, others = jax.tree.map(lambda x: jnp.squeeze(x, 0), (grads, others))
         update, state = rule(grad, state, *others)
         return update[None], state
@@ -102,8 +103,9 @@ def update_tensors(
         raise ValueError(OTHER_PARAMETERS)
     stacks: list[Sequence[PyTree]] = [stack(grads, params), states, stack(params, params)]
     if roles is not None:
-        each = _flatten_tensors(params)[1].flatten_up_to(roles)
-        stacks.append([_stack_trees([each[index] for index in group]) for group in groups])
+        _, structure = _flatten_tensors(params)
+        flat_roles = structure.flatten_up_to(roles)
+        stacks.append([_stack_trees([flat_roles[index] for index in group]) for group in groups])
     results = [update_stack(*arguments) for arguments in zip(*stacks, strict=True)]
     updates = unstack([update for update, _ in results], grads, params)
     return updates, [state for _, state in results]
@@ -193,16 +195,19 @@ def unstack(stacks: Sequence[Float[Array, "_ ..."]], grads: PyTree, params: PyTr
 
 
 def real_shapes(params: PyTree) -> tuple[list[int], PyTree]:
-    """The indices of the tensors to train, and `params` with only their shapes as a rule sees them.
+    """Finds the tensors to train, and the shapes in which a rule sees them.
 
-    An index counts every leaf, and every `None`. Empty tensors are left out.
+    Returns their indices, and `params` with a float32 `ShapeDtypeStruct` in place of each of them
+    and `None` in place of any other leaf. An index counts every leaf of `params`, and every `None`.
+    Empty tensors are left out.
     """
     tensors, structure = _flatten_tensors(params)
     shapes = [
         None if x is None or x.size == 0 else jax.ShapeDtypeStruct(_real_shape(x), jnp.float32)
         for x in tensors
     ]
-    return [i for i, x in enumerate(shapes) if x is not None], structure.unflatten(shapes)
+    indices = [index for index, shape in enumerate(shapes) if shape is not None]
+    return indices, structure.unflatten(shapes)
 
 
 def as_real_tensors(tree: PyTree, params: PyTree, dtype: Any = jnp.float32) -> dict[int, Array]:
@@ -225,14 +230,17 @@ def as_real_tensors(tree: PyTree, params: PyTree, dtype: Any = jnp.float32) -> d
 def as_updates(found: Mapping[int, Array], grads: PyTree, params: PyTree) -> PyTree:
     """Undoes `as_real_tensors`, giving the structure of `grads` and the dtypes of `params`."""
     tensors, structure = _flatten_tensors(params)
+    # An empty tensor serves as its own update.
     updates = [None if tensor is None or tensor.size else tensor for tensor in tensors]
     for index, update in found.items():
         if jnp.iscomplexobj(tensors[index]):
-            update = jax.lax.complex(*jnp.split(update, 2, -1)).reshape(tensors[index].shape)
+            real, imaginary = jnp.split(update, 2, -1)
+            update = jax.lax.complex(real, imaginary).reshape(tensors[index].shape)
         updates[index] = update.astype(jnp.result_type(tensors[index].dtype))
     grad_leaves = structure.flatten_up_to(grads)
     for index, leaf in enumerate(structure.flatten_up_to(params)):
-        if isinstance(leaf, float) and tensors[index] is None and eqx.is_array(grad_leaves[index]):
+        is_setting = isinstance(leaf, float) and tensors[index] is None
+        if is_setting and eqx.is_array(grad_leaves[index]):
             raise ValueError(f"The number {leaf} has a gradient. {_SETTINGS_ARE_NOT_TRAINED}")
     pairs = zip(updates, grad_leaves, strict=True)
     return structure.unflatten(None if grad is None else update for update, grad in pairs)
@@ -245,7 +253,7 @@ def _flatten_tensors(params: PyTree) -> tuple[list[Any], Any]:
 
 
 def _real_shape(tensor: Any) -> tuple[int, ...]:
-    """The shape of a tensor as the rule sees it."""
+    """The shape of a tensor as the rule sees it. A complex one has its last axis doubled."""
     if not jnp.iscomplexobj(tensor):
         return tensor.shape
     return *tensor.shape[:-1], 2 * math.prod(tensor.shape[-1:])
@@ -253,8 +261,8 @@ def _real_shape(tensor: Any) -> tuple[int, ...]:
 
 def _stack_indices(params: PyTree) -> list[list[int]]:
     """For each stack, the indices of its tensors. A stack that is full is followed by a new one."""
-    tensors = enumerate(_flatten_tensors(params)[0])
-    shapes = {index: _real_shape(x) for index, x in tensors if x is not None and x.size}
+    tensors, _ = _flatten_tensors(params)
+    shapes = {index: _real_shape(x) for index, x in enumerate(tensors) if x is not None and x.size}
     return group_alike(shapes.items(), lambda index: _LARGEST_STACK // math.prod(shapes[index]))
 
 
@@ -263,7 +271,8 @@ def _stack_trees(trees: Sequence[PyTree]) -> PyTree:
 
 
 def _map_stack(rule: Callable[..., PyTree], arguments: tuple[PyTree, ...]) -> PyTree:
-    if len(jax.tree.leaves(arguments)[0]) > 1:
+    num_tensors = len(jax.tree.leaves(arguments)[0])
+    if num_tensors > 1:
         return jax.vmap(rule)(*arguments)
     # A batch axis of one would keep XLA from its fastest matrix products.
     result = rule(*jax.tree.map(lambda leaf: jnp.squeeze(leaf, 0), arguments))

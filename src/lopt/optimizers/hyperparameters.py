@@ -32,7 +32,7 @@ Range = tuple[float, float]
 # The arguments of optax's optimizers that lie between 0 and 1.
 _DECAYS = {"b1", "b2", "b3", "adam_b1", "adam_b2", "beta", "beta1", "beta2", "beta3", "betas"}
 _DECAYS |= {"decay", "decay_rate", "eta_minus", "momentum", "rho"}
-# Past these, float32 would round a value onto the end of its range.
+# Weights are clipped to these, since float32 would round a value past them to the end of its range.
 _LARGEST_LOG, _LARGEST_LOGIT = 60.0, 14.0
 
 
@@ -88,7 +88,7 @@ class Hyperparameters(AbstractOptimizer):
         **first_values: Any,
     ):
         knots, per_tensor, ranges = knots or {}, per_tensor or {}, ranges or {}
-        parameters = _parameters_of(optimizer, {**first_values, **(fixed or {})})
+        parameters = _checked_parameters(optimizer, {**first_values, **(fixed or {})})
         learned = {
             name: tuple(value) if isinstance(value, list) else value
             for name, value in first_values.items()
@@ -96,7 +96,8 @@ class Hyperparameters(AbstractOptimizer):
         }
         if not learned:
             raise ValueError("Name at least one number to learn, as in `learning_rate=0.01`.")
-        for option, names in {"knots": knots, "per_tensor": per_tensor, "ranges": ranges}.items():
+        options = {"knots": knots, "per_tensor": per_tensor, "ranges": ranges}
+        for option, names in options.items():
             for name in names.keys() - learned.keys():
                 raise ValueError(
                     f"`{option}` names {name!r}, which is not learned. {suggest(name, learned)}"
@@ -106,7 +107,8 @@ class Hyperparameters(AbstractOptimizer):
         for name, count in knots.items():
             check_count(f"knots[{name!r}]", count, minimum=2)
         for name, model in per_tensor.items():
-            paths = leaf_paths(models.partition(model, models.find_ties(model))[0])
+            params = models.partition(model, models.find_ties(model))[0]
+            paths = leaf_paths(params)
             if not paths or isinstance(learned[name], Mapping):
                 raise ValueError(f"`per_tensor` needs a model, and one first value, for {name!r}.")
             learned[name] = dict.fromkeys(paths, learned[name])
@@ -116,14 +118,18 @@ class Hyperparameters(AbstractOptimizer):
             name: _as_weights(name, value, bounds[name], knots.get(name, 1))
             for name, value in learned.items()
         }
-        self.fixed = {k: x for k, x in first_values.items() if k not in learned} | dict(fixed or {})
+        not_learned = {name: value for name, value in first_values.items() if name not in learned}
+        self.fixed = not_learned | dict(fixed or {})
         self.optimizer = optimizer
-        self.knots, self.ranges = tuple(sorted(knots.items())), tuple(bounds.items())
+        self.knots = tuple(sorted(knots.items()))
+        self.ranges = tuple(bounds.items())
 
     def init(self, params: PyTree, *, num_steps: Any = None) -> HyperparametersState:
         step = jnp.zeros((), jnp.int32)
+        # Without a schedule the length of the run is never read, so any will do.
         num_steps = require_num_steps(self, num_steps) if self.knots else step + 1
-        return HyperparametersState(step, num_steps, self._at(step, num_steps, params).init(params))
+        optimizer = self._optimizer_at(step, num_steps, params)
+        return HyperparametersState(step, num_steps, optimizer.init(params))
 
     def update(
         self,
@@ -134,7 +140,7 @@ class Hyperparameters(AbstractOptimizer):
         loss: Any = None,
         loss_fn: Any = None,
     ) -> tuple[PyTree, HyperparametersState]:
-        optimizer = self._at(state.step, state.num_steps, params)
+        optimizer = self._optimizer_at(state.step, state.num_steps, params)
         updates, inner = optimizer.update(grads, state.inner, params, loss=loss, loss_fn=loss_fn)
         return updates, HyperparametersState(state.step + 1, state.num_steps, inner)
 
@@ -153,17 +159,18 @@ class Hyperparameters(AbstractOptimizer):
         between tensors is a dictionary by path; to apply those, use `to_optax`.
         """
 
-        def as_given(knots: Array) -> float | KnotSchedule:
+        def as_argument(knots: Array) -> float | KnotSchedule:
             numbers = np.asarray(knots).tolist()
             return KnotSchedule(tuple(numbers), num_steps) if len(numbers) > 1 else numbers[0]
 
-        return jax.tree.map(as_given, self._knot_values()) | self.fixed
+        return jax.tree.map(as_argument, self._knot_values()) | self.fixed
 
     def _knot_values(self) -> dict[str, PyTree]:
+        """Each learned argument's values at its knots. A constant has one knot."""
         return {name: _as_values(self.weights[name], bounds) for name, bounds in self.ranges}
 
-    def _at(self, step: Array, num_steps: Array, params: PyTree) -> FromOptax:
-        """The optax optimizer, with the values of one step."""
+    def _optimizer_at(self, step: Array, num_steps: Array, params: PyTree) -> FromOptax:
+        """Builds the optax optimizer from the values that its arguments have at `step`."""
         values = jax.tree.map(lambda x: _interpolate(x, step, num_steps), self._knot_values())
         by_path = {name: value for name, value in values.items() if isinstance(value, dict)}
         if not by_path:
@@ -171,14 +178,18 @@ class Hyperparameters(AbstractOptimizer):
 
         # Tensors that match the same patterns share an optimizer.
         params = eqx.filter(as_arrays(params), eqx.is_inexact_array)
-        matches = [_match(name, value, leaf_paths(params)) for name, value in by_path.items()]
-        groups = list(zip(*matches, strict=True))
-        distinct = list(dict.fromkeys(groups))
+        matches = [
+            _match_patterns(name, value, leaf_paths(params)) for name, value in by_path.items()
+        ]
+        patterns_of_tensors = list(zip(*matches, strict=True))
+        groups = list(dict.fromkeys(patterns_of_tensors))
         optimizers = {}
-        for index, patterns in enumerate(distinct):
-            own = {name: by_path[name][x] for name, x in zip(by_path, patterns, strict=True)}
-            optimizers[index] = self.optimizer(**(values | own), **self.fixed)
-        labels = jax.tree.unflatten(jax.tree.structure(params), map(distinct.index, groups))
+        for label, patterns in enumerate(groups):
+            pairs = zip(by_path, patterns, strict=True)
+            group_values = {name: by_path[name][pattern] for name, pattern in pairs}
+            optimizers[label] = self.optimizer(**(values | group_values), **self.fixed)
+        flat_labels = [groups.index(patterns) for patterns in patterns_of_tensors]
+        labels = jax.tree.unflatten(jax.tree.structure(params), flat_labels)
         return FromOptax(optax.partition(optimizers, lambda _: labels))
 
 
@@ -196,18 +207,22 @@ class KnotSchedule:
 
 
 def constructor_arguments(module: Hyperparameters) -> dict[str, Any]:
-    """Keywords that make the same module, but for its weights."""
+    """Keywords from which `Hyperparameters` builds the same module, except for its weights."""
 
-    def inside(name: str, low: float, high: float) -> PyTree:
-        return jax.tree.map(lambda _: min(2 * abs(low) + 1, (low + high) / 2), module.weights[name])
+    def placeholder(name: str, low: float, high: float) -> PyTree:
+        # Any value strictly inside the range will do. The midpoint is infinite if `high` is.
+        value = min(2 * abs(low) + 1, (low + high) / 2)
+        return jax.tree.map(lambda _: value, module.weights[name])
 
     options = {"knots": dict(module.knots), "ranges": dict(module.ranges), "fixed": module.fixed}
-    first_values = {name: inside(name, *bounds) for name, bounds in module.ranges}
+    first_values = {name: placeholder(name, *bounds) for name, bounds in module.ranges}
     return {"optimizer": module.optimizer, **options, **first_values}
 
 
-def _parameters_of(optimizer: Any, given: Mapping[str, Any]) -> Mapping[str, inspect.Parameter]:
-    """The parameters of an optimizer's function, if `given` is a set of keywords that it takes."""
+def _checked_parameters(
+    optimizer: Any, given: Mapping[str, Any]
+) -> Mapping[str, inspect.Parameter]:
+    """The parameters of the function `optimizer`, after checking that it accepts `given`."""
     if not callable(optimizer):
         raise ValueError(
             "`optimizer` must be a function that makes an optimizer, such as `optax.adamw`, and "
@@ -215,20 +230,27 @@ def _parameters_of(optimizer: Any, given: Mapping[str, Any]) -> Mapping[str, ins
         )
     parameters = inspect.signature(optimizer).parameters
     named = [x for x in parameters.values() if x.kind not in (x.VAR_KEYWORD, x.VAR_POSITIONAL)]
-    what = getattr(optimizer, "__name__", "The optimizer")
-    if not any(x.kind is x.VAR_KEYWORD for x in parameters.values()):
+    optimizer_name = getattr(optimizer, "__name__", "The optimizer")
+    takes_any_keyword = any(x.kind is x.VAR_KEYWORD for x in parameters.values())
+    if not takes_any_keyword:
         for name in given.keys() - parameters.keys():
             raise ValueError(
-                f"`{name}` is no argument of {what}. Choose from: {', '.join(parameters)}."
+                f"`{name}` is no argument of {optimizer_name}. "
+                f"Choose from: {', '.join(parameters)}."
             )
     for parameter in named:
         if parameter.default is parameter.empty and parameter.name not in given:
-            raise ValueError(f"{what} needs `{parameter.name}`. Give it, or put it in `fixed`.")
+            raise ValueError(
+                f"{optimizer_name} needs `{parameter.name}`. Give it, or put it in `fixed`."
+            )
     return parameters
 
 
 def _can_be_learned(value: Any, parameter: inspect.Parameter | None) -> bool:
-    """Whether `value` is made of real numbers. A whole one is, unless the parameter is a count."""
+    """Whether every leaf of `value` is a real scalar.
+
+    An `int` counts as real, unless the parameter's default or annotation shows it to be a count.
+    """
     is_count = parameter is not None and (
         type(parameter.default) is int or parameter.annotation in (int, int | None)
     )
@@ -245,14 +267,18 @@ def _can_be_learned(value: Any, parameter: inspect.Parameter | None) -> bool:
 
 def _range_of(name: str, given: Sequence[float | int] | None) -> Range:
     if given is None:
-        return 0.0, 1.0 if name in _DECAYS else math.inf
+        return (0.0, 1.0) if name in _DECAYS else (0.0, math.inf)
     if len(given) != 2 or not -math.inf < given[0] < given[1]:
         raise ValueError(f"`ranges` must give {name!r} a finite low and a high, got {given!r}.")
     return float(given[0]), float(given[1])
 
 
 def _as_weights(name: str, value: PyTree, bounds: Range, num_knots: int) -> PyTree:
-    """`value`, with each number as a vector of unbounded weights, one for each knot."""
+    """Replaces each number in `value` by a vector of unbounded weights, one for each knot.
+
+    A weight is the logit of the number's place between the `bounds`, or the logarithm of its
+    distance from the lower bound if there is no upper one.
+    """
     low, high = bounds
 
     def convert(number: Any) -> Float[Array, " knots"]:
@@ -284,12 +310,12 @@ def _interpolate(knots: Float[Array, " knots"], step: Any, num_steps: Any) -> Fl
     if len(knots) == 1:
         return knots[0]
     step, num_steps = (jnp.asarray(x, jnp.float32) for x in (step, num_steps))
-    places = jnp.linspace(0, 1, len(knots), dtype=jnp.float32)
-    return jnp.interp(step / jnp.maximum(num_steps - 1, 1), places, knots)
+    positions = jnp.linspace(0, 1, len(knots), dtype=jnp.float32)
+    return jnp.interp(step / jnp.maximum(num_steps - 1, 1), positions, knots)
 
 
-def _match(name: str, patterns: Mapping[str, Any], paths: list[str]) -> list[str | None]:
-    """The pattern of the argument `name` that each path takes its value from."""
+def _match_patterns(name: str, patterns: Mapping[str, Any], paths: list[str]) -> list[str | None]:
+    """For each path, the pattern that gives it its value of the argument `name`."""
     listing = f"The tensors are: {', '.join(paths)}."
     found = match_paths(paths, patterns, lambda x: f"`{name}` names {x!r}: no tensor. {listing}")
     if None in found:

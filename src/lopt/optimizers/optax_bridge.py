@@ -30,8 +30,8 @@ AnyOptimizer = AbstractOptimizer | optax.GradientTransformation
 
 
 _OPTAX_NAMES = {"loss": "value", "loss_fn": "value_fn"}
-# What `to_optax` was given for `init` and passes to `update` too, if that reads it.
-_LASTING = "num_steps", "predict", "batch_size"
+# Keywords of `to_optax` that go to every `update` as well as to `init`, if `update` names them.
+_ALSO_FOR_UPDATE = "num_steps", "predict", "batch_size"
 _OUR_NAMES = {theirs: ours for ours, theirs in _OPTAX_NAMES.items()}
 
 
@@ -129,7 +129,7 @@ def to_optax(
         )
     if num_steps is not None and not isinstance(num_steps, Tracer):
         check_count("num_steps", num_steps.item() if isinstance(num_steps, Array) else num_steps)
-    _check_init_reads(optimizer, init_extra)
+    _check_init_keywords(optimizer, init_extra)
     methods = _OptaxMethods(optimizer, _without_none({"num_steps": num_steps}) | init_extra)
     return _Converted(methods.init, methods.update)
 
@@ -152,7 +152,10 @@ class _Converted(optax.GradientTransformationExtraArgs):
 
 @dataclass(frozen=True, eq=False)
 class _OptaxMethods:
-    """One of our optimizers, called as optax calls its own. Closures could not be pickled."""
+    """The `init` and `update` of one of our optimizers, with optax's signatures.
+
+    They are methods and not closures, so that the transformation can be pickled.
+    """
 
     optimizer: AbstractOptimizer
     init_extra: dict[str, Any]
@@ -171,8 +174,8 @@ class _OptaxMethods:
                 "`update(grads, state, params)`."
             )
         extra = {_OUR_NAMES.get(name, name): value for name, value in extra.items()}
-        lasting = {name: self.init_extra.get(name) for name in _LASTING}
-        extra = _read_by_update(self.optimizer, _without_none(lasting) | extra)
+        from_init = {name: self.init_extra.get(name) for name in _ALSO_FOR_UPDATE}
+        extra = _keywords_for_update(self.optimizer, _without_none(from_init) | extra)
         params = as_arrays(params)
 
         def zero_if_integer(grad: Any, param: Any) -> Any:
@@ -188,11 +191,13 @@ class _OptaxMethods:
         return eqx.combine(updates, zeros), state
 
 
-def _check_init_reads(optimizer: AbstractOptimizer, keywords: Iterable[str]) -> None:
+def _check_init_keywords(optimizer: AbstractOptimizer, keywords: Iterable[str]) -> None:
     """Refuses a keyword of `to_optax` that would have no effect, and says where it belongs."""
-    if (named := keywords_of(optimizer.init)) is None:
+    named = keywords_of(optimizer.init)
+    if named is None:
         return
-    allowed, kind = [*named[1:], "num_steps", "key", "batch", "predict"], type(optimizer).__name__
+    allowed = [*named[1:], "num_steps", "key", "batch", "predict"]  # The first is `params`.
+    kind = type(optimizer).__name__
     for name in keywords:
         if name in allowed:
             continue
@@ -207,13 +212,19 @@ def _check_init_reads(optimizer: AbstractOptimizer, keywords: Iterable[str]) -> 
         raise TypeError(f"`to_optax` takes no `{name}` for a {kind}. {advice}")
 
 
-def _read_by_update(optimizer: AbstractOptimizer, extra: dict[str, Any]) -> dict[str, Any]:
-    """The keywords that `optimizer.update` reads. A chain gives it those of every member."""
-    if (named := keywords_of(optimizer.update)) is None:
+def _keywords_for_update(optimizer: AbstractOptimizer, extra: dict[str, Any]) -> dict[str, Any]:
+    """Keeps those of the keywords in `extra` that `optimizer.update` names.
+
+    `optax.chain` passes every keyword to every member, so the others are dropped without an error,
+    unless one looks like a misspelling.
+    """
+    named = keywords_of(optimizer.update)
+    if named is None:
         return extra
-    keywords = named[3:]
+    keywords = named[3:]  # After `grads`, `state` and `params`.
     for name in extra.keys() - set(keywords):
-        if meant := difflib.get_close_matches(name, keywords, n=1, cutoff=0.87):
+        meant = difflib.get_close_matches(name, keywords, n=1, cutoff=0.87)
+        if meant:
             raise TypeError(f"`update` takes no `{name}`. Did you mean `{meant[0]}`?")
     return {name: value for name, value in extra.items() if name in keywords}
 
@@ -229,7 +240,8 @@ def _without_none(extra: dict[str, Any]) -> dict[str, Any]:
 
 def _register_with_flax(state: PyTree) -> None:
     """Teaches `flax.serialization` every module in `state`, if the user has imported Flax."""
-    if (serialization := sys.modules.get("flax.serialization")) is None:
+    serialization = sys.modules.get("flax.serialization")
+    if serialization is None:
         return
 
     def save(module: eqx.Module) -> dict[str, Any]:

@@ -18,7 +18,6 @@ finds it in either place.
 import abc
 import functools
 import inspect
-import operator
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -82,10 +81,13 @@ class AbstractOptimizer(AbstractPicklable):
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
+        # Wrap the class's own `init` and `update`, so that they accept every run input.
         for name in RUN_INPUTS.keys() & vars(cls).keys():
             method = getattr(cls, name)
-            if (named := keywords_of(method)) is not None:
-                setattr(cls, name, _without_keywords(method, set(RUN_INPUTS[name]) - set(named)))
+            named = keywords_of(method)
+            if named is not None:
+                unread = set(RUN_INPUTS[name]) - set(named)
+                setattr(cls, name, _without_keywords(method, unread))
 
     @abc.abstractmethod
     def init(self, params: PyTree) -> PyTree:
@@ -157,29 +159,41 @@ class AbstractOptimizer(AbstractPicklable):
         """
         params = eqx.filter(params, eqx.is_inexact_array)
 
-        def mirrors(node: PyTree) -> bool:
-            shapes = (list(map(jnp.shape, jax.tree.leaves(tree))) for tree in (node, params))
-            return jax.tree.structure(node) == jax.tree.structure(params) and operator.eq(*shapes)
+        def shapes(tree: PyTree) -> list[Any]:
+            return [jnp.shape(leaf) for leaf in jax.tree.leaves(tree)]
 
-        parts = zip(leaf_paths(state, mirrors), jax.tree.leaves(state, mirrors), strict=True)
-        arrays = {place: jax.tree.leaves(part) for place, part in parts if mirrors(part)}
+        def is_like_params(node: PyTree) -> bool:
+            has_same_structure = jax.tree.structure(node) == jax.tree.structure(params)
+            return has_same_structure and shapes(node) == shapes(params)
+
+        places = leaf_paths(state, is_like_params)
+        parts = jax.tree.leaves(state, is_like_params)
+        arrays = {
+            place: jax.tree.leaves(part)
+            for place, part in zip(places, parts, strict=True)
+            if is_like_params(part)
+        }
         if not arrays:
             raise ValueError(
                 f"No part of the state of {type(self).__name__} is shaped like the parameters. If "
                 "it is from `init_tensors`, pass it to `lopt.features.by_path`."
             )
-        paths = enumerate(leaf_paths(params))
-        return {path: {place: x[i] for place, x in arrays.items()} for i, path in paths}
+        return {
+            path: {place: leaves[index] for place, leaves in arrays.items()}
+            for index, path in enumerate(leaf_paths(params))
+        }
 
 
 def keywords_of(method: Callable[..., Any]) -> list[str] | None:
     """The names of a method's parameters, or `None` if it takes any keyword."""
     parameters = inspect.signature(method).parameters
-    is_open = any(x.kind is x.VAR_KEYWORD for x in parameters.values())
-    return None if is_open else list(parameters)
+    takes_any_keyword = any(x.kind is x.VAR_KEYWORD for x in parameters.values())
+    return None if takes_any_keyword else list(parameters)
 
 
 def _without_keywords(method: Callable[..., Any], unread: set[str]) -> Callable[..., Any]:
+    """Wraps `method` so that it accepts the keywords in `unread`, and ignores them."""
+
     @functools.wraps(method)
     def call(*arguments: Any, **keywords: Any) -> Any:
         return method(*arguments, **{k: x for k, x in keywords.items() if k not in unread})
@@ -195,7 +209,10 @@ def require(optimizer: AbstractOptimizer, name: str, value: _Value | None) -> _V
 
 
 def require_num_steps(optimizer: AbstractOptimizer, num_steps: Any) -> Int[Array, ""]:
-    """The length of the run. It is checked only if it is a number: meta-training traces it."""
+    """The length of the run, as an array.
+
+    It must be given. An array's value is not checked, since meta-training traces it.
+    """
     require(optimizer, "num_steps", num_steps)
     if not isinstance(num_steps, Array):
         check_count("num_steps", num_steps)
@@ -203,7 +220,7 @@ def require_num_steps(optimizer: AbstractOptimizer, num_steps: Any) -> Int[Array
 
 
 def check_steps_left(steps_left: Any) -> None:
-    """Checks that `steps_left` is one count, or infinity for "not yet"."""
+    """Checks that `steps_left` is a single count, or infinity if the end is not yet known."""
     if not hasattr(steps_left, "dtype") and steps_left != jnp.inf:
         check_count("steps_left", steps_left, 0)
     if jnp.ndim(steps_left):

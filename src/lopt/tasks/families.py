@@ -145,7 +145,7 @@ class AbstractWrapper(AbstractTask):
 
     @property
     def l2(self) -> Any:
-        """The wrapped task's."""
+        """The wrapped task's `l2`."""
         return self.task.l2
 
     def unwrap(self, model: PyTree) -> PyTree:
@@ -251,7 +251,7 @@ def log_uniform(
 ) -> Float[Array, "..."]:
     """Draws numbers whose logarithms are uniform between those of `ends`."""
     low, high = ends
-    # A sweep traces the floats that it varies.
+    # In a sweep the ends may be traced arrays, which `math.log` cannot take.
     log = jnp.log if eqx.is_array(low) or eqx.is_array(high) else math.log
     drawn = jnp.exp(jr.uniform(key, shape, minval=log(low), maxval=log(high)))
     return jnp.where(low == high, low, drawn)

@@ -1,8 +1,9 @@
 """A Flax model and a loss as a task, for both of Flax's APIs.
 
-An NNX module holds its own variables and changes them as it is called, which `models.py` already
-follows. A Linen module holds none: its `params` are the task's model, and its other collections are
-the task's state. Either way the user's loss is given something that it can simply call.
+An NNX module holds its own variables and changes them as it is called, and
+`lopt._internal.models` keeps track of those changes. A Linen module holds none: its `params` are
+the task's model, and its other collections are the task's state. Either way the user's loss is
+given something that it can simply call.
 
 Flax is imported only once a `FlaxTask` is made.
 """
@@ -90,15 +91,19 @@ class FlaxTask(AbstractTask, AbstractPicklable):
                 "`data` must be a Dataset, or a function of a key and a split, got a "
                 f"{type(data).__name__}. `lopt.datasets` makes a Dataset of arrays or files."
             )
-        self.model = _wrap_model(model, (streams,) if isinstance(streams, str) else tuple(streams))
-        self.objective, self.data, self.batch_size, self.length = loss, data, batch_size, length
-        self.gives_likelihood = eqx.filter_eval_shape(self._try_the_loss)
+        streams = (streams,) if isinstance(streams, str) else tuple(streams)
+        self.model = _wrap_model(model, streams)
+        self.objective = loss
+        self.data = data
+        self.batch_size = batch_size
+        self.length = length
+        self.gives_likelihood = eqx.filter_eval_shape(self._check_loss)
 
     def init(self, key: PRNGKeyArray) -> PyTree:
-        return self.model.init(lambda model: self._call_loss_at_start(model, key), key)
+        return self.model.init(lambda model: self._call_loss_for_init(model, key), key)
 
     def init_state(self, model: PyTree) -> PyTree:
-        return self.model.init_state(lambda model: self._call_loss_at_start(model, jr.key(0)))
+        return self.model.init_state(lambda model: self._call_loss_for_init(model, jr.key(0)))
 
     def batch(self, key: PRNGKeyArray, split: str) -> PyTree:
         if isinstance(self.data, Dataset):
@@ -106,7 +111,8 @@ class FlaxTask(AbstractTask, AbstractPicklable):
         return self.data(key, split)
 
     def loss(self, model: PyTree, batch: PyTree, key: PRNGKeyArray) -> Float[Array, ""]:
-        return _as_scalar(self._apply(model, self.init_state(model), batch, key, True)[0])
+        result, _, _ = self._apply(model, self.init_state(model), batch, key, train=True)
+        return _as_scalar(result)
 
     def forward(
         self,
@@ -118,7 +124,7 @@ class FlaxTask(AbstractTask, AbstractPicklable):
         step: Int[Array, ""],
         inference: bool,
     ) -> tuple[Float[Array, ""], PyTree, dict[str, Shaped[Array, ""]]]:
-        result, state, metrics = self._apply(model, state, batch, key, not inference)
+        result, state, metrics = self._apply(model, state, batch, key, train=not inference)
         return _as_scalar(result), state, metrics
 
     def predict(self, model: PyTree, batch: PyTree, key: PRNGKeyArray, state: PyTree = None) -> Any:
@@ -127,7 +133,8 @@ class FlaxTask(AbstractTask, AbstractPicklable):
                 "`loss` must return a likelihood, such as `lopt.Categorical`, for this."
             )
         state = self.init_state(model) if state is None else state
-        return self._apply(model, state, batch, key, True)[0]
+        likelihood, _, _ = self._apply(model, state, batch, key, train=True)
+        return likelihood
 
     def has_predict(self) -> bool:
         return self.gives_likelihood
@@ -144,33 +151,43 @@ class FlaxTask(AbstractTask, AbstractPicklable):
         return result, state, {}
 
     def _call_loss(self, model: Any, batch: PyTree, key: PRNGKeyArray, train: bool) -> Any:
+        """Calls the user's loss, passing `train` and `key` only if it has such parameters."""
         offered = {"train": train, "key": jr.fold_in(key, 1)}
         wanted = {name: x for name, x in offered.items() if name in _parameters(self.objective)}
         return self.objective(model, batch, **wanted)
 
-    def _call_loss_at_start(self, model: Any, key: PRNGKeyArray) -> Any:
-        """Linen makes its variables by calling the model on a batch."""
-        return self._call_loss(model, self.batch(jr.fold_in(key, 2), "train"), key, True)
+    def _call_loss_for_init(self, model: Any, key: PRNGKeyArray) -> Any:
+        """Calls the loss on a training batch, which is how Linen makes a model's variables."""
+        return self._call_loss(model, self.batch(jr.fold_in(key, 2), "train"), key, train=True)
 
-    def _try_the_loss(self) -> bool:
-        """Traces both modes, so that a fault shows at once. Says if the loss is a likelihood."""
+    def _check_loss(self) -> bool:
+        """Runs the loss in training and in inference, so that a mistake in it shows at once.
+
+        Returns whether the loss gives likelihoods. Call it under `eqx.filter_eval_shape`, so that
+        nothing is computed.
+        """
         key = jr.key(0)
         model, batch = self.init(key), self.batch(key, "train")
-        flags = self.model.flags_left_to_the_loss(model)
+        flags = self.model.mode_arguments(model)
         if flags and "train" not in _parameters(self.objective):
+            flag = flags[0]
+            value = "train" if _MODE_FLAGS[flag] else "not train"
             raise ValueError(
-                f"The model is told its mode by `{flags[0]}`, so `loss` must pass that on. Write "
-                f"it as `loss(model, batch, train)`, and call the model with `{flags[0]}="
-                f"{'' if _MODE_FLAGS[flags[0]] else 'not '}train`."
+                f"The model is told its mode by `{flag}`, so `loss` must pass that on. Write "
+                f"it as `loss(model, batch, train)`, and call the model with `{flag}={value}`."
             )
-        result, state, _ = self._apply(model, self.init_state(model), batch, key, True)
-        _as_scalar(result)
-        self._apply(model, state, batch, key, False)
+        result, state, _ = self._apply(model, self.init_state(model), batch, key, train=True)
+        _as_scalar(result)  # This raises if the loss returned something else.
+        self._apply(model, state, batch, key, train=False)
         return bool(_likelihoods_in(result))
 
 
 class _NNXModel(AbstractPicklable):
-    """A function that makes NNX models; or else the structure and the variables of one model."""
+    """The source of a task's NNX models.
+
+    Either `make` draws a new model from `rngs=`, or `structure` and `variables` are what
+    `nnx.split` gave for the one model that every episode starts from.
+    """
 
     make: Callable[..., Any] | None = None
     structure: Any = eqx.field(static=True, default=None)
@@ -179,11 +196,12 @@ class _NNXModel(AbstractPicklable):
     def init(self, call_loss: Callable[[Any], Any], key: PRNGKeyArray) -> Any:
         nnx = _import_flax("nnx")
         if self.make is not None:
-            if not isinstance(model := self.make(rngs=nnx.Rngs(key)), nnx.Module):
+            model = self.make(rngs=nnx.Rngs(key))
+            if not isinstance(model, nnx.Module):
                 raise ValueError(f"`model` must make an NNX module, got a {type(model).__name__}.")
             return model
         model = nnx.merge(self.structure, jax.tree.map(jnp.asarray, self.variables))
-        # Episodes share their first weights, but not their dropout.
+        # Every episode starts from the same weights, but gets keys of its own for dropout.
         for index, (_, node) in enumerate(nnx.iter_graph(model)):
             if isinstance(node, nnx.RngKey):
                 node[...] = jr.split(jr.fold_in(key, index), node.shape)
@@ -197,8 +215,11 @@ class _NNXModel(AbstractPicklable):
     ) -> tuple[Any, None]:
         return call_loss(model if train else for_inference(model)), None
 
-    def flags_left_to_the_loss(self, model: Any) -> list[str]:
-        """The mode flags of the model's call. One that is `None` by default follows `eval()`."""
+    def mode_arguments(self, model: Any) -> list[str]:
+        """The mode flags that the loss must pass when it calls the model.
+
+        A flag whose default is `None` is not among them, since it follows the model's `eval()`.
+        """
         parameters = _parameters(model)
         return [x for x in _MODE_FLAGS if x in parameters and parameters[x].default is not None]
 
@@ -213,7 +234,10 @@ class _LinenModel(AbstractPicklable):
         return self._init_variables(call_loss, key).get("params", {})
 
     def init_state(self, call_loss: Callable[[Any], Any]) -> dict[str, PyTree]:
-        """Every collection but the parameters, and those that `sow` lengthens at each call."""
+        """The model's collections, other than `params` and those that `sow` appends to.
+
+        A sown collection grows at each call, so a compiled loop could not carry it.
+        """
 
         def is_sown(node: Any) -> bool:
             return type(node) is tuple
@@ -232,13 +256,17 @@ class _LinenModel(AbstractPicklable):
         key: Array,
         train: bool,
     ) -> tuple[Any, PyTree]:
-        """In inference Flax is left to refuse any dropout, and any change to the state."""
+        """Calls the loss with the variables bound, and returns its result and the next state.
+
+        In inference the state is immutable and there is no dropout stream, so Flax raises an error
+        if the model is still in training mode.
+        """
         linen, errors = _import_flax("linen"), _import_flax("errors")
-        frozen = linen.DenyList(["params"] if train else ["params", *state])
+        mutable = linen.DenyList(["params"] if train else ["params", *state])
         try:
-            result, changed = linen.apply(call_loss, self._in_mode(train), mutable=frozen)(
-                {"params": params, **state}, rngs=self._random_streams(key, train)
-            )
+            run = linen.apply(call_loss, self._in_mode(train), mutable=mutable)
+            variables = {"params": params, **state}
+            result, changed = run(variables, rngs=self._random_streams(key, train))
         except (errors.InvalidRngError, errors.ModifyScopeVariableError) as error:
             if train:
                 raise
@@ -249,25 +277,33 @@ class _LinenModel(AbstractPicklable):
             ) from error
         return result, {name: changed.get(name, state[name]) for name in state}
 
-    def flags_left_to_the_loss(self, params: PyTree) -> list[str]:
-        """The mode flags of the module's call, unless the module has them as fields too."""
-        return [x for x in _MODE_FLAGS if x in _parameters(self.module) and x not in self._fields()]
+    def mode_arguments(self, params: PyTree) -> list[str]:
+        """The mode flags that the loss must pass: those of the call that are not fields too."""
+        return [
+            x for x in _MODE_FLAGS if x in _parameters(self.module) and x not in self._mode_fields()
+        ]
 
     def _init_variables(self, call_loss: Callable[[Any], Any], key: PRNGKeyArray) -> dict[str, Any]:
         streams = self._random_streams(jr.fold_in(key, 3), True) | {"params": key}
-        return dict(_import_flax("linen").init(call_loss, self._in_mode(True))(streams))
+        initialise = _import_flax("linen").init(call_loss, self._in_mode(True))
+        return dict(initialise(streams))
 
     def _random_streams(self, key: PRNGKeyArray, train: bool) -> dict[str, PRNGKeyArray]:
-        """Flax draws from `params` for any stream that it is not given, so inference lacks that."""
+        """A key for each random stream that the model may draw from.
+
+        Flax falls back on `params` for any stream that it is not given. So training gets a key for
+        `params`, and inference does not, which makes a draw from any unlisted stream an error.
+        """
         keys = {name: jr.fold_in(key, 5 + index) for index, name in enumerate(self.streams)}
         return keys | ({"dropout": key, "params": jr.fold_in(key, 4)} if train else {})
 
     def _in_mode(self, train: bool) -> Any:
-        """The module, with those of its fields that are mode flags set."""
-        return self.module.clone(**{x: _MODE_FLAGS[x] == train for x in self._fields()})
+        """A copy of the module, whose mode fields are set for training or for inference."""
+        flags = {name: _MODE_FLAGS[name] == train for name in self._mode_fields()}
+        return self.module.clone(**flags)
 
-    def _fields(self) -> list[str]:
-        """The mode flags among the fields. One that is `None` is left to the call's argument."""
+    def _mode_fields(self) -> list[str]:
+        """The module's fields that are mode flags, except any that `None` leaves to the call."""
         names = [field.name for field in dataclasses.fields(self.module)]
         return [x for x in names if x in _MODE_FLAGS and isinstance(getattr(self.module, x), bool)]
 
@@ -305,7 +341,9 @@ def _likelihoods_in(result: Any) -> list[Any]:
 
 
 def _as_scalar(result: Any) -> Float[Array, ""]:
-    if likelihoods := _likelihoods_in(result):
+    """The scalar loss, from what the user's loss returned. Several likelihoods are summed."""
+    likelihoods = _likelihoods_in(result)
+    if likelihoods:
         return jnp.stack([likelihood.loss() for likelihood in likelihoods]).sum()
     if not eqx.is_array(result) or result.shape != ():
         raise ValueError(

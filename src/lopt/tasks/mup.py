@@ -45,9 +45,13 @@ _BASE_WIDTH, _BASE_HEAD_SIZE = 32, 16
 
 
 class _Scaling(NamedTuple):
-    """How one parameter is scaled. A `first_rms` of `None` leaves the task's own first values.
+    """How one parameter is scaled: its row of the table above.
 
-    `gain` multiplies it after all else, as a factor in the model's own code would.
+    - `first_rms`: The RMS of the initial weight, multiplier included. `None` keeps the task's own
+        initial values.
+    - `multiplier`: The weight is this times what the optimizer holds.
+    - `gradient`: The optimizer is handed this times the gradient with respect to the weight.
+    - `gain`: A further factor, applied last, as a constant in the model's own code would be.
     """
 
     first_rms: float | None = None
@@ -90,18 +94,19 @@ class MuP(AbstractWrapper):
                 f"`task` must be one task, got a {type(task).__name__}. Put a family outside: "
                 "`SampledInitScale(MuP(task))`."
             )
+        # The scalings are Python numbers, so they are collected as a side effect of tracing.
         found = []
         eqx.filter_eval_shape(lambda task: found.extend(_read_scalings(task, queries)), task)
         self.task, self.scalings = task, tuple(found)
 
     def init(self, key: PRNGKeyArray) -> PyTree:
-        def start(leaf: Array, scaling: _Scaling) -> Array:
+        def rescale(leaf: Array, scaling: _Scaling) -> Array:
             if scaling.first_rms is None:
                 return leaf
             rms = jnp.sqrt(jnp.mean(jnp.square(jnp.abs(leaf)))).astype(leaf.dtype)
             return leaf * (scaling.first_rms / scaling.multiplier) / jnp.where(rms == 0, 1, rms)
 
-        return self._map(start, expose_arrays(self.task.init(key)))
+        return self._map_with_scalings(rescale, expose_arrays(self.task.init(key)))
 
     def unwrap(self, model: PyTree) -> PyTree:
         """Applies the multipliers.
@@ -114,7 +119,9 @@ class MuP(AbstractWrapper):
 
         An ordinary model of the wrapped task, which computes the same function.
         """
-        return self._map(lambda leaf, scaling: leaf * (scaling.multiplier * scaling.gain), model)
+        return self._map_with_scalings(
+            lambda leaf, scaling: leaf * (scaling.multiplier * scaling.gain), model
+        )
 
     def loss(self, model: PyTree, batch: PyTree, key: PRNGKeyArray) -> Float[Array, ""]:
         return self.task.loss(self._for_training(model), batch, key)
@@ -137,31 +144,42 @@ class MuP(AbstractWrapper):
         return False
 
     def _for_training(self, model: PyTree) -> PyTree:
-        return self._map(lambda x, by: _scale(by.multiplier, by.gradient, x) * by.gain, model)
+        """The same values as `unwrap` gives, but with each gradient scaled as in the table."""
 
-    def _map(self, function: Callable[[Array, _Scaling], Array], model: PyTree) -> PyTree:
+        def scale(leaf: Array, scaling: _Scaling) -> Array:
+            return _scale_separately(scaling.multiplier, scaling.gradient, leaf) * scaling.gain
+
+        return self._map_with_scalings(scale, model)
+
+    def _map_with_scalings(
+        self, function: Callable[[Array, _Scaling], Array], model: PyTree
+    ) -> PyTree:
         scalings = iter(self.scalings)
         return map_parameters(lambda leaf: function(leaf, next(scalings)), model)
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def _scale(value_by: float, derivative_by: float, x: Array) -> Array:
-    return value_by * x
+def _scale_separately(value_factor: float, derivative_factor: float, x: Array) -> Array:
+    """Multiplies `x` by one factor, and its derivative by another."""
+    return value_factor * x
 
 
-@_scale.defjvp
-def _scale_jvp(value_by: float, derivative_by: float, primals: Any, tangents: Any) -> Any:
-    # This does not call `_scale`, so backpropagation through a training step is exact.
-    return value_by * primals[0], derivative_by * tangents[0]
+@_scale_separately.defjvp
+def _scale_separately_jvp(
+    value_factor: float, derivative_factor: float, primals: Any, tangents: Any
+) -> Any:
+    # This does not call `_scale_separately`, so backpropagation through a training step is exact.
+    return value_factor * primals[0], derivative_factor * tangents[0]
 
 
 def _read_scalings(task: AbstractTask, queries: Mapping[str, int] | None) -> list[_Scaling]:
     """The scaling of each parameter, in the order of `map_parameters`. Call it while tracing."""
-    model, leaves = expose_arrays(task.init(jr.key(0))), []
+    model = expose_arrays(task.init(jr.key(0)))
+    leaves = []
     map_parameters(leaves.append, model)
-    by_identity = dict(zip(map(id, jax.tree.leaves(model)), leaf_paths(model), strict=True))
-    paths = [by_identity[id(leaf)] for leaf in leaves]
-    network = _Network(task, model, leaves, paths)
+    paths_by_id = dict(zip(map(id, jax.tree.leaves(model)), leaf_paths(model), strict=True))
+    paths = [paths_by_id[id(leaf)] for leaf in leaves]
+    network = _TracedNetwork(task, model, leaves, paths)
 
     head_sizes = _find_queries(model, dict(zip(paths, leaves, strict=True)), queries or {})
     if queries is None and not head_sizes and network.multiplies_activations():
@@ -186,10 +204,12 @@ def _find_queries(
     nodes = zip(leaf_paths(model, is_attention), jax.tree.leaves(model, is_attention), strict=True)
     sizes = {f"{path}.query_proj": x.qk_size for path, x in nodes if is_attention(x)}
     for path, leaf in parameters.items():
-        # Flax's kernel for the queries has the heads and their size as its last two axes.
-        for name, kernel in ("['query']", "['kernel']"), (".query", ".kernel"):
+        # Flax's kernel for the queries has the heads and their size as its last two axes. Its path
+        # is made of keys in a dictionary of parameters, and of attributes in an NNX module.
+        for name, kernel in [("['query']", "['kernel']"), (".query", ".kernel")]:
             if name + kernel in f".{path}" and leaf.ndim >= 3:
-                sizes[f".{path}".rpartition(kernel)[0]] = leaf.shape[-1]
+                layer_path, _, _ = f".{path}".rpartition(kernel)
+                sizes[layer_path] = leaf.shape[-1]
     for size in queries.values():
         check_count("queries", size)
     sizes |= queries
@@ -200,8 +220,13 @@ def _find_queries(
     return {path: sizes[x] for path, x in zip(parameters, patterns, strict=True) if x is not None}
 
 
-class _Network:
-    """What each parameter of a task's model does, and which of its weights come first and last."""
+class _TracedNetwork:
+    """What each parameter of a task's model does, and which of its weights come first and last.
+
+    A weight here is that of a dense layer, a convolution or an embedding, and not a gain or a bias.
+    A layer is first if its input depends on no weight's output, and last if no weight's input
+    depends on its output.
+    """
 
     def __init__(self, task: AbstractTask, model: PyTree, leaves: list[Array], paths: list[str]):
         graph = trace(partial(_apply, task, model), leaves)[0]
@@ -215,13 +240,16 @@ class _Network:
                     "reads the weights of dense layers, convolutions and embeddings, and gains and "
                     "biases."
                 )
-        self._weights = {k: x for k, x in self._roles.items() if x.kind not in ELEMENTWISE_KINDS}
+        self._weights = {
+            path: role for path, role in self._roles.items() if role.kind not in ELEMENTWISE_KINDS
+        }
         self._nodes = list(all_nodes(graph))
-        self._onward, self._backward = find_edges(self._nodes)
+        self._forward_edges, self._backward_edges = find_edges(self._nodes)
         uses = [site.use for role in self._weights.values() for site in role.sites]
-        self._results = {use.node.outputs[0] for use in uses}
-        self._after_a_weight = reachable(self._results, self._onward)
-        self._before_a_weight = reachable([use.other for use in uses], self._backward)
+        self._weight_outputs = {use.node.outputs[0] for use in uses}
+        self._after_a_weight = reachable(self._weight_outputs, self._forward_edges)
+        weight_inputs = [use.other for use in uses]
+        self._before_a_weight = reachable(weight_inputs, self._backward_edges)
         widths = [_fans(role)[1] for role in self._weights.values() if not self._is_last(role)]
         if not widths:
             raise ValueError(
@@ -239,7 +267,7 @@ class _Network:
         gradient = 1.0 if self._is_last(role) else fan_out / _BASE_WIDTH
         if role.kind == "embedding":
             return _Scaling(1.0, 1.0, gradient)
-        if all(site.use.other not in self._after_a_weight for site in role.sites):
+        if self._is_first(role):
             return _Scaling(1 / math.sqrt(fan_in), 1.0, gradient)
         rms = math.sqrt(_BASE_WIDTH) / fan_in if self._is_last(role) else 1 / math.sqrt(fan_in)
         return _Scaling(rms, _BASE_WIDTH / fan_in, gradient)
@@ -254,37 +282,50 @@ class _Network:
         )
 
     def gains_for_tied_outputs(self) -> dict[str, float]:
-        """An embedding that is also the last layer gets that layer's scale from the norm before."""
+        """The gains, by path, that give a tied output layer the scale of μP's last layer.
+
+        An embedding that is also the last layer must keep an embedding's scale. So the factor goes
+        on the gain and the bias of the norm that comes just before that layer.
+        """
         elementwise = {
             site.use.node.outputs[0]: (path, role.kind)
             for path, role in self._roles.items()
             if path not in self._weights
             for site in role.sites
         }
-        scaled = {value for value, (_, kind) in elementwise.items() if kind == "scale"}
+        norm_outputs = {value for value, (_, kind) in elementwise.items() if kind == "scale"}
         gains = {}
         for path, role in self._weights.items():
             if not role.is_tied:
                 continue
             inputs = [site.use.other for site in role.sites if site.use.kind == "dense"]
-            sources = reachable(inputs, self._backward, stop_at=scaled)
-            if not sources.isdisjoint(self._results):
+            sources = reachable(inputs, self._backward_edges, stop_at=norm_outputs)
+            if not sources.isdisjoint(self._weight_outputs):
                 raise ValueError(
                     f"MuP cannot read {path}, an embedding that is also the last layer, unless a "
                     "norm with a gain comes just before that. Add one, or untie the two."
                 )
-            gain = math.sqrt(_BASE_WIDTH) / _fans(role)[1]
+            _, width = _fans(role)
+            gain = math.sqrt(_BASE_WIDTH) / width
             gains |= {elementwise[value][0]: gain for value in sources & elementwise.keys()}
         return gains
+
+    def _is_first(self, role: Role) -> bool:
+        return all(site.use.other not in self._after_a_weight for site in role.sites)
 
     def _is_last(self, role: Role) -> bool:
         return all(site.use.node.outputs[0] not in self._before_a_weight for site in role.sites)
 
 
 def _apply(task: AbstractTask, model: PyTree, leaves: list[Array]) -> PyTree:
-    """The outputs of `model` with other parameters; or its loss, if the task has no `predict`."""
-    remaining, key = iter(leaves), jr.key(0)
-    model = map_parameters(lambda _: next(remaining), jax.tree.map(lambda leaf: leaf, model))
+    """Runs `model` on one batch, with `leaves` as its parameters.
+
+    Returns the task's prediction, or its loss if it has no `predict`.
+    """
+    remaining = iter(leaves)
+    key = jr.key(0)
+    copy = jax.tree.map(lambda leaf: leaf, model)
+    model = map_parameters(lambda _: next(remaining), copy)
     batch, state = task.batch(key, "train"), task.init_state(model)
     if task.has_predict():
         return task.predict_with_state(model, state, batch, key)
@@ -293,5 +334,6 @@ def _apply(task: AbstractTask, model: PyTree, leaves: list[Array]) -> PyTree:
 
 
 def _fans(role: Role) -> tuple[int, int]:
+    """A weight's fan-in and fan-out, where it is first used."""
     _, fan_out, fan_in = role.sites[0].weight.shape
     return fan_in, fan_out

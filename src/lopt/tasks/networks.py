@@ -71,10 +71,12 @@ def _draw_layers(shapes: list[tuple[int, int]], key: PRNGKeyArray) -> tuple[eqx.
 
     Layers of one shape are drawn together under `vmap`, since each draw is slow to compile.
     """
-    keys, layers = jr.split(key, len(shapes)), {}
+    keys = jr.split(key, len(shapes))
+    layers = {}
     for shape in dict.fromkeys(shapes):
         places = [place for place, other in enumerate(shapes) if other == shape]
-        stack = jax.vmap(functools.partial(eqx.nn.Linear, *shape))(key=keys[np.array(places)])
+        draw = functools.partial(eqx.nn.Linear, *shape)
+        stack = jax.vmap(draw)(key=keys[np.array(places)])
         for index, place in enumerate(places):
             layers[place] = jax.tree.map(operator.itemgetter(index), stack)
     return tuple(layers[place] for place in range(len(shapes)))
@@ -225,21 +227,26 @@ class TiedTransformer(AbstractPicklable):
 
 
 def _draw_gpt_block(width: int, heads: int, depth: int, key: PRNGKeyArray) -> TransformerBlock:
-    """A block with GPT-2's first weights, and biases of zero."""
+    """A block with GPT-2's initial weights, and biases of zero.
+
+    The layers that write to the residual stream start smaller, by √(2 `depth`), than those that
+    read from it.
+    """
 
     def weights_and_biases(block: TransformerBlock) -> list[Any]:
         attention = block.attention
-        reading = attention.query_proj, attention.key_proj, attention.value_proj, block.up
-        layers = *reading, attention.output_proj, block.down
+        readers = attention.query_proj, attention.key_proj, attention.value_proj, block.up
+        writers = attention.output_proj, block.down
+        layers = readers + writers
         return [*(layer.weight for layer in layers), block.up.bias, block.down.bias]
 
     block = TransformerBlock(width, heads, key=key)
+    # In the order of `weights_and_biases`: four readers, two writers and two biases.
     deviations = [0.02] * 4 + [0.02 / math.sqrt(2 * depth)] * 2 + [0.0] * 2
+    keys = jr.split(key, len(deviations))
     drawn = [
         deviation * jr.normal(key, jnp.shape(old))  # pyright: ignore[reportArgumentType]
-        for old, deviation, key in zip(
-            weights_and_biases(block), deviations, jr.split(key, len(deviations)), strict=True
-        )
+        for old, deviation, key in zip(weights_and_biases(block), deviations, keys, strict=True)
     ]
     return eqx.tree_at(weights_and_biases, block, drawn)
 

@@ -125,8 +125,8 @@ class Autoencoder(AbstractDataTask):
         check_choice("likelihood", likelihood, ("bernoulli", "normal"))
         check_positive("l2", l2, or_zero=True)
         check_activation("activation", activation)
-        # Outside [0, 1] the cross-entropy has no minimum. Traced data cannot be looked at, and of
-        # data on the host only a sample is.
+        # Outside [0, 1] the cross-entropy has no minimum. Traced data cannot be checked. Data that
+        # stays on the host is checked by a sample.
         if likelihood == "bernoulli" and not (is_text(data) or isinstance(data.x, jax.core.Tracer)):
             with jax.ensure_compile_time_eval():
                 is_on_host = isinstance(data.x, HostColumn)
@@ -151,7 +151,8 @@ class Autoencoder(AbstractDataTask):
 
     def predict(self, model: MLP, batch: Batch, key: PRNGKeyArray) -> Bernoulli | Normal:
         x = batch[0].reshape(len(batch[0]), -1)
-        return (Bernoulli if self.likelihood == "bernoulli" else Normal)(jax.vmap(model)(x), x)
+        outputs = jax.vmap(model)(x)
+        return Bernoulli(outputs, x) if self.likelihood == "bernoulli" else Normal(outputs, x)
 
     def loss(self, model: MLP, batch: Batch, key: PRNGKeyArray) -> Float[Array, ""]:
         return self.forward(model, None, batch, key, step=jnp.int32(0), inference=False)[0]
@@ -172,7 +173,7 @@ class Autoencoder(AbstractDataTask):
             loss = prediction.loss()
         else:
             loss = error = _squared_error(prediction.mean, batch[0])
-        if eqx.is_array(self.l2) or self.l2:  # A sweep traces it.
+        if eqx.is_array(self.l2) or self.l2:  # In a sweep, `l2` is a traced array.
             loss += self.l2 / 2 * sum(jnp.sum(leaf**2) for leaf in jax.tree.leaves(model.layers))
         return loss, state, {"squared_error": error}
 

@@ -5,7 +5,7 @@ K-FAC's likelihood from the model's logits, so that the three cannot disagree. A
 only has to draw its model and say how it gives logits.
 
 Equinox runs a subclass's `__check_init__` before its base's. So each one that reads `data` calls
-`check_data` first, and a wrong argument is named whichever check meets it.
+`check_data` first, and a wrong `data` gets the same message whichever check runs first.
 """
 
 import math
@@ -46,7 +46,10 @@ class AbstractDataTask(AbstractTask):
     def batch(self, key: PRNGKeyArray, split: str) -> Batch:
         x, y = self.data.sample(key, self.batch_size, split)
         # Models are made in JAX's default precision, which may be wider than the data's.
-        return x.astype(float), y if self.data.classes else y.astype(float)
+        x = x.astype(float)
+        if not self.data.classes:
+            y = y.astype(float)
+        return x, y
 
 
 class AbstractClassifier(AbstractDataTask):
@@ -274,15 +277,16 @@ class ConvNet(AbstractClassifier):
     def logits(
         self, model: CNN, state: eqx.nn.State | None, x: Float[Array, "batch ..."], inference: bool
     ) -> tuple[Float[Array, "batch classes"], eqx.nn.State | None]:
-        return jax.vmap(
+        batched_model = jax.vmap(
             lambda image: model(image, state, inference), out_axes=(0, None), axis_name=BATCH_AXIS
-        )(x)
+        )
+        return batched_model(x)
 
     def _model_and_state(self, key: PRNGKeyArray) -> tuple[CNN, eqx.nn.State]:
         # `make_with_state` names each piece of state by its path, so that every draw has the same
         # pytree structure. Without it, each BatchNorm is marked with an object of its own.
         return eqx.nn.make_with_state(CNN)(
-            (1, *self.data.input_shape)[-3:],
+            (1, *self.data.input_shape)[-3:],  # An image with no axis of channels gets one.
             self.channels,
             self.data.num_classes,
             stride=self.stride,

@@ -84,9 +84,10 @@ class Quadratics(AbstractTaskFamily):
         target_key, condition_key, axes_key, noise_key = jr.split(key, 4)
         matrix = noise = None
         if self.condition[1] > 1:
-            roots = log_uniform(condition_key, self.condition) ** jnp.linspace(0, -0.5, self.dim)
+            condition = log_uniform(condition_key, self.condition)
+            singular_values = condition ** jnp.linspace(0, -0.5, self.dim)
             axes = backend.unbatched(lambda key: jr.orthogonal(key, self.dim))(axes_key)
-            matrix = roots[:, None] * axes
+            matrix = singular_values[:, None] * axes
         if isinstance(self.noise, tuple):
             noise = log_uniform(noise_key, self.noise)
         return Quadratic(jr.normal(target_key, (self.dim,)), matrix, noise)

@@ -77,7 +77,8 @@ class RateController(AbstractOptimizer):
 
     def __init__(self, width: int = 128, rate: ScalarSetting = 0.01, *, key: PRNGKeyArray):
         self.lstm = features.LSTM(1, 1, width, readout_scale=0.1, key=key)
-        self.width, self.rate = width, static_setting("rate", rate)
+        self.width = width
+        self.rate = static_setting("rate", rate)
         self.array_settings = array_settings(rate=rate)
 
     def init(self, params: PyTree) -> RateControllerState:
@@ -138,7 +139,8 @@ class AdamController(AbstractOptimizer):
         return self.base.rate
 
     def init(self, params: PyTree) -> AdamControllerState:
-        step, memories = jnp.zeros((), jnp.int32), init_memories(self.lstm, params)
+        step = jnp.zeros((), jnp.int32)
+        memories = init_memories(self.lstm, params)
         moments = features.map_stacks(init_moments, features.stack(params, params))
         return AdamControllerState(step, _LOSS_FEATURES.init(), memories, moments)
 

@@ -30,10 +30,8 @@ from lopt.optimizers.optimizer import (
 from lopt.parallel.rewriting import adapt_to_cpu
 
 _MOMENTA = features.Momenta((0.1, 0.5, 0.9, 0.99, 0.999, 0.9999))
-
-
 _ADAFACTOR_DECAYS = (0.9, 0.99, 0.999)
-# As one program, this compiles in a third of the time that a program for each array takes.
+# Drawing all the weights in one program compiles in a third of the time of a program for each.
 _draw_mlp = eqx.filter_jit(adapt_to_cpu(eqx.nn.MLP))
 
 
@@ -200,7 +198,10 @@ def _adafactor_features(
     row_factor: Array,
     column_factor: Array,
 ) -> list[Array]:
-    """The 28 features, some several to an entry. Saved weights depend on their order."""
+    """The 28 features, in the order that saved weights depend on.
+
+    An entry of the list that has an axis of decays holds one feature for each decay.
+    """
     inverse_rms = lax.rsqrt(second_moment + 1e-6)
     preconditioner = row_factor * column_factor
     return [
@@ -228,7 +229,10 @@ def make_mlp(in_size: int, width: int, depth: int, key: PRNGKeyArray) -> eqx.nn.
 
 
 def make_head(optimizer: AbstractOptimizer) -> Callable[[Array], Array]:
-    """The map from a direction and a log magnitude to an update, by an optimizer's two scales."""
+    """Makes the function that turns the MLP's direction and log magnitude into an update.
+
+    `optimizer` must have the settings `step_scale` and `exp_scale`.
+    """
     step_scale = read_setting(optimizer, "step_scale")
     exp_scale = read_setting(optimizer, "exp_scale")
     return lambda outputs: -step_scale * outputs[0] * jnp.exp(exp_scale * outputs[1])

@@ -68,7 +68,8 @@ class CoordinateRNN(AbstractOptimizer):
         check_count("width", width)
         self.cell = eqx.nn.GRUCell(2, width, dtype=jnp.float32, key=key)
         self.readout = jnp.zeros(width, jnp.float32)
-        self.width, self.step_scale = width, static_setting("step_scale", step_scale)
+        self.width = width
+        self.step_scale = static_setting("step_scale", step_scale)
         self.array_settings = array_settings(step_scale=step_scale)
 
     def init(self, params: PyTree) -> list[Array]:
@@ -78,7 +79,7 @@ class CoordinateRNN(AbstractOptimizer):
         self, grads: PyTree, state: list[Array], params: PyTree
     ) -> tuple[PyTree, list[Array]]:
         def rule(grad: Array, hidden: Array, param: Array) -> tuple[Array, Array]:
-            # Parameters go on the last axis, where the processor's vectors run.
+            # Parameters go on the last axis, along which the processor vectorises.
             inputs = jnp.stack([jnp.log1p(jnp.abs(grad)), jnp.sign(grad)]).reshape(2, -1)
             hidden = jax.vmap(self.cell, in_axes=1, out_axes=1)(inputs, hidden)
             output = (self.readout @ hidden).reshape(grad.shape)
@@ -160,7 +161,8 @@ class HierarchicalOptimizer(AbstractOptimizer):
         self.step_scale, self.exp_scale, self.array_settings = scale_fields(step_scale, exp_scale)
 
     def init(self, params: PyTree, *, num_steps: Any = None) -> HierarchicalState:
-        step, num_steps = jnp.zeros((), jnp.int32), require_num_steps(self, num_steps)
+        step = jnp.zeros((), jnp.int32)
+        num_steps = require_num_steps(self, num_steps)
         memories = init_memories(self.lstm, params)
         averages = features.map_stacks(_init_averages, features.stack(params, params))
         return HierarchicalState(step, num_steps, _LOSS_FEATURES.init(), memories, averages)
@@ -200,7 +202,8 @@ class HierarchicalOptimizer(AbstractOptimizer):
         self, grad: Array, averages: _Averages, param: Array, control: Array
     ) -> Array:
         """One tensor's update. `control` is the LSTM's output: a log scale, then the context."""
-        head, scale = make_head(self), jnp.exp(control[0])
+        head = make_head(self)
+        scale = jnp.exp(control[0])
         return features.per_parameter(
             self.mlp,
             _hierarchical_features,
@@ -215,11 +218,13 @@ def _init_averages(param: Array) -> _Averages:
 
 
 def _update_averages(grad: Array, averages: _Averages) -> _Averages:
-    return _MOMENTA.update(averages[0], grad), _SECOND_MOMENT.update(averages[1], jnp.square(grad))
+    momenta, second_moment = averages
+    return _MOMENTA.update(momenta, grad), _SECOND_MOMENT.update(second_moment, jnp.square(grad))
 
 
 def _describe_tensor(grad: Array, averages: _Averages, param: Array) -> Array:
-    return features.tensor_statistics(grad, [param, *jnp.unstack(averages[0])])
+    momenta, _ = averages
+    return features.tensor_statistics(grad, [param, *jnp.unstack(momenta)])
 
 
 def _hierarchical_features(

@@ -173,10 +173,13 @@ class LearnableAdam(AbstractOptimizer):
         self, grads: PyTree, state: list[AdamMoments], params: PyTree
     ) -> tuple[PyTree, list[AdamMoments]]:
         def rule(grad: Array, moments_and_magnitude: tuple, _: Array) -> tuple[Array, AdamMoments]:
-            return adam_update(self, grad, *moments_and_magnitude)
+            moments, magnitude = moments_and_magnitude
+            return adam_update(self, grad, moments, magnitude)
 
+        # The rule sees only real arrays, so a complex gradient's magnitude is found here, and is
+        # passed in beside the moments.
         stacks = features.stack(jax.tree.map(_magnitude, grads), params)
-        # A lone tensor's state has no axis for its stack.
+        # The state of a stack of one tensor has no stack axis, so its magnitude must have none.
         magnitudes = [stack if len(stack) > 1 else jnp.squeeze(stack, 0) for stack in stacks]
         states = list(zip(state, magnitudes, strict=True))
         return features.update_tensors(rule, grads, states, params)
@@ -197,7 +200,11 @@ def sgd_updates(
 
 
 def _magnitude(grad: Any) -> Any:
-    """What is squared for the second moment. As in optax, both parts of a complex one get |g|."""
+    """The value whose square goes into Adam's second moment.
+
+    That is the gradient itself if it is real. A complex one gets |g| as both its real and its
+    imaginary part, so that the two share one second moment, as in optax.
+    """
     is_complex = eqx.is_array_like(grad) and jnp.iscomplexobj(grad)
     return jax.lax.complex(jnp.abs(grad), jnp.abs(grad)) if is_complex else grad
 
@@ -218,10 +225,10 @@ def adam_update(
     # 1 - b, without the cancellation that would cost a decay near 1 most of its digits.
     weights = jax.nn.sigmoid(-jnp.stack([adam.logit_b1, adam.logit_b2]))
     masses = moments.masses + weights * (1 - moments.masses)
-    shares = weights / masses
+    debiased_weights = weights / masses
     moments = AdamMoments(
-        moments.first + shares[0] * (grad - moments.first),
-        moments.second + shares[1] * (jnp.square(magnitude) - moments.second),
+        moments.first + debiased_weights[0] * (grad - moments.first),
+        moments.second + debiased_weights[1] * (jnp.square(magnitude) - moments.second),
         masses,
     )
     return -adam.rate * moments.first / (moments.root() + adam.eps), moments

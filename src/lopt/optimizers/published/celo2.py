@@ -17,14 +17,14 @@ from lopt.optimizers.optimizer import (
     static_setting,
 )
 from lopt.optimizers.published.haiku_layout import HaikuLayout
-from lopt.optimizers.published.update_rule import Averages, UpdateRule, finite_part, make_mlp
+from lopt.optimizers.published.update_rule import Averages, UpdateRule, make_mlp, zero_overflowing
 
 _RULE = UpdateRule(decay=0.95, epsilon=1e-8, norm_epsilon=1e-9, by_matrix=True)
-_NEWTON_SCHULZ = 3.4445, -4.7750, 2.0315
+_NEWTON_SCHULZ_COEFFICIENTS = 3.4445, -4.7750, 2.0315
 
 
 class Celo2State(eqx.Module):
-    """The averages of the matrices, and Adam's two of the vectors and embeddings."""
+    """The moving averages of each matrix, and Adam's two moments of each vector or embedding."""
 
     matrices: list[PyTree]
     vectors: list[PyTree]
@@ -34,13 +34,13 @@ class Celo2State(eqx.Module):
 class Celo2(AbstractOptimizer):
     """An MLP proposes each matrix's update, which is orthogonalised and scaled to an RMS of `rate`.
 
-    Vectors and embeddings follow Adam, with decays 0.9 and 0.95 and no correction for their start.
+    Vectors and embeddings follow Adam, with decays 0.9 and 0.95 and no bias correction.
 
     **Arguments:**
 
     - `rate`: The step's size. It is constant, and must be tuned.
     - `weight_decay`: Decoupled, as in AdamW, and applied to every tensor.
-    - `adam_scale`: Adam's rate, over `rate`.
+    - `adam_scale`: Adam's rate, as a multiple of `rate`.
     - `width`: The size of the MLP's two hidden layers.
     - `key`: Draws the initial weights.
     """
@@ -63,13 +63,15 @@ class Celo2(AbstractOptimizer):
     ):
         check_positive("adam_scale", adam_scale)
         check_count("width", width)
-        self.mlp, self.adam_scale, self.width = make_mlp(1, width, key), float(adam_scale), width
+        self.mlp = make_mlp(1, width, key)
+        self.adam_scale = float(adam_scale)
+        self.width = width
         self.rate = static_setting("rate", rate)
         self.weight_decay = static_setting("weight_decay", weight_decay, or_zero=True)
         self.array_settings = array_settings(rate=rate, weight_decay=weight_decay)
 
     def init(self, params: PyTree) -> Celo2State:
-        matrices, vectors = _divide(HaikuLayout(params), params)
+        matrices, vectors = _matrices_and_vectors(HaikuLayout(params), params)
         return Celo2State(
             features.init_tensors(_RULE.init, matrices),
             features.init_tensors(lambda p: (jnp.zeros_like(p), jnp.zeros_like(p)), vectors),
@@ -78,7 +80,7 @@ class Celo2(AbstractOptimizer):
     def update(self, grads: PyTree, state: Celo2State, params: PyTree) -> tuple[PyTree, Celo2State]:
         rate, decay = read_setting(self, "rate"), read_setting(self, "weight_decay")
 
-        def learned(grad: Array, past: Averages, param: Array) -> tuple[Array, Averages]:
+        def update_matrix(grad: Array, past: Averages, param: Array) -> tuple[Array, Averages]:
             proposal, averages = _RULE.apply(
                 self.mlp, lambda outputs: outputs[0], grad, past, param
             )
@@ -86,38 +88,46 @@ class Celo2(AbstractOptimizer):
             step *= lax.rsqrt(jnp.mean(jnp.square(step), (-2, -1), keepdims=True) + 1e-9)
             return -rate * (step + decay * param), averages
 
-        def adam(grad: Array, past: tuple[Array, Array], param: Array) -> tuple[Array, PyTree]:
-            grad = finite_part(grad)
-            mean, square = 0.9 * past[0] + 0.1 * grad, 0.95 * past[1] + 0.05 * jnp.square(grad)
+        def update_vector(
+            grad: Array, past: tuple[Array, Array], param: Array
+        ) -> tuple[Array, PyTree]:
+            grad = zero_overflowing(grad)
+            mean = 0.9 * past[0] + 0.1 * grad
+            square = 0.95 * past[1] + 0.05 * jnp.square(grad)
             step = mean * lax.rsqrt(square + 1e-8)
             return -rate * self.adam_scale * (step + decay * param), (mean, square)
 
         layout = HaikuLayout(params)
-        (matrix_grads, vector_grads), (matrices, vectors) = (
-            _divide(layout, grads),
-            _divide(layout, params),
+        matrix_grads, vector_grads = _matrices_and_vectors(layout, grads)
+        matrices, vectors = _matrices_and_vectors(layout, params)
+        matrix_updates, matrix_states = features.update_tensors(
+            update_matrix, matrix_grads, state.matrices, matrices
         )
-        first, of_matrices = features.update_tensors(
-            learned, matrix_grads, state.matrices, matrices
+        vector_updates, vector_states = features.update_tensors(
+            update_vector, vector_grads, state.vectors, vectors
         )
-        second, of_vectors = features.update_tensors(adam, vector_grads, state.vectors, vectors)
-        return layout.updates(eqx.combine(first, second), grads), Celo2State(
-            of_matrices, of_vectors
-        )
+        updates = layout.updates(eqx.combine(matrix_updates, vector_updates), grads)
+        return updates, Celo2State(matrix_states, vector_states)
 
 
-def _divide(layout: HaikuLayout, tree: PyTree) -> tuple[list[Array | None], list[Array | None]]:
-    """The tensors that the MLP updates, and those that Adam does."""
+def _matrices_and_vectors(
+    layout: HaikuLayout, tree: PyTree
+) -> tuple[list[Array | None], list[Array | None]]:
+    """Separates the tensors that the MLP updates from those that Adam does.
+
+    Embeddings go with the vectors. Each list has `None` where the other has a tensor.
+    """
     tensors = layout.tensors(tree)
     pairs = zip(tensors, layout.is_embedding, strict=True)
-    return eqx.partition(tensors, [x.ndim > 1 and not is_embedding for x, is_embedding in pairs])
+    is_matrix = [tensor.ndim > 1 and not is_embedding for tensor, is_embedding in pairs]
+    return eqx.partition(tensors, is_matrix)
 
 
 def _orthogonalise(matrices: Array) -> Array:
     """Five steps of Muon's Newton-Schulz iteration, on the last two axes."""
     if matrices.shape[-2] > matrices.shape[-1]:
         return _orthogonalise(matrices.mT).mT
-    a, b, c = _NEWTON_SCHULZ
+    a, b, c = _NEWTON_SCHULZ_COEFFICIENTS
 
     def iterate(_: Any, x: Array) -> Array:
         gram = x @ x.mT

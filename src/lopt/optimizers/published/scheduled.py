@@ -28,7 +28,11 @@ _NUM_RUN_FEATURES, _NUM_STATISTICS = 18, 12
 
 
 class RunHistory(NamedTuple):
-    """The run's progress, the loss's means on ten time scales, and the least that each has been."""
+    """How far the run has come, and how its loss has gone.
+
+    `means` are moving averages of the loss on ten time scales, not debiased. A debiased one is
+    called a level, and `least` holds the lowest that each level has been.
+    """
 
     step: Int[Array, ""]
     num_steps: Int[Array, ""]
@@ -37,33 +41,39 @@ class RunHistory(NamedTuple):
 
     @staticmethod
     def start(num_steps: Int[Array, ""]) -> "RunHistory":
-        means, least = jnp.zeros(10, jnp.float32), jnp.full(10, 1e12, jnp.float32)
+        means = jnp.zeros(10, jnp.float32)
+        least = jnp.full(10, 1e12, jnp.float32)
         return RunHistory(jnp.zeros((), jnp.int32), num_steps, means, least)
 
     def observe(self, loss: Float[Array, ""]) -> tuple[Float[Array, "18"], "RunHistory"]:
         """The features of the progress and of the loss, and the history after this step."""
         step, length = self.step.astype(jnp.float32), self.num_steps.astype(jnp.float32)
         decays = jnp.exp(-1 / jnp.logspace(1, jnp.log10(length), 10, dtype=jnp.float32))
-        weights = 1 - decays ** (step + 1)
+        bias_correction = 1 - decays ** (step + 1)
         has_history = jnp.any(self.means != 0)
-        usual = jnp.max(self.means / weights)
-        means = self.means * decays + jnp.minimum(2 * jnp.abs(usual), loss) * (1 - decays)
-        means = jnp.where(has_history, means, loss * weights)
+        largest_level = jnp.max(self.means / bias_correction)
+        # A spike in the loss counts as at most twice the largest level.
+        means = self.means * decays + jnp.minimum(2 * jnp.abs(largest_level), loss) * (1 - decays)
+        means = jnp.where(has_history, means, loss * bias_correction)
         # A loss that is not finite leaves each level where it was.
-        unchanged = self.means * weights / (1 - decays ** jnp.maximum(step, 1))
+        unchanged = self.means * bias_correction / (1 - decays ** jnp.maximum(step, 1))
         means = jnp.where(jnp.isfinite(loss), means, unchanged)
-        levels = means / weights
+        levels = means / bias_correction
         least = jnp.where(jnp.isfinite(loss), jnp.minimum(self.least, levels), self.least)
-        # Where each mean stands, from its own least value (-1) to the next slower mean (0).
-        places = (levels - least)[:-1] / jnp.maximum(levels[1:] - least[:-1], 1e-8) - 1
+        # Where each level stands, from its own least value (-1) to the next slower level (0).
+        positions = (levels - least)[:-1] / jnp.maximum(levels[1:] - least[:-1], 1e-8) - 1
         is_known = (step >= 2) & has_history
         progress = jnp.tanh(10 * (step / length - jnp.asarray(_MILESTONES, jnp.float32)))
-        inputs = jnp.concatenate([progress, jnp.where(is_known, jnp.clip(places, -1, 1), 0)])
+        inputs = jnp.concatenate([progress, jnp.where(is_known, jnp.clip(positions, -1, 1), 0)])
         return inputs, RunHistory(self.step + 1, self.num_steps, means, least)
 
 
 class Scheduler(eqx.Module):
-    """An LSTM for each row of its inputs, which also sees a maximum over all the rows."""
+    """Runs one LSTM on each row of its inputs.
+
+    The LSTM's input is the dense layer `own` of that row, plus the maximum over all rows of the
+    dense layer `pooled`, which is the only way in which one row learns of another.
+    """
 
     pooled: eqx.nn.Linear
     own: eqx.nn.Linear
@@ -72,9 +82,8 @@ class Scheduler(eqx.Module):
     def __init__(self, in_size: int, out_size: int, width: int, key: PRNGKeyArray):
         check_count("lstm_width", width)
         keys = jr.split(key, 3)
-        self.pooled, self.own = (
-            eqx.nn.Linear(in_size, width, dtype=jnp.float32, key=key) for key in keys[:2]
-        )
+        self.pooled = eqx.nn.Linear(in_size, width, dtype=jnp.float32, key=keys[0])
+        self.own = eqx.nn.Linear(in_size, width, dtype=jnp.float32, key=keys[1])
         self.lstm = features.LSTM(width, out_size, width, key=keys[2])
 
     def init(self, num_rows: int) -> Float[Array, "rows 2 width"]:
@@ -112,7 +121,8 @@ class Celo(AbstractOptimizer):
 
     def __init__(self, width: int = 4, lstm_width: int = 64, *, key: PRNGKeyArray):
         mlp_key, scheduler_key = jr.split(key)
-        self.mlp, self.width, self.lstm_width = make_mlp(2, width, mlp_key), width, lstm_width
+        self.mlp = make_mlp(2, width, mlp_key)
+        self.width, self.lstm_width = width, lstm_width
         self.scheduler = Scheduler(_NUM_RUN_FEATURES, 1, lstm_width, scheduler_key)
 
     def init(self, params: PyTree, *, num_steps: Any = None) -> ScheduledState:
@@ -127,7 +137,7 @@ class Celo(AbstractOptimizer):
         outputs, memories = self.scheduler.update(state.memories, inputs[None])
 
         def rule(grad: Array, past: Averages, param: Array) -> tuple[Array, Averages]:
-            return _step(self.mlp, 0.1 * jnp.exp(outputs[0, 0]), grad, past, param)
+            return _update_tensor(self.mlp, 0.1 * jnp.exp(outputs[0, 0]), grad, past, param)
 
         layout = HaikuLayout(params)
         updates, averages = features.update_tensors(
@@ -169,9 +179,8 @@ class VeLO(AbstractOptimizer):
         check_count("bank_size", bank_size)
         check_positive("bank_scale", bank_scale)
         bank_key, scheduler_key = jr.split(key)
-        self.bank = eqx.filter_vmap(lambda key: make_mlp(2, width, key))(
-            jr.split(bank_key, bank_size)
-        )
+        mlp_keys = jr.split(bank_key, bank_size)
+        self.bank = eqx.filter_vmap(lambda key: make_mlp(2, width, key))(mlp_keys)
         in_size = _NUM_RUN_FEATURES + _NUM_STATISTICS
         self.scheduler = Scheduler(in_size, 1 + bank_size, lstm_width, scheduler_key)
         self.width, self.lstm_width = width, lstm_width
@@ -189,10 +198,12 @@ class VeLO(AbstractOptimizer):
         inputs, history = state.history.observe(scalar_loss(require(self, "loss", loss)))
         layout = HaikuLayout(params)
         tensors = layout.tensors(params)
-        grad_stacks, stacks = (features.stack(x, tensors) for x in (layout.tensors(grads), tensors))
+        grad_stacks = features.stack(layout.tensors(grads), tensors)
+        stacks = features.stack(tensors, tensors)
         statistics = join_rows(
-            features.map_stacks(_describe, state.averages, stacks), _NUM_STATISTICS
+            features.map_stacks(_tensor_statistics, state.averages, stacks), _NUM_STATISTICS
         )
+        # The roll puts the run's features before the tensor's statistics.
         rows = jnp.roll(append_to_rows(statistics, inputs), _NUM_RUN_FEATURES, 1)
         outputs, memories = self.scheduler.update(state.memories, rows)
         weights, rest = eqx.partition(self.bank, eqx.is_array)
@@ -200,9 +211,10 @@ class VeLO(AbstractOptimizer):
         def rule(
             outputs: Array, grad: Array, past: Averages, param: Array
         ) -> tuple[Array, Averages]:
-            shares = self.bank_scale / self.bank_size * outputs[1:]
-            mixed = jax.tree.map(lambda x: jnp.tensordot(shares, x, 1), weights)
-            return _step(eqx.combine(mixed, rest), outputs[0], grad, past, param)
+            # The LSTM's first output is the rate, and the others weigh the MLPs of the bank.
+            mixing_weights = self.bank_scale / self.bank_size * outputs[1:]
+            mixed = jax.tree.map(lambda x: jnp.tensordot(mixing_weights, x, 1), weights)
+            return _update_tensor(eqx.combine(mixed, rest), outputs[0], grad, past, param)
 
         results = features.map_stacks(
             rule, split_rows(outputs, stacks), grad_stacks, state.averages, stacks
@@ -212,24 +224,28 @@ class VeLO(AbstractOptimizer):
         return layout.updates(updates, grads), state
 
 
-def _step(
+def _update_tensor(
     mlp: eqx.nn.MLP, rate: Array, grad: Array, past: Averages, param: Array
 ) -> tuple[Array, Averages]:
-    """One tensor's update, whose size goes as that of the tensor."""
+    """One tensor's update, which is proportional to the tensor's RMS, and its next averages."""
     scale = -1e-3 * rate * jnp.sqrt(jnp.mean(jnp.square(param)) + 1e-9)
-    return _RULE.apply(mlp, lambda o: scale * o[0] * jnp.exp(1e-3 * o[1]), grad, past, param)
+
+    def head(outputs: Array) -> Array:
+        return scale * outputs[0] * jnp.exp(1e-3 * outputs[1])
+
+    return _RULE.apply(mlp, head, grad, past, param)
 
 
-def _describe(averages: Averages, param: Array) -> Float[Array, "12"]:
+def _tensor_statistics(averages: Averages, param: Array) -> Float[Array, "12"]:
     """What VeLO's LSTM is told of a tensor, from its averages before this step's gradient."""
-    unit = lax.rsqrt(jnp.maximum(jnp.mean(jnp.square(param)), 1e-9))
-    momenta, second = (unit * x.reshape(len(x), -1) for x in averages[:2])
+    inverse_rms = lax.rsqrt(jnp.maximum(jnp.mean(jnp.square(param)), 1e-9))
+    momenta, second = (inverse_rms * x.reshape(len(x), -1) for x in averages[:2])
     centre = momenta.mean(1, keepdims=True)
 
-    def compress(x: Array) -> Array:
+    def log_mean(x: Array) -> Array:
         return jnp.clip(jnp.log(1e-8 + jnp.abs(10 * x.mean(1))), -5, 5) / 2
 
     rank = jax.nn.one_hot(sum(size > 1 for size in param.shape), 5, dtype=jnp.float32)
     # The second moment is centred on the momenta's means. VeLO's weights were trained so.
-    spreads = [compress(jnp.square(x - centre)) for x in (momenta, second)]
-    return jnp.concatenate([compress(second), rank, *spreads])
+    spreads = [log_mean(jnp.square(x - centre)) for x in (momenta, second)]
+    return jnp.concatenate([log_mean(second), rank, *spreads])

@@ -18,7 +18,7 @@ _FACTORED = features.FactoredMoments((0.9, 0.99, 0.999))
 
 
 class Averages(NamedTuple):
-    """What is kept for one tensor."""
+    """The moving averages of one tensor's gradient and of its square."""
 
     momenta: Array
     second_moment: Array
@@ -26,7 +26,7 @@ class Averages(NamedTuple):
 
 
 class UpdateRule(NamedTuple):
-    """The constants in which the three differ.
+    """The per-parameter rule, with the constants in which Celo2 differs from Celo and VeLO.
 
     - `decay`, `epsilon`: The second moment's decay, and what is added to it under its root.
     - `norm_epsilon`: What is added to a feature's mean square when it is normalised.
@@ -50,8 +50,11 @@ class UpdateRule(NamedTuple):
         past: Averages,
         param: Array,
     ) -> tuple[Array, Averages]:
-        """`head` of the MLP's outputs for each parameter of one tensor, and the next averages."""
-        grad = jnp.clip(finite_part(grad), -1000, 1000)
+        """Runs the MLP on every parameter of one tensor.
+
+        Returns `head` of the MLP's outputs, in the tensor's shape, and the next averages.
+        """
+        grad = jnp.clip(zero_overflowing(grad), -1000, 1000)
         averages = Averages(
             _MOMENTA.update(past.momenta, grad),
             features.Momenta((self.decay,)).update(past.second_moment, jnp.square(grad)),
@@ -62,13 +65,13 @@ class UpdateRule(NamedTuple):
 
         def run(grad: Array, param: Array, blocks: list[Array]) -> Array:
             if self.by_matrix and grad.ndim > 2:
+                # Map over the tensor's first axis, which in `blocks` follows that of the decays.
                 blocks = [jnp.broadcast_to(x, (len(x), len(grad), *x.shape[2:])) for x in blocks]
                 return jax.vmap(run, (0, 0, 1))(grad, param, blocks)
-            describe, inputs = functools.partial(_features, self.epsilon), [grad, param, *blocks]
             return features.per_parameter(
                 mlp,
-                describe,
-                inputs,
+                functools.partial(_compute_features, self.epsilon),
+                [grad, param, *blocks],
                 context=jnp.zeros(0, jnp.float32),
                 head=head,
                 epsilon=self.norm_epsilon,
@@ -77,7 +80,7 @@ class UpdateRule(NamedTuple):
         return run(grad, param, blocks), averages
 
 
-def finite_part(grad: Array) -> Array:
+def zero_overflowing(grad: Array) -> Array:
     """Zeroes the entries whose squares are not finite, which would spoil an average for good."""
     return jnp.where(jnp.abs(grad) < 1e18, grad, 0)
 
@@ -87,7 +90,7 @@ def make_mlp(out_size: int, width: int, key: PRNGKeyArray) -> eqx.nn.MLP:
     return eqx.nn.MLP(NUM_FEATURES, out_size, width, 2, dtype=jnp.float32, key=key)
 
 
-def _features(
+def _compute_features(
     epsilon: float,
     grad: Array,
     param: Array,
@@ -98,8 +101,12 @@ def _features(
     row_factor: Array,
     column_factor: Array,
 ) -> list[Array]:
-    """The features in the order of the authors' weights, some several to an entry."""
-    inverse_rms, preconditioner = lax.rsqrt(second_moment + epsilon), row_factor * column_factor
+    """The 30 features, in the order that the authors' weights expect.
+
+    An entry of the list that has an axis of decays holds one feature for each decay.
+    """
+    inverse_rms = lax.rsqrt(second_moment + epsilon)
+    preconditioner = row_factor * column_factor
     return [
         grad,
         jnp.clip(grad, -0.1, 0.1),

@@ -7,7 +7,8 @@ arXiv 2509.03378), in which each is whitened by the other:
 
 Each is kept *in its own basis* Q, as Qᵀ L Q. It is then nearly diagonal, so its diagonal serves as
 its eigenvalues, and float32 holds the small ones as accurately as the large. Adam's moments are
-kept in the same bases. `refresh` takes one step of the QR algorithm, and carries all of them over.
+kept in the same bases. `refresh_if_due` takes one step of the QR algorithm, and moves the
+covariances and the moments into the new bases.
 """
 
 from typing import NamedTuple
@@ -23,8 +24,9 @@ from lopt.parallel.occasional_work import replace_if_due
 Matrix = Float[Array, "rows columns"]
 Scalar = Float[Array, ""]
 
-# Added to the eigenvalues, over their mean, before they are inverted.
+# Added to each eigenvalue before it is inverted, as a fraction of the eigenvalues' mean.
 _DAMPING = 1e-3
+# The bases are refreshed at each of this many first steps, whatever the period.
 _FIRST_REFRESHES = 4
 
 
@@ -38,7 +40,10 @@ class Side(NamedTuple):
     covariance: Float[Array, "size size"] | Float[Array, " size"]
 
     def eigenvalues(self) -> tuple[Scalar, Float[Array, " size"]]:
-        """The eigenvalues' mean, and each over that mean. Before any gradient those are ones."""
+        """The mean of the eigenvalues, and the eigenvalues divided by it.
+
+        Before any gradient, all the eigenvalues are taken to be 1.
+        """
         values = self.covariance if self.basis is None else jnp.diagonal(self.covariance)
         values = jnp.where(jnp.any(values > 0), values + 1e-30, 1)
         mean = jnp.mean(values)
@@ -49,7 +54,7 @@ class Moments(NamedTuple):
     """The running means of a gradient and of its squares, and the bases that they are kept in.
 
     A matrix of which neither side is rotated, such as a vector, has no `sides`. One that has
-    them may do without `squares`.
+    `sides` may have `None` for `squares`, if its optimizer does not need them.
     """
 
     mean: Matrix
@@ -87,10 +92,14 @@ def update_second_moments(
     add: Scalar,
     stands_for: Int[Array, ""] | None = None,
 ) -> Moments:
-    """Takes `keep` of the squares and the covariances, and `add` of the `rotated` gradient's.
+    """Updates the squares and the covariances: each becomes `keep` * itself + `add` * the latest.
 
-    Off their diagonals, its covariances count `stands_for` times. Zero saves two products of
-    matrices, and a later gradient can make up for it. The eigenvalues miss no gradient.
+    `rotated` is the gradient in the bases of `moments`.
+
+    `stands_for` is the number of steps that this gradient represents: the off-diagonal entries of
+    its covariances are multiplied by it. With zero they are not computed, which saves two matrix
+    products, and a later gradient can make up for that with a larger number. The diagonals, which
+    serve as the eigenvalues, count every gradient once.
     """
     if moments.squares is not None:
         moments = moments._replace(squares=keep * moments.squares + add * jnp.square(rotated))
@@ -98,11 +107,12 @@ def update_second_moments(
         return moments
 
     def update(side: Side, other: Side, axis: int) -> Side:
-        """`axis` is that of the other side, which is summed over."""
-        weights = 1 / ((other.eigenvalues()[1] + _DAMPING) * rotated.shape[axis])
+        """Updates one side's covariance. `axis` is the other side's, and is summed over."""
+        _, relative_eigenvalues = other.eigenvalues()
+        weights = 1 / ((relative_eigenvalues + _DAMPING) * rotated.shape[axis])
         weights = jnp.expand_dims(weights, 1 - axis)
 
-        def whole() -> Array:
+        def full_covariance() -> Array:
             return jnp.tensordot(rotated * weights, rotated, (axis, axis))
 
         def diagonal() -> Array:
@@ -111,11 +121,11 @@ def update_second_moments(
         if side.basis is None:
             latest = diagonal()
         elif stands_for is None:
-            latest = whole()
+            latest = full_covariance()
         else:
             latest = jax.lax.cond(
                 stands_for > 0,
-                lambda steps: _scale_off_diagonal(whole(), steps),
+                lambda steps: _scale_off_diagonal(full_covariance(), steps),
                 lambda _: jnp.diag(diagonal()),
                 stands_for,
             )
@@ -136,17 +146,26 @@ def refresh_if_due(moments: Moments, step: Int[Array, ""], period: int | Int[Arr
 
 
 def _refresh(moments: Moments, shift: Scalar) -> Moments:
-    """With T = Q_oldᵀ Q_new, the mean is carried over by T, and the squares by T's squares."""
+    """Refreshes both bases, and moves the moments into the new ones.
+
+    The mean is rotated by T = Q_oldᵀ Q_new. The squares are variances, so they are mixed by the
+    squares of T's entries.
+    """
     assert moments.sides is not None
-    (left, left_turn), (right, right_turn) = (_turn(side, shift) for side in moments.sides)
-    turns, squares = (left_turn, right_turn), moments.squares
+    left, left_rotation = _refresh_side(moments.sides[0], shift)
+    right, right_rotation = _refresh_side(moments.sides[1], shift)
+    rotations = left_rotation, right_rotation
+    squares = moments.squares
     if squares is not None:
-        squares = _change_bases(squares, *jax.tree.map(jnp.square, turns))
-    return Moments(_change_bases(moments.mean, *turns), squares, (left, right))
+        squares = _change_bases(squares, *jax.tree.map(jnp.square, rotations))
+    return Moments(_change_bases(moments.mean, *rotations), squares, (left, right))
 
 
-def _turn(side: Side, shift: Scalar) -> tuple[Side, Array | None]:
-    """The side after Q ← qr((L + shift) Q), with the largest eigenvalues first, and its T."""
+def _refresh_side(side: Side, shift: Scalar) -> tuple[Side, Array | None]:
+    """One step of the QR algorithm, Q ← qr((L + shift) Q), with the largest eigenvalues first.
+
+    Returns the new side and the rotation Q_oldᵀ Q_new, which is `None` for a side with no basis.
+    """
     if side.basis is None:
         return side, None
     # A covariance that is all but zero has no direction, and the division's derivative overflows.
@@ -159,21 +178,28 @@ def _turn(side: Side, shift: Scalar) -> tuple[Side, Array | None]:
     order = jnp.argsort(-jnp.round(4 * jnp.log(jnp.diagonal(shifted))))
     product = side.basis @ shifted[:, order]
     basis = orthonormalise(product)
-    turn = side.basis.T @ basis
-    turned = turn.T @ side.covariance @ turn
+    rotation = side.basis.T @ basis
+    rotated = rotation.T @ side.covariance @ rotation
     # Rounding, or a gradient that stood for several, can leave an eigenvalue below zero.
-    return Side(basis, jnp.where(identity == 1, jnp.abs(turned), turned)), turn
+    return Side(basis, jnp.where(identity == 1, jnp.abs(rotated), rotated)), rotation
 
 
 @jax.custom_jvp
 def orthonormalise(matrix: Float[Array, "size size"]) -> Float[Array, "size size"]:
-    """The Q of a QR decomposition. The derivative is written out, since `unbatched` has none."""
+    """The Q of a QR decomposition.
+
+    Its derivative is written out below, since reverse mode cannot go through `backend.unbatched`.
+    """
     return backend.unbatched(lambda matrix: jnp.linalg.qr(matrix).Q)(matrix)
 
 
 @orthonormalise.defjvp
 def _orthonormalise_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    """Qᵀ dA R⁻¹ is Qᵀ dQ, which is antisymmetric, plus dR R⁻¹, which is upper triangular."""
+    """The derivative of Q, for A = Q R.
+
+    Qᵀ dA R⁻¹ is Qᵀ dQ, which is antisymmetric, plus dR R⁻¹, which is upper triangular. So the part
+    of it below the diagonal determines dQ.
+    """
 
     def factorise(matrix: Array) -> tuple[Array, Array]:
         q, r = jnp.linalg.qr(matrix)
@@ -189,6 +215,7 @@ def _scale_off_diagonal(matrix: Array, factor: Int[Array, ""]) -> Array:
 
 
 def _change_bases(matrix: Matrix, left: Array | None, right: Array | None) -> Matrix:
+    """Computes leftᵀ @ matrix @ right, where `None` stands for the identity."""
     matrix = matrix if left is None else left.T @ matrix
     return matrix if right is None else matrix @ right
 

@@ -77,7 +77,7 @@ class SoapState(eqx.Module):
 
 @final
 class _SoapDirection(AbstractOptimizer):
-    """What `optax.scale_by_adam` is to Adam."""
+    """SOAP without its rate and weight decay, as `optax.scale_by_adam` is Adam without its rate."""
 
     b1: ScalarSetting
     b2: ScalarSetting
@@ -87,21 +87,22 @@ class _SoapDirection(AbstractOptimizer):
     axes: tuple[tuple[str, str], ...]
 
     def init(self, params: PyTree) -> SoapState:
-        def init_matrix(reading: TensorLayout) -> Moments:
-            _, rows, columns = reading.stack_shape
+        def init_matrix(layout: TensorLayout) -> Moments:
+            _, rows, columns = layout.stack_shape
             is_rotated = rows <= self.max_side, columns <= self.max_side
             return eigenbases.init_moments((rows, columns), is_rotated)
 
-        return SoapState(
-            jnp.zeros((), jnp.int32), init_stacks(init_matrix, params, dict(self.axes))
-        )
+        step = jnp.zeros((), jnp.int32)
+        return SoapState(step, init_stacks(init_matrix, params, dict(self.axes)))
 
     @on_automatic_axes
     def update(self, grads: PyTree, state: SoapState, params: PyTree) -> tuple[PyTree, SoapState]:
         b1, b2, eps = (jnp.asarray(x, jnp.float32) for x in (self.b1, self.b2, self.eps))
         count = state.step.astype(jnp.float32) + 1
 
-        def update_matrix(_: Any, past: Moments, __: Any, grad: Matrix) -> tuple[Matrix, Moments]:
+        def update_matrix(
+            _layout: Any, past: Moments, _mean_square: Any, grad: Matrix
+        ) -> tuple[Matrix, Moments]:
             rotated = eigenbases.rotate(past, grad)
             moments = past._replace(mean=b1 * past.mean + (1 - b1) * rotated)
             moments = eigenbases.update_second_moments(moments, rotated, b2, 1 - b2)
