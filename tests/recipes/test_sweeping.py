@@ -235,13 +235,13 @@ def test_a_sweep_runs_the_code_as_it_was_at_its_start_and_leaves_jaxs_caches(tmp
 
 @pytest.mark.heavy
 def test_a_run_fails_if_its_data_has_changed_since_the_sweep_started(tmp_path, monkeypatch):
-    toy, carry_out = shutil.copytree(TOY, tmp_path / "toy"), sweep.carry_out
+    toy, execute_plan = shutil.copytree(TOY, tmp_path / "toy"), sweep.execute_plan
 
     def then_edit(*arguments, **keywords):
-        carry_out(*arguments, **keywords)
+        execute_plan(*arguments, **keywords)
         (toy / "targets.txt").write_text("7\n8\n9\n")
 
-    monkeypatch.setattr(sweep, "carry_out", then_edit)
+    monkeypatch.setattr(sweep, "execute_plan", then_edit)
     swept = lopt.sweep_recipe(toy / "toy.toml", {}, seeds=2, steps=2, folder=tmp_path / "s")
     assert [row["status"] for row in swept.rows()] == ["finished", "failed"]
     assert "targets.txt has been written to" in swept.rows()[1]["message"]

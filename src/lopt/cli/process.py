@@ -1,7 +1,7 @@
 """What only a process of its own may do: set JAX up, join other hosts, and exit with a message.
 
-The library raises and changes no setting. Everything that would be rude inside a user's program is
-here.
+The library only raises errors, and changes no global setting. Whatever would interfere with a
+user's own program is done here instead.
 """
 
 import errno
@@ -48,7 +48,7 @@ def start_jax(devices: int | None = None) -> None:
 
 
 class RunProcess:
-    """One process of `lopt recipe run` or `sweep`, which says how to carry on however the run ends.
+    """One process of `lopt recipe run` or `sweep`, which says how to resume a run that stops.
 
     **Attributes:**
 
@@ -59,7 +59,8 @@ class RunProcess:
         self._devices, self._cluster = devices, cluster
         self._on_several_hosts = cluster.is_requested
         self.folder: Path | None = None
-        self._process_index, self._made_folders = 0, list[Path]()
+        self._process_index = 0
+        self._made_folders: list[Path] = []
 
     def supervise(self, work: Callable[[], None]) -> int:
         """Joins the other processes, calls `work`, and returns the exit status."""
@@ -89,7 +90,7 @@ class RunProcess:
             hint = "If another process failed first, its output has the cause."
             self._print_error(traceback.format_exc() + hint + self._how_to_resume())
         finally:
-            with suppress(OSError):  # They stay if the run began.
+            with suppress(OSError):  # Only empty folders go, so they stay if the run began.
                 for folder in reversed(self._made_folders):
                     folder.rmdir()
         if self._on_several_hosts and jax.distributed.is_initialized():
@@ -101,7 +102,10 @@ class RunProcess:
         from lopt.runs.folder import default_folder
 
         self.folder = out or default_folder(recipe, resume=resume)
-        while not (out or resume or self._process_index or self.folder in self._made_folders):
+        if out or resume or self._process_index != 0:
+            return self.folder
+        # If another run makes the folder first, try the next name.
+        while self.folder not in self._made_folders:
             self.folder = default_folder(recipe, resume=False)
             for folder in self.folder.parent, self.folder:
                 with suppress(FileExistsError):
@@ -132,10 +136,12 @@ class RunProcess:
             return ""
         if not any((self.folder / name).exists() for name in (RECORD, SWEEP)):
             return ""
-        if not (recipe := self.folder.resolve() / RECIPE).exists():
+        recipe = self.folder.resolve() / RECIPE
+        if not recipe.exists():
             return " To carry on, repeat the command with --resume."
         command = ["lopt", "recipe", "run", str(recipe), "--resume"]
-        command += ["--devices", str(self._devices)] if self._devices else []
+        if self._devices:
+            command += ["--devices", str(self._devices)]
         steps = Checkpoints(self.folder / "checkpoints").steps()
         saved = f"Step {steps[-1]} is saved" if steps else "There is no checkpoint yet"
         where = " on every process, with the flags that join them" if self._on_several_hosts else ""
@@ -152,7 +158,8 @@ class _WarningPrinter(logging.Handler):
 @contextmanager
 def plain_warnings() -> Iterator[None]:
     """Prints the warnings that a run logs."""
-    logger, printer = logging.getLogger("lopt"), _WarningPrinter(logging.WARNING)
+    logger = logging.getLogger("lopt")
+    printer = _WarningPrinter(logging.WARNING)
     logger.addHandler(printer)
     try:
         yield

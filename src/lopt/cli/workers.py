@@ -42,13 +42,18 @@ def choose_executor(
 class LocalWorkers(ThreadPoolExecutor):
     """Processes that each have their own share of the cores, and their own GPUs.
 
-    Unlike a `ProcessPoolExecutor`, it replaces one that dies. A thread here waits for each.
+    Unlike a `ProcessPoolExecutor`, it replaces a process that dies. Each job is sent to a process
+    by one of this executor's threads, which waits for the result.
     """
 
     def __init__(self, count: int, devices: int | None):
         super().__init__(count)
-        self._count, self._devices, self._processes = count, devices, {}
-        self._starting, self._is_closed, self._idle = threading.Lock(), False, queue.SimpleQueue()
+        self._count = count
+        self._devices = devices
+        self._processes = {}  # Each worker's process and pipe, by its index.
+        self._start_lock = threading.Lock()
+        self._is_closed = False
+        self._idle = queue.SimpleQueue()  # The indices of the workers that have no job.
         for index in range(count):
             self._idle.put(index)
 
@@ -58,7 +63,7 @@ class LocalWorkers(ThreadPoolExecutor):
     def __exit__(self, *exception: object) -> None:
         """Stops the workers, each of which first saves any run that it is making."""
         self.shutdown(wait=False, cancel_futures=True)
-        with self._starting:
+        with self._start_lock:
             self._is_closed = True
             for process, _ in self._processes.values():
                 process.terminate()
@@ -68,7 +73,7 @@ class LocalWorkers(ThreadPoolExecutor):
     def _call(self, function: Callable[..., Any], arguments: tuple) -> Any:
         index = self._idle.get()
         try:
-            process, pipe = self._running(index)
+            process, pipe = self._ensure_started(index)
             with suppress(EOFError, OSError):
                 pipe.send((function, arguments))
                 return pipe.recv()
@@ -77,18 +82,17 @@ class LocalWorkers(ThreadPoolExecutor):
         finally:
             self._idle.put(index)
 
-    def _running(self, index: int) -> tuple[Any, Any]:
-        with self._starting:
+    def _ensure_started(self, index: int) -> tuple[Any, Any]:
+        """The process and the pipe of worker `index`, which is started if it is not alive."""
+        with self._start_lock:
             is_alive = index in self._processes and self._processes[index][0].is_alive()
             if not (is_alive or self._is_closed):
-                if hasattr(os, "sched_setaffinity"):  # This thread's cores pass to the process.
+                if hasattr(os, "sched_setaffinity"):  # The process inherits this thread's cores.
                     cores = sorted(os.sched_getaffinity(os.getpid()))
                     os.sched_setaffinity(0, cores[index % len(cores) :: self._count])
                 ours, theirs = multiprocessing.Pipe()
-                arguments = theirs, index, self._devices
-                process = multiprocessing.get_context("spawn").Process(
-                    target=_serve, args=arguments
-                )
+                context = multiprocessing.get_context("spawn")
+                process = context.Process(target=_serve, args=(theirs, index, self._devices))
                 process.start()
                 theirs.close()
                 self._processes[index] = process, ours
@@ -96,7 +100,7 @@ class LocalWorkers(ThreadPoolExecutor):
 
 
 def _serve(pipe: Any, index: int, devices: int | None) -> None:
-    """A worker's life, which ends with its parent's, so that it holds no run's folder."""
+    """A worker's main loop. It exits when its parent does, so that it leaves no folder locked."""
 
     def end_with_parent() -> None:
         multiprocessing.parent_process().join()  # pyright: ignore[reportOptionalMemberAccess]
@@ -107,7 +111,8 @@ def _serve(pipe: Any, index: int, devices: int | None) -> None:
         import jax
 
         start_jax(devices)
-        gpus = ",".join(str(index * (devices or 1) + x) for x in range(devices or 1))
+        per_worker = devices or 1
+        gpus = ",".join(str(index * per_worker + x) for x in range(per_worker))
         jax.config.update("jax_cuda_visible_devices", gpus)
         jax.config.update("jax_rocm_visible_devices", gpus)
         while True:

@@ -1,8 +1,8 @@
-"""Makes arrays of a trainer's floats where they are accepted, such as `sigma` and the outer rate.
+"""Turns a trainer's floats, such as `sigma` and the outer rate, into arrays where it can.
 
-An array in a trainer is an argument of its compiled step, and a float is a part of it. So the runs
-of a sweep that differ only in these share one program. It is done for every run, so that a run of a
-sweep is the same run when it is resumed by itself.
+An array in a trainer is an argument of its compiled step, whereas a float is compiled into it. So
+the runs of a sweep that differ only in these values share one program. Every run is built this way,
+so that a run of a sweep has the same program when it is resumed by itself.
 """
 
 from collections.abc import Callable, Mapping
@@ -30,13 +30,22 @@ def for_module(
 
 
 def for_outer_optimizer(built: Any, constructor: Any, arguments: dict[str, Any]) -> Any:
-    """An optimizer like the one that was `built`, whose rate is a leaf and not in a closure."""
-    is_optaxs = getattr(constructor, "__module__", "").startswith("optax.")
-    name = "step_scale" if constructor is default_outer_optimizer else "learning_rate"
-    if not (is_optaxs or name == "step_scale") or type(arguments.get(name)) is not float:
+    """Rebuilds an outer optimizer so that its rate is a leaf of the pytree, and not in a closure.
+
+    `built` is returned as it is unless it is optax's or the default one, with a float for its rate.
+    """
+    if constructor is default_outer_optimizer:
+        rate_name = "step_scale"
+    elif getattr(constructor, "__module__", "").startswith("optax."):
+        rate_name = "learning_rate"
+    else:
         return built
-    call = constructor, arguments | {name: jax.device_put(arguments[name])}
-    return optax.GradientTransformationExtraArgs(Partial(_init, *call), Partial(_update, *call))
+    if type(arguments.get(rate_name)) is not float:
+        return built
+    settings = arguments | {rate_name: jax.device_put(arguments[rate_name])}
+    init = Partial(_init, constructor, settings)
+    update = Partial(_update, constructor, settings)
+    return optax.GradientTransformationExtraArgs(init, update)
 
 
 def _init(constructor: Callable[..., Any], settings: dict[str, Any], params: Any) -> Any:

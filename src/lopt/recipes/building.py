@@ -61,12 +61,15 @@ class RecipeBuilder:
     """
 
     def __init__(self, recipe: Recipe, built: dict[Any, Any] | None = None):
-        self.recipe, self._built = recipe, {} if built is None else built
-        self._code, self._depends_on_seed = recipe.code or read_code([recipe]), False
+        self.recipe = recipe
+        self._built = {} if built is None else built
+        self._code = recipe.code or read_code([recipe])
+        # Once anything but `[meta]` has drawn a random key, nothing more is added to `built`.
+        self._depends_on_seed = False
         self._converter = ArgumentConverter(self._path, self._callable)
         self._defined: dict[str, Any] = {}
-        self._pending: list[str] = []
-        self._references: dict[RecipeKey, RecipeKey] = {}
+        self._pending: list[str] = []  # The definitions being built, to detect a cycle.
+        self._references: dict[RecipeKey, RecipeKey] = {}  # From each `ref` to its definition.
         with self.blame(()):
             self.table = copy.deepcopy(recipe.table)
         self._definitions = recipe.table.get("define", {})
@@ -132,8 +135,10 @@ class RecipeBuilder:
         except RecursionError as error:
             raise self._error(key[:3], "It is nested too deeply.") from error
         except Exception as error:
-            named = re.match(r"`(\w+)", str(error))
-            key = (*key, named[1]) if named and named[1] in table else key
+            # A message about one argument begins with its name in backticks.
+            argument = re.match(r"`(\w+)", str(error))
+            if argument and argument[1] in table:
+                key = (*key, argument[1])
             raise self._error(key, _describe_error(error)) from error
 
     def _evaluate(self, value: Any, key: RecipeKey) -> Any:
@@ -149,17 +154,20 @@ class RecipeBuilder:
         return self._call_or_reuse(value, key)
 
     def _call_or_reuse(self, table: dict[str, Any], key: RecipeKey) -> Any:
-        """The object of a table with a `type`: from `built`, if the same table has made it."""
+        """Builds a table with a `type`, or reuses the data set or tasks that it built before."""
         text = repr(table)
-        identity = key, text, repr(self._definitions) if "'ref'" in text else ""
-        if identity in self._built:
-            result, with_absolute_paths = self._built[identity]
+        definitions = repr(self._definitions) if "'ref'" in text else ""
+        cache_key = key, text, definitions
+        if cache_key in self._built:
+            result, with_absolute_paths = self._built[cache_key]
             replace_at(self.table, key, copy.deepcopy(with_absolute_paths))
             return result
-        constructor = self._callable((*key, "type"), self.build(table["type"], (*key, "type"), str))
-        result = self.construct(constructor, {k: v for k, v in table.items() if k != "type"}, key)
+        type_key = (*key, "type")
+        constructor = self._callable(type_key, self.build(table["type"], type_key, str))
+        arguments = {name: value for name, value in table.items() if name != "type"}
+        result = self.construct(constructor, arguments, key)
         if isinstance(result, Dataset | AbstractTaskFamily) and not self._depends_on_seed:
-            self._built[identity] = result, value_at(self.table, key)
+            self._built[cache_key] = result, value_at(self.table, key)
         return result
 
     def _follow_reference(self, table: dict[str, Any], key: RecipeKey) -> Any:
@@ -193,8 +201,9 @@ class RecipeBuilder:
         what = getattr(constructor, "__name__", "It")
         named = {n: p for n, p in parameters.items() if p.kind is not Parameter.VAR_KEYWORD}
         allowed = [name for name in named if name not in fixed]
+        takes_any_keyword = len(named) < len(parameters)
         for name in table:
-            if name in fixed or (name not in allowed and len(named) == len(parameters)):
+            if name in fixed or (name not in allowed and not takes_any_keyword):
                 raise self._error((*key, name), f"{what} has no such key. {suggest(name, allowed)}")
         for name, parameter in named.items():
             if parameter.default is Parameter.empty and name not in {*table, *supplied}:
@@ -205,8 +214,11 @@ class RecipeBuilder:
 
         `[meta]` gets `jr.key(seed)` itself, so that its weights are easy to make in Python.
         """
-        self._depends_on_seed |= key != ("meta",)
-        offset = 0 if key == ("meta",) else zlib.crc32(repr(key).encode())
+        if key == ("meta",):
+            offset = 0
+        else:
+            self._depends_on_seed = True
+            offset = zlib.crc32(repr(key).encode())
         return jr.key((self.seed + offset) % 2**31)
 
     def _path(self, key: RecipeKey, text: str) -> Path:
@@ -238,7 +250,7 @@ class RecipeBuilder:
 
 
 def _parameters(constructor: Callable[..., Any]) -> dict[str, Parameter]:
-    """A constructor's parameters by name, with annotations that are text evaluated."""
+    """A constructor's parameters by name, with string annotations resolved to types."""
     if isinstance(constructor, type) and constructor.__init__ is not object.__init__:
         parameters = list(inspect.signature(constructor.__init__).parameters.values())[1:]
     else:
@@ -278,7 +290,7 @@ def _call(
 
 def _check_weights_fit(make: Callable[[], Any], table: dict[str, Any]) -> None:
     """Refuses weights that cannot fit in memory, before any are drawn."""
-    # Tracing the constructor takes time, which small numbers do not call for.
+    # Tracing the constructor takes time, so it is skipped if every number in the table is small.
     if not any(type(value) in (int, float) and value >= 1000 for value in table.values()):
         return
     try:
@@ -301,14 +313,17 @@ def _describe_error(error: Exception) -> str:
     message = str(error).strip()
     if not isinstance(error, ValueError | OSError) or not message:
         message = f"{type(error).__name__}: {message}"
-    return f"{message} (at {frames[-1].filename}, line {frames[-1].lineno})" if frames else message
+    if not frames:
+        return message
+    return f"{message} (at {frames[-1].filename}, line {frames[-1].lineno})"
 
 
 def _find_callable(name: str, code: UserCode) -> Callable[..., Any]:
     """Resolves `PES`, `datasets.load`, `optax.adam`, `file.py:Name` or `package.module:Name`."""
     if ":" not in name:
         return _find_built_in(name.removeprefix("lopt."))
-    if not (match := USER_CODE_NAME.fullmatch(name)):
+    match = USER_CODE_NAME.fullmatch(name)
+    if not match:
         raise ValueError(f"{name!r} is neither 'file.py:Name' nor 'package.module:Name'.")
     source, attribute = match["source"], match["attribute"]
     found: Any = code.run(Path(source)) if source.endswith(".py") else _import(source)
@@ -322,6 +337,7 @@ def _find_callable(name: str, code: UserCode) -> Callable[..., Any]:
     return found
 
 
+# The functions at lopt's top level that a recipe may name as a `type`.
 _FUNCTIONS = "default_outer_optimizer", "load", "load_published", "pretrained"
 
 

@@ -37,8 +37,9 @@ class WrongTypeError(Exception):
     def __init__(self, key: RecipeKey, value: Any, annotation: Any):
         self.key = key
         message = f"It must be {_describe(annotation)}, got {_describe_value(value)}."
-        if isinstance(value, str) and (words := _literal_choices(annotation)):
-            message = f"It cannot be {value!r}. {suggest(value, words)}"
+        choices = _literal_choices(annotation)
+        if isinstance(value, str) and choices:
+            message = f"It cannot be {value!r}. {suggest(value, choices)}"
         super().__init__(message)
 
 
@@ -70,7 +71,8 @@ class ArgumentConverter:
         deepest = WrongTypeError(key, value, annotation)
         for option in sorted(options, key=_is_array):
             try:
-                if (converted := self._convert_to_option(value, option, key)) is not None:
+                converted = self._convert_to_option(value, option, key)
+                if converted is not None:
                     return converted
             except WrongTypeError as error:
                 deepest = max(deepest, error, key=lambda fault: len(fault.key))
@@ -85,7 +87,9 @@ class ArgumentConverter:
             return int(value)
         if kind in _LISTS and isinstance(value, list):
             if kind is not tuple or not arguments or arguments[-1] is ...:
-                arguments = (arguments[:1] or (Any,)) * len(value)
+                # Every item has the same type, as in `list[int]` or `tuple[int, ...]`.
+                item_type = arguments[0] if arguments else Any
+                arguments = (item_type,) * len(value)
             if len(arguments) == len(value):
                 items = [self.convert(x, arguments[i], (*key, i)) for i, x in enumerate(value)]
                 return items if kind is list else tuple(items)
@@ -100,7 +104,7 @@ class ArgumentConverter:
 
 
 def takes_scalar_array(annotation: Any) -> bool:
-    """Whether an annotation names arrays, and a float of JAX's fits it."""
+    """Whether an annotation allows a JAX array, and a scalar float array fits it."""
     arrays = filter(_is_array, _union_options(annotation))
     return any(isinstance(jax.device_put(0.0), option) for option in arrays)
 
@@ -125,7 +129,10 @@ def _is_array(option: Any) -> bool:
 
 
 def _matches(value: Any, option: Any) -> bool:
-    """Whether `value` can be passed as it is. A TOML list or table never can: its items may not."""
+    """Whether `value` can be passed as it is for this option of a union.
+
+    A TOML list or table never matches a container's type, since its items may need converting.
+    """
     kind = _kind(option)
     if kind is Literal:
         return any(type(value) is type(word) and value == word for word in get_args(option))

@@ -17,7 +17,7 @@ from lopt.recipes.building import RecipeBuilder
 from lopt.recipes.reading import Recipe, announce_code, read_recipe
 from lopt.recipes.saved_runs import recipe_of
 from lopt.recipes.sections import META_KEYS, build_evaluation, build_meta, evaluation_keys
-from lopt.recipes.stored_recipes import as_meant
+from lopt.recipes.stored_recipes import with_original_defaults
 from lopt.reports.table import printable
 from lopt.runs.folder import RunFolder
 from lopt.runs.reporting import write_report
@@ -61,13 +61,16 @@ def compare_saved(
 def _template_recipe(file: Path, tasks: Recipe) -> Recipe | None:
     """The recipe whose `[meta]` is the template for loading `file`, or `None` if it needs none.
 
-    Only a user's own class needs one. It is that of the file's run, or else that of `tasks`.
+    Only a user's own class needs one. It is the recipe of the file's run, or else `tasks`.
     """
-    manifest = read_pair(file)[1]
+    _, manifest = read_pair(file)
     if manifest is not None and manifest.arguments is not None:
         return None
     run_recipe_file = recipe_of(file)
-    recipe = tasks if run_recipe_file is None else as_meant(read_recipe(run_recipe_file))
+    if run_recipe_file is None:
+        recipe = tasks
+    else:
+        recipe = with_original_defaults(read_recipe(run_recipe_file))
     if "meta" not in recipe.table:
         raise UserError(
             f"{file} is not a built-in optimizer with its manifest, so it needs a template. "
@@ -77,7 +80,8 @@ def _template_recipe(file: Path, tasks: Recipe) -> Recipe | None:
 
 
 def _load_optimizer(file: Path, template: Recipe | None) -> AbstractOptimizer:
-    optimizer = load(file, None if template is None else build_meta(RecipeBuilder(template)))
+    like = None if template is None else build_meta(RecipeBuilder(template))
+    optimizer = load(file, like)
     if not isinstance(optimizer, AbstractOptimizer):
         raise UserError(f"{file} holds a {type(optimizer).__name__}, which is not an optimizer.")
     return optimizer
@@ -85,7 +89,8 @@ def _load_optimizer(file: Path, template: Recipe | None) -> AbstractOptimizer:
 
 def _describe_tasks(recipe: Recipe) -> str:
     """The text of `tasks.toml`: the sections that say what the optimizers were compared on."""
-    names_its_tasks = "tasks" in recipe.table["evaluation"]
-    names = ["evaluation", "define", *([] if names_its_tasks else ["trainer", "fit"])]
+    names = ["evaluation", "define"]
+    if "tasks" not in recipe.table["evaluation"]:
+        names += ["trainer", "fit"]
     table = {name: recipe.table[name] for name in names if name in recipe.table}
     return f"# From {printable(str(recipe.file))}\n\n{tomli_w.dumps(table)}"

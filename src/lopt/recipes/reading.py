@@ -30,11 +30,20 @@ RecipeKey = tuple[str | int, ...]
 
 
 SECTIONS = (
-    *("description", "steps", "seed", "define", "meta", "trainer", "fit"),
-    *("evaluation", "validation", "checkpoints", "callbacks"),
+    "description",
+    "steps",
+    "seed",
+    "define",
+    "meta",
+    "trainer",
+    "fit",
+    "evaluation",
+    "validation",
+    "checkpoints",
+    "callbacks",
 )
-MOST_RUNS = 10_000
-"""The most that a sweep may have."""
+MAX_RUNS = 10_000
+"""The largest number of runs that a sweep may have."""
 
 _MAX_BYTES = 2**24
 # The time to parse a dotted key grows as the square of its length.
@@ -77,11 +86,13 @@ class Recipe:
     def with_overrides(self, overrides: Iterable[str]) -> "Recipe":
         """A copy with each `KEY=VALUE` applied."""
         try:
-            overrides, table = tuple(overrides), copy.deepcopy(self.table)
+            overrides = tuple(overrides)
+            table = copy.deepcopy(self.table)
         except RecursionError as error:
             raise self.error((), "It is nested too deeply.") from error
         keys = [key for override in overrides for key in _apply_override(table, override)]
-        overrides, overridden = self.overrides + overrides, (*self.overridden, *keys)
+        overrides = self.overrides + overrides
+        overridden = (*self.overridden, *keys)
         recipe = replace(self, table=table, overrides=overrides, overridden=overridden)
         for name in table:
             if name not in SECTIONS:
@@ -115,24 +126,26 @@ def read_grid(recipe: Recipe, grid: Sequence[str] | Mapping[str, Any]) -> dict[s
     found: dict[str, list[str]] = {}
     pairs: Any = grid.items() if isinstance(grid, Mapping) else map(_split_values, grid)
     for name, values in pairs:
-        key = ".".join(parts := _key_parts(name))
+        parts = _key_parts(name)
+        key = ".".join(parts)
         if isinstance(values, range) or getattr(values, "ndim", 0):
-            values = np.asarray(values[: MOST_RUNS + 1]).tolist()
+            values = np.asarray(values[: MAX_RUNS + 1]).tolist()
         values = values.tolist() if hasattr(values, "tolist") else values
         if not isinstance(values, list | tuple | range) or not values:
             raise UserError(f"The grid must have a list of values for {key}, got {values!r}.")
-        if len(values) * math.prod(map(len, found.values())) > MOST_RUNS:
-            raise UserError(f"The sweep has too many runs: the limit is {MOST_RUNS:,}.")
+        if len(values) * math.prod(map(len, found.values())) > MAX_RUNS:
+            raise UserError(f"The sweep has too many runs: the limit is {MAX_RUNS:,}.")
         if key == "seed":
             raise UserError("The seed is not a key of the grid. Give --seeds (`seeds=`) a count.")
+        # The search for repeats is quadratic, so it stops after 1000 values.
         if key in found or any(x in values[:index] for index, x in enumerate(values[:1000])):
             raise UserError(f"The grid has {key}, or one of its values, twice.")
         found[key] = [_as_toml(key, value) for value in values]
-        recipe.with_overrides([f"{key}={found[key][0]}"])
+        recipe.with_overrides([f"{key}={found[key][0]}"])  # Raises if the key cannot be set.
         # Any other unknown key is refused when it is built, but this would only define a new name.
-        definitions = [*recipe.table.get("define", ()), "*"]
-        if parts[0] == "define" and parts[1:] and parts[1] not in definitions:
-            hint = suggest(parts[1], definitions[:-1])
+        definitions = list(recipe.table.get("define", ()))
+        if parts[0] == "define" and len(parts) > 1 and parts[1] not in [*definitions, "*"]:
+            hint = suggest(parts[1], definitions)
             raise recipe.error(("define",), f"It has no {parts[1]!r} to sweep. {hint}")
     return found
 
@@ -140,13 +153,15 @@ def read_grid(recipe: Recipe, grid: Sequence[str] | Mapping[str, Any]) -> dict[s
 def _split_values(text: str) -> tuple[str, list[Any]]:
     """The key and the values of `KEY=V1,V2`. A comma within brackets or quotes does not split."""
     name, equals, rest = text.partition("=")
+    # Pieces are joined up until they parse as one value.
     values, pending = [], []
     for piece in rest.split(","):
         pending.append(piece)
         with suppress(ValueError, RecursionError):
             values.append(_parse_value(",".join(pending).strip()))
             pending = []
-    values = values[:-1] if values[-1:] == [""] else values
+    if values and values[-1] == "":  # A trailing comma.
+        values.pop()
     if not equals or pending or not values or "" in values:
         raise UserError(f"--grid {text}: Write it as KEY=V1,V2, such as meta.width=8,16.")
     return name, values
@@ -306,21 +321,25 @@ def announce_code(parts: Iterable[tuple[Recipe, Iterable[RecipeKey]]]) -> None:
 
 def read_code(recipes: Iterable[Recipe]) -> UserCode:
     """The Python files that these recipes name, as they are now. Nothing is run."""
-    found = (x for recipe in recipes for x in _named_code(recipe, [(key,) for key in recipe.table]))
-    return UserCode({source for source in found if isinstance(source, Path)})
+    files = set()
+    for recipe in recipes:
+        sources = _named_code(recipe, [(name,) for name in recipe.table])
+        files.update(source for source in sources if isinstance(source, Path))
+    return UserCode(files)
 
 
 def stamp_files(recipes: Iterable[Recipe]) -> dict[Path, tuple[int, int]]:
-    """The `file_stamp` of each file that these recipes name."""
-    texts = {
-        (key, text): recipe
-        for recipe in recipes
-        for key, text in _texts(recipe, [(name,) for name in recipe.table])
-    }
-    files = (
-        file for (key, text), recipe in texts.items() for file in _find_file(recipe, key, text)
-    )
-    return {file: file_stamp(file) for file in files}
+    """The `file_stamp` of each file that these recipes name, to tell later if it has changed."""
+    # A sweep's recipes share most of their strings, and each is looked up once.
+    recipe_by_string = {}
+    for recipe in recipes:
+        for key, text in _strings_under(recipe, [(name,) for name in recipe.table]):
+            recipe_by_string[key, text] = recipe
+    stamps = {}
+    for (key, text), recipe in recipe_by_string.items():
+        for file in _find_file(recipe, key, text):
+            stamps[file] = file_stamp(file)
+    return stamps
 
 
 def file_stamp(file: Path) -> tuple[int, int]:
@@ -331,15 +350,19 @@ def file_stamp(file: Path) -> tuple[int, int]:
 
 def _named_code(recipe: Recipe, keys: Iterable[RecipeKey]) -> Iterator[Path | str]:
     """The files and modules that building the recipe's values at `keys` runs."""
-    for key, text in _texts(recipe, keys):
+    for key, text in _strings_under(recipe, keys):
         if name := USER_CODE_NAME.fullmatch(text):
             source = name["source"]
-            yield from _find_file(recipe, key, source) if source.endswith(".py") else [source]
+            if source.endswith(".py"):
+                yield from _find_file(recipe, key, source)
+            else:
+                yield source
 
 
-def _texts(recipe: Recipe, keys: Iterable[RecipeKey]) -> list[tuple[RecipeKey, str]]:
+def _strings_under(recipe: Recipe, keys: Iterable[RecipeKey]) -> list[tuple[RecipeKey, str]]:
     """Each string at or under `keys`, or in the definitions that those refer to, with its key."""
-    definitions, followed = recipe.table.get("define"), set()
+    definitions = recipe.table.get("define")
+    followed = set()
 
     def visit(key: RecipeKey, node: Any) -> Iterator[tuple[RecipeKey, str]]:
         if isinstance(node, str):
@@ -349,7 +372,8 @@ def _texts(recipe: Recipe, keys: Iterable[RecipeKey]) -> list[tuple[RecipeKey, s
             followed.add(ref)
             yield from visit(("define", ref), definitions.get(ref))
         if isinstance(node, dict | list):
-            for part, child in node.items() if isinstance(node, dict) else enumerate(node):
+            children = node.items() if isinstance(node, dict) else enumerate(node)
+            for part, child in children:
                 yield from visit((*key, part), child)
 
     found = []
@@ -365,7 +389,7 @@ def _texts(recipe: Recipe, keys: Iterable[RecipeKey]) -> list[tuple[RecipeKey, s
 
 
 def _find_file(recipe: Recipe, key: RecipeKey, source: str) -> list[Path]:
-    """The file that the text at `key` names, if there is one."""
+    """A list of the one file that the text at `key` names, or an empty list if there is none."""
     try:
         file = recipe.locate(key, source)
         return [file] if file.is_file() else []

@@ -9,7 +9,7 @@ from lopt._internal.checks import check_count
 from lopt._pretrained.shipped import resolve_weights
 from lopt.recipes.reading import Recipe, announce_code, read_recipe
 from lopt.recipes.sections import build_plan, plan_keys
-from lopt.recipes.stored_recipes import as_meant
+from lopt.recipes.stored_recipes import with_original_defaults
 from lopt.runs import hosts
 from lopt.runs.compiled import check_trainer, trace_scoring
 from lopt.runs.folder import is_recipe_of_a_run
@@ -60,7 +60,8 @@ def run_recipe(
     parsed = read_recipe(recipe, overrides or {}, steps=steps, seed=seed)
     if resume and folder is None and is_recipe_of_a_run(parsed.file):
         folder = parsed.file.parent
-    parsed = as_meant(parsed, Path(folder) if resume and folder is not None else None)
+    resumed = Path(folder) if resume and folder is not None else None
+    parsed = with_original_defaults(parsed, resumed)
     if devices is not None:
         check_count("devices", devices)
     if hosts.is_multihost() and "fit" in parsed.table:
@@ -92,7 +93,7 @@ def check_recipe(
 
     Nothing. A fault raises a `ValueError` that names the file and the key.
     """
-    plan = _prepare_plan(as_meant(read_recipe(recipe, overrides or {})))
+    plan = _prepare_plan(with_original_defaults(read_recipe(recipe, overrides or {})))
     check_trainer(plan)
     trace_scoring(plan)
     if plan.validation is not None and not plan.validation.tasks:

@@ -8,19 +8,23 @@ from typing import Any
 from lopt._internal.checks import UserError
 from lopt._pretrained.shipped import resolve_weights
 from lopt.recipes.reading import Recipe, bundled_recipes, read_recipe
-from lopt.recipes.stored_recipes import as_meant
+from lopt.recipes.stored_recipes import with_original_defaults
 from lopt.storage.run_files import OPTIMIZER, RECIPE, short_names, suggest_inner_run
 
 _DEFAULT_BASELINES = ["sgd", "adam", "adamw", "muon"]
 
 
 def find_optimizers(sources: Sequence[Path]) -> dict[str, Path]:
-    """The file that each source stands for, by a name that tells it from the others."""
-    found = {str(source): file for source in sources if (file := resolve_weights(source)) != source}
+    """The file that each source stands for, under a name that distinguishes it from the others."""
+    found = {}
+    for source in sources:
+        file = resolve_weights(source)
+        if file != source:  # The name of pretrained weights.
+            found[str(source)] = file
     files = [_optimizer_file(source) for source in sources if str(source) not in found]
     named_by = [file.parent if file.name == OPTIMIZER else file for file in files]
     for name, file in zip(short_names(named_by), files, strict=True):
-        # A bare "best.eqx" would not say of which run.
+        # A bare "best.eqx" would not say which run it is from.
         is_bare = name == file.name and recipe_of(file) is not None
         found[f"{file.resolve().parent.name}/{name}" if is_bare else name] = file
     return found
@@ -42,21 +46,20 @@ def find_tasks(
         source = Path(given) / RECIPE
     else:
         source = given
-    recipe = as_meant(read_recipe(source, overrides))
+    recipe = with_original_defaults(read_recipe(source, overrides))
     evaluation = recipe.table.get("evaluation", {})
     evaluation = {} if isinstance(evaluation, bool) else evaluation
     if not isinstance(evaluation, dict):
         return recipe  # Building it reports this.
-    # A run ends with a quick comparison. This is the full one, unless it is asked not to be.
+    # A recipe may list only a few baselines, so that its run ends quickly. `lopt evaluate` adds the
+    # default ones, unless the user has overridden the list.
     listed = evaluation.get("baselines", [])
     if ("evaluation", "baselines") not in recipe.overridden and isinstance(listed, list):
         others = [name for name in listed if name not in _DEFAULT_BASELINES]
         evaluation = evaluation | {"baselines": _DEFAULT_BASELINES + others}
-    return dataclasses.replace(
-        recipe,
-        table=recipe.table | {"evaluation": evaluation | dict(settings)},
-        overridden=(*recipe.overridden, *(("evaluation", name) for name in settings)),
-    )
+    table = recipe.table | {"evaluation": evaluation | dict(settings)}
+    keys_set = [("evaluation", name) for name in settings]
+    return dataclasses.replace(recipe, table=table, overridden=(*recipe.overridden, *keys_set))
 
 
 def recipe_of(file: Path) -> Path | None:

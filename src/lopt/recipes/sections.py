@@ -2,9 +2,8 @@
 
 `build_plan` builds the whole recipe, for a run. `lopt evaluate` needs less: `build_evaluation`
 builds `[evaluation]`, and the estimators or the fit only if it needs their tasks or their length as
-defaults. Each builder has a list of the keys that
-it builds (`plan_keys`, `evaluation_keys`, `META_KEYS`), so that the user's code at those keys can
-be announced before it runs.
+defaults. Each builder has a list of the keys that it builds (`plan_keys`, `evaluation_keys`,
+`META_KEYS`), so that the user's code at those keys can be announced before it runs.
 """
 
 from typing import Any
@@ -45,7 +44,8 @@ def build_plan(
 
     `built` is as for `RecipeBuilder`.
     """
-    builder, table = RecipeBuilder(recipe, built), recipe.table
+    builder = RecipeBuilder(recipe, built)
+    table = recipe.table
     builder.build(table.get("description", ""), ("description",), str)
     steps = _build_steps(builder)
     meta, trainer = _build_meta_and_trainer(builder, steps, devices)
@@ -107,7 +107,8 @@ def build_meta(builder: RecipeBuilder) -> PyTree:
 def _build_meta_and_trainer(
     builder: RecipeBuilder, steps: int, devices: int | None
 ) -> tuple[PyTree, AbstractTrainer]:
-    recipe, meta = builder.recipe, build_meta(builder)
+    recipe = builder.recipe
+    meta = build_meta(builder)
     if "fit" in recipe.table:
         if "trainer" in recipe.table:
             raise recipe.error(("fit",), "A recipe has [trainer] or [fit], but not both.")
@@ -115,18 +116,20 @@ def _build_meta_and_trainer(
         return meta, builder.construct(Fitter, table, ("fit",), defaults={"num_steps": steps})
 
     table = _required(recipe, "trainer", "which meta-trains [meta], or `fit`, which trains with it")
-    if devices is not None and devices > (available := jax.device_count()):
+    if devices is not None and devices > jax.device_count():
+        available = jax.device_count()
         raise recipe.error((), f"It cannot run on {devices} devices: there are {available}.")
     fixed: dict[str, Any] = {"mesh": make_mesh(jax.devices()[:devices])}
     if isinstance(table, dict) and "trainable" in table:
-        key, table = ("trainer", "trainable"), dict(table)
+        key = ("trainer", "trainable")
+        table = dict(table)
         with builder.blame(key):
             names = builder.build(table.pop("trainable"), key, list[str])
             fixed["trainable"] = _trainable_filter(meta, names)
     trainer = builder.construct(Trainer, table, ("trainer",), fixed=fixed)
     with builder.blame(("meta",)):
         eqx.filter_eval_shape(trainer.learner.init, meta)
-        if _tasks_trained(trainer) and not isinstance(meta, AbstractOptimizer):
+        if _trainer_tasks(trainer) and not isinstance(meta, AbstractOptimizer):
             raise ValueError(f"InnerTraining needs an optimizer, got a {type(meta).__name__}.")
     return meta, trainer
 
@@ -141,28 +144,29 @@ def _trainable_filter(meta: PyTree, patterns: list[str]) -> PyTree:
 
 def _build_run_evaluation(builder: RecipeBuilder, trainer: AbstractTrainer) -> Evaluation | None:
     """The comparison that ends a run. By default only meta-training on tasks has one."""
-    if "evaluation" not in builder.recipe.table and not _tasks_of(trainer.named_estimators()):
+    has_section = "evaluation" in builder.recipe.table
+    if not has_section and not _estimator_tasks(trainer.named_estimators()):
         return None
     table = builder.recipe.table.get("evaluation", True)
     if table is False:
         return None
     table = {} if table is True else table
-    return builder.construct(Evaluation, table, ("evaluation",), defaults=_tasks_trained(trainer))
+    return builder.construct(Evaluation, table, ("evaluation",), defaults=_trainer_tasks(trainer))
 
 
 def build_evaluation(recipe: Recipe) -> Evaluation:
     """A recipe's `[evaluation]`. What it leaves out comes from `[trainer]` or `[fit]`."""
-    builder, defaults = RecipeBuilder(recipe), {}
+    builder = RecipeBuilder(recipe)
+    defaults = {}
     key = _source_of_defaults(recipe)
     if key == ("fit",):
         steps = {"num_steps": _build_steps(builder)} if "steps" in recipe.table else {}
-        defaults = _tasks_trained(
-            builder.construct(Fitter, recipe.table["fit"], ("fit",), defaults=steps)
-        )
+        fitter = builder.construct(Fitter, recipe.table["fit"], ("fit",), defaults=steps)
+        defaults = _trainer_tasks(fitter)
     elif key is not None:
         with builder.blame(key):
             estimators = builder.build(value_at(recipe.table, key), key)
-            defaults = _tasks_of(name_estimators(estimators))
+            defaults = _estimator_tasks(name_estimators(estimators))
     table = recipe.table.get("evaluation") or {}
     return builder.construct(Evaluation, table, ("evaluation",), defaults=defaults)
 
@@ -170,11 +174,14 @@ def build_evaluation(recipe: Recipe) -> Evaluation:
 def evaluation_keys(recipe: Recipe) -> list[RecipeKey]:
     """The places in the recipe that `build_evaluation` builds."""
     key = _source_of_defaults(recipe)
-    return [("seed",), ("evaluation",), *([("steps",), key] if key else [])]
+    keys: list[RecipeKey] = [("seed",), ("evaluation",)]
+    if key is not None:
+        keys += [("steps",), key]
+    return keys
 
 
 def _source_of_defaults(recipe: Recipe) -> RecipeKey | None:
-    """The part of the recipe that has what `[evaluation]` leaves out, if it leaves anything out."""
+    """The section that supplies the tasks or the length if `[evaluation]` leaves them out."""
     match recipe.table:
         case {"evaluation": {"tasks": _, "num_steps": _}}:
             return None
@@ -185,14 +192,14 @@ def _source_of_defaults(recipe: Recipe) -> RecipeKey | None:
     return None
 
 
-def _tasks_trained(trainer: AbstractTrainer) -> dict[str, Any]:
+def _trainer_tasks(trainer: AbstractTrainer) -> dict[str, Any]:
     """The tasks and the longest run that a trainer uses, as arguments of `Evaluation`."""
     if isinstance(trainer, Fitter):
         return {"tasks": [trainer.task], "num_steps": trainer.num_steps}
-    return _tasks_of(trainer.named_estimators())
+    return _estimator_tasks(trainer.named_estimators())
 
 
-def _tasks_of(estimators: dict[str, AbstractEstimator]) -> dict[str, Any]:
+def _estimator_tasks(estimators: dict[str, AbstractEstimator]) -> dict[str, Any]:
     """The tasks and the longest episode of some estimators, as arguments of `Evaluation`."""
     unrolls = _inner_trainings(estimators)
     if not unrolls:
@@ -204,7 +211,7 @@ def _tasks_of(estimators: dict[str, AbstractEstimator]) -> dict[str, Any]:
 
 
 def _inner_trainings(estimators: dict[str, AbstractEstimator]) -> dict[str, InnerTraining]:
-    """Each estimator's `InnerTraining` by name. Those of a mixture's members go by their names."""
+    """Each estimator's `InnerTraining` by name. A mixture gives one for each of its members."""
     found = {}
     for name, estimator in estimators.items():
         if isinstance(estimator, Mixture):

@@ -13,9 +13,16 @@ from lopt.storage.earlier.recipe_defaults import with_earlier_defaults
 from lopt.storage.run_files import RECIPE, RECORD, RUN_FORMAT
 
 
-def as_meant(recipe: Recipe, resumed: Path | None = None) -> Recipe:
-    """`recipe` with the defaults of the run that it is to resume, or else of the run it lies in."""
-    folder = resumed or (recipe.file.parent if recipe.file.name == RECIPE else None)
+def with_original_defaults(recipe: Recipe, resumed: Path | None = None) -> Recipe:
+    """`recipe`, with the defaults of the release that began its run written into it.
+
+    That run is the one in the folder `resumed`, or else the one whose folder holds the recipe's
+    file. Only a run of format version 1 had other defaults, so any other recipe is returned as it
+    is.
+    """
+    folder = resumed
+    if folder is None and recipe.file.name == RECIPE:
+        folder = recipe.file.parent
     record = None
     # A record that is missing or damaged is reported by whatever needs it.
     with suppress(OSError, UserError):
@@ -23,12 +30,16 @@ def as_meant(recipe: Recipe, resumed: Path | None = None) -> Recipe:
     if not record or record["version"] > 1:
         return recipe
     if resumed is not None and (resumed / RECIPE).is_file():
-        recipe = as_it_was_bundled(recipe, record["name"], (resumed / RECIPE).read_text("utf-8"))
+        stored = (resumed / RECIPE).read_text("utf-8")
+        recipe = restore_bundled_recipe(recipe, record["name"], stored)
     return with_defaults_of_version_1(recipe)
 
 
-def as_it_was_bundled(recipe: Recipe, name: str, stored: str) -> Recipe:
-    """The `stored` recipe in place of a bundled one of its `name`, which may since have changed."""
+def restore_bundled_recipe(recipe: Recipe, name: str, stored: str) -> Recipe:
+    """Replaces the bundled recipe `name` with the text that a run `stored`, and keeps any other.
+
+    A bundled recipe may have changed since the run began. The overrides of `recipe` are kept.
+    """
     if recipe.file != bundled_recipes().get(name):
         return recipe
     table = _with_bundled_code(tomllib.loads(stored), recipe.file.parent)
@@ -40,7 +51,7 @@ def with_defaults_of_version_1(recipe: Recipe) -> Recipe:
 
 
 def _with_bundled_code(node: Any, bundled: Path) -> Any:
-    """Points at today's bundled Python files, if those of the earlier installation are gone."""
+    """Replaces each Python file that no longer exists with the bundled one of the same name."""
     if isinstance(node, list):
         return [_with_bundled_code(item, bundled) for item in node]
     if isinstance(node, dict):

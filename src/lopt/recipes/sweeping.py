@@ -13,7 +13,7 @@ import tomli_w
 
 from lopt._internal.checks import UserError, check_count
 from lopt.recipes.reading import (
-    MOST_RUNS,
+    MAX_RUNS,
     Recipe,
     announce_code,
     read_code,
@@ -22,7 +22,11 @@ from lopt.recipes.reading import (
     stamp_files,
 )
 from lopt.recipes.sections import build_plan, plan_keys
-from lopt.recipes.stored_recipes import as_it_was_bundled, as_meant, with_defaults_of_version_1
+from lopt.recipes.stored_recipes import (
+    restore_bundled_recipe,
+    with_defaults_of_version_1,
+    with_original_defaults,
+)
 from lopt.reports.sweep_results import SweepResults
 from lopt.runs import hosts
 from lopt.runs.plan import RunPlan
@@ -72,7 +76,8 @@ def sweep_recipe(
 
     The `SweepResults`.
     """
-    base, folder = read_recipe(recipe, overrides or {}, steps=steps), Path(folder)
+    base = read_recipe(recipe, overrides or {}, steps=steps)
+    folder = Path(folder)
     values = read_grid(base, grid)
     check_count("seeds", seeds)
     if devices is not None:
@@ -81,31 +86,44 @@ def sweep_recipe(
         raise UserError(
             "A sweep's processes share only its folder. Start them without joining them."
         )
-    if seeds * math.prod(map(len, values.values())) > MOST_RUNS:
-        raise UserError(f"The sweep has too many runs: the limit is {MOST_RUNS:,}.")
+    if seeds * math.prod(map(len, values.values())) > MAX_RUNS:
+        raise UserError(f"The sweep has too many runs: the limit is {MAX_RUNS:,}.")
     version = VERSION
-    if resume and (folder / SWEEP).exists() and (begun := SweepRecord.read(folder)).version == 1:
-        base, version = as_it_was_bundled(base, begun.name, begun.recipe), 1
-    if type(first := base.table.get("seed", 0)) is not int:
-        raise base.error(("seed",), f"It must be a whole number, got {first!r}.")
+    if resume and (folder / SWEEP).exists():
+        begun = SweepRecord.read(folder)
+        if begun.version == 1:
+            base = restore_bundled_recipe(base, begun.name, begun.recipe)
+            version = 1
+    first_seed = base.table.get("seed", 0)
+    if type(first_seed) is not int:
+        raise base.error(("seed",), f"It must be a whole number, got {first_seed!r}.")
     text = tomli_w.dumps(base.table)
-    record = SweepRecord(base.name, text, values, list(range(first, first + seeds)), version)
+    all_seeds = list(range(first_seed, first_seed + seeds))
+    record = SweepRecord(base.name, text, values, all_seeds, version)
     check_sweep_folder(folder, record, resume=resume)
 
-    lengths, recipes = record.lengths(), {}
+    lengths = record.lengths()
+    recipes = {}
     for point in lengths:
-        changed = base.with_overrides(map("{}={}".format, values, point))
-        recipes[point] = with_defaults_of_version_1(changed) if version == 1 else as_meant(changed)
+        point_overrides = [f"{key}={value}" for key, value in zip(values, point, strict=True)]
+        changed = base.with_overrides(point_overrides)
+        if version == 1:
+            recipes[point] = with_defaults_of_version_1(changed)
+        else:
+            recipes[point] = with_original_defaults(changed)
     announce_code((each, plan_keys(each)) for each in recipes.values())
-    code, stamps = read_code(recipes.values()), stamp_files(recipes.values())
-    token, place = uuid.uuid4().hex, folder.absolute()
+    code = read_code(recipes.values())
+    stamps = stamp_files(recipes.values())
+    sweep_id = uuid.uuid4().hex
+    absolute_folder = folder.absolute()
     jobs: dict[Any, list[Job]] = {point: [] for point in lengths}
     for run in record.runs():
         its_recipe = dataclasses.replace(recipes[run.point], code=code, stamps=stamps)
         build = functools.partial(_build_run, its_recipe, run.seed, devices)
-        # Any other length is refused when it is built.
-        length = int(x) if isinstance(x := lengths[run.point], int | float) and x < 2**31 else 0
-        jobs[run.point].append(Job(token, place / run.name, length, build))
+        # An invalid length counts as 0 here, and is refused when the run is built.
+        length = lengths[run.point]
+        length = int(length) if isinstance(length, int | float) and length < 2**31 else 0
+        jobs[run.point].append(Job(sweep_id, absolute_folder / run.name, length, build))
     run_sweep(folder, record, list(jobs.values()), executor, progress)
     write_report([folder], folder / REPORT)
     return read_sweep(folder)

@@ -24,34 +24,42 @@ class UserCode:
     """The source of some files, and of those beside them that they import. It can be pickled."""
 
     def __init__(self, files: Iterable[Path]):
+        # For each folder: the source of each file, and the names of the helpers that they import.
         self._folders: dict[Path, dict[Path, bytes]] = {}
         self._helpers: dict[Path, set[str]] = {}
         pending = [(file.parent, file) for file in files]
         while pending:
             folder, file = pending.pop()
-            if file not in (sources := self._folders.setdefault(folder, {})):
-                sources[file] = file.read_bytes()
-                found = {x: _helper_files(folder, x) for x in _imported_names(sources[file])}
-                self._helpers.setdefault(folder, set()).update(x for x in found if found[x])
-                pending += [(folder, helper) for each in found.values() for helper in each]
+            sources = self._folders.setdefault(folder, {})
+            if file in sources:
+                continue
+            sources[file] = file.read_bytes()
+            helpers = self._helpers.setdefault(folder, set())
+            imported = {x: _helper_files(folder, x) for x in _imported_names(sources[file])}
+            for name, helper_files in imported.items():
+                if helper_files:
+                    helpers.add(name)
+                    pending += [(folder, helper) for helper in helper_files]
 
     def run(self, file: Path) -> ModuleType:
-        """The module of one of the files."""
-        if file not in (sources := self._folders.get(folder := file.parent, {})):
+        """Imports one of the files, and returns its module."""
+        folder = file.parent
+        sources = self._folders.get(folder, {})
+        if file not in sources:
             nearby = [other.name for other in folder.glob("*.py")]
-            raise ValueError(
-                f"{file} does not exist. {suggest(file.name, nearby) if nearby else ''}"
-            )
-        package = f"lopt_recipe_{checksum(repr(sorted(sources.items())).encode())[:12]}"
+            hint = suggest(file.name, nearby) if nearby else ""
+            raise ValueError(f"{file} does not exist. {hint}")
+        digest = checksum(repr(sorted(sources.items())).encode())
+        package = f"lopt_recipe_{digest[:12]}"
         if package not in sys.modules:
             sys.meta_path.insert(0, _Importer(package, folder, sources, self._helpers[folder]))
-        if str(folder) not in sys.path:  # For what is imported by a name that is computed.
+        if str(folder) not in sys.path:  # For imports whose names are computed at run time.
             sys.path.append(str(folder))
         return importlib.import_module(_module_name(package, Path(file.name)))
 
 
 class _Importer:
-    """Finds and runs one folder's sources, within which `import helper` gives the folder's own."""
+    """An import hook for one folder's sources, in which `import helper` finds its own file."""
 
     def __init__(self, package: str, folder: Path, sources: dict[Path, bytes], helpers: set[str]):
         self._package, self._sources, self._helpers = package, sources, helpers
@@ -69,6 +77,7 @@ class _Importer:
 
     def exec_module(self, module: ModuleType) -> None:
         if file := self._files.get(module.__name__):
+            # The file gets its own `__import__`, which sends its helpers' names to this package.
             own = vars(builtins) | {"__import__": self._import}
             vars(module).update(__file__=str(file), __builtins__=own)
             exec(compile(self._sources[file], file, "exec"), vars(module))
@@ -76,7 +85,8 @@ class _Importer:
     def _import(
         self, name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
     ) -> ModuleType:
-        if level or (top := name.partition(".")[0]) not in self._helpers:
+        top = name.partition(".")[0]
+        if level or top not in self._helpers:
             return builtins.__import__(name, globals, locals, fromlist, level)
         module = builtins.__import__(f"{self._package}.{name}", globals, locals, fromlist)
         return module if fromlist else sys.modules[f"{self._package}.{top}"]
@@ -88,7 +98,7 @@ def _module_name(package: str, file: Path) -> str:
 
 
 def _imported_names(source: bytes) -> Iterator[str]:
-    """The first part of each name that a file imports. Running it will report any error."""
+    """The first part of each name that a file imports. A syntax error is reported when it runs."""
     with suppress(SyntaxError, ValueError):
         for node in ast.walk(ast.parse(source)):
             if isinstance(node, ast.ImportFrom) and node.module:

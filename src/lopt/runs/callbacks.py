@@ -72,11 +72,11 @@ class AbstractCallback(abc.ABC):
 
 
 def meta_periods(callbacks: Sequence[AbstractCallback]) -> list[tuple[AbstractCallback, int]]:
-    """The callbacks that look at `meta`, each with the steps between its looks."""
-    looking = [x for x in callbacks if type(x).log_meta is not AbstractCallback.log_meta]
-    for callback in looking:
+    """The callbacks that override `log_meta`, each with the steps between its calls."""
+    overriding = [x for x in callbacks if type(x).log_meta is not AbstractCallback.log_meta]
+    for callback in overriding:
         check_count("meta_every", callback.meta_every)
-    return [(callback, callback.meta_every) for callback in looking]
+    return [(callback, callback.meta_every) for callback in overriding]
 
 
 @final
@@ -107,7 +107,11 @@ class TensorBoard(AbstractCallback):
     def start(self, folder: Path | None, step: int) -> None:
         from tensorboardX import SummaryWriter
 
-        if not (events := self.folder or (folder and folder / "tensorboard")):
+        if self.folder:
+            events = self.folder
+        elif folder is not None:
+            events = folder / "tensorboard"
+        else:
             raise UserError("TensorBoard needs a `folder`, since the run has none.")
         # A resumed run repeats the steps since its checkpoint; the purge hides their first values.
         # The suffix keeps it from overwriting a file that was begun in the same second.

@@ -1,4 +1,4 @@
-"""When a run saves its state, and how it finds a sound checkpoint to resume from.
+"""When a run saves its state, and how it finds an undamaged checkpoint to resume from.
 
 A checkpoint is the trainer's whole state, as `lopt.save` writes it. Several are kept, so that if
 the newest is damaged the run goes back to the one before. A checkpoint that is whole but does not
@@ -74,14 +74,14 @@ class Checkpoints:
             remove_pair(self.path(old))
 
     def notes(self, step: int) -> dict[str, Any]:
-        """What was saved with the checkpoint of `step`, which must be sound."""
-        manifest = read_pair(self.path(step))[1]
+        """What was saved with the checkpoint of `step`, which must be undamaged."""
+        _, manifest = read_pair(self.path(step))
         return manifest.notes if manifest else {}
 
     def newest(
         self, like: PyTree, warn: Callable[[str], None], start: Callable[[], PyTree] | None = None
     ) -> tuple[int, bytes] | None:
-        """The step and the leaves' bytes of the newest sound checkpoint, if there is one.
+        """The step and the leaves' bytes of the newest undamaged checkpoint, if there is one.
 
         Newer ones that are damaged are renamed, with a warning. If all are damaged it raises and
         renames nothing, so that a run never quietly starts again.
@@ -102,7 +102,7 @@ class Checkpoints:
                 continue
             for damaged, fault in faults.items():
                 warn(f"{fault} Using the checkpoint of step {step} instead.")
-                self._set_aside(damaged)
+                self._rename_as_damaged(damaged)
             return step, data
         if faults:
             raise UserError(
@@ -124,11 +124,9 @@ class Checkpoints:
         if manifest.notes.get("step") != step:
             raise DamagedFile(f"{path} was renamed: it is of step {manifest.notes.get('step')}.")
         # A default may have changed since, within code that no recipe shows.
-        of_meta = [
-            {name: text for name, text in settings.items() if name.startswith(".meta.")}
-            for settings in (manifest.settings, list_settings(like))
-        ]
-        if difference := setting_difference(*of_meta):
+        saved_settings = _settings_of_meta(manifest.settings)
+        current_settings = _settings_of_meta(list_settings(like))
+        if difference := setting_difference(saved_settings, current_settings):
             raise UserError(f"{path} is of another `meta`: {difference}. Give it the file's value.")
         if migrated := migrate(path, data, manifest, like, start, warn):
             return migrated
@@ -139,7 +137,11 @@ class Checkpoints:
             )
         return data
 
-    def _set_aside(self, step: int) -> None:
+    def _rename_as_damaged(self, step: int) -> None:
         for path in (self.path(step), manifest_path(self.path(step))):
             if path.exists():
                 path.replace(path.with_name(f"{path.name}.damaged"))
+
+
+def _settings_of_meta(settings: Mapping[str, str]) -> dict[str, str]:
+    return {name: text for name, text in settings.items() if name.startswith(".meta.")}

@@ -1,8 +1,8 @@
 """Compiles a plan's `init` and `step` once each, and refuses a run that cannot fit in memory.
 
-`CompiledTrainer` traces and compiles from shapes alone, before anything large is allocated. So
-the compiler's own figures can be held against the devices' memory. A
-run that simply tried would be killed by the operating system, with no message.
+`CompiledTrainer` traces and compiles from shapes alone, before anything large is allocated. So the
+compiler's own estimate of the memory needed can be compared with what the devices have. A run that
+simply tried would be killed by the operating system, with no message.
 """
 
 import gc
@@ -35,15 +35,15 @@ from lopt.runs.identity import program_digest
 from lopt.runs.plan import RunPlan
 from lopt.storage.run_files import MetricsRow
 
-# Several CPU devices deadlock if more than 32 programs with an exchange in them are queued.
-_LONGEST_QUEUE = 24
+# Several CPU devices deadlock if more than 32 programs with collective operations are queued.
+_MAX_QUEUED_STEPS = 24
 
 # Even a problem that keeps no state has a key, a loss and a gradient.
 _BYTES_PER_PROBLEM = 32
 # A curve is kept in float32, and summarised in float64.
 _BYTES_PER_LOSS = 12
-# What a run's log and `read_runs` add to the metrics of a step.
-_OWN_METRICS = re.compile(
+# The names that a run's log and `read_runs` add to the metrics of a step.
+_RESERVED_METRICS = re.compile(
     r"step|steps|seed|run|folder|status|message|recent_loss|validation/(best_)?loss"
     r"|evaluation/.*/(mean_loss|final_loss|valid_.*|test_.*)"
 )
@@ -62,32 +62,36 @@ class CompiledTrainer:
 
     The compiled functions take flat lists of arrays, so a step costs the host next to nothing.
 
-    The trainer's arrays are arguments of its programs. So an `earlier` compiled trainer that
-    differs only in those lends it its own, as in a sweep.
+    The trainer's arrays are arguments of its programs, not constants in them. So if an `earlier`
+    compiled trainer differs only in those arrays, as in a sweep, its executables are reused.
 
     **Attributes:**
 
     - `step`: The number of steps that the state has had.
-    - `is_sound`: False once a step has failed, which leaves no state that can be used.
+    - `has_valid_state`: False once a step has failed, which leaves no state that can be used.
     - `digest`: The checksum of its programs and of its metrics' names.
     - `readers`: The host data that its programs read.
     """
 
-    # Both are found while tracing.
+    # Both are set while the programs are traced.
     _make_state: Callable[[list[Any]], PyTree]
     _metric_names: list[str]
 
     def __init__(self, plan: RunPlan, earlier: "CompiledTrainer | None" = None):
-        self._plan, self._mesh, self.step, self.is_sound = plan, plan.trainer.mesh, 0, True
+        self._plan = plan
+        self._mesh = plan.trainer.mesh
+        self.step = 0
+        self.has_valid_state = True
         self._arrays: list[Array] = []
         self._trainer_arrays, self._make_trainer = _flatten(plan.trainer)
         self._programs: list[_Program] = []
-        lent = [] if earlier is None else earlier._programs
-        with plan.blame(plan.trainer.section), _garbage_left_alone():
+        reusable = [] if earlier is None else earlier._programs
+        with plan.blame(plan.trainer.section), _garbage_collection_paused():
             _check_counts(plan)
-            self._shapes = self._compile_init(lent)
-            self._compile_step(self._shapes, lent)
-        self.digest = checksum(repr([self._metric_names, *(x[0] for x in self._programs)]).encode())
+            self._shapes = self._compile_init(reusable)
+            self._compile_step(self._shapes, reusable)
+        digests = [program.digest for program in self._programs]
+        self.digest = checksum(repr([self._metric_names, *digests]).encode())
         self.readers = readers_of([x for program in self._programs for x in program.callbacks])
 
     @property
@@ -103,21 +107,23 @@ class CompiledTrainer:
     @raising_read_errors
     def start(self, meta: PyTree) -> None:
         """Makes the state that `trainer.init(meta, jr.key(seed))` does."""
-        self._arrays, self.step = self._init(*self._init_arguments(meta)), 0
+        self._arrays = self._init(*self._init_arguments(meta))
+        self.step = 0
         jax.block_until_ready(self._arrays)
 
     def restore(self, state: PyTree, step: int) -> None:
-        """Takes up a state of `step` steps, which every process must hold whole."""
+        """Sets the state to one that has had `step` steps. Every process must hold all of it."""
         arrays = zip(_flatten(state)[0], self._init.output_shardings, strict=True)
-        self._arrays, self.step = [place(array, sharding) for array, sharding in arrays], step
+        self._arrays = [place(array, sharding) for array, sharding in arrays]
+        self.step = step
 
     def advance(self, count: int) -> list[MetricsRow]:
         """Takes `count` steps, and returns their metrics."""
         rows = []
-        self.is_sound = False
+        self.has_valid_state = False
         while len(rows) < count:
-            rows += self._advance_in_one_queue(min(count - len(rows), _LONGEST_QUEUE))
-        self.is_sound = True
+            rows += self._advance_in_one_queue(min(count - len(rows), _MAX_QUEUED_STEPS))
+        self.has_valid_state = True
         return rows
 
     def drop_state(self) -> None:
@@ -130,7 +136,7 @@ class CompiledTrainer:
 
     @raising_read_errors
     def _advance_in_one_queue(self, count: int) -> list[MetricsRow]:
-        """Queues `count` steps, at most `_LONGEST_QUEUE`, and waits only for the last."""
+        """Queues `count` steps, at most `_MAX_QUEUED_STEPS`, and waits only for the last."""
         packed = []
         for _ in range(count):
             self._arrays, metrics = self._step(self._trainer_arrays, self._arrays)
@@ -147,11 +153,13 @@ class CompiledTrainer:
 
     def _init_arguments(self, meta: PyTree) -> tuple[Any, ...]:
         seed = np.array([0, self._plan.seed], np.uint32)
-        return self._trainer_arrays, *replicate((_flatten(meta)[0], seed), self._mesh)
+        meta_arrays, _ = _flatten(meta)
+        meta_arrays, seed = replicate((meta_arrays, seed), self._mesh)
+        return self._trainer_arrays, meta_arrays, seed
 
-    def _compile_init(self, lent: list[_Program]) -> list[jax.ShapeDtypeStruct]:
+    def _compile_init(self, reusable: list[_Program]) -> list[jax.ShapeDtypeStruct]:
         """Compiles `init`, and returns the shapes and shardings of the state's arrays."""
-        make_meta = _flatten(self._plan.meta)[1]
+        _, make_meta = _flatten(self._plan.meta)
 
         def init(trainer: list[Array], meta: list[Array], seed: Array) -> list[Array]:
             state = self._make_trainer(trainer).init(make_meta(meta), as_key(seed))
@@ -163,11 +171,11 @@ class CompiledTrainer:
         _check_memory(
             self._mesh, _tree_bytes(traced.out_info) // self._mesh.size, "The run's state"
         )
-        self._init = self._compile(traced, lent, "Starting the run")
+        self._init = self._compile(traced, reusable, "Starting the run")
         outputs = zip(traced.out_info, self._init.output_shardings, strict=True)
         return [jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=where) for x, where in outputs]
 
-    def _compile_step(self, shapes: list[jax.ShapeDtypeStruct], lent: list[_Program]) -> None:
+    def _compile_step(self, shapes: list[jax.ShapeDtypeStruct], reusable: list[_Program]) -> None:
         """Compiles `step` to keep the state's shardings, so that it can reuse their memory."""
 
         def step(trainer: list[Array], arrays: list[Array]) -> tuple[list[Array], list[Array]]:
@@ -181,14 +189,18 @@ class CompiledTrainer:
         )
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Some donated buffers were not usable")
-            self._step = self._compile(jitted.trace(self._trainer_arrays, shapes), lent, "One step")
+            traced = jitted.trace(self._trainer_arrays, shapes)
+            self._step = self._compile(traced, reusable, "One step")
 
-    def _compile(self, traced: Any, lent: list[_Program], what: str) -> Any:
-        """The executable, which is one that was `lent` if that is the same."""
+    def _compile(self, traced: Any, reusable: list[_Program], what: str) -> Any:
+        """Compiles `traced`, unless `reusable` has the same program, and checks that it fits.
+
+        `what` names the program in the error that is raised if it needs too much memory.
+        """
         equations = jaxprs.walk(traced.jaxpr.eqns)
         callbacks = [x.params["callback"] for x in equations if "callback" in x.params]
         digest = program_digest([traced])
-        same = [x.executable for x in lent if (x.digest, x.callbacks) == (digest, callbacks)]
+        same = [x.executable for x in reusable if (x.digest, x.callbacks) == (digest, callbacks)]
         executable = same[0] if same else traced.lower().compile()
         self._programs.append(_Program(digest, callbacks, executable))
         if analysis := executable.memory_analysis():
@@ -199,7 +211,7 @@ class CompiledTrainer:
 
 
 def check_trainer(plan: RunPlan) -> None:
-    """Traces a step, which finds the faults between a plan's parts, and the impossible sizes."""
+    """Traces one step, to find parts of a plan that do not fit together or do not fit in memory."""
     trainer = plan.trainer
 
     def first_step() -> PyTree:
@@ -210,7 +222,7 @@ def check_trainer(plan: RunPlan) -> None:
         _check_counts(plan)
         jaxpr, shapes, _ = eqx.filter_make_jaxpr(first_step)()
         _check_memory(trainer.mesh, _tree_bytes(shapes) // trainer.mesh.size, "The run's state")
-        # Other arrays may be fused away, but not those that a loop takes or gives.
+        # Other arrays may be fused away, but not the inputs and outputs of a loop.
         for loop in (x for x in jaxprs.walk(jaxpr.eqns) if x.primitive.name == "scan"):
             _check_memory(trainer.mesh, _tree_bytes([x.aval for x in loop.outvars]), "One step")
 
@@ -224,8 +236,8 @@ def trace_scoring(plan: RunPlan) -> dict[str, list[Traced]]:
     if plan.evaluation is not None:
         with plan.blame("evaluation"):
             programs["evaluation"] = plan.evaluation.trace(plan.named(plan.meta), plan.devices)
-    for name, each in programs.items():
-        needed = max((_tree_bytes(x.out_info) for x in each), default=0) // len(plan.devices)
+    for name, traced in programs.items():
+        needed = max((_tree_bytes(x.out_info) for x in traced), default=0) // len(plan.devices)
         _check_memory(plan.trainer.mesh, needed, f"The {name}")
     return programs
 
@@ -245,8 +257,8 @@ def _check_memory(mesh: jax.sharding.Mesh, per_device: int, what: str) -> None:
 
 
 @contextmanager
-def _garbage_left_alone() -> Iterator[None]:
-    """Tracing makes many objects that live on, and Python's collector would keep visiting them."""
+def _garbage_collection_paused() -> Iterator[None]:
+    """Speeds up tracing, whose many long-lived objects the collector would keep visiting."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -257,7 +269,7 @@ def _garbage_left_alone() -> Iterator[None]:
 
 
 def _flatten(tree: PyTree) -> tuple[list[Any], Callable[[list[Any]], PyTree]]:
-    """A pytree's arrays, and the function that puts others in their places."""
+    """A pytree's arrays, and a function that rebuilds the pytree from a list of arrays."""
     arrays, rest = eqx.partition(tree, eqx.is_array)
     leaves, structure = jax.tree.flatten(arrays)
     return leaves, lambda leaves: eqx.combine(structure.unflatten(leaves), rest)
@@ -268,10 +280,11 @@ def _pack_metrics(metrics: dict[str, Any]) -> tuple[list[str], list[Array]]:
 
     The host then fetches two arrays for each step, however many metrics there are.
     """
-    for name in filter(_OWN_METRICS.fullmatch, metrics):
+    for name in filter(_RESERVED_METRICS.fullmatch, metrics):
         raise UserError(
             f"A run logs {name!r} itself. Rename the estimator or the metric that it comes from."
         )
+    # The loss comes first, then the overall metrics, and then those with a prefix.
     names = sorted(metrics, key=lambda name: (name != "loss", "/" in name, name))
     floats = [name for name in names if jnp.issubdtype(jnp.result_type(metrics[name]), jnp.inexact)]
     integers = [name for name in names if name not in floats]

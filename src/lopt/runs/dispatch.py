@@ -1,8 +1,8 @@
-"""Gives jobs to an executor's workers, some of which may die, or be unable to do any of them.
+"""Gives jobs to an executor's workers, some of which may die, or be unable to do any job.
 
-A worker that fails at once would take every job from the queue. So a failure counts only if it was
-on a worker that has done some job. Any other job is offered again, and the workers that have only
-failed decline it.
+A broken worker fails at once, so it would take every job from the queue and fail them all. A
+failure is therefore final only if it happened on a worker that has completed some job. Any other
+failed job is offered again, and the workers that have only ever failed decline it.
 """
 
 import collections
@@ -20,7 +20,7 @@ from lopt.reports.table import printable
 
 FAILED, BUSY = "failed", "busy"
 _DECLINED = "declined"
-_MOST_TRIES = 3
+_MAX_TRIES = 3
 
 # Takes a job, and returns its status and any message.
 _Work = Callable[[Any], tuple[str, str]]
@@ -29,66 +29,90 @@ _Work = Callable[[Any], tuple[str, str]]
 def dispatch(
     work: _Work, jobs: Sequence[Any], executor: Executor | None
 ) -> Generator[tuple[Any, str, str], None, None]:
-    """Yields each job with its last status and message. With no executor, it does them in turn."""
+    """Yields each job with its final status and message, as the jobs end.
+
+    With no executor, this process does the jobs in turn. A job whose status is `BUSY` is held by
+    another process, and is tried again later.
+    """
     if executor is None:
         busy = []
         for job in jobs:
-            if (result := _attempt(work, job))[0] == BUSY:
+            status, message = _attempt(work, job)
+            if status == BUSY:
                 busy.append(job)
             else:
-                yield job, *result
-        # The process that had one of these may since have failed at it.
-        yield from ((job, *_attempt(work, job)) for job in busy)
+                yield job, status, message
+        # The process that held one of these may since have failed at it.
+        for job in busy:
+            status, message = _attempt(work, job)
+            yield job, status, message
         return
 
+    # The latest status and message of each job that has no final one yet, by the job's index.
     pending: dict[int, tuple[str, str]] = dict.fromkeys(range(len(jobs)), (FAILED, ""))
-    fruitless_rounds = 0
-    able, suspects, losses = set(), set(), collections.Counter[int]()
-    while pending and fruitless_rounds < _MOST_TRIES:
-        unable, count, futures = suspects - able, len(pending), {}
+    rounds_without_progress = 0
+    successful_workers, failed_workers = set(), set()
+    num_lost_workers = collections.Counter[int]()  # By the job's index.
+    while pending and rounds_without_progress < _MAX_TRIES:
+        broken_workers = failed_workers - successful_workers
+        num_pending = len(pending)
+        futures = {}
         try:
-            # With few jobs left, there is a copy for each worker that will decline one.
-            for index in [*pending] * (1 + len(unable) // count):
-                # Dask takes calls with equal arguments to be one, and remembers the result.
-                arguments = work, jobs[index], unable, 1 / count, uuid.uuid4().hex
-                futures[executor.submit(_on_worker, *arguments)] = index
+            # With few jobs left, submit a copy for each worker that will decline one.
+            num_copies = 1 + len(broken_workers) // num_pending
+            for index in list(pending) * num_copies:
+                # Dask treats calls with equal arguments as one, and caches the result.
+                call_id = uuid.uuid4().hex
+                pause = 1 / num_pending
+                future = executor.submit(
+                    _on_worker, work, jobs[index], broken_workers, pause, call_id
+                )
+                futures[future] = index
             for future in as_completed(futures):
                 index = futures[future]
                 try:
                     worker, status, message = future.result()
                 except Exception as error:
                     worker, status, message = None, FAILED, f"Its worker was lost: {error!r}"
-                    losses[index] += 1
+                    num_lost_workers[index] += 1
                 if status == _DECLINED or index not in pending:
                     continue
                 if status == FAILED:
-                    is_final = worker in able or losses[index] >= _MOST_TRIES
-                    suspects.add(worker)
-                elif is_final := status != BUSY:
-                    able.add(worker)
-                pending[index] = status, message
+                    is_final = worker in successful_workers or num_lost_workers[index] >= _MAX_TRIES
+                    failed_workers.add(worker)
+                elif status == BUSY:
+                    is_final = False
+                else:
+                    is_final = True
+                    successful_workers.add(worker)
                 if is_final:
-                    yield jobs[index], *pending.pop(index)
+                    del pending[index]
+                    yield jobs[index], status, message
+                else:
+                    pending[index] = status, message
         finally:
             for future in futures:
                 future.cancel()
-        fruitless_rounds = fruitless_rounds + 1 if len(pending) == count else 0
-    yield from ((jobs[index], *result) for index, result in pending.items())
+        rounds_without_progress = rounds_without_progress + 1 if len(pending) == num_pending else 0
+    for index, (status, message) in pending.items():
+        yield jobs[index], status, message
 
 
 def _on_worker(
-    work: _Work, job: Any, unable: Collection[Any], pause: float, _: str
+    work: _Work, job: Any, broken_workers: Collection[Any], pause: float, _call_id: str
 ) -> tuple[Any, str, str]:
+    """Runs on a worker, and returns the worker's identity with the job's status and message."""
     worker = socket.gethostname(), os.getpid()
-    if worker in unable:
+    if worker in broken_workers:
         time.sleep(pause)  # Meanwhile the others take their jobs.
         return worker, _DECLINED, ""
-    return worker, *_attempt(work, job)
+    status, message = _attempt(work, job)
+    return worker, status, message
 
 
 @compilation_cache()
 def _attempt(work: _Work, job: Any) -> tuple[str, str]:
-    """Only a signal gets through."""
+    """Does a job, and turns any error into the status `FAILED`. An interruption is still raised."""
     try:
         return work(job)
     except Exception as error:

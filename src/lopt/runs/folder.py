@@ -101,13 +101,13 @@ class RunFolder:
         self.record = read_record(self.path / RECORD, FORMAT, VERSION, _RECORD_TYPES)
 
     def settings(self) -> dict[str, Any]:
-        """The table that the run began with, and in version 1 with the defaults of its day."""
+        """The table that the run began with. A run of version 1 gets that release's defaults."""
         assert self.record is not None
         table = tomllib.loads(self.record["recipe"])
         return with_earlier_defaults(table) if self.record["version"] == 1 else table
 
     def refuse_changes(self, differences: list[str]) -> None:
-        """Raises if there are any of these, which say how a run differs from the folder's."""
+        """Raises `RunChanged` if there are any `differences` between a run and the folder's."""
         if differences:
             more = f"; and {len(differences) - 5} more" if len(differences) > 5 else ""
             raise RunChanged(
@@ -127,7 +127,8 @@ class RunFolder:
 
     def begin(self, plan: RunPlan, identity: dict[str, Any], *, is_fresh: bool) -> None:
         """Marks the folder as this run's. One that resumes keeps the recipe that it began with."""
-        text, old = tomli_w.dumps(plan.table), self.record or {"version": VERSION}
+        text = tomli_w.dumps(plan.table)
+        old = self.record or {"version": VERSION}
         fields = {"name": plan.name, "recipe": text if is_fresh else old["recipe"], **identity}
         (self.path / OUTCOME).unlink(missing_ok=True)
         write_atomically(self.path / RECORD, encode_record(FORMAT, old["version"], fields))
@@ -189,13 +190,14 @@ def keep_replaced_results(folder: Path, step: int, steps: int, warn: Callable[[s
             f"metrics are kept as {folder}/*-step-{reached}*."
         )
     elif step == 0 and (folder / METRICS).exists():
-        keep_copies(folder, [METRICS, run_files.BEST], (folder / METRICS).read_bytes().count(b"\n"))
+        logged_steps = (folder / METRICS).read_bytes().count(b"\n")
+        keep_copies(folder, [METRICS, run_files.BEST], logged_steps)
         remove_pair(folder / run_files.BEST)  # The run may have changed since it was scored.
     elif step == steps:
         return
     elif (folder / EVALUATION).exists() or reached == _planned_last_step(folder):
         keep_copies(folder, results, reached)
-    # They are of weights that are about to be replaced.
+    # The comparison and its plot describe weights that are about to be replaced.
     for name in (EVALUATION, PLOT):
         (folder / name).unlink(missing_ok=True)
 
@@ -220,7 +222,7 @@ def keep_copies(folder: Path, names: Iterable[str], step: int) -> None:
 def _published_step(folder: Path) -> int | None:
     """The step of the folder's `optimizer.eqx`, or `None` if that is missing or damaged."""
     with suppress(FileNotFoundError, UserError):
-        manifest = read_pair(folder / OPTIMIZER)[1]
+        _, manifest = read_pair(folder / OPTIMIZER)
         return manifest.notes.get("step") if manifest else None
     return None
 
@@ -228,5 +230,6 @@ def _published_step(folder: Path) -> int | None:
 def _planned_last_step(folder: Path) -> int | None:
     """Where the run was to end, by the recipe that it last ran with."""
     with suppress(OSError, ValueError):
-        return tomllib.loads(run_files.description_file(folder).read_text("utf-8")).get("steps")
+        text = run_files.description_file(folder).read_text("utf-8")
+        return tomllib.loads(text).get("steps")
     return None

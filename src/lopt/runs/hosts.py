@@ -26,7 +26,7 @@ from lopt._internal.trees import is_key
 _HEARTBEAT_SECONDS = 30
 _LOOPBACK = ("localhost", "127.0.0.1", "[::1]")
 _VISIBLE_GPUS = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
-_joined_here = threading.Event()
+_joined_by_lopt = threading.Event()
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,8 @@ class ClusterSettings:
         """
         if devices is None:
             return None
-        if chosen := os.environ.get("JAX_LOCAL_DEVICE_IDS"):
+        chosen = os.environ.get("JAX_LOCAL_DEVICE_IDS")
+        if chosen:
             return [int(word) for word in chosen.split(",")][:devices]
         if self.detect:
             return None
@@ -116,27 +117,31 @@ class ClusterSettings:
                 f"The processes have different numbers of devices, {sorted(counts)}. "
                 f"Pass --devices {min(counts)} to each."
             )
-        if is_leader() and devices not in (None, count := jax.local_device_count()):
+        count = jax.local_device_count()
+        if is_leader() and devices not in (None, count):
             logging.getLogger(__name__).warning(
                 f"--devices is {devices}, but JAX gave each process {count}. To choose a process's "
                 "GPUs, list them in JAX_LOCAL_DEVICE_IDS."
             )
         if not is_leader():
-            # The libraries under JAX print there too. Errors go to the other stream.
+            # Silence the descriptor of standard output, which JAX's libraries also write to.
+            # Standard error stays open.
             with Path(os.devnull).open("w") as nowhere:
                 os.dup2(nowhere.fileno(), 1)
         # Connecting times out if the processes reach their first exchange far apart.
         multihost_utils.sync_global_devices("lopt")
-        _joined_here.set()
+        _joined_by_lopt.set()
 
 
-def part() -> None:
-    """Lets the other processes end while the leader compares, unless the user joined them.
+def disconnect() -> None:
+    """Leaves the cluster, so that the other processes can end while the leader compares.
+
+    It does nothing if the user's own code called `jax.distributed.initialize`.
 
     `jax.distributed.shutdown` would also stop the leader's server, which now and then aborts the
     process if a request is still arriving. So the server stays up until the process exits.
     """
-    if _joined_here.is_set():
+    if _joined_by_lopt.is_set():
         from jax._src.distributed import global_state
 
         global_state.client.shutdown()  # pyright: ignore[reportOptionalMemberAccess]
@@ -164,16 +169,18 @@ def broadcast_bytes(data: bytes) -> bytes:
     """The leader's `data`, in every process. All must call it together."""
     if not is_multihost():
         return data
-    size = multihost_utils.broadcast_one_to_all(np.array([len(data)], np.int64).view(np.uint8))
-    size = int(size.view(np.int64)[0])
+    # The size is sent as bytes, since JAX would narrow a 64-bit integer.
+    size_bytes = np.array([len(data)], np.int64).view(np.uint8)
+    size_bytes = multihost_utils.broadcast_one_to_all(size_bytes)
+    size = int(size_bytes.view(np.int64)[0])
     if size == 0:
         return b""
     buffer = np.frombuffer(data, np.uint8) if is_leader() else np.zeros(size, np.uint8)
     return multihost_utils.broadcast_one_to_all(buffer).tobytes()
 
 
-def leaders_and_own(value: Any) -> tuple[Any, Any]:
-    """The leader's `value` and this process's, as JSON's data. All must call it together."""
+def leader_and_local_values(value: Any) -> tuple[Any, Any]:
+    """The leader's `value` and this process's, both as JSON data. All must call it together."""
     own = json.dumps(value, default=str).encode()
     return json.loads(broadcast_bytes(own)), json.loads(own)
 

@@ -33,10 +33,13 @@ FirstStep = dict[str, list[float | None]]
 """Some figures of a run's first step, by name. `None` stands for one that is not finite."""
 
 _LIBRARIES = "jax", "jaxlib", "equinox", "optax", "numpy", "flax"
-# By what share of itself rounding may change a figure. Adam's first step is the gradient's signs,
-# so the update's direction is the least sure.
+# The relative change that rounding may cause in each figure of the first step. Adam's first step is
+# the gradient's signs, so the update's direction is the most sensitive.
 _TOLERANCES = {"loss": 0.01, "validation score": 0.01, "update's length": 0.02, "update": 0.3}
-_UPDATE_ENTRIES, _HASHING_SECONDS = 256, 3.0
+# About this many entries of the first update are recorded.
+_UPDATE_ENTRIES = 256
+# Host data is hashed whole only if that takes no longer than this.
+_HASHING_SECONDS = 3.0
 
 
 @dataclass(frozen=True)
@@ -62,42 +65,49 @@ class RunIdentity:
 
         Host data is hashed whole if that is quick, or if it was when the run `began`.
         """
-        data, details, found = {}, {}, {}
+        data, details = {}, {}
+        by_id = {}  # An array that appears in several places is hashed once.
         for path, leaf in jax.tree.leaves_with_path(parts, is_reader):
             if not (eqx.is_array(leaf) or is_reader(leaf)):
                 continue
             name = jax.tree_util.keystr(path, simple=True, separator=".")
-            if id(leaf) not in found and is_reader(leaf):
-                seconds = math.inf if began.details.get(name) else _HASHING_SECONDS
-                found[id(leaf)] = leaf.fingerprint(), leaf.whole_checksum(seconds)
-            elif id(leaf) not in found:
-                found[id(leaf)] = array_checksum(leaf), _sum_and_norm(leaf)
-            data[name], details[name] = found[id(leaf)]
+            if id(leaf) not in by_id:
+                if is_reader(leaf):
+                    seconds = math.inf if began.details.get(name) else _HASHING_SECONDS
+                    by_id[id(leaf)] = leaf.fingerprint(), leaf.whole_checksum(seconds)
+                else:
+                    by_id[id(leaf)] = array_checksum(leaf), _sum_and_norm(leaf)
+            data[name], details[name] = by_id[id(leaf)]
         return RunIdentity(data, details, _describe_platform(mesh), programs)
 
     def differences(
         self, now: "RunIdentity", *, with_validation: bool = True, with_evaluation: bool = False
     ) -> list[str]:
-        """What keeps `now` from carrying on this run, in words."""
-        counts = {"validation": with_validation, "evaluation": with_evaluation}
+        """A phrase for each difference that keeps `now` from resuming this run.
 
-        def counted(names: Iterable[str]) -> list[str]:
-            return [name for name in names if counts.get(name.partition(".")[0], True)]
+        Programs are compared only on the same platform, since their text depends on it.
+        """
+        is_compared = {"validation": with_validation, "evaluation": with_evaluation}
 
-        names = [name for name in counted(self.data) if not self._has_same_data(now, name)]
-        if names or self.platform != now.platform:
-            return [f"the data in {name} has changed" for name in names]
+        def compared(names: Iterable[str]) -> list[str]:
+            return [name for name in names if is_compared.get(name.partition(".")[0], True)]
+
+        changed = [name for name in compared(self.data) if not self._has_same_data(now, name)]
+        if changed or self.platform != now.platform:
+            return [f"the data in {name} has changed" for name in changed]
         return [
             f"the code of its {name} has changed, or a value that the code reads"
-            for name in counted(self.programs)
+            for name in compared(self.programs)
             if self.programs[name] != now.programs.get(name)
         ]
 
     def _has_same_data(self, now: "RunIdentity", name: str) -> bool:
         before, after = self.details.get(name), now.details.get(name)
         if self.data[name] == now.data.get(name):
+            # A fingerprint only samples host data, so a checksum of all of it must agree too.
             return not isinstance(before, str) or before == after
-        # Floats that were computed on another platform may have been rounded otherwise.
+        # Floats that were computed on another platform may have been rounded differently. Their
+        # details are their sum and their norm.
         if self.platform != now.platform and isinstance(before, list) and isinstance(after, list):
             return np.allclose(before, after, rtol=0, atol=1e-5 * before[1])
         return False
@@ -106,7 +116,7 @@ class RunIdentity:
 def program_digest(programs: Iterable[Traced]) -> str:
     """A checksum of programs' text and constants, which ignores their functions' names.
 
-    Those, and whether two equal functions are merged, depend on what JAX had in its caches.
+    The names, and whether two equal functions are merged, depend on what JAX had in its caches.
     """
     digests = []
     for program in programs:
@@ -117,13 +127,19 @@ def program_digest(programs: Iterable[Traced]) -> str:
         checksums = {key: array_checksum(constant) for key, constant in unique.items()}
         digests += [checksums[id(constant)] for constant in constants]
         header, *functions = re.split(r"^  func\.func (?:public|private) ", text, flags=re.M)
-        bodies = dict(function.rstrip("}\n ").split("(", 1) for function in functions)
+        bodies = {}
+        for function in functions:
+            name, body = function.rstrip("}\n ").split("(", 1)
+            bodies[name] = body
         digests += [header, _function_digest("@main", bodies, {})]
     return checksum("".join(digests).encode())
 
 
 def _function_digest(name: str, bodies: Mapping[str, str], known: dict[str, str]) -> str:
-    """The checksum of a function, with that of each function that it calls in place of the name."""
+    """The checksum of a function's body, with each callee's checksum in place of the callee's name.
+
+    `known` caches the checksums. A name that is not in `bodies` is returned as it is.
+    """
     if name in bodies and name not in known:
         # Callbacks are numbered in the order in which they were lowered.
         body = re.sub(r"index = \d+ : ui64", "", bodies[name])
@@ -145,20 +161,28 @@ def describe_first_step(loss: float, before: PyTree, after: PyTree, score: float
     }
 
 
-def first_step_differences(began: FirstStep, now: FirstStep, *again: FirstStep) -> list[str]:
-    """How a replay differs from a run's first step, beyond what further replays differ from it."""
+def first_step_differences(began: FirstStep, now: FirstStep, *perturbed: FirstStep) -> list[str]:
+    """A phrase for each figure in which the replay `now` differs from the first step, `began`.
+
+    `perturbed` are further replays, from slightly different weights. Their distance from `now`
+    shows how much the step amplifies rounding, and the tolerances are widened to match.
+    """
     differences = []
     for name, tolerance in _TOLERANCES.items():
-        noise = max((_distance(now[name], other[name]) for other in again), default=0)
+        noise = max((_distance(now[name], other[name]) for other in perturbed), default=0)
         if _distance(began[name], now[name]) > max(tolerance, 10 * noise):
-            shown = [f"{np.array(x[name][:1], float).sum():.4g}" for x in (began, now)]
-            change = "has turned" if name == "update" else "was {}, and is now {}".format(*shown)
+            if name == "update":
+                change = "has turned"
+            else:
+                # These figures have one entry, and the conversion makes NaN of `None`.
+                old, new = (np.array(step[name][:1], float).sum() for step in (began, now))
+                change = f"was {old:.4g}, and is now {new:.4g}"
             differences.append(f"its first {name} {change}")
     return differences
 
 
 def _distance(first: list[float | None], second: list[float | None]) -> float:
-    """How far apart two vectors are, as a share of the longer."""
+    """The distance between two vectors, relative to the norm of the longer."""
     if len(first) != len(second):
         return math.inf
     a, b = (np.nan_to_num(np.array(x, float), nan=1e100) for x in (first, second))
@@ -167,18 +191,19 @@ def _distance(first: list[float | None], second: list[float | None]) -> float:
 
 def are_close(first: PyTree, second: PyTree) -> bool:
     """Whether two `meta`s' floats differ by no more than another machine's rounding."""
-    leaves = (map(flat_floats, jax.tree.leaves(tree)) for tree in (first, second))
+    first_leaves = map(flat_floats, jax.tree.leaves(first))
+    second_leaves = map(flat_floats, jax.tree.leaves(second))
     return all(
         np.allclose(a, b, rtol=1e-5, atol=1e-6 * np.abs(a).max(initial=0), equal_nan=True)
-        for a, b in zip(*leaves, strict=True)
+        for a, b in zip(first_leaves, second_leaves, strict=True)
     )
 
 
-def nudge(tree: PyTree, share: float) -> PyTree:
-    """The floats in a pytree, each moved by a share of itself and a little more."""
+def perturb(tree: PyTree, scale: float) -> PyTree:
+    """Multiplies each float in a pytree by `1 + scale`, and adds a little so that zeros move."""
     floats, rest = eqx.partition(tree, eqx.is_inexact_array)
     moved = jax.tree.map(
-        lambda x: np.asarray(np.asarray(x) * (1 + share) + share / 100, x.dtype), floats
+        lambda x: np.asarray(np.asarray(x) * (1 + scale) + scale / 100, x.dtype), floats
     )
     return eqx.combine(moved, rest)
 
@@ -209,12 +234,19 @@ def _has_floats(leaf: Any) -> bool:
 
 
 def _sum_and_norm(leaf: Any) -> list[float] | None:
+    """The sum and the norm of an array's finite floats, or `None` for an array of another type.
+
+    It works in chunks, so that a large array is never copied whole to float64.
+    """
     if not _has_floats(leaf):
         return None
     values = np.asarray(leaf).reshape(-1)
-    pieces = (flat_floats(values[x : x + 2**20]) for x in range(0, len(values), 2**20))
-    sums = [(x.sum(), x @ x) for x in (piece[np.isfinite(piece)] for piece in pieces)]
-    total, square = np.array([(0, 0), *sums]).sum(0)
+    sums: list[tuple[Any, Any]] = [(0, 0)]
+    for start in range(0, len(values), 2**20):
+        chunk = flat_floats(values[start : start + 2**20])
+        finite = chunk[np.isfinite(chunk)]
+        sums.append((finite.sum(), finite @ finite))
+    total, square = np.array(sums).sum(0)
     return [float(total), math.sqrt(square)]
 
 
@@ -225,7 +257,10 @@ def _describe_platform(mesh: jax.sharding.Mesh) -> str:
 
 @functools.cache
 def _describe_libraries() -> str:
-    """lopt goes by its source, since its version does not change with every commit."""
+    """The versions of the libraries, and a checksum of lopt's source in place of its version.
+
+    lopt's version does not change with every commit.
+    """
     files = sorted(Path(__file__).parents[1].rglob("*.py"))
     source = checksum(b"".join(file.read_bytes() for file in files))[:12]
     found = (x for name in _LIBRARIES for x in importlib.metadata.distributions(name=name))

@@ -169,22 +169,27 @@ def launch(
     if resume and path is None:
         raise ValueError("`resume` needs the `folder` of the run.")
     display = ProgressDisplay(plan.steps, is_shown=progress and hosts.is_leader())
-    is_kept = hosts.is_leader() and path is not None
-    with RunFolder(Path(path or ""), resume=resume) if is_kept else nullcontext() as folder:
+    uses_folder = hosts.is_leader() and path is not None
+    claim = RunFolder(Path(path or ""), resume=resume) if uses_folder else nullcontext()
+    with claim as folder:
         if folder is not None and folder.record is None and resume:
             _logger.warning(f"There is no run in {path} to resume, so one starts there.")
-        return carry_out(plan, folder, display, init)
+        return execute_plan(plan, folder, display, init)
 
 
-def carry_out(
+def execute_plan(
     plan: RunPlan,
     folder: RunFolder | None,
     display: ProgressDisplay | PartDisplay,
     init: Path | None = None,
     compile: Callable[[RunPlan], CompiledTrainer] = CompiledTrainer,
-    draw: bool = True,
+    with_report: bool = True,
 ) -> RunResult:
-    """Carries out a plan in a folder that is claimed. Without `draw` it makes no report."""
+    """Compiles, trains and evaluates a plan. The caller must have entered any `folder`.
+
+    A sweep passes its own `compile`, which reuses programs between runs. Without `with_report`, no
+    plots and no report are written.
+    """
     if folder is not None and folder.record is not None:
         plan = dataclasses.replace(plan, name=folder.record["name"])
     with StopRequest() as stop:
@@ -192,7 +197,7 @@ def carry_out(
         where = f" The run's folder is {folder.path}." if folder else ""
         display.say(f"Compiling {plan.name} for {_describe_devices(plan.trainer.mesh)}.{where}")
         if hosts.is_leader():
-            _warn_of_uneven_shares(plan)
+            _warn_of_uneven_sharding(plan)
         compiled = compile(plan)
         resume_point.check(compiled)
         notes = resume_point.apply(compiled, _logger.warning)
@@ -211,23 +216,25 @@ def carry_out(
                     RunOutcome("diverged", str(error), plan.steps).write(folder.path)
                 raise
             except Exception as error:
-                if compiled.is_sound and not hosts.is_multihost():
-                    _attach(_result_so_far(plan, compiled, recorder, folder), error)
+                if compiled.has_valid_state and not hosts.is_multihost():
+                    _attach_result(_result_so_far(plan, compiled, recorder, folder), error)
                 raise
-            result, is_leader = _result_so_far(plan, compiled, recorder, folder), hosts.is_leader()
-            hosts.part()
+            result = _result_so_far(plan, compiled, recorder, folder)
+            is_leader = hosts.is_leader()
+            hosts.disconnect()
         compiled.drop_state()  # The comparison may need its memory.
-        if signal := signal or stop.signal_number:
+        signal = signal or stop.signal_number
+        if signal:
             raise Stopped(signal, result)
         try:
-            return _compare_and_report(plan, result, display, draw) if is_leader else result
+            return _compare_and_report(plan, result, display, with_report) if is_leader else result
         except (Stopped, Exception) as error:
-            _attach(result, error)
+            _attach_result(result, error)
             raise
 
 
-def _attach(result: RunResult, error: Any) -> None:
-    """With no folder, the error carries the only copy of what was learned."""
+def _attach_result(result: RunResult, error: Any) -> None:
+    """Sets `error.result`. If the run has no folder, that is the only copy of what was learned."""
     error.result = result
     if result.folder is None:
         error.add_note(f"This error's `result` has what was learned in {result.step} steps.")
@@ -250,7 +257,7 @@ def _result_so_far(
 
 
 def _compare_and_report(
-    plan: RunPlan, result: RunResult, display: ProgressDisplay | PartDisplay, draw: bool
+    plan: RunPlan, result: RunResult, display: ProgressDisplay | PartDisplay, with_report: bool
 ) -> RunResult:
     """Compares the result with the plan's baselines, and writes a recipe's report."""
     if plan.evaluation is not None:
@@ -259,11 +266,11 @@ def _compare_and_report(
         result = dataclasses.replace(result, comparison=comparison)
         if result.folder is not None:
             keep_copies(result.folder, [EVALUATION, PLOT], plan.steps)
-            if draw:
+            if with_report:
                 comparison.write_figures(result.folder)
             else:
                 comparison.write_json(result.folder / EVALUATION)
-    if result.folder is not None and plan.is_recipe and draw:
+    if result.folder is not None and plan.is_recipe and with_report:
         write_report([result.folder], result.folder / REPORT)
     if result.folder is not None:
         RunOutcome("finished", "", plan.steps).write(result.folder)
@@ -271,13 +278,16 @@ def _compare_and_report(
 
 
 def _describe_devices(mesh: jax.sharding.Mesh) -> str:
-    devices = f"{mesh.size} {mesh.devices.flat[0].platform.upper()} device{'s' * (mesh.size > 1)}"
+    platform = mesh.devices.flat[0].platform.upper()
+    noun = "devices" if mesh.size > 1 else "device"
+    devices = f"{mesh.size} {platform} {noun}"
     return f"{devices} in {jax.process_count()} processes" if hosts.is_multihost() else devices
 
 
-def _warn_of_uneven_shares(plan: RunPlan) -> None:
+def _warn_of_uneven_sharding(plan: RunPlan) -> None:
     """Warns of each estimator whose problems cannot be shared equally among the hosts' devices."""
-    estimators, devices = plan.trainer.named_estimators(), plan.trainer.mesh.size
+    estimators = plan.trainer.named_estimators()
+    devices = plan.trainer.mesh.size
     if not hosts.is_multihost():
         return
     for estimator in innermost(estimators, estimators.values()).values():

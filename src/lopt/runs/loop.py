@@ -36,11 +36,12 @@ from lopt.storage.pairs import read_pair
 from lopt.storage.run_files import MetricsLog, MetricsRow, MetricsTable, read_metrics_table
 from lopt.storage.run_rows import flatten_settings
 
-# A run gives up after this many steps in a row on which every problem diverged.
+# A run gives up after this many steps in a row on which every problem diverged, or if the
+# meta-gradient is zero on this many of its first steps.
 _PATIENCE = 100
 # Long enough to make the pause after a burst negligible, and short enough to answer Ctrl-C at once.
 _BURST_SECONDS = 0.4
-_LONGEST_BURST = 1000
+_MAX_BURST_STEPS = 1000
 
 
 class Stopped(KeyboardInterrupt):
@@ -73,7 +74,9 @@ class StopRequest:
     """
 
     def __init__(self) -> None:
-        self.signal_number, self._arrived_at, self._deferring = 0, 0.0, False
+        self.signal_number = 0
+        self._arrived_at = 0.0
+        self._deferring = False
 
     def __enter__(self) -> "StopRequest":
         # Only the main thread gets signals, and a handler that is not Python's cannot be put back.
@@ -98,7 +101,7 @@ class StopRequest:
 
     @contextmanager
     def fatal(self) -> Iterator[None]:
-        """Within this, a signal kills: for a wait during which Python's handlers cannot run."""
+        """Within this, a signal kills the process. It is for waits that block Python's handlers."""
         for number in self._previous:
             signal.signal(number, signal.SIG_DFL)
         try:
@@ -112,15 +115,15 @@ class StopRequest:
             self.signal_number, self._arrived_at = number, time.monotonic()
             if not self._deferring:
                 raise Stopped(number)
+            return
         # A launcher that forwards signals delivers each one twice, within a moment.
-        elif time.monotonic() - self._arrived_at > 1 and (
-            number == signal.SIGINT or not self._deferring
-        ):
+        is_new_signal = time.monotonic() - self._arrived_at > 1
+        if is_new_signal and (number == signal.SIGINT or not self._deferring):
             raise Stopped(number)
 
 
 class RunRecorder:
-    """Takes in a run's metrics and states: for its folder, its callbacks and its result.
+    """Records a run's metrics and states, for its folder, its callbacks and its result.
 
     Without a `folder` the metrics stay in memory. Only the process that `is_leader` validates,
     warns and calls the callbacks. `notes` go into each checkpoint's manifest.
@@ -145,7 +148,9 @@ class RunRecorder:
         self._callbacks = plan.callbacks if is_leader else ()
         self.warn = warn if is_leader else lambda _: None
         self._log: MetricsLog | MetricsTable = MetricsTable()
-        self.best, self._best_score, self.logged_step = None, math.inf, 0
+        self.best = None
+        self._best_score = math.inf
+        self.logged_step = 0
         self.good_weights = None
         if plan.trainer.named_estimators():
             file = None if folder is None else folder.path / run_files.GOOD_WEIGHTS
@@ -164,7 +169,7 @@ class RunRecorder:
                         f"{log.path} has lost steps {log.found_step + 1} to {step}. "
                         "Training is not affected."
                     )
-                self._recall_best(path / run_files.BEST)
+                self._load_best(path / run_files.BEST)
             for callback in self._callbacks:
                 callback.start(path, step)
                 stack.callback(callback.close)
@@ -173,7 +178,8 @@ class RunRecorder:
 
     def record(self, rows: list[MetricsRow], compiled: CompiledTrainer) -> None:
         """Logs the steps just made, after adding the validation score to the last if it is due."""
-        step, validation = compiled.step, self._validation
+        step = compiled.step
+        validation = self._validation
         try:
             if validation and (step % validation.every == 0 or step == self._plan.steps):
                 rows[-1]["validation/loss"] = self.validate(compiled)
@@ -220,17 +226,23 @@ class RunRecorder:
             if model is not None:
                 save(self._folder.path / run_files.MODEL, model, notes={"step": step})
 
-    def check_not_ruined(self, compiled: CompiledTrainer) -> None:
-        """Raises `Diverged` if the run has lost its good weights, after making them its result."""
+    def check_for_deterioration(self, compiled: CompiledTrainer) -> None:
+        """Raises `Diverged` if the last weights are far worse than the good ones.
+
+        The good weights are first saved as the run's result. Every process must call this together.
+        """
         read_metrics = self.metrics_up_to(compiled.step)
-        ruin = self.good_weights and self.good_weights.find_ruin(compiled, read_metrics)
-        if not ruin:
+        if self.good_weights is None:
             return
-        good, place = ruin.good, "this error's `result.meta`"
+        deterioration = self.good_weights.find_deterioration(compiled, read_metrics)
+        if deterioration is None:
+            return
+        good, last_loss = deterioration
+        place = "this error's `result.meta`"
         if self._folder is not None:
             place = self._folder.path / run_files.OPTIMIZER
             save(place, good.meta, notes={"step": good.step})
-        last = f"have a loss of {ruin.last_loss:.4g}" if ruin.last_loss < math.inf else "diverge"
+        last = f"have a loss of {last_loss:.4g}" if last_loss < math.inf else "diverge"
         raise Diverged(
             f"Meta-training has ruined `meta`. The weights of step {compiled.step} {last}, where "
             f"those of step {good.step} have {good.loss:.4g} on the same problems. The good ones "
@@ -244,19 +256,21 @@ class RunRecorder:
             return self._log.as_arrays
         return functools.partial(read_metrics_table, self._log.path.resolve(), step)
 
-    def _recall_best(self, path: Path) -> None:
-        """Takes up the best weights of a run that resumes, and their score.
+    def _load_best(self, path: Path) -> None:
+        """Loads the best weights of a run that resumes, and their score.
 
         The score is kept in the weights' manifest, so that the two cannot disagree after a crash.
         """
         if not path.exists():
             return
         try:
-            manifest, self.best = read_pair(path)[1], load(path, like=self._plan.meta)
+            _, manifest = read_pair(path)
+            self.best = load(path, like=self._plan.meta)
         except UserError as error:
             self.warn(f"{error} The next validation will replace it.")
         else:
-            self._best_score = (manifest.notes if manifest else {}).get("validation/loss", math.inf)
+            notes = manifest.notes if manifest else {}
+            self._best_score = notes.get("validation/loss", math.inf)
 
 
 def on_device(tree: PyTree) -> PyTree:
@@ -282,32 +296,33 @@ def train(
         recorder.validate(compiled)
     if recorder.good_weights is not None:
         recorder.good_weights.observe([], compiled)
-    burst, wasted, saved_at = 1, 0, time.monotonic()
+    burst = 1
+    diverged_streak = 0  # The number of steps in a row on which every problem diverged.
+    saved_at = time.monotonic()
     # A run that resumes may have converged, so only a new one must show that it has a gradient.
     has_gradient = compiled.step > 0
     # An estimator of the final loss may see none until a whole episode has passed.
     episode = recorder.good_weights.calls_per_episode if recorder.good_weights else 1
     while compiled.step < plan.steps:
-        count, began = (
-            min(burst, _steps_to_next_event(plan, recorder, compiled.step)),
-            time.monotonic(),
-        )
+        count = min(burst, _steps_to_next_event(plan, recorder, compiled.step))
+        began = time.monotonic()
         rows = compiled.advance(count)
+        # The time of one step, as an integer that fits the 32 bits of `max_over_hosts`.
         microseconds = min(int(1e6 * (time.monotonic() - began) / count), 10**9)
         try:
             recorder.record(rows, compiled)
         except Exception:
-            # A validation or a callback that fails at the end must not keep the weights back.
+            # A validation or a callback that fails at the end must not lose the final weights.
             if recorder.logged_step == plan.steps and not hosts.is_multihost():
                 recorder.checkpoint(compiled.step, hosts.fetch_to_host(compiled.state))
             raise
         show(rows)
         for row in rows:
-            wasted = wasted + 1 if row["weight"] == 0 else 0
+            diverged_streak = diverged_streak + 1 if row["weight"] == 0 else 0
             has_gradient = has_gradient or row.get("grad_norm") != 0
-        if wasted >= min(_PATIENCE, plan.steps):
-            recorder.check_not_ruined(compiled)
-            raise _all_diverged(compiled.step - wasted + 1, compiled.step)
+        if diverged_streak >= min(_PATIENCE, plan.steps):
+            recorder.check_for_deterioration(compiled)
+            raise _all_diverged(compiled.step - diverged_streak + 1, compiled.step)
         if not has_gradient and compiled.step >= _PATIENCE + episode - 1:
             raise UserError(
                 f"The meta-gradient was exactly zero on all of the first {compiled.step} steps, so "
@@ -316,16 +331,18 @@ def train(
             )
 
         is_overdue = int(time.monotonic() - saved_at >= plan.checkpoints.seconds)
-        agreed = hosts.max_over_hosts(stop.signal_number, is_overdue, microseconds)
-        stop_signal, is_overdue, microseconds = agreed
-        burst = max(1, min(int(1e6 * _BURST_SECONDS) // (microseconds + 1), _LONGEST_BURST))
+        stop_signal, is_overdue, microseconds = hosts.max_over_hosts(
+            stop.signal_number, is_overdue, microseconds
+        )
+        steps_that_fit = int(1e6 * _BURST_SECONDS) // (microseconds + 1)
+        burst = max(1, min(steps_that_fit, _MAX_BURST_STEPS))
         is_due = compiled.step % plan.checkpoints.every == 0 or compiled.step == plan.steps
         if is_due or is_overdue or stop_signal:
             recorder.checkpoint(compiled.step, hosts.fetch_to_host(compiled.state))
             saved_at = time.monotonic()
         if stop_signal:
             return stop_signal
-    recorder.check_not_ruined(compiled)
+    recorder.check_for_deterioration(compiled)
     if _has_nan(plan.trainer.model(compiled.state)):
         raise Diverged("The run diverged, and its model holds NaN. Try a smaller rate.")
     return 0
@@ -333,8 +350,11 @@ def train(
 
 def _steps_to_next_event(plan: RunPlan, recorder: RunRecorder, step: int) -> int:
     """The steps until a checkpoint, a validation, a snapshot or the end, where a burst stops."""
-    periods = [plan.checkpoints.every, *([plan.validation.every] if plan.validation else [])]
-    periods += [recorder.good_weights.period] if recorder.good_weights else []
+    periods = [plan.checkpoints.every]
+    if plan.validation is not None:
+        periods.append(plan.validation.every)
+    if recorder.good_weights is not None:
+        periods.append(recorder.good_weights.period)
     periods += [period for _, period in meta_periods(plan.callbacks)]
     return min(plan.steps - step, *(period - step % period for period in periods))
 

@@ -27,7 +27,10 @@ from lopt.training.trainer import Trainer
 CHANGEABLE_SECTIONS = ("description", "steps", "evaluation", "checkpoints", "callbacks")
 """The sections of a recipe that may change when a run resumes."""
 
-_FROM_PYTHON, _NOT_PLAIN = "from_python", "..."
+# The key that marks the settings of a run that has no recipe.
+_FROM_PYTHON = "from_python"
+# Stands for a value that has no form in TOML, such as an array or a function.
+_OPAQUE = "..."
 _ABSENT = object()
 
 
@@ -73,21 +76,27 @@ def describe_settings(
     trainer: Trainer, meta: PyTree, validation: Validation | None
 ) -> dict[str, Any]:
     """The settings of a run from Python, as TOML data."""
-    learner, estimators = trainer.learner, trainer.named_estimators()
-    parts = {"outer_optimizer": _NOT_PLAIN, "trainable": learner.trainable, "l2": learner.l2}
-    scoring = validation and {k: x for k, x in vars(validation).items() if not k.startswith("_")}
+    learner = trainer.learner
+    estimators = trainer.named_estimators()
+    parts = {"outer_optimizer": _OPAQUE, "trainable": learner.trainable, "l2": learner.l2}
+    scoring = None
+    if validation is not None:
+        scoring = {name: x for name, x in vars(validation).items() if not name.startswith("_")}
     table = {"trainer": {"estimators": estimators, **parts}, "meta": meta}
     return _plain_fields(table | {"validation": scoring or False, _FROM_PYTHON: True})
 
 
 def _plain_fields(node: Any, enclosing: tuple[int, ...] = ()) -> Any:
-    """The numbers and the text in modules and containers. `enclosing` ends a circle of those."""
+    """The numbers and the text in modules and containers, as TOML data. The rest is `_OPAQUE`.
+
+    `enclosing` has the ids of the containers around `node`, so that a cycle ends the recursion.
+    """
     if isinstance(node, np.generic):
         node = node.item()
     if node is None or type(node) in (bool, int, float, str):
         return "None" if node is None else node
     if id(node) in enclosing:
-        return _NOT_PLAIN
+        return _OPAQUE
     enclosing = (*enclosing, id(node))
     if dataclasses.is_dataclass(node) and not isinstance(node, type):
         fields = {field.name: getattr(node, field.name, None) for field in dataclasses.fields(node)}
@@ -96,17 +105,20 @@ def _plain_fields(node: Any, enclosing: tuple[int, ...] = ()) -> Any:
         return {str(key): _plain_fields(x, enclosing) for key, x in node.items()}
     if isinstance(node, list | tuple) and not isinstance(node, optax.GradientTransformation):
         return [_plain_fields(x, enclosing) for x in node]
-    return _NOT_PLAIN
+    return _OPAQUE
 
 
 def changed_settings(
     before: dict[str, Any], after: dict[str, Any], changeable: Sequence[str] = CHANGEABLE_SECTIONS
 ) -> list[str]:
-    """A phrase for each difference between two plans' tables, but in the `changeable` sections."""
+    """A phrase for each difference between two plans' tables, outside the `changeable` sections."""
     # Version 1 of the format marked a run from Python by the version of optax.
-    if (_FROM_PYTHON in before or "optax_version" in before) != (_FROM_PYTHON in after):
+    was_from_python = _FROM_PYTHON in before or "optax_version" in before
+    if was_from_python != (_FROM_PYTHON in after):
         return ["one was begun from a recipe, and the other by `lopt.run`"]
-    return list(_describe_changes("", *(_fixed_settings(x, changeable) for x in (before, after))))
+    fixed_before = _fixed_settings(before, changeable)
+    fixed_after = _fixed_settings(after, changeable)
+    return list(_describe_changes("", fixed_before, fixed_after))
 
 
 def _fixed_settings(table: dict[str, Any], changeable: Sequence[str]) -> dict[str, Any]:
@@ -114,7 +126,8 @@ def _fixed_settings(table: dict[str, Any], changeable: Sequence[str]) -> dict[st
     ignored = (*changeable, "define", "first_weights", "optax_version", _FROM_PYTHON)
     kept = {name: table[name] for name in table if name not in ignored}
     kept.setdefault("validation", False)
-    used, pending = {}, list(_references(kept))
+    used = {}
+    pending = list(_references(kept))
     while pending:
         name = pending.pop()
         if name not in used:
@@ -128,7 +141,8 @@ def _references(node: Any) -> Iterator[str]:
     if isinstance(node, dict) and isinstance(node.get("ref"), str):
         yield node["ref"]
     elif isinstance(node, dict | list):
-        for child in node.values() if isinstance(node, dict) else node:
+        children = node.values() if isinstance(node, dict) else node
+        for child in children:
             yield from _references(child)
 
 
@@ -141,14 +155,16 @@ def _describe_changes(key: str, before: Any, after: Any) -> Iterator[str]:
         if has_class and before["class"] != after["class"]:
             yield f"{key} was {before['class']}, and is now {after['class']}"
             return
-        # A later release may give a class more fields.
-        for name in [name for name in before if name in after] if has_class else before | after:
+        # A later release may give a class more fields, so only those that both have are compared.
+        names = [name for name in before if name in after] if has_class else list(before | after)
+        for name in names:
             inner = f"{key}.{name}".lstrip(".")
             yield from _describe_changes(inner, before.get(name, _ABSENT), after.get(name, _ABSENT))
         # An estimator's place decides its random numbers, and which of the states is its own.
-        if key.endswith(".estimators") and set(before) == set(after) and [*before] != [*after]:
-            yield f"{key} were in the order {[*before]}, and are now in the order {[*after]}"
-    elif after != _NOT_PLAIN and _comparable(before) != _comparable(after):
+        is_reordered = set(before) == set(after) and list(before) != list(after)
+        if key.endswith(".estimators") and is_reordered:
+            yield f"{key} were in the order {list(before)}, and are now in the order {list(after)}"
+    elif after != _OPAQUE and _comparable(before) != _comparable(after):
         yield f"{key} was {_show_value(before)}, and is now {_show_value(after)}"
 
 

@@ -25,8 +25,12 @@ class ProgressDisplay:
 
     def __init__(self, steps: int, *, is_shown: bool = True):
         self._steps, self._is_shown = steps, is_shown
-        self._printed_at, self._validation_text = -math.inf, ""
-        self._label, self._first_step, self._part_steps = "", 0, steps
+        self._printed_at = -math.inf
+        self._validation_text = ""
+        # These three describe the current run of a sweep. See `part`.
+        self._label = ""
+        self._first_step = 0
+        self._part_steps = steps
         self._losses: deque[float] = deque(maxlen=50)
         self._times: deque[tuple[float, int]] = deque(maxlen=100)
         self._draw: _DrawProgress = self._print_line
@@ -41,7 +45,8 @@ class ProgressDisplay:
     def showing(self, step: int) -> Iterator[None]:
         """Keeps a bar on the screen, where there is one, for a run that goes on from `step`."""
         self._times.append((time.monotonic(), step))
-        console, has_work = Console(), self._is_shown and step < self._steps
+        console = Console()
+        has_work = self._is_shown and step < self._steps
         if has_work and console.is_jupyter:
             self._draw = _notebook_bar(self._steps)
         elif has_work and sys.stdout.isatty() and console.is_interactive:
@@ -63,7 +68,9 @@ class ProgressDisplay:
         """The display for one of several runs, whose `steps` begin at `first_step` of the whole."""
 
         def begin(step: int) -> None:
-            self._label, self._first_step, self._part_steps = f"{label}  ", first_step, steps
+            self._label = f"{label}  "
+            self._first_step = first_step
+            self._part_steps = steps
             self._validation_text = ""
             self._losses.clear()
             self._times.clear()
@@ -72,25 +79,30 @@ class ProgressDisplay:
         return PartDisplay(begin, self.show)
 
     def _print_line(self, step: int, status: str) -> None:
-        now = self._times[-1][0]
+        now, _ = self._times[-1]
         if now - self._printed_at >= _SECONDS_BETWEEN_LINES or step == self._steps:
             self._printed_at = now
             self.say(status)
 
     def _status(self) -> str:
         """The line of text. Its loss and rate are averages over the latest steps."""
-        (first_time, first_step), (now, step) = self._times[0], self._times[-1]
-        pace = max(now - first_time, 1e-9) / (step - first_step)
-        rate = f"{1 / pace:,.1f} steps/s" if pace <= 1 else f"{pace:,.1f} s/step"
-        loss = statistics.fmean([x for x in self._losses if math.isfinite(x)] or [math.nan])
-        minutes, seconds = divmod(round(pace * (self._steps - step)), 60)
+        first_time, first_step = self._times[0]
+        now, step = self._times[-1]
+        seconds_per_step = max(now - first_time, 1e-9) / (step - first_step)
+        if seconds_per_step <= 1:
+            rate = f"{1 / seconds_per_step:,.1f} steps/s"
+        else:
+            rate = f"{seconds_per_step:,.1f} s/step"
+        finite_losses = [x for x in self._losses if math.isfinite(x)]
+        loss = statistics.fmean(finite_losses) if finite_losses else math.nan
+        minutes, seconds = divmod(round(seconds_per_step * (self._steps - step)), 60)
         left = f"{minutes // 60}:{minutes % 60:02}:{seconds:02} left"
         place = f"{self._label}step {step - self._first_step}/{self._part_steps}"
         return f"{place}  loss {loss:#.4g}{self._validation_text}  {rate}  {left}"
 
 
 class PartDisplay:
-    """Stands in for a run's own display, and moves that of the sweep which the run is part of."""
+    """Replaces the display of a run within a sweep, and advances the sweep's display instead."""
 
     def __init__(self, begin: Callable[[int], None], show: Callable[[list[MetricsRow]], None]):
         self._begin, self.show = begin, show
@@ -100,7 +112,7 @@ class PartDisplay:
 
     @contextmanager
     def showing(self, step: int) -> Iterator[None]:
-        """Turns the sweep's display to this run, which goes on from `step`."""
+        """Switches the sweep's display to this run, which goes on from `step`."""
         self._begin(step)
         yield
 

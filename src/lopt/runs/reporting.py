@@ -1,4 +1,4 @@
-"""Reads the folders of runs or of a sweep, and has their page drawn. It imports no JAX."""
+"""Reads the folders of runs or of a sweep, and writes their HTML report. It imports no JAX."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -35,7 +35,8 @@ def report(folders: str | Path | Sequence[str | Path], out: str | Path | None = 
     in_a_run = any(Path(name).exists() for name in (RECORD, EVALUATION))
     if out is None and len(paths) > 1 and in_a_run and Path(REPORT).exists():
         raise UserError(f"{REPORT} here is this folder's own. Name another file (`--out`).")
-    out = Path(out or (paths[0] / REPORT if len(paths) == 1 else REPORT))
+    default = paths[0] / REPORT if len(paths) == 1 else REPORT
+    out = Path(out or default)
     check_may_replace(out)
     write_report(paths, out)
     return out

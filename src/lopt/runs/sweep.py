@@ -24,7 +24,7 @@ from lopt.evaluation.comparison import Evaluation
 from lopt.runs.compiled import CompiledTrainer
 from lopt.runs.dispatch import BUSY, FAILED, dispatch
 from lopt.runs.folder import FolderInUse, RunChanged, RunFolder
-from lopt.runs.launch import carry_out
+from lopt.runs.launch import execute_plan
 from lopt.runs.loop import Diverged
 from lopt.runs.plan import CHANGEABLE_SECTIONS, RunPlan, changed_settings
 from lopt.runs.progress import PartDisplay, ProgressDisplay
@@ -34,7 +34,7 @@ from lopt.storage.sweep_files import SWEEP, SweepRecord, read_outcome
 
 # JAX keeps what it has traced and compiled for the parts of each run, and Linux would end the
 # process after about 60 comparisons. So its caches are emptied after this many different trainers.
-_MOST_TRAINERS = 10
+_MAX_TRAINERS = 10
 
 
 class Job(NamedTuple):
@@ -51,29 +51,37 @@ class Job(NamedTuple):
     steps: int
     build: Callable[[dict[Any, Any]], RunPlan]
 
-    def is_left(self) -> bool:
-        """A run that failed is tried again. One that diverged would only diverge again."""
+    def needs_running(self) -> bool:
+        """Whether the run has not ended, has failed, or has finished at another length.
+
+        A run that diverged is not tried again, since it would only diverge again.
+        """
         outcome = read_outcome(self.folder)
         if outcome is None or outcome.status == FAILED:
             return True
         return outcome.status == "finished" and outcome.steps != self.steps
 
 
-class _Shared(threading.local):
+class _ThreadCache(threading.local):
     """What a thread keeps from one run of a sweep for the next."""
 
     def __init__(self, sweep: str = ""):
-        self._sweep, self._built, self._compiled, self._num_trainers = sweep, {}, None, 0
+        self._sweep = sweep
+        self._built = {}
+        self._compiled = None
+        self._num_trainers = 0  # Trainers and evaluations compiled since the caches were emptied.
         self._evaluations: list[tuple[str, Evaluation]] = []
 
     def plan(self, job: Job) -> RunPlan:
         """The job's plan, with an earlier plan's evaluation if that is the same."""
         if job.sweep != self._sweep:
             self.__init__(job.sweep)
-        if self._num_trainers >= _MOST_TRAINERS:
-            self._num_trainers, self._evaluations = 0, []
+        if self._num_trainers >= _MAX_TRAINERS:
+            self._num_trainers = 0
+            self._evaluations = []
             jax.clear_caches()
-        if (plan := job.build(self._built)).evaluation is None:
+        plan = job.build(self._built)
+        if plan.evaluation is None:
             return plan
         table = plan.table.get("evaluation")
         definitions = plan.table.get("define") if "'ref'" in repr(table) else None
@@ -86,13 +94,15 @@ class _Shared(threading.local):
         return plan
 
     def compile(self, plan: RunPlan) -> CompiledTrainer:
-        """A compiled trainer, which has the last one's programs if they serve."""
-        last, self._compiled = self._compiled, CompiledTrainer(plan, self._compiled)
-        self._num_trainers += last is None or last.digest != self._compiled.digest
+        """A compiled trainer, which reuses the previous one's programs if they are the same."""
+        previous = self._compiled
+        self._compiled = CompiledTrainer(plan, previous)
+        if previous is None or previous.digest != self._compiled.digest:
+            self._num_trainers += 1
         return self._compiled
 
 
-_shared = _Shared()
+_cache = _ThreadCache()
 
 
 def run_sweep(
@@ -110,9 +120,9 @@ def run_sweep(
             begun = check_sweep_folder(path, record, resume=True)
             widest = record if begun is None or record.includes(begun) else begun
             dataclasses.replace(widest, recipe=record.recipe).write(path)
-        _make_runs(path, [job for jobs in points for job in jobs], executor, progress)
+        _run_jobs(path, [job for jobs in points for job in jobs], executor, progress)
     finally:
-        _shared.__init__()
+        _cache.__init__()
 
 
 def check_sweep_folder(path: Path, record: SweepRecord, *, resume: bool) -> SweepRecord | None:
@@ -134,9 +144,13 @@ def check_sweep_folder(path: Path, record: SweepRecord, *, resume: bool) -> Swee
     before, after = (tomllib.loads(sweep.recipe) for sweep in (begun, record))
     changeable = [name for name in CHANGEABLE_SECTIONS if name != "evaluation"]
     differences = changed_settings(before, after, changeable)
-    lengths = before.get("steps"), after.get("steps")
-    if all(isinstance(x, int | float) for x in lengths) and after["steps"] < before["steps"]:
-        differences.append("steps was {}, and is now {}".format(*lengths))
+    old_steps, new_steps = before.get("steps"), after.get("steps")
+    if (
+        isinstance(old_steps, int | float)
+        and isinstance(new_steps, int | float)
+        and new_steps < old_steps
+    ):
+        differences.append(f"steps was {old_steps}, and is now {new_steps}")
     if not (record.includes(begun) or begun.includes(record)):
         differences.append(f"its grid was {begun.grid}, with the seeds {begun.seeds}")
     if differences:
@@ -152,13 +166,19 @@ def _check_points(points: Sequence[Sequence[Job]], executor: Executor | None) ->
 
     One run of each point is checked, even if it is finished, since new runs will be ranked with it.
     """
-    begun = ([job for job in jobs if any(job.folder.glob("checkpoints/step-*"))] for jobs in points)
-    if first_begun := [max(jobs, key=_has_comparison) for jobs in begun if jobs]:
-        with closing(dispatch(_check_same_run, first_begun, executor)) as results:
+    jobs_to_check = []
+    for jobs in points:
+        begun = [job for job in jobs if any(job.folder.glob("checkpoints/step-*"))]
+        if begun:
+            # Prefer a run that has its comparison, so that the evaluation is checked too.
+            jobs_to_check.append(max(begun, key=_has_comparison))
+    if jobs_to_check:
+        with closing(dispatch(_check_same_run, jobs_to_check, executor)) as results:
             for job, status, message in results:
+                if status == FAILED:
+                    raise UserError(f"The run in {job.folder} cannot be checked. {message}")
                 if status != "same":
-                    prefix = f"The run in {job.folder} cannot be checked. " * (status == FAILED)
-                    raise UserError(prefix + message)
+                    raise UserError(message)
         return
     messages = []
     with closing(dispatch(_build, [jobs[0] for jobs in points], executor)) as results:
@@ -169,28 +189,31 @@ def _check_points(points: Sequence[Sequence[Job]], executor: Executor | None) ->
     raise UserError(messages[0])
 
 
-def _make_runs(path: Path, jobs: list[Job], executor: Executor | None, progress: bool) -> None:
+def _run_jobs(path: Path, jobs: list[Job], executor: Executor | None, progress: bool) -> None:
     # A run that was cut off goes last, in case it was the run itself that killed the process.
-    left = sorted(filter(Job.is_left, jobs), key=lambda job: job.folder.exists())
-    total, count = sum(job.steps for job in jobs), len(jobs) - len(left)
-    done, display = (
-        total - sum(job.steps for job in left),
-        ProgressDisplay(total, is_shown=progress),
-    )
+    left = sorted(filter(Job.needs_running, jobs), key=lambda job: job.folder.exists())
+    total_steps = sum(job.steps for job in jobs)
+    steps_done = total_steps - sum(job.steps for job in left)
+    runs_done = len(jobs) - len(left)
+    display = ProgressDisplay(total_steps, is_shown=progress)
     display.say(f"{len(left)} of {len(jobs)} runs are left. The sweep's folder is {path}.")
 
-    def make_here(job: Job) -> tuple[str, str]:
-        return _make(job, display.part(f"run {count + 1}/{len(jobs)}", done, job.steps))
+    def run_here(job: Job) -> tuple[str, str]:
+        label = f"run {runs_done + 1}/{len(jobs)}"
+        return _run_job(job, display.part(label, steps_done, job.steps))
 
-    results = dispatch(make_here if executor is None else _make, left, executor)
-    with closing(results), display.showing(done if executor is None else total):
+    results = dispatch(run_here if executor is None else _run_job, left, executor)
+    # Workers do not report their steps, so with an executor the bar is hidden by starting it full.
+    with closing(results), display.showing(steps_done if executor is None else total_steps):
         for job, status, message in results:
-            count, done = count + 1, done + job.steps
-            if status == FAILED and job.is_left():
+            runs_done += 1
+            steps_done += job.steps
+            if status == FAILED and job.needs_running():
                 job.folder.mkdir(exist_ok=True)
                 RunOutcome(status, message, job.steps).write(job.folder)
             if message or executor is not None:
-                display.say(f"{count}/{len(jobs)} {job.folder.name} {status}. {message}".strip())
+                line = f"{runs_done}/{len(jobs)} {job.folder.name} {status}. {message}"
+                display.say(line.strip())
 
 
 def _has_comparison(job: Job) -> bool:
@@ -198,31 +221,35 @@ def _has_comparison(job: Job) -> bool:
 
 
 def _build(job: Job) -> tuple[str, str]:
-    _shared.plan(job)
+    _cache.plan(job)
     return "built", ""
 
 
 def _check_same_run(job: Job) -> tuple[str, str]:
-    plan, folder = _shared.plan(job), RunFolder(job.folder, resume=True)
+    """Checks that a job's plan is that of the run in its folder, without locking the folder."""
+    plan = _cache.plan(job)
+    folder = RunFolder(job.folder, resume=True)
     try:
         folder.read_record()
-        ResumePoint(plan, folder).check(_shared.compile(plan), with_evaluation=_has_comparison(job))
+        resume_point = ResumePoint(plan, folder)
+        resume_point.check(_cache.compile(plan), with_evaluation=_has_comparison(job))
     except RunChanged as error:
         return "changed", str(error)
-    except (DamagedFile, FileNotFoundError):  # It holds up no other run.
+    except (DamagedFile, FileNotFoundError):  # A damaged run must not block the others.
         pass
     return "same", ""
 
 
-def _make(job: Job, display: ProgressDisplay | PartDisplay | None = None) -> tuple[str, str]:
+def _run_job(job: Job, display: ProgressDisplay | PartDisplay | None = None) -> tuple[str, str]:
     """Makes one run, unless another process has made it or is making it."""
     if not (job.folder.parent / SWEEP).exists():
         raise UserError(f"A worker cannot see {job.folder.parent}. Choose a folder that all share.")
     try:
         with RunFolder(job.folder, resume=True) as folder:
-            if job.is_left():
+            if job.needs_running():
                 display = display or ProgressDisplay(job.steps, is_shown=False)
-                carry_out(_shared.plan(job), folder, display, compile=_shared.compile, draw=False)
+                plan = _cache.plan(job)
+                execute_plan(plan, folder, display, compile=_cache.compile, with_report=False)
     except FolderInUse:
         return BUSY, "Another process is making it."
     except Diverged as error:

@@ -1,7 +1,8 @@
 """Rebuilds a built-in optimizer from its constructor's arguments, as a template for `load`.
 
-The arguments are read off a module's attributes when it is saved. They are kept only if building
-from them gives the same module but for its weights, which a module that was modified fails.
+The arguments are read from a module's attributes when it is saved. They are kept only if building
+from them gives the same module apart from its weights. A module that was modified after it was
+built fails that test.
 """
 
 import functools
@@ -94,7 +95,7 @@ def _rebuild(name: str, arguments: str, x64: bool) -> PyTree:
 
     def construct() -> PyTree:
         key = {"key": jr.key(0)} if "key" in _parameters(name) else {}
-        given = {key: _decode(value) for key, value in json.loads(arguments).items()}
+        given = {field: _decode(value) for field, value in json.loads(arguments).items()}
         return BUILT_INS[name](**given, **key)
 
     return eqx.filter_eval_shape(construct)
@@ -116,12 +117,19 @@ def _optax_optimizers() -> dict[str, Any]:
 
 
 def _same_but_for_weights(template: PyTree, module: PyTree) -> bool:
-    rest = (eqx.filter(tree, is_array, inverse=True) for tree in (template, module))
-    return list_leaves(template) == list_leaves(module) and eqx.tree_equal(*rest) is True
+    if list_leaves(template) != list_leaves(module):
+        return False
+    template_settings = eqx.filter(template, is_array, inverse=True)
+    module_settings = eqx.filter(module, is_array, inverse=True)
+    return eqx.tree_equal(template_settings, module_settings) is True
 
 
 def _encode(value: Any, learned: str) -> Any:
-    """An argument as JSON data. An array's value is left out, since the file of leaves has it."""
+    """An argument as JSON data. An array's value is left out, since the file of leaves has it.
+
+    `learned` is `"number"` or `"array"`: the form of the placeholder that `_decode` puts in an
+    array's place.
+    """
     if is_array(value):
         return {"learned": learned}
     if isinstance(value, LearnableSchedule):

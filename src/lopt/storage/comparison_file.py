@@ -120,7 +120,8 @@ class ComparisonRecord:
             data = json.loads(path.read_bytes())
             if data["format"] != FORMAT:
                 raise ValueError(f"its format is {data['format']!r}")
-            if (version := int(data["version"])) <= VERSION:
+            version = int(data["version"])
+            if version <= VERSION:
                 return cls(**vars(_parse_comparison(data)))
         except (ValueError, KeyError, TypeError, AttributeError, OverflowError) as error:
             raise UserError(
@@ -143,13 +144,12 @@ def _without_nan(data: Any) -> Any:
 
 def _parse_comparison(data: dict[str, Any]) -> ComparisonRecord:
     """Converts and checks every field, so that a damaged file fails here and not in a plot."""
-    counts = (int(data[name]) for name in ("num_steps", "num_seeds", "seed"))
     steps = _parse_numbers(data["steps"])
-    shape = int(data["num_seeds"]), len(steps)
+    num_seeds = int(data["num_seeds"])
     tasks = [
         TaskResults(
             str(task["name"]),
-            [_parse_result(result, *shape) for result in task["results"]],
+            [_parse_result(result, num_seeds, len(steps)) for result in task["results"]],
             _parse_optional(str, task["reference"]),
             _parse_optional(float, task["target"]),
             [str(warning) for warning in task["warnings"]],
@@ -158,11 +158,18 @@ def _parse_comparison(data: dict[str, Any]) -> ComparisonRecord:
         for task in data["tasks"]
     ]
     check_choice("measure", data["measure"], ["mean", "final", "valid"])
-    return ComparisonRecord(*counts, measure=str(data["measure"]), steps=steps, tasks=tasks)
+    return ComparisonRecord(
+        num_steps=int(data["num_steps"]),
+        num_seeds=num_seeds,
+        seed=int(data["seed"]),
+        measure=str(data["measure"]),
+        steps=steps,
+        tasks=tasks,
+    )
 
 
 def _parse_result(data: dict[str, Any], num_seeds: int, num_points: int) -> OptimizerResult:
-    """The fields that are read with `get` are those that version 1 lacks."""
+    """Parses one optimizer's result. The fields read with `get` are those that version 1 lacks."""
 
     def by_name(figures: dict[str, Any]) -> dict[str, list[float]]:
         return {name: _parse_numbers(values, num_seeds) for name, values in figures.items()}
@@ -185,11 +192,10 @@ def _parse_result(data: dict[str, Any], num_seeds: int, num_points: int) -> Opti
 
 
 def _parse_tuning(data: dict[str, Any]) -> TuningResult:
-    rate, rates = _parse_optional(float, data["rate"]), _parse_numbers(data["rates"])
-    scores, setting = (
-        _parse_numbers(data["scores"], len(rates)),
-        data.get("setting", {"rate": rate}),
-    )
+    rate = _parse_optional(float, data["rate"])
+    rates = _parse_numbers(data["rates"])
+    scores = _parse_numbers(data["scores"], len(rates))
+    setting = data.get("setting", {"rate": rate})
     setting = {name: x if isinstance(x, str) else float(x) for name, x in setting.items()}
     return TuningResult(str(data["description"]), rate, rates, scores, setting)
 

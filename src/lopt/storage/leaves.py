@@ -40,9 +40,10 @@ class StoredLeaf(NamedTuple):
     generator: str | None = None
 
     def fits(self, other: "StoredLeaf") -> bool:
-        """Whether the two agree in all that is known of both."""
-        generators = {self.generator, other.generator} - {None}
-        return self[:3] == other[:3] and len(generators) < 2
+        """Whether the two are the same leaf. Generators count only if both are recorded."""
+        if (self.path, self.shape, self.dtype) != (other.path, other.shape, other.dtype):
+            return False
+        return self.generator is None or other.generator in (None, self.generator)
 
     def __str__(self) -> str:
         key = f", the data of a {self.generator}" if self.generator else ""
@@ -81,17 +82,14 @@ def list_settings(tree: PyTree) -> dict[str, str]:
 
 def leaf_difference(saved: Sequence[StoredLeaf], given: Sequence[StoredLeaf]) -> str | None:
     """The first difference between a file's leaves and a template's, in words."""
-    saved_paths, given_paths = {leaf.path for leaf in saved}, {leaf.path for leaf in given}
+    saved_paths = {leaf.path for leaf in saved}
+    given_paths = {leaf.path for leaf in given}
+    common_paths = saved_paths & given_paths
     for in_file, in_template in zip_longest(saved, given):
-        if (
-            in_file
-            and in_template
-            and {in_file.path, in_template.path} <= saved_paths & given_paths
-        ):
+        if in_file and in_template and {in_file.path, in_template.path} <= common_paths:
             if not in_file.fits(in_template):
-                order = (
-                    "the leaves are in another order: " if in_file.path != in_template.path else ""
-                )
+                is_reordered = in_file.path != in_template.path
+                order = "the leaves are in another order: " if is_reordered else ""
                 return f"{order}the file has {in_file} where the template has {in_template}"
         elif in_file and (not in_template or in_file.path not in given_paths):
             return f"the file has the leaf {in_file}, and the template does not"
@@ -108,7 +106,9 @@ def setting_difference(saved: Mapping[str, str], given: Mapping[str, str]) -> st
     # The outermost first: a `width` says more than the size of a layer that follows from it.
     for path in sorted({**saved, **given}, key=lambda path: path.count(".")):
         in_file, in_template = saved.get(path), given.get(path)
-        if in_file != in_template and (None not in (in_file, in_template) or path.endswith("]")):
+        is_in_both = in_file is not None and in_template is not None
+        is_item = path.endswith("]")  # A missing item of a list or a dictionary does count.
+        if in_file != in_template and (is_in_both or is_item):
             name = f"the setting `{path}`" if path else "the class"
             in_file, in_template = in_file or "absent", in_template or "absent"
             return f"{name} is {in_file} in the file, and {in_template} in the template"
@@ -127,19 +127,19 @@ def _walk_settings(path: str, node: Any) -> Iterator[tuple[str, str]]:
         return
     children = jax.tree.leaves_with_path(node, is_leaf=lambda child: child is not node)
     is_container = len(children) != 1 or children[0][1] is not node
-    if is_container and any(map(_has_parts, jax.tree.leaves(node, is_leaf=_has_parts))):
+    contents = jax.tree.leaves(node, is_leaf=_is_array_or_module) if is_container else []
+    if any(map(_is_array_or_module, contents)):
         for key, child in children:
             yield from _walk_settings(path + jax.tree_util.keystr(key), child)
     else:
-        yield path, _spell(node)
+        yield path, _stable_repr(node)
 
 
-def _has_parts(node: object) -> bool:
-    """Whether a node is an array or a module, which makes its container more than one setting."""
+def _is_array_or_module(node: object) -> bool:
     return is_array(node) or isinstance(node, eqx.Module)
 
 
-def _spell(value: Any) -> str:
+def _stable_repr(value: Any) -> str:
     """Like `repr`, but the same in every process: no addresses, and no private module names."""
     if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
         return repr(int(value))
@@ -148,16 +148,18 @@ def _spell(value: Any) -> str:
     if isinstance(value, np.dtype | PurePath):
         return str(value)
     if isinstance(value, functools.partial):
-        return f"partial({_spell([value.func, *value.args, value.keywords])[1:-1]})"
+        parts = [value.func, *value.args, value.keywords]
+        return "partial(" + ", ".join(map(_stable_repr, parts)) + ")"
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-        return type(value).__name__ + _spell(fields)
+        return type(value).__name__ + _stable_repr(fields)
     if isinstance(value, Mapping):
-        return "{" + ", ".join(sorted(f"{_spell(k)}: {_spell(v)}" for k, v in value.items())) + "}"
+        items = [f"{_stable_repr(key)}: {_stable_repr(item)}" for key, item in value.items()]
+        return "{" + ", ".join(sorted(items)) + "}"
     if isinstance(value, set | frozenset):
-        return "{" + ", ".join(sorted(map(_spell, value))) + "}"
+        return "{" + ", ".join(sorted(map(_stable_repr, value))) + "}"
     if isinstance(value, list | tuple):
-        return "[" + ", ".join(map(_spell, value)) + "]"
+        return "[" + ", ".join(map(_stable_repr, value)) + "]"
     return str(getattr(value, "__name__", type(value).__name__))
 
 
@@ -174,7 +176,8 @@ def decode_leaves(path: Path, data: bytes, like: PyTree, *, on_host: bool = Fals
 
     With `on_host`, JAX's arrays come back as NumPy's.
     """
-    file, expected = io.BytesIO(data), iter(list_leaves(like))
+    file = io.BytesIO(data)
+    expected = iter(list_leaves(like))
 
     def replace(old: Any) -> Any:
         if not _is_stored(old):
@@ -202,7 +205,8 @@ def decode_leaves(path: Path, data: bytes, like: PyTree, *, on_host: bool = Fals
 
 def read_unlabelled(data: bytes) -> list[np.ndarray] | None:
     """The arrays of a file that has no manifest; `None` if it is damaged, which `load` reports."""
-    file, arrays = io.BytesIO(data), []
+    file = io.BytesIO(data)
+    arrays = []
     try:
         while file.tell() < len(data):
             arrays.append(np.lib.format.read_array(file, allow_pickle=False))
@@ -215,7 +219,7 @@ def read_array(path: Path, file: io.BytesIO, leaf: StoredLeaf) -> np.ndarray:
     """The next array in `file`, which must be as `leaf` describes it."""
     try:
         np.lib.format.read_magic(file)
-        shape, by_column, stored = np.lib.format.read_array_header_1_0(file)
+        shape, fortran_order, stored = np.lib.format.read_array_header_1_0(file)
     # NumPy passes on whatever Python's parser makes of a damaged header.
     except Exception as error:
         raise DamagedFile(
@@ -232,4 +236,4 @@ def read_array(path: Path, file: io.BytesIO, leaf: StoredLeaf) -> np.ndarray:
     array = np.empty(math.prod(shape), dtype)
     if file.readinto(array.view(np.uint8).data) < array.nbytes:
         raise DamagedFile(f"{path} is truncated: it ends within {leaf}.")
-    return array.reshape(shape, order="F" if by_column else "C")
+    return array.reshape(shape, order="F" if fortran_order else "C")

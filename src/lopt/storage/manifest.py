@@ -56,8 +56,16 @@ class Manifest:
         if not all(isinstance(value, str) for value in record["settings"].values()):
             raise DamagedFile(f"{path} is damaged: `settings` holds something other than text.")
         leaves = tuple(_read_leaf(path, leaf) for leaf in record["leaves"])
-        fields: list[Any] = [leaves if name == "leaves" else record[name] for name in _FIELD_TYPES]
-        return Manifest(*fields, version=record["version"])
+        return Manifest(
+            class_name=record["class"],
+            arguments=record["arguments"],
+            settings=record["settings"],
+            leaves=leaves,
+            size=record["size"],
+            sha256=record["sha256"],
+            notes=record["notes"],
+            version=record["version"],
+        )
 
     def verify(self, path: Path, data: bytes) -> None:
         """Refuses data that is not what was saved."""

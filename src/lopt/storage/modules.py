@@ -47,7 +47,8 @@ def save(path: str | Path, module: PyTree, *, notes: Mapping[str, Any] | None = 
         their generator.
     - `notes`: JSON data to keep in the manifest.
     """
-    path, data = leaves_path(path), encode_leaves(module)
+    path = leaves_path(path)
+    data = encode_leaves(module)
     manifest = Manifest(
         class_name=type(module).__name__,
         arguments=find_arguments(module),
@@ -90,12 +91,14 @@ def load(path: str | Path, like: PyTree = None) -> Any:
         data = migrate(path, data, None, like, lambda: like, warn) or data
     else:
         difference = setting_difference(
-            *map(without_curvature, (manifest.settings, list_settings(like)))
+            without_curvature(manifest.settings), without_curvature(list_settings(like))
         )
-        migrated = not difference and migrate(path, data, manifest, like, lambda: like, warn)
-        if migrated:
-            data = migrated
-        elif difference := difference or leaf_difference(manifest.leaves, list_leaves(like)):
+        if not difference:
+            migrated = migrate(path, data, manifest, like, lambda: like, warn)
+            if migrated:
+                return decode_leaves(path, migrated, like)
+            difference = leaf_difference(manifest.leaves, list_leaves(like))
+        if difference:
             raise UserError(f"{path} does not fit the template: {difference}.")
     return decode_leaves(path, data, like)
 

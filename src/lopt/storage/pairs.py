@@ -36,17 +36,18 @@ def write_pair(path: Path, data: bytes, manifest: Manifest) -> None:
     _check_manifest_is_ours(manifest_path(path))
     _finish_or_undo_write(path)
     with staged(path, data) as temporary:
-        write_atomically(_waiting_path(path), manifest.encode())
+        write_atomically(_pending_path(path), manifest.encode())
         move(temporary, path)
-    move(_waiting_path(path), manifest_path(path))
+    move(_pending_path(path), manifest_path(path))
 
 
 def finish_interrupted_writes(folder: Path) -> None:
     """Finishes or undoes the writes of a killed process. Nobody else may be writing `folder`."""
     for partial in folder.glob(PARTIAL_FILE_PATTERN):
         partial.unlink(missing_ok=True)
-    for waiting in folder.glob(".*.json.next"):
-        _finish_or_undo_write(folder / f"{waiting.name[1:].removesuffix('.json.next')}.eqx")
+    for pending in folder.glob(".*.json.next"):
+        stem = pending.name.removeprefix(".").removesuffix(".json.next")
+        _finish_or_undo_write(folder / f"{stem}.eqx")
 
 
 def read_pair(path: Path) -> tuple[bytes, Manifest | None]:
@@ -60,13 +61,13 @@ def read_pair(path: Path) -> tuple[bytes, Manifest | None]:
 
 def remove_pair(path: Path) -> None:
     """Removes both files."""
-    for file in (path, manifest_path(path), _waiting_path(path)):
+    for file in (path, manifest_path(path), _pending_path(path)):
         file.unlink(missing_ok=True)
 
 
 def _read_pair(path: Path) -> tuple[bytes, Manifest | None]:
     data = path.read_bytes()
-    if manifest := _waiting_manifest(path, data):
+    if manifest := _pending_manifest(path, data):
         return data, manifest
     if not manifest_path(path).exists():
         # A file that is cut short within NumPy's prefix is reported later, as a truncated one.
@@ -84,10 +85,10 @@ def _read_pair(path: Path) -> tuple[bytes, Manifest | None]:
 
 def _finish_or_undo_write(path: Path) -> None:
     """Moves a hidden manifest into place if its leaves arrived, and otherwise removes it."""
-    waiting = _waiting_path(path)
-    if waiting.exists() and path.exists() and _waiting_manifest(path, path.read_bytes()):
-        move(waiting, manifest_path(path))
-    waiting.unlink(missing_ok=True)
+    pending = _pending_path(path)
+    if pending.exists() and path.exists() and _pending_manifest(path, path.read_bytes()):
+        move(pending, manifest_path(path))
+    pending.unlink(missing_ok=True)
 
 
 def _check_manifest_is_ours(path: Path) -> None:
@@ -103,14 +104,15 @@ def _check_manifest_is_ours(path: Path) -> None:
         raise UserError(f"{path} is not lopt's, and saving would replace it. Choose another name.")
 
 
-def _waiting_path(path: Path) -> Path:
+def _pending_path(path: Path) -> Path:
+    """The hidden name that a new manifest has until its leaves are in place."""
     return path.with_name(f".{manifest_path(path).name}.next")
 
 
-def _waiting_manifest(path: Path, data: bytes) -> Manifest | None:
+def _pending_manifest(path: Path, data: bytes) -> Manifest | None:
     """The hidden manifest of an unfinished write, if there is one and it describes `data`."""
     with suppress(FileNotFoundError, UserError):
-        manifest = Manifest.read(_waiting_path(path))
+        manifest = Manifest.read(_pending_path(path))
         manifest.verify(path, data)
         return manifest
     return None

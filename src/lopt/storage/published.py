@@ -5,7 +5,6 @@ extension that holds its shape, the name of its dtype, and its bytes. Nothing in
 """
 
 import functools
-import operator
 import re
 from pathlib import Path
 from typing import Any
@@ -44,7 +43,7 @@ def load_published(name: str, path: str | Path, **settings: ScalarSetting) -> Ab
 
     An ordinary optimizer, which can be saved, compared and meta-trained further.
     """
-    # Its weights have the same names and shapes as Celo2's, so only its place can tell them apart.
+    # celo2-base has the same names and shapes as Celo2, so only the path can tell them apart.
     if re.search(r"celo2[-_]?base", f"{name} {Path(path).absolute()}", re.IGNORECASE):
         raise UserError(
             f"{path} is taken for celo2-base, by its name or its folder's. That was trained for "
@@ -55,22 +54,23 @@ def load_published(name: str, path: str | Path, **settings: ScalarSetting) -> Ab
         known = ", ".join(f"`{setting}`" for setting in _SETTINGS[name]) or "none"
         raise UserError(f"{_NAMES[name]} has no setting `{unknown[0]}`. It has {known}.")
     tree = _read_tree(Path(path))
-    tree = tree.get("params", tree)  # learned_optimization wraps its checkpoints so.
-    if (found := _identify(tree)) != name:
+    tree = tree.get("params", tree)  # learned_optimization puts the weights under this key.
+    found = _identify(tree)
+    if found != name:
         holds = f"those of {_NAMES[found]}: pass {found!r}" if found else "another model's"
         raise UserError(f"{path} does not hold the weights of {_NAMES[name]}, but {holds}.")
     try:
         build, arrays = _convert(name, tree)
     except (KeyError, IndexError, TypeError, ValueError, AttributeError) as error:
         raise UserError(f"{path} holds another form of {_NAMES[name]}: {error!r}.") from error
-    blank = build(**settings, key=jr.key(0))
-    networks, structure = jax.tree.flatten(eqx.filter(_networks(blank), eqx.is_array))
+    template = build(**settings, key=jr.key(0))
+    networks, structure = jax.tree.flatten(eqx.filter(_networks(template), eqx.is_array))
     if [x.shape for x in networks] != [x.shape for x in arrays]:
         raise UserError(f"{path} holds another form of {_NAMES[name]}: its shapes do not fit.")
     if not all(np.isfinite(x).all() for x in arrays):
         raise DamagedFile(f"{path} is damaged: some of its weights are not finite.")
     loaded = structure.unflatten(jnp.asarray(x, jnp.float32) for x in arrays)
-    return eqx.tree_at(_networks, blank, eqx.combine(loaded, _networks(blank)))
+    return eqx.tree_at(_networks, template, eqx.combine(loaded, _networks(template)))
 
 
 def _networks(optimizer: Any) -> list[eqx.Module]:
@@ -102,13 +102,16 @@ def _read_tree(path: Path) -> _Tree:
 
 
 def _identify(tree: Any) -> str | None:
-    """Which of the three a tree is. The LSTMs of Celo and VeLO have different numbers of inputs."""
+    """The name of the optimizer whose weights `tree` holds, or `None` if it is none of the three.
+
+    Celo and VeLO are told apart by the number of inputs of their LSTMs.
+    """
     if not isinstance(tree, dict) or "ff_mod_stack" not in tree:
         return None
     if "rnn_params" not in tree:
         return "celo2"
     try:
-        weight = functools.reduce(operator.getitem, ("rnn_params", "linear_2", "w"), tree)
+        weight = tree["rnn_params"]["linear_2"]["w"]
         return {18: "celo", 30: "velo"}.get(len(weight))
     except (KeyError, TypeError):
         return None
@@ -116,7 +119,9 @@ def _identify(tree: Any) -> str | None:
 
 def _convert(name: str, tree: _Tree) -> tuple[Any, list[np.ndarray]]:
     """The constructor with the file's sizes, and the arrays in the order of its leaves."""
-    mlp, outputs = tree["ff_mod_stack"]["~"], 1 if name == "celo2" else 2
+    mlp = tree["ff_mod_stack"]["~"]
+    outputs = 1 if name == "celo2" else 2
+    # The file has the first layer's weights in 14 blocks, one for each group of inputs.
     first = np.concatenate([mlp[f"w0__{i}"] for i in range(14)], -2)
     arrays = [first.mT, mlp["b0"], mlp["w1"].mT, mlp["b1"]]
     arrays += [mlp["w2"][..., :outputs].mT, mlp["b2"][..., :outputs]]
@@ -125,23 +130,27 @@ def _convert(name: str, tree: _Tree) -> tuple[Any, list[np.ndarray]]:
     if name == "celo2":
         return functools.partial(Celo2, width=first.shape[-1]), arrays
 
-    rnn, start = tree["rnn_params"], tree["lstm_init_state"]
-    width, (bank_size, *_, mlp_width) = start["cell"].shape[-1], first.shape
+    rnn = tree["rnn_params"]
+    start = tree["lstm_init_state"]
+    width = start["cell"].shape[-1]
+    bank_size, *_, mlp_width = first.shape
     # Haiku's gates come in another order than Equinox's, and it adds one to the forget gate.
     order = np.arange(4 * width).reshape(4, -1)[[0, 2, 1, 3]].ravel()
-    gates, bias = rnn["rnn/linear"]["w"].T[order], rnn["rnn/linear"]["b"][order]
-    heads = [rnn["step_size"], *[rnn["rnn_to_controls"]] * (name == "velo")]
+    gates = rnn["rnn/linear"]["w"].T[order]
+    bias = rnn["rnn/linear"]["b"][order]
+    step_size, controls = rnn["step_size"], rnn["rnn_to_controls"]
+    heads = [step_size, controls] if name == "velo" else [step_size]
     # The authors' first linear layer is computed and then overwritten, so it is left out.
-    scheduler = [x for key in ("linear_1", "linear_2") for x in (rnn[key]["w"].T, rnn[key]["b"])]
-    scheduler += [
-        *np.split(gates, 2, 1),
-        bias + np.repeat(np.array([0, 1, 0, 0], np.float32), width),
-    ]
-    scheduler += [np.concatenate([head[key].T for head in heads]) for key in "wb"]
+    scheduler = []
+    for layer in ("linear_1", "linear_2"):
+        scheduler += [rnn[layer]["w"].T, rnn[layer]["b"]]
+    input_weights, hidden_weights = np.split(gates, 2, 1)
+    forget_bias = np.repeat(np.array([0, 1, 0, 0], np.float32), width)
+    scheduler += [input_weights, hidden_weights, bias + forget_bias]
+    scheduler += [np.concatenate([head[key].T for head in heads]) for key in ("w", "b")]
     scheduler += [np.concatenate([start["hidden"], start["cell"]])]
     if name == "celo":
         return functools.partial(Celo, mlp_width, width), [x.squeeze(0) for x in arrays] + scheduler
     scale = 100.0 if (width, bank_size) == (512, 256) else 1.0
-    return functools.partial(
-        VeLO, mlp_width, width, bank_size, bank_scale=scale
-    ), arrays + scheduler
+    build = functools.partial(VeLO, mlp_width, width, bank_size, bank_scale=scale)
+    return build, arrays + scheduler

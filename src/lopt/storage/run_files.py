@@ -125,16 +125,18 @@ class MetricsLog:
 
 
 def _measure_lines_up_to(path: Path, step: int) -> tuple[int, int]:
-    """The size of the whole lines up to `step`, and the step of the last of them."""
+    """The size in bytes of the whole lines up to `step`, and the step of the last of them."""
     size = last = 0
     with suppress(FileNotFoundError), path.open("rb") as file:
         position = 0
         for line in file:
             position += len(line)
-            if (found := _STEP_OF_LINE.match(line)) and line.endswith(b"\n"):
-                if int(found[1]) > step:
+            match = _STEP_OF_LINE.match(line)
+            if match and line.endswith(b"\n"):
+                line_step = int(match[1])
+                if line_step > step:
                     break
-                size, last = position, int(found[1])
+                size, last = position, line_step
     return size, last
 
 
@@ -206,8 +208,9 @@ class RunRecord:
     def series(self, metric: str) -> tuple[list[float], list[float]] | None:
         """The steps at which `metric` was logged and its values, or `None` if it never was."""
         rows = [row for row in self.rows if metric in row]
-        steps, values = ([float(row[name]) for row in rows] for name in ("step", metric))
-        return (steps, values) if rows else None
+        if not rows:
+            return None
+        return [float(row["step"]) for row in rows], [float(row[metric]) for row in rows]
 
 
 def read_records(folders: Sequence[Path]) -> list[RunRecord]:
@@ -229,14 +232,16 @@ def check_is_free(folder: Path) -> None:
 
 
 def short_names(paths: Sequence[Path]) -> list[str]:
-    """The fewest last parts of each path that tell it from the others."""
+    """For each path, its shortest ending that no other path has."""
     parts = [path.resolve().parts for path in paths]
 
     def shortest(path: tuple[str, ...]) -> tuple[str, ...]:
         others = [other for other in parts if other != path]
-        endings = (path[-count:] for count in range(1, len(path)))
-        unique = (end for end in endings if all(other[-len(end) :] != end for other in others))
-        return next(unique, path)
+        for count in range(1, len(path)):
+            ending = path[-count:]
+            if all(other[-count:] != ending for other in others):
+                return ending
+        return path
 
     return [Path(*shortest(path)).as_posix() for path in parts]
 
@@ -251,7 +256,9 @@ def _read_folder(name: str, folder: Path) -> RunRecord:
     if not folder.is_dir():
         fault = "is not a folder" if folder.exists() else "does not exist"
         raise UserError(f"{folder} {fault}. Give the folder of a run or of an evaluation.")
-    metrics, evaluation, recipe = folder / METRICS, folder / EVALUATION, description_file(folder)
+    metrics = folder / METRICS
+    evaluation = folder / EVALUATION
+    recipe = description_file(folder)
     if not metrics.is_file() and not evaluation.is_file():
         hint = suggest_inner_run(folder, METRICS)
         raise UserError(f"{folder} has neither {METRICS} nor {EVALUATION} to report on.{hint}")

@@ -46,9 +46,8 @@ def read_runs(folders: str | Path | Sequence[str | Path]) -> list[dict[str, Any]
     - `recent_loss`: The mean of `loss` over the last tenth of the steps.
     - `validation/best_loss`: The best validation score, if the run validates.
     - `evaluation/TASK/mean_loss`, `final_loss`, `valid_NAME` and `test_NAME`: The means over the
-      seeds of the
-        comparison, or NaN if one diverged. A baseline's are `evaluation/TASK/BASELINE/mean_loss`
-        and so on.
+        seeds of the comparison, or NaN if one diverged. A baseline's are
+        `evaluation/TASK/BASELINE/mean_loss` and so on.
     """
     paths = [Path(folders)] if isinstance(folders, str | Path) else list(map(Path, folders))
     paths = list({path.resolve(): path for path in paths}.values())
@@ -58,15 +57,17 @@ def read_runs(folders: str | Path | Sequence[str | Path]) -> list[dict[str, Any]
             rows += sweep_rows(path, SweepRecord.read(path))
         else:
             row = {"run": name, "folder": str(path)} | _row(read_records([path])[0])
-            rows.append(row | _fault(RunOutcome.read(path / OUTCOME)))
+            rows.append(row | _failure_fields(RunOutcome.read(path / OUTCOME)))
     return rows
 
 
 def sweep_rows(folder: Path, record: SweepRecord) -> list[dict[str, Any]]:
     """A row for each of `record.runs()`, even one that has not begun."""
-    rows, lengths = [], record.lengths()
+    rows = []
+    lengths = record.lengths()
     for run in record.runs():
-        row: dict[str, Any] = {"run": run.name, "folder": str(path := folder / run.name)}
+        path = folder / run.name
+        row: dict[str, Any] = {"run": run.name, "folder": str(path)}
         row |= {"status": "unfinished", "seed": run.seed}
         row |= dict(zip(record.grid, map(parse_value, run.point), strict=True))
         try:
@@ -75,15 +76,17 @@ def sweep_rows(folder: Path, record: SweepRecord) -> list[dict[str, Any]]:
         except UserError as error:
             row |= {"status": "failed", "message": f"{error} Delete its folder to make it again."}
         else:
-            # A run that has made its steps may yet be making its comparison, or be due for more.
+            # A run that has made all its steps may still be comparing, or the sweep may have been
+            # extended since. So only an outcome for the current length shows that it is finished.
             outcome = read_outcome(path)
-            is_whole = outcome is not None and outcome.steps == lengths[run.point]
-            row |= {"status": "finished" if is_whole else "unfinished"} | _fault(outcome)
+            is_finished = outcome is not None and outcome.steps == lengths[run.point]
+            row["status"] = "finished" if is_finished else "unfinished"
+            row |= _failure_fields(outcome)
         rows.append(row)
     return rows
 
 
-def _fault(outcome: RunOutcome | None) -> dict[str, str]:
+def _failure_fields(outcome: RunOutcome | None) -> dict[str, str]:
     if outcome is None or outcome.status == "finished":
         return {}
     return {"status": outcome.status, "message": outcome.message}
@@ -95,11 +98,16 @@ def _row(record: RunRecord) -> dict[str, Any]:
     row: dict[str, Any] = {"status": "finished" if is_finished else "unfinished"}
     row |= dict(flatten_settings(tomllib.loads(record.recipe))) | last
     if record.rows:
-        recent = [step["loss"] for step in record.rows[-max(1, len(record.rows) // 10) :]]
-        row[RECENT_LOSS] = statistics.fmean([x for x in recent if math.isfinite(x)] or [math.nan])
-    if scores := record.series("validation/loss"):
-        row[BEST_VALIDATION] = min(filter(math.isfinite, scores[1]), default=math.nan)
-    for task in record.comparison.tasks if record.comparison else ():
+        num_recent = max(1, len(record.rows) // 10)
+        recent = [step["loss"] for step in record.rows[-num_recent:]]
+        finite = [loss for loss in recent if math.isfinite(loss)]
+        row[RECENT_LOSS] = statistics.fmean(finite) if finite else math.nan
+    validation = record.series("validation/loss")
+    if validation is not None:
+        _, scores = validation
+        row[BEST_VALIDATION] = min(filter(math.isfinite, scores), default=math.nan)
+    tasks = record.comparison.tasks if record.comparison else []
+    for task in tasks:
         for index, result in enumerate(task.results):
             is_the_runs_own = bool(record.rows) and index == 0
             prefix = f"evaluation/{task.name}/" + ("" if is_the_runs_own else f"{result.name}/")
@@ -114,7 +122,8 @@ def flatten_settings(node: Any, key: str = "") -> Iterator[tuple[str, Any]]:
     if isinstance(node, list) and not any(isinstance(item, dict | list) for item in node):
         yield key, tuple(node)
     elif isinstance(node, dict | list):
-        for name, child in node.items() if isinstance(node, dict) else enumerate(node):
+        children = node.items() if isinstance(node, dict) else enumerate(node)
+        for name, child in children:
             yield from flatten_settings(child, f"{key}.{name}".lstrip("."))
     else:
         yield key, node

@@ -47,8 +47,8 @@ class SweepRecord:
 
     - `recipe`: The recipe as TOML text, before the grid's values are put in.
     - `grid`: The values of each key, as TOML text.
-    - `version`: That of the format in which it was begun, which decides what the recipe's defaults
-        are.
+    - `version`: The version of the format in which it was begun, which decides what the recipe's
+        defaults are.
     """
 
     name: str
@@ -58,7 +58,10 @@ class SweepRecord:
     version: int = VERSION
 
     def labels(self) -> list[str]:
-        """For each key, the fewest last parts that tell it from the others. An index is no name."""
+        """For each key of the grid, its shortest ending that no other key has.
+
+        An ending never begins with an index or with `*`.
+        """
 
         def shortest(key: str) -> str:
             parts = key.split(".")
@@ -81,16 +84,19 @@ class SweepRecord:
 
         points = [(prefix(point), point) for point in itertools.product(*self.grid.values())]
         return [
-            SweepRun(f"{x}seed={seed}", point, seed) for seed in self.seeds for x, point in points
+            SweepRun(f"{start}seed={seed}", point, seed)
+            for seed in self.seeds
+            for start, point in points
         ]
 
     def lengths(self) -> dict[tuple[str, ...], Any]:
         """The `steps` of each point."""
-        usual = tomllib.loads(self.recipe).get("steps")
-        points = (
-            dict(zip(self.grid, x, strict=True)) for x in itertools.product(*self.grid.values())
-        )
-        return {(*x.values(),): parse_value(x["steps"]) if "steps" in x else usual for x in points}
+        default = tomllib.loads(self.recipe).get("steps")
+        lengths = {}
+        for point in itertools.product(*self.grid.values()):
+            values = dict(zip(self.grid, point, strict=True))
+            lengths[point] = parse_value(values["steps"]) if "steps" in values else default
+        return lengths
 
     def includes(self, other: "SweepRecord") -> bool:
         """Whether every run of `other` is one of this sweep's."""
@@ -115,11 +121,12 @@ def read_outcome(folder: Path) -> RunOutcome | None:
     """How the run of a sweep in `folder` ended, or `None` if it has not."""
     if outcome := RunOutcome.read(folder / OUTCOME):
         return outcome
-    # A sweep of version 1 kept its outcomes apart. One for a run that was deleted does not count.
+    # A sweep of version 1 kept its outcomes in a folder of their own. The outcome of a run that has
+    # since been deleted does not count.
     earlier = RunOutcome.read(folder.parent / "outcomes" / f"{folder.name}.json")
-    return (
-        earlier if earlier and (earlier.status == "failed" or (folder / RECORD).exists()) else None
-    )
+    if earlier and (earlier.status == "failed" or (folder / RECORD).exists()):
+        return earlier
+    return None
 
 
 def parse_value(text: str) -> Any:
@@ -129,11 +136,12 @@ def parse_value(text: str) -> Any:
 
 def show_value(text: str) -> str:
     """One of a grid's values as a user would type it: text needs no quotes."""
-    return value if isinstance(value := parse_value(text), str) else text
+    value = parse_value(text)
+    return value if isinstance(value, str) else text
 
 
 def _for_file_name(text: str) -> str:
-    """`text` if any file system and shell take it as it is, and otherwise a digest of it."""
+    """`text` if it is safe in every file system and shell, and otherwise a digest of it."""
     return text if re.fullmatch(r"\w[\w.+-]{0,39}|-[\d.e+-]+", text, re.ASCII) else _digest(text)
 
 

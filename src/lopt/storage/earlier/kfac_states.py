@@ -20,27 +20,34 @@ _LAYER = r"\.(?:average\.statistics|inverses)\[(\d+)\]"
 
 
 def without_curvature(settings: Mapping[str, str]) -> dict[str, str]:
-    """Leaves out what only describes the form of K-FAC's blocks, which the leaves tell as well."""
+    """The settings without those of K-FAC's blocks, whose form the leaves describe as well."""
     return {path: text for path, text in settings.items() if not re.search(_LAYER, path)}
 
 
 def renew_layers(saved: dict[StoredLeaf, np.ndarray], like: PyTree) -> list[np.ndarray] | None:
-    """The leaves with each K-FAC state's layers as `like` has them, if all the others fit it.
+    """The saved arrays in the order of `like`, with new curvature for layers whose block changed.
 
-    A file does not say which leaves a layer has. But layers keep their order, so those of one shape
-    are the same in both if there are as many of them.
+    It returns `None` unless `like` has a K-FAC state, and all the leaves outside the layers fit it.
+
+    A file does not say which of the model's weights a layer belongs to. But layers keep their
+    order, so those of one shape are the same in both if there are equally many of them.
     """
-    arrays, wanted = {leaf.path: array for leaf, array in saved.items()}, list_leaves(like)
+    arrays = {leaf.path: array for leaf, array in saved.items()}
+    wanted = list_leaves(like)
     prefixes = _state_paths(like)
-    others = ([x for x in side if not re.search(_LAYER, x.path)] for side in (saved, wanted))
-    if not prefixes or leaf_difference(*others):
+    other_saved = [leaf for leaf in saved if not re.search(_LAYER, leaf.path)]
+    other_wanted = [leaf for leaf in wanted if not re.search(_LAYER, leaf.path)]
+    if not prefixes or leaf_difference(other_saved, other_wanted):
         return None
     for prefix in prefixes:
         old, new = _layers(prefix, list(saved)), _layers(prefix, wanted)
         for shapes, layers in new.items():
+            is_unchanged = len(old[shapes]) == len(layers)
             for i, layer in enumerate(layers):
-                same = len(old[shapes]) == len(layers)
-                values = [saved[leaf] for leaf in old[shapes][i]] if same else map(_blank, layer)
+                if is_unchanged:
+                    values = [saved[leaf] for leaf in old[shapes][i]]
+                else:
+                    values = [_reset_value(leaf) for leaf in layer]
                 arrays.update(zip([leaf.path for leaf in layer], values, strict=True))
     return [arrays[leaf.path] for leaf in wanted]
 
@@ -56,16 +63,19 @@ def renew_unlabelled(data: bytes, like: PyTree) -> list[np.ndarray] | None:
     starts = f"{prefixes[0]}.average", f"{prefixes[0]}.inverses"
     inside = [i for i, leaf in enumerate(wanted) if leaf.path.startswith(starts)]
     before, after = wanted[: inside[0]], wanted[inside[-1] + 1 :]
-    if (arrays := read_unlabelled(data)) is None:
+    arrays = read_unlabelled(data)
+    if arrays is None:
         return None
 
     def fit(arrays: list[np.ndarray], leaves: Sequence[StoredLeaf]) -> bool:
         return [x.shape for x in arrays] == [leaf.shape for leaf in leaves]
 
-    first, last = arrays[: len(before)], arrays[len(before) :][-len(after) :]
+    first, rest = arrays[: len(before)], arrays[len(before) :]
+    last = rest[-len(after) :]
     if fit(arrays, wanted) or not fit(first + last, before + after):
         return None
-    return [*first, *(np.zeros(wanted[i].shape, wanted[i].dtype) for i in inside), *last]
+    curvature = [np.zeros(wanted[i].shape, wanted[i].dtype) for i in inside]
+    return first + curvature + last
 
 
 def _state_paths(like: PyTree) -> list[str]:
@@ -84,6 +94,6 @@ def _layers(prefix: str, leaves: Sequence[StoredLeaf]) -> dict[Any, list[list[St
     return by_shapes
 
 
-def _blank(leaf: StoredLeaf) -> np.ndarray:
+def _reset_value(leaf: StoredLeaf) -> np.ndarray:
     """NaN for statistics, which the next batch then replaces, and zeros for an inverse."""
     return np.full(leaf.shape, np.nan if ".average.statistics[" in leaf.path else 0, leaf.dtype)

@@ -4,13 +4,12 @@ In version 2, the default outer optimizer's state lacks its `control`, which sta
 
 Nearly all states of version 1 fit as they are. The exceptions are runs whose inner state was then
 carried wrongly: a leaf that first changes after the first step was left out, and the statistics of
-a Flax NNX model were given to the optimizer as if they were parameters. `kfac_migration` deals with
+a Flax NNX model were given to the optimizer as if they were parameters. `kfac_states.py` deals with
 K-FAC's layers that have gained a better block.
 """
 
 import io
 from collections.abc import Callable, Sequence
-from itertools import takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -59,7 +58,8 @@ def migrate(
         return completed
     other_blocks = f"{path} was saved when K-FAC gave this model other blocks."
     if manifest is None:
-        if (leaves := kfac_states.renew_unlabelled(data, like)) is None:
+        leaves = kfac_states.renew_unlabelled(data, like)
+        if leaves is None:
             return None
         warn(f"{other_blocks} It gathers the curvature anew, and keeps the rest of its state.")
         return encode_leaves(leaves)
@@ -67,7 +67,8 @@ def migrate(
         return None
     file = io.BytesIO(data)
     saved = {leaf: read_array(path, file, leaf) for leaf in manifest.leaves}
-    if (leaves := kfac_states.renew_layers(saved, like)) is not None:
+    leaves = kfac_states.renew_layers(saved, like)
+    if leaves is not None:
         warn(f"{other_blocks} Those layers gather their curvature anew; all else is kept.")
         return encode_leaves(leaves)
     if isinstance(like, FitterState) and isinstance(like.meta, KFAC):
@@ -132,7 +133,8 @@ def _complete_fit(saved: Sequence[StoredLeaf], first: FitterState) -> _StateRepa
     not fit either, only the model is kept.
     """
     old, new = _leaves_under(".descent", saved), _leaves_under(".descent", list_leaves(first))
-    count, consequence = len(old), "It carries on with all of its state."
+    count = len(old)
+    consequence = "It carries on with all of its state."
     if leaf_difference(old, new[:count]):
         count = first.num_model_arrays
         consequence = "The model is kept; the optimizer starts again."
@@ -148,13 +150,17 @@ def _renew_curvature(saved: dict[StoredLeaf, np.ndarray], first: FitterState) ->
     """
     old, new = _leaves_under(".descent", list(saved)), _leaves_under(".descent", list_leaves(first))
 
-    def agree(old: Sequence[StoredLeaf], new: Sequence[StoredLeaf]) -> int:
-        return len(
-            list(takewhile(bool, (a[1:3] == b[1:3] for a, b in zip(old, new, strict=False))))
-        )
+    def count_matching(old: Sequence[StoredLeaf], new: Sequence[StoredLeaf]) -> int:
+        """The number of leading leaves that have the same shape and dtype in both."""
+        count = 0
+        for a, b in zip(old, new, strict=False):
+            if (a.shape, a.dtype) != (b.shape, b.dtype):
+                break
+            count += 1
+        return count
 
-    head = agree(old, new)
-    tail = agree(old[head:][::-1], new[head:][::-1])
+    head = count_matching(old, new)
+    tail = count_matching(old[head:][::-1], new[head:][::-1])
     if head <= first.num_model_arrays or not tail:
         return _complete_fit(list(saved), first)
     values = [*first.descent[head:-tail], *(saved[leaf] for leaf in old[-tail:])]

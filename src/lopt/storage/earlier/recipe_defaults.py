@@ -1,6 +1,6 @@
-"""Writes into a stored recipe the values that it left to the defaults of its day.
+"""Writes into a stored recipe the defaults of the release that began its run.
 
-A run or a sweep of format version 1 was begun when those defaults were others. Its recipe has to
+A run or a sweep of format version 1 was begun with other defaults than today's. Its recipe has to
 mean what it meant then, or the run would go on as another experiment.
 """
 
@@ -20,8 +20,11 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     "datasets.from_arrays": {"kind": "guess"},
     "datasets.from_file": {"kind": "guess"},
 }
-_RENAMED = {("pretrained", "name", "default"): "v1"} | {
-    (reader, "kind", "auto"): "guess" for reader in ("datasets.from_arrays", "datasets.from_file")
+# Today's spelling of a value whose meaning has changed, by type, key and stored value.
+_RENAMED = {
+    ("pretrained", "name", "default"): "v1",
+    ("datasets.from_arrays", "kind", "auto"): "guess",
+    ("datasets.from_file", "kind", "auto"): "guess",
 }
 
 
