@@ -77,6 +77,6 @@ def test_the_oldest_files_make_room(folder, monkeypatch):
     for age, name in enumerate("abc"):
         (folder / name).write_bytes(bytes(100))
         os.utime(folder / name, (1000 - age, 1000 - age))
-    monkeypatch.setattr(cache, "_COMPILED_BYTES", 250)
+    monkeypatch.setattr(cache, "_MAX_CACHE_BYTES", 250)
     with cache.compilation_cache():
         assert sorted(file.name for file in folder.iterdir()) == ["a", "b"]

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import lopt
-from lopt.estimators.mixture import _chances
+from lopt.estimators.mixture import _inclusion_probabilities
 from lopt.storage.run_files import read_metrics
 from tests.devices import first_devices
 from tests.estimators.support import exact_gradient, flat, linear, linear_meta, run
@@ -52,7 +52,7 @@ def many_calls(mixture, count):
 )
 def test_chances_add_up_and_keep_the_coefficients_of_every_draw_at_one(weights, per_step):
     shares = np.array(weights) / sum(weights)
-    chances = _chances(shares, per_step)
+    chances = _inclusion_probabilities(shares, per_step)
     count = min(per_step, np.count_nonzero(shares))
     assert chances.sum() == pytest.approx(count) and np.all((chances > 0) == (shares > 0))
     is_drawn, is_certain = (chances > 0) & (chances < 1), chances == 1
@@ -134,7 +134,7 @@ def test_members_that_are_compiled_once_give_what_they_give_apart(monkeypatch):
         return results
 
     together = run()
-    monkeypatch.setattr("lopt.estimators.mixture._MOST_GROUPED_BYTES", 0)
+    monkeypatch.setattr("lopt.estimators.mixture._MAX_GROUPED_BYTES", 0)
     jax.clear_caches()
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, 1e-4, 1e-6), together, run())
 

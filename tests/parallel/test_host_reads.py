@@ -10,7 +10,7 @@ import pytest
 
 import lopt
 from lopt.datasets import from_source
-from lopt.parallel import host_reads
+from lopt.parallel import read_ahead
 from tests.datasets.test_sources import InBatches
 from tests.estimators.support import ALL, make, run
 from tests.marks import slow_except
@@ -72,7 +72,7 @@ def test_reading_ahead_changes_no_estimate_and_takes_one_read_for_many_steps(kin
 
 @pytest.mark.heavy
 def test_evaluate_reads_in_stretches_what_a_plain_loop_reads(monkeypatch):
-    monkeypatch.setattr(host_reads, "_MOST_STEPS", 16)
+    monkeypatch.setattr(read_ahead, "_MAX_CHUNK_STEPS", 16)
     task = Centre(from_source(source := Counted()))
     source.reads = 0
     curves = lopt.evaluate(optax.sgd(0.1), task, num_steps=37, num_seeds=1, key=jr.key(0))

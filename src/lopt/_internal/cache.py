@@ -13,8 +13,9 @@ from typing import Any
 
 import platformdirs
 
-_COMPILED_BYTES = 500_000_000
-_FOLDER, _LEAST_SECONDS = "jax_compilation_cache_dir", "jax_persistent_cache_min_compile_time_secs"
+_MAX_CACHE_BYTES = 500_000_000
+_FOLDER_SETTING = "jax_compilation_cache_dir"
+_MIN_SECONDS_SETTING = "jax_persistent_cache_min_compile_time_secs"
 
 # JAX's settings belong to the process. The call that holds this lock has changed them.
 _changing_settings = threading.Lock()
@@ -35,22 +36,24 @@ def compilation_cache() -> Iterator[None]:
     import jax
 
     settings = jax.config.values
-    is_chosen = settings[_FOLDER] is not None or "JAX_COMPILATION_CACHE_DIR" in os.environ
-    if (
-        is_chosen
-        or jax.distributed.is_initialized()
-        or not (folder := _prepare_folder(cache_dir() / "compiled"))
-        or not _changing_settings.acquire(blocking=False)
-    ):
+    user_has_chosen = (
+        settings[_FOLDER_SETTING] is not None or "JAX_COMPILATION_CACHE_DIR" in os.environ
+    )
+    folder = None
+    if not user_has_chosen and not jax.distributed.is_initialized():
+        folder = _prepare_folder(cache_dir() / "compiled")
+    # If the lock is taken, another call has already turned the cache on.
+    if folder is None or not _changing_settings.acquire(blocking=False):
         yield
-    else:
-        before = {name: settings[name] for name in (_FOLDER, _LEAST_SECONDS)}
-        try:
-            _change_settings({_FOLDER: str(folder), _LEAST_SECONDS: 0.0})
-            yield
-        finally:
-            _change_settings(before)
-            _changing_settings.release()
+        return
+
+    before = {name: settings[name] for name in (_FOLDER_SETTING, _MIN_SECONDS_SETTING)}
+    try:
+        _change_settings({_FOLDER_SETTING: str(folder), _MIN_SECONDS_SETTING: 0.0})
+        yield
+    finally:
+        _change_settings(before)
+        _changing_settings.release()
 
 
 def _change_settings(settings: dict[str, Any]) -> None:
@@ -71,9 +74,11 @@ def _prepare_folder(folder: Path) -> Path | None:
     with suppress(OSError):
         folder.mkdir(parents=True, exist_ok=True)
         folder.chmod(0o700)
-        files, total = {file: file.stat() for file in folder.iterdir() if file.is_file()}, 0
-        for file in sorted(files, key=lambda file: -files[file].st_mtime):
-            total += files[file].st_size
-            if total > _COMPILED_BYTES:
+        stats = {file: file.stat() for file in folder.iterdir() if file.is_file()}
+        newest_first = sorted(stats, key=lambda file: -stats[file].st_mtime)
+        total_bytes = 0
+        for file in newest_first:
+            total_bytes += stats[file].st_size
+            if total_bytes > _MAX_CACHE_BYTES:
                 file.unlink()
     return folder if folder.is_dir() and os.access(folder, os.W_OK) else None

@@ -30,7 +30,8 @@ def check_depth(depth: int, minimum: int = 1) -> None:
 def check_positive(name: str, value: object, *, or_zero: bool = False) -> None:
     """Refuses anything but a finite number above zero."""
     number = float(value) if isinstance(value, Real) and not isinstance(value, bool) else math.nan
-    if not (math.isfinite(number) and (number > 0 or (or_zero and number == 0))):
+    is_in_range = number >= 0 if or_zero else number > 0
+    if not (math.isfinite(number) and is_in_range):
         bound = "zero or more" if or_zero else "above zero"
         raise ValueError(f"`{name}` must be a finite number, {bound}, got {value!r}.")
 
@@ -45,7 +46,8 @@ def check_choice(name: str, value: object, choices: Iterable[str]) -> None:
 def suggest(word: str, choices: Iterable[str]) -> str:
     """A sentence that offers the choice nearest to `word`, or lists them all if none is near."""
     by_lower_case = {choice.lower(): choice for choice in choices}
-    if nearest := difflib.get_close_matches(word.lower(), by_lower_case, n=1):
+    nearest = difflib.get_close_matches(word.lower(), by_lower_case, n=1)
+    if nearest:
         return f"Did you mean {by_lower_case[nearest[0]]!r}?"
     if not by_lower_case:
         return "There is nothing to choose from."

@@ -3,7 +3,7 @@
 A jaxpr is the program that JAX traces from a function: a list of *equations*, each of which applies
 one primitive. A loop, a branch or a call holds further jaxprs among its parameters.
 
-This form changes between releases of JAX. So only this file and K-FAC's `finder/graph.py` import
+This form changes between releases of JAX. So only this file and `kfac/finder/graph.py` import
 `jax.extend`, and only they know where a jaxpr keeps what.
 """
 
@@ -76,7 +76,8 @@ def evaluate(
         return atom.val if isinstance(atom, core.Literal) else values[atom]
 
     for equation in equations:
-        primitive, operands = equation.primitive, map(read, equation.invars)
+        primitive = equation.primitive
+        operands = [read(atom) for atom in equation.invars]
         with equation.ctx.manager:
             result = primitive.bind(*operands, **primitive.get_bind_params(equation.params))
         results = result if primitive.multiple_results else [result]
@@ -87,7 +88,8 @@ def evaluate(
 def call_with_replacements(function: Callable[[], Any], find: FindReplacement) -> Any:
     """Calls `function`, with each operation at any depth replaced by what `find` gives for it."""
     program, shapes, rest = eqx.filter_make_jaxpr(function)()
-    arrays = core.jaxpr_as_fun(_Rewriter(find).rewrite(program))()
+    rewritten = _Rewriter(find).rewrite(program)
+    arrays = core.jaxpr_as_fun(rewritten)()
     return eqx.combine(jax.tree.structure(shapes).unflatten(arrays), rest)
 
 

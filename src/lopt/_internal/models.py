@@ -20,7 +20,7 @@ from jax.core import Tracer
 from jaxtyping import Array, PyTree
 
 Ties = tuple[tuple[int, int], ...]
-"""For each repeat of an NNX variable, its index among the model's nodes and that of its first."""
+"""For each repeat of an NNX variable among a model's nodes: its index, and that of the original."""
 
 
 def expose_arrays(model: PyTree) -> PyTree:
@@ -49,11 +49,13 @@ def find_ties(model: PyTree) -> Ties:
     left it. `partition` and `combine` take the result.
     """
     first_places: dict[int, int] = {}
-    return tuple(
-        (place, first)
-        for place, node in enumerate(jax.tree.leaves(model, _is_variable))
-        if _is_variable(node) and (first := first_places.setdefault(id(node), place)) != place
-    )
+    ties = []
+    for place, node in enumerate(jax.tree.leaves(model, _is_variable)):
+        if _is_variable(node):
+            first = first_places.setdefault(id(node), place)
+            if first != place:
+                ties.append((place, first))
+    return tuple(ties)
 
 
 def partition(model: PyTree, ties: Ties) -> tuple[PyTree, PyTree]:
@@ -80,9 +82,10 @@ def combine(params: PyTree, rest: PyTree, ties: Ties) -> PyTree:
 
 
 def read_changes(before: PyTree, applied: PyTree) -> list[Array] | None:
-    """The arrays of `applied`, a copy of `before` that has been called; `None` if it cannot change.
+    """Reads a model's arrays after a call that may have changed them in place.
 
-    Whatever the call added to the model, as `sow` does, is left out.
+    `applied` is a copy of `before` that has been called. Whatever the call added to it, as `sow`
+    does, is left out. The result is `None` for a model without NNX parts, which cannot change.
     """
     if not any(_is_nnx(node) for node in jax.tree.leaves(before, _is_nnx)):
         return None
@@ -165,6 +168,7 @@ def _mark_parameters(model: PyTree) -> PyTree:
 
 
 def _is_module(node: Any) -> bool:
+    # If Flax has not been imported, this tests against `()`, of which nothing is an instance.
     return isinstance(node, getattr(sys.modules.get("flax.nnx"), "Module", ()))
 
 

@@ -44,7 +44,8 @@ class _PortableLeaf:
 
     def __reduce__(self) -> tuple[Any, ...]:
         if isinstance(self.value, Mesh):
-            return _find_mesh, ([x.id for x in self.value.devices.flat], self.value.axis_names)
+            device_ids = [device.id for device in self.value.devices.flat]
+            return _find_mesh, (device_ids, self.value.axis_names)
         # By name where possible, so that an optimizer is still recognised as a built-in one.
         for name, activation in _activations().items():
             if activation is self.value:
@@ -67,6 +68,6 @@ def _find_activation(name: str) -> Any:
 
 
 def _find_mesh(ids: list[int], axis_names: tuple[str, ...]) -> Mesh:
-    """A mesh of those of the devices that this process has, or of all its own if it has none."""
+    """A mesh of this process's devices that have these ids, or of all of them if none has."""
     devices = [device for device in jax.devices() if device.id in ids] or jax.devices()
     return Mesh(np.array(devices), axis_names)

@@ -40,7 +40,8 @@ def read_record(path: Path, kind: str, version: int, types: Mapping[str, Any]) -
     file_version = record.get("version")
     if type(file_version) is not int or file_version < 1:
         raise DamagedFile(f"{path} is damaged: it has no valid format version.")
-    is_intact = record.pop("checksum", None) == _record_checksum(record)
+    stored_checksum = record.pop("checksum", None)
+    is_intact = stored_checksum == _record_checksum(record)
     if file_version > version:
         newer = f"{path} has format version {file_version}, newer than this lopt's {version}"
         if is_intact:

@@ -15,7 +15,8 @@ import jax.random as jr
 from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Key, PRNGKeyArray, PyTree, UInt32
 
-# Far from the counters that splitting a key or drawing from it reaches.
+# What `side_key` folds in. Splitting a key or drawing from it hashes counters from 0 upward, and
+# never gets as far as these.
 _SIDE_KEY_COUNTERS = {"restart": 0xFFFF_FFFF, "step": 0xFFFF_FFFE, "lengths": 0xFFFF_FFFD}
 
 
@@ -31,7 +32,9 @@ def as_threefry(key: PRNGKeyArray) -> PRNGKeyArray:
     numbers would then depend on which problems share its device.
     """
     key = key if is_key(key) else jr.wrap_key_data(key)
-    return key if jr.key_impl(key) == "threefry2x32" else as_key(jr.bits(key, (2,), jnp.uint32))
+    if jr.key_impl(key) == "threefry2x32":
+        return key
+    return as_key(jr.bits(key, (2,), jnp.uint32))
 
 
 def side_key(key: PRNGKeyArray, purpose: Literal["restart", "step", "lengths"]) -> PRNGKeyArray:
@@ -62,7 +65,11 @@ def select(flag: Bool[Array, ""], chosen: PyTree, otherwise: PyTree) -> PyTree:
 
 
 def replace_if(condition: Bool[Array, ""], compute: Callable[[], PyTree], old: PyTree) -> PyTree:
-    """`compute()` if `condition` holds, else `old`. Under `vmap` it runs only if some lane asks."""
+    """Returns `compute()` if `condition` holds, and otherwise `old`.
+
+    Under `vmap`, a plain `cond` would always run `compute`. This runs it only if the condition
+    holds for some element of the batch.
+    """
     return lax.cond(
         eqxi.unvmap_any(condition), lambda: select(condition, compute(), old), lambda: old
     )
@@ -105,4 +112,6 @@ def as_real(name: str, value: ArrayLike) -> Array:
     if not jnp.iscomplexobj(value):
         return value
     message = f"{name} is complex, but must be real. Return its real part or its absolute value."
-    return eqx.error_if(value.real, jnp.abs(value.imag) > 1e-4 * (1 + jnp.abs(value.real)), message)
+    real = value.real
+    is_complex = jnp.abs(value.imag) > 1e-4 * (1 + jnp.abs(value.real))
+    return eqx.error_if(real, is_complex, message)

@@ -60,11 +60,11 @@ def partition_meta(meta: PyTree, mask: TrainableMask) -> tuple[PyTree, PyTree]:
 def ravel_weights(weights: PyTree) -> tuple[Float[Array, " size"], Callable[[Array], PyTree]]:
     """The weights as one real vector, in float32 or wider, and the function that undoes that.
 
-    A complex weight gives its real and its imaginary part, so each gets noise of its own. Undoing
-    a gradient in the vector then gives the direction uphill, which is what optax expects.
+    A complex weight gives its real and its imaginary part, so each gets noise of its own. A
+    gradient in the vector then unravels to the direction of ascent, which is what optax expects.
     """
-    wide = any(jnp.finfo(leaf.dtype).bits == 64 for leaf in jax.tree.leaves(weights))
-    dtype = jnp.float64 if wide else jnp.float32
+    has_64_bits = any(jnp.finfo(leaf.dtype).bits == 64 for leaf in jax.tree.leaves(weights))
+    dtype = jnp.float64 if has_64_bits else jnp.float32
 
     def to_real(leaf: Array) -> Array:
         parts = jnp.stack([leaf.real, leaf.imag]) if jnp.iscomplexobj(leaf) else leaf
@@ -80,7 +80,8 @@ def ravel_weights(weights: PyTree) -> tuple[Float[Array, " size"], Callable[[Arr
 
 def global_norm(tree: PyTree) -> Float[Array, ""]:
     """The Euclidean norm of all of a pytree's arrays."""
-    return jnp.linalg.norm(ravel_weights(tree)[0])
+    vector, _ = ravel_weights(tree)
+    return jnp.linalg.norm(vector)
 
 
 class Particles(NamedTuple):
@@ -123,13 +124,13 @@ class BoundUnroll:
         check: bool = False,
     ):
         self.unroll, self.outer_step = unroll, outer_step
-        weights, self._frozen = partition_meta(meta, mask)
-        self._meta, self._trained = meta, weights
-        self.weights, self._unravel = ravel_weights(weights)
+        self._meta = meta
+        self._trained, self._frozen = partition_meta(meta, mask)
+        self.weights, self._unravel = ravel_weights(self._trained)
         # With `check`, an impure unroll is refused, at the cost of tracing it once more.
         name = f"{type(unroll).__name__}, or a task or an optimizer that it runs,"
         trace = partial(check_pure, name) if check else eqx.filter_eval_shape
-        self._problem_layout, self._state_layout, self.scalar_names = self._probe(weights, trace)
+        self._problem_layout, self._state_layout, self.scalar_names = self._find_layouts(trace)
 
     def at_phase(self, phase: Float[Array, ""]) -> "BoundUnroll":
         """The same unroll, for the problem that has this `phase`."""
@@ -150,12 +151,13 @@ class BoundUnroll:
         A scalar, or a vector like `weights`.
         """
         step = self.outer_step if outer_step is None else jnp.asarray(outer_step, jnp.int32)
-        found = sigma_at(sigma, self._meta, self._trained, step)
-        if isinstance(found, int | float):
-            return found
-        if not eqx.is_array(found) or found.ndim:
-            found = ravel_weights(found)[0]
-        return jnp.asarray(found, self.weights.dtype)
+        value = sigma_at(sigma, self._meta, self._trained, step)
+        if isinstance(value, int | float):
+            return value
+        is_scalar = eqx.is_array(value) and value.ndim == 0
+        if not is_scalar:
+            value, _ = ravel_weights(value)
+        return jnp.asarray(value, self.weights.dtype)
 
     def has_schedule(self, sigma: Sigma) -> bool:
         """Whether `sigma` changes with the outer step."""
@@ -209,8 +211,9 @@ class BoundUnroll:
     def drawn_problem(self, particles: Particles) -> PyTree:
         """The problem of some particles, with `None` for all that is the same in every draw."""
         layout = self._problem_layout
-        arrays = dict(zip(layout.slots, particles.problem, strict=True))
-        return layout.structure.unflatten(map(arrays.get, range(len(layout.leaves))))
+        arrays_by_index = dict(zip(layout.slots, particles.problem, strict=True))
+        leaves = [arrays_by_index.get(index) for index in range(len(layout.leaves))]
+        return layout.structure.unflatten(leaves)
 
     def draw_length(self, key: PRNGKeyArray) -> Int[Array, ""]:
         """The length of an episode; if it is endless, one that is never reached."""
@@ -237,15 +240,15 @@ class BoundUnroll:
         problem = self._problem_layout.unpack(particles.problem)
 
         def step_particle(weights: PyTree, arrays: list[Array]) -> PyTree:
-            state, loss, scalars = self._step(
-                weights, problem, self._state_layout.unpack(arrays), key
-            )
+            state = self._state_layout.unpack(arrays)
+            state, loss, scalars = self._step(weights, problem, state, key)
             return self._state_layout.pack(state), loss, scalars
 
         states, losses, scalars = jax.vmap(step_particle)(particle_weights, particles.states)
         return Particles(particles.problem, states), losses, scalars
 
     def _init(self, weights: PyTree, problem: PyTree, length: Array, key: PRNGKeyArray) -> PyTree:
+        """Calls the unroll's `init` for one particle, whose trained leaves are `weights`."""
         endless = self.unroll.schedule.max_length is None
         meta = eqx.combine(weights, self._frozen)
         return self.unroll.init(meta, problem, None if endless else length, key)
@@ -253,14 +256,16 @@ class BoundUnroll:
     def _step(
         self, weights: PyTree, problem: PyTree, state: PyTree, key: PRNGKeyArray
     ) -> tuple[PyTree, Array, Scalars]:
-        """One step of one particle, with its loss and scalars checked and in the dtype of
-        `weights`.
+        """Calls the unroll's `step` for one particle, and checks what it returns.
+
+        The loss and the reported scalars are cast to the dtype of `self.weights`.
         """
         result = self.unroll.step(eqx.combine(weights, self._frozen), problem, state, key)
         name = f"{type(self.unroll).__name__}.step"
         if not isinstance(result, tuple) or len(result) not in (2, 3):
             raise ValueError(f"{name} must return (state, loss) or (state, loss, scalars).")
-        state, loss, scalars = result if len(result) == 3 else (*result, {})
+        state, loss = result[:2]
+        scalars = result[2] if len(result) == 3 else {}
 
         def as_scalar(label: str, value: ArrayLike) -> Array:
             if jnp.shape(value) != ():
@@ -270,28 +275,37 @@ class BoundUnroll:
         scalars = {label: as_scalar(repr(label), value) for label, value in scalars.items()}
         return state, as_scalar("its loss", loss), scalars
 
-    def _probe(
-        self, weights: PyTree, trace: Callable[[Callable[[], PyTree]], object]
+    def _find_layouts(
+        self, trace: Callable[[Callable[[], PyTree]], object]
     ) -> tuple[CarryLayout, CarryLayout, list[str]]:
-        """Traces the unroll, for the layouts of problem and state and the names it reports."""
-        layouts, names, shared = [], [], array_ids((self.unroll, self._frozen))
+        """Finds the layouts of the unroll's problem and state, and the names of its scalars.
 
-        def probe() -> PyTree:
+        `trace` traces a function without running it. A traced function can return only arrays, so
+        the findings are collected in lists.
+        """
+        layouts, scalar_names = [], []
+        shared = array_ids((self.unroll, self._frozen))
+
+        def start_and_step() -> PyTree:
             key = jr.key(0)
             problem = self.unroll.sample(key)
             # New tracers, so that whatever is made from the weights is known to vary.
-            varying = jax.lax.optimization_barrier(weights)
-            first = self._init(varying, problem, self.draw_length(key), key)
-            results = []
+            weights = jax.lax.optimization_barrier(self._trained)
+            first_state = self._init(weights, problem, self.draw_length(key), key)
+            step_results = []
 
             def step(state: PyTree) -> PyTree:
-                state, loss, scalars = self._step(varying, problem, state, key)
-                names[:] = scalars
-                results.append((state, loss, scalars))
+                state, loss, scalars = self._step(weights, problem, state, key)
+                scalar_names[:] = scalars.keys()
+                step_results.append((state, loss, scalars))
                 return state
 
-            layouts.append((CarryLayout.of(problem, shared), CarryLayout.of(first, shared, step)))
-            return problem, first, results
+            problem_layout = CarryLayout.of(problem, shared)
+            state_layout = CarryLayout.of(first_state, shared, step)
+            layouts.append((problem_layout, state_layout))
+            # Everything is returned, so that `check_pure` compares all of it.
+            return problem, first_state, step_results
 
-        trace(probe)
-        return *layouts[0], names
+        trace(start_and_step)
+        problem_layout, state_layout = layouts[0]
+        return problem_layout, state_layout, scalar_names

@@ -21,7 +21,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 from lopt._internal.attributes import DefaultVar
 from lopt._internal.checks import check_choice
 from lopt._internal.trees import as_real, select
-from lopt.estimators.bound_unroll import BoundUnroll
+from lopt.estimators.bound_unroll import BoundUnroll, Particles
 from lopt.estimators.estimate import Trace
 from lopt.estimators.estimator import (
     AbstractProblemEstimator,
@@ -41,12 +41,15 @@ MetaLoss = Literal["mean", "final", "min"] | Callable[..., Array]
 
 
 class _CurveSummary(NamedTuple):
-    """What the named meta-losses need of each particle's curve, in memory that does not grow."""
+    """Running statistics of each particle's loss curve, which take constant memory.
+
+    The meta-losses `"mean"`, `"final"` and `"min"` are computed from these, without the curve.
+    """
 
     total: Float[Array, " particles"]
     first: Float[Array, " particles"]
     final: Float[Array, " particles"]
-    least: Float[Array, " particles"]
+    minimum: Float[Array, " particles"]
     has_diverged: Bool[Array, " particles"]
     steps_before_divergence: Int[Array, ""]
 
@@ -59,13 +62,22 @@ class _CurveSummary(NamedTuple):
             total=self.total + losses,
             first=jnp.where(step == 0, losses, self.first),
             final=losses,
-            # A comparison with NaN is false, which passes over the steps that diverged.
-            least=jnp.where((step <= 1) | (losses < self.least), losses, self.least),
+            # Step 1 overwrites step 0, which `"min"` leaves out. A comparison with NaN is false,
+            # which passes over the steps that diverged.
+            minimum=jnp.where((step <= 1) | (losses < self.minimum), losses, self.minimum),
             has_diverged=has_diverged,
             steps_before_divergence=jnp.where(
                 jnp.any(has_diverged), self.steps_before_divergence, step + 1
             ),
         )
+
+
+class _EpisodeCarry(NamedTuple):
+    """What the loop over an episode updates. `scalar_totals` sums what the unroll reports."""
+
+    particles: Particles
+    summary: _CurveSummary
+    scalar_totals: dict[str, Array]
 
 
 class AbstractEpisodeEstimator(AbstractProblemEstimator):
@@ -120,39 +132,54 @@ class AbstractEpisodeEstimator(AbstractProblemEstimator):
         particles = bound.start(particle_weights, length, start_key)
         end = length if stop_at is None else stop_at
         steps = jnp.arange(bound.unroll.schedule.max_length or 0, dtype=jnp.int32)
-        reader = ReadAhead(
-            lambda state, step: bound.step(state[0], state[1], jr.fold_in(key, step)),
-            (particle_weights, particles),
-            steps,
-            bound.unroll,
-        )
 
-        def take_step(step: Array, batches: list[Array], carry: PyTree) -> PyTree:
-            particles, summary, totals = carry
-            # Vectorised with a longer episode, a finished one steps on. Whatever comes of that,
-            # NaN included, must reach neither its result nor its gradient.
-            inputs = particle_weights, particles
+        def step_particles(weights_and_particles: PyTree, step: Array) -> PyTree:
+            weights, particles = weights_and_particles
+            return bound.step(weights, particles, jr.fold_in(key, step))
+
+        # `reader.step` computes `step_particles`, and `reader.feed` runs the loop over `steps`.
+        # If the data is on the host, they fetch the batches of many steps at once.
+        reader = ReadAhead(step_particles, (particle_weights, particles), steps, bound.unroll)
+
+        def take_step(step: Array, batches: list[Array], carry: _EpisodeCarry) -> _EpisodeCarry:
+            # A finished episode is still stepped if it is vectorised with a longer one. Whatever
+            # comes of that, NaN included, must reach neither its result nor its gradient.
+            inputs = particle_weights, carry.particles
             inputs = select(step < end, inputs, lax.stop_gradient(inputs))
             particles, losses, scalars = reader.step(inputs, step, batches)
-            totals = jax.tree.map(jnp.add, totals, scalars)
-            stepped = particles, summary.add(step, losses, self.divergence_loss), totals
-            return select(step < end, stepped, carry)
+            scalar_totals = jax.tree.map(jnp.add, carry.scalar_totals, scalars)
+            summary = carry.summary.add(step, losses, self.divergence_loss)
+            return select(step < end, _EpisodeCarry(particles, summary, scalar_totals), carry)
+
+        def skip_step(step: Array, batches: list[Array], carry: _EpisodeCarry) -> _EpisodeCarry:
+            return carry
 
         def is_needed(step: Array) -> Array:
+            """Whether any of the episodes that are vectorised together is still running."""
             return any_in_block(step < end)
 
         # The step is counted in the carry, so that `steps` takes no memory where nothing uses it.
         def body(step_and_carry: PyTree, step_and_batches: PyTree) -> PyTree:
-            (step, carry), (_, batches) = step_and_carry, step_and_batches
-            carry = lax.cond(is_needed(step), take_step, lambda *old: old[-1], step, batches, carry)
-            return (step + 1, carry), carry[1].final
+            step, carry = step_and_carry
+            _, batches = step_and_batches
+            carry = lax.cond(is_needed(step), take_step, skip_step, step, batches, carry)
+            return (step + 1, carry), carry.summary.final
 
         zero = jnp.zeros((), jnp.int32)
-        zeros = jnp.zeros(len(jax.tree.leaves(particle_weights)[0]), bound.weights.dtype)
-        summary = _CurveSummary(zeros, zeros, zeros, zeros, zeros.astype(bool), zero)
-        carry = particles, summary, dict.fromkeys(bound.scalar_names, zeros)
+        num_particles = len(jax.tree.leaves(particle_weights)[0])
+        zeros = jnp.zeros(num_particles, bound.weights.dtype)
+        empty_summary = _CurveSummary(
+            total=zeros,
+            first=zeros,
+            final=zeros,
+            minimum=zeros,
+            has_diverged=zeros.astype(bool),
+            steps_before_divergence=zero,
+        )
+        carry = _EpisodeCarry(particles, empty_summary, dict.fromkeys(bound.scalar_names, zeros))
         scan = functools.partial(lax.scan, rematerialise(body, remat))
-        (_, (_, summary, totals)), curves = reader.feed(scan, (zero, carry), is_needed)
+        (_, carry), curves = reader.feed(scan, (zero, carry), is_needed)
+        summary, totals = carry.summary, carry.scalar_totals
 
         num_steps = end.astype(zeros.dtype)
         return ProblemOutcome(
@@ -162,10 +189,10 @@ class AbstractEpisodeEstimator(AbstractProblemEstimator):
             episodes_ended=jnp.ones((), jnp.int32),
             scalars={name: jnp.mean(total) / num_steps for name, total in totals.items()},
             trace=Trace(
-                jnp.where((steps < end)[:, None], curves, jnp.nan),
-                jnp.where(steps < end, steps, -1),
-                steps == end - 1,
-                bound.drawn_problem(particles),
+                losses=jnp.where((steps < end)[:, None], curves, jnp.nan),
+                steps=jnp.where(steps < end, steps, -1),
+                ends=steps == end - 1,
+                problem=bound.drawn_problem(particles),
             ),
             steps_before_divergence=summary.steps_before_divergence,
         )
@@ -184,8 +211,8 @@ class AbstractEpisodeEstimator(AbstractProblemEstimator):
                 raise ValueError(f"`meta_loss` must return a scalar, got shape {losses.shape[1:]}.")
         else:
             mean = summary.total / length.astype(curves.dtype)
-            losses = {"mean": mean, "final": summary.final, "min": summary.least}[meta_loss]
-        # By the size of the first loss, since dividing by a negative one would turn descent round.
+            losses = {"mean": mean, "final": summary.final, "min": summary.minimum}[meta_loss]
+        # The absolute value, since dividing by a negative loss would turn descent into ascent.
         return losses / jnp.abs(summary.first) if self.relative else losses
 
 
@@ -266,8 +293,8 @@ class FullBackprop(AbstractEpisodeEstimator):
     def estimate_problem(
         self, bound: BoundUnroll, state: None, key: PRNGKeyArray
     ) -> tuple[Float[Array, " size"], ProblemOutcome, None]:
-        # The minimum outlives a divergence, but its gradient would be zero times infinity there.
-        # So a first pass finds the step to stop before.
+        # An episode that diverges still has a minimum, but backpropagating through the steps that
+        # diverged would give zero times infinity. So a first pass finds the step to stop before.
         first_pass, stop_at = None, None
         if self.meta_loss == "min":
             first_pass = self.run_episode(bound, bound.single(bound.weights), key)
@@ -281,4 +308,7 @@ class FullBackprop(AbstractEpisodeEstimator):
             return outcome.loss[0], outcome
 
         grad, outcome = backpropagate(meta_loss, bound.weights)
-        return grad, outcome if first_pass is None else first_pass, None
+        # Only the first pass ran the whole episode, so only its outcome shows a divergence.
+        if first_pass is not None:
+            outcome = first_pass
+        return grad, outcome, None

@@ -46,8 +46,8 @@ class Estimate(eqx.Module):
     - `weight`: The number of problems that counted.
     - `metrics`: Scalars by name. Integers are counts, and floats are means.
     - `trace`: The `Trace`, from an estimator built with `trace=True`.
-    - `calls_per_episode`: The estimator's. The loss may rise and fall over that many calls although
-        `meta` stands still.
+    - `calls_per_episode`: How many calls the estimator's longest episode lasts. The loss may rise
+        and fall over that many calls although `meta` stands still.
     """
 
     grad: PyTree
@@ -83,12 +83,15 @@ class Estimate(eqx.Module):
             return _weighted_mean(grads, weights, empty=0.0)
 
         def merge(name: str) -> Array:
+            """Averages a float metric, or adds up a count, over the estimates that have it."""
             reporting = [i for i, estimate in enumerate(estimates) if name in estimate.metrics]
             values = [jnp.asarray(estimates[i].metrics[name]) for i in reporting]
             if jnp.issubdtype(values[0].dtype, jnp.inexact):
-                pairs = zip(reporting, values, strict=True)
-                counted = [jnp.where(jnp.isnan(x).all(), 0, weights[i]) for i, x in pairs]
-                return _weighted_mean(values, counted, empty=jnp.nan)
+                metric_weights = [
+                    jnp.where(jnp.isnan(value).all(), 0, weights[index])
+                    for index, value in zip(reporting, values, strict=True)
+                ]
+                return _weighted_mean(values, metric_weights, empty=jnp.nan)
             return jnp.sum(jnp.stack(values), axis=0)
 
         names = sorted({name for estimate in estimates for name in estimate.metrics})
@@ -102,8 +105,12 @@ class Estimate(eqx.Module):
 
 
 def _weighted_mean(values: Sequence[Array], weights: Sequence[Array], empty: float) -> Array:
-    """A value of weight 0 is ignored even if it is NaN. With no weight at all, gives `empty`."""
-    total, dtype = sum(weights), values[0].dtype
+    """The weighted mean of `values`, or `empty` if the weights are all 0.
+
+    A value of weight 0 is ignored, even if it is NaN.
+    """
+    total = sum(weights)
+    dtype = values[0].dtype
     terms = [
         jnp.where(weight > 0, (weight / total).astype(dtype) * value.astype(dtype), 0)
         for value, weight in zip(values, weights, strict=True)

@@ -1,7 +1,11 @@
 """What every estimator is, and the base that averages one over many problems.
 
 `AbstractProblemEstimator` takes an estimate that is written for one problem. It spreads the
-problems over the devices, leaves out those that diverge, and averages the rest.
+problems over the devices, leaves out those that diverge, and averages the rest. `_estimate`, near
+the end of this file, does that.
+
+A *problem* is one of the `num_tasks` inner runs that go on side by side. An *episode* is such a run
+from its start to its reset, and a *particle* is a copy of it under one set of weights.
 """
 
 import abc
@@ -45,24 +49,29 @@ def rematerialise(step: Callable[..., Any], remat: Remat) -> Callable[..., Any]:
 def backpropagate(
     objective: Callable[[Array], tuple[Array, PyTree]], weights: Array
 ) -> tuple[Array, PyTree]:
-    """`jax.grad(objective, has_aux=True)(weights)`, or an error if no gradient can reach them.
+    """Computes `jax.grad(objective, has_aux=True)(weights)`, and raises if it is always zero.
 
-    JAX would give zeros, and meta-training would stand still without a word. While it traces the
-    backward pass, JAX knows whether they are zeros whatever the weights are.
+    If the objective does not depend differentiably on the weights, JAX gives zeros, and
+    meta-training would silently stand still. To detect that, the weights go through an identity
+    function whose backward rule is handed a `SymbolicZero` in just that case.
     """
-    reached = []
+    has_gradient = []
 
     @jax.custom_vjp
-    def watch(weights: Array) -> Array:
+    def identity(weights: Array) -> Array:
         return weights
 
+    def forward(weights: Any) -> tuple[Any, None]:
+        # With `symbolic_zeros`, JAX wraps each argument of this rule, and `value` is the array.
+        return weights.value, None
+
     def backward(_: None, grad: Any) -> tuple[Any]:
-        reached.append(not isinstance(grad, SymbolicZero))
+        has_gradient.append(not isinstance(grad, SymbolicZero))
         return (grad,)
 
-    watch.defvjp(lambda weights: (weights.value, None), backward, symbolic_zeros=True)
-    result = jax.grad(lambda weights: objective(watch(weights)), has_aux=True)(weights)
-    if not any(reached):
+    identity.defvjp(forward, backward, symbolic_zeros=True)
+    result = jax.grad(lambda weights: objective(identity(weights)), has_aux=True)(weights)
+    if not any(has_gradient):
         raise ValueError(
             "The meta-loss has no gradient in `meta`, so backpropagation cannot train it. That is "
             "so of accuracy, of a count, and of whatever is rounded or behind `stop_gradient`. Use "
@@ -263,7 +272,7 @@ class AbstractProblemEstimator(AbstractEstimator):
 def _init(
     estimator: AbstractProblemEstimator, meta: PyTree, key: PRNGKeyArray, mask: TrainableMask
 ) -> ProblemsState:
-    """Gives every problem the same blank state. Episodes start in the first estimate."""
+    """Gives every problem the same placeholder state. Episodes start in the first estimate."""
     bound = BoundUnroll(estimator.unroll, meta, mask, jnp.zeros((), jnp.int32), check=True)
     blank = estimator.init_problem(bound)
     problems = jax.tree.map(lambda x: jnp.broadcast_to(x, (estimator.num_tasks, *x.shape)), blank)
@@ -281,7 +290,9 @@ def _estimate(
 ) -> tuple[Estimate, ProblemsState]:
     """Runs `estimate_problem` on every problem, and averages over those that are usable."""
 
-    def prepare(shared: PyTree) -> PyTree:
+    def make_run(shared: PyTree) -> PyTree:
+        """Builds the function that one device applies to each of its problems."""
+        # These are the device's own copies of the arguments of the same names.
         estimator, meta, outer_step = shared
         bound = BoundUnroll(estimator.unroll, meta, state.mask, outer_step)
 
@@ -291,6 +302,7 @@ def _estimate(
                 bound.at_phase(phase), problem_state, key
             )
             trace = outcome.trace if estimator.trace else None
+            # `map_problems` sums the first item over the problems, and stacks the second.
             return _summands(grad, outcome), (problem_state, trace)
 
         return run
@@ -298,45 +310,69 @@ def _estimate(
     # A problem's key depends on its index among all problems, and not on the device it is on.
     key = jr.fold_in(as_threefry(key), state.seed + outer_step.astype(jnp.uint32))
     keys = split_on_every_device(key, estimator.num_tasks)
-    places = jnp.arange(estimator.num_tasks, dtype=jnp.float32) / estimator.num_tasks
-    phases = (places + state.seed.astype(jnp.float32) / 2.0**32) % 1
-    (means, counts), (problems, trace) = map_problems(
-        prepare,
-        (estimator, meta, outer_step),
-        (state.problems, keys, phases),
-        vectorise=bool(jax.tree.leaves(state.problems)),
+    # The phases are evenly spaced from 0 to 1, with one random offset. `stagger` uses them.
+    evenly_spaced = jnp.arange(estimator.num_tasks, dtype=jnp.float32) / estimator.num_tasks
+    offset = state.seed.astype(jnp.float32) / 2.0**32
+    phases = (evenly_spaced + offset) % 1
+
+    # An estimator that keeps no state gives no hint of how much memory one problem takes.
+    keeps_state = bool(jax.tree.leaves(state.problems))
+    (sums, counts), (problem_states, trace) = map_problems(
+        make_run,
+        shared=(estimator, meta, outer_step),
+        problems=(state.problems, keys, phases),
+        vectorise=keeps_state,
     )
-    weight = means["grad"][1]
-    grad = means.pop("grad")[0] / jnp.maximum(weight, 1)
-    metrics = {name: total / count for name, (total, count) in means.items()}
+
+    # If no problem is usable, the gradient is zero and the other means are NaN.
+    grad_sum, num_usable = sums.pop("grad")
+    grad = grad_sum / jnp.maximum(num_usable, 1)
+    metrics = {name: total / count for name, (total, count) in sums.items()}
     metrics |= {name: count.astype(jnp.int32) for name, count in counts.items()}
-    unravel = ravel_weights(partition_meta(meta, state.mask)[0])[1]
     loss = metrics.pop("loss")
-    estimate = Estimate(unravel(grad), loss, weight, metrics, trace, estimator.calls_per_episode)
-    return estimate, ProblemsState(problems, state.seed, state.mask)
+
+    # The gradient is one vector so far. The estimate has it in the shape of `meta`.
+    trained, _ = partition_meta(meta, state.mask)
+    _, unravel = ravel_weights(trained)
+    estimate = Estimate(
+        grad=unravel(grad),
+        loss=loss,
+        weight=num_usable,
+        metrics=metrics,
+        trace=trace,
+        calls_per_episode=estimator.calls_per_episode,
+    )
+    return estimate, ProblemsState(problem_states, state.seed, state.mask)
 
 
 def _summands(grad: Array, outcome: ProblemOutcome) -> tuple[dict[str, PyTree], dict[str, Array]]:
-    """One problem's terms of the sums over all problems: those of means, and those of counts.
+    """What one problem adds to the sums over all problems, as two dictionaries.
 
-    A mean's term is a pair of a value and a weight of 1 or 0, so that a problem that is left out
-    adds nothing to either. Counts are floats here, so that all the sums fit in one exchange between
-    the devices.
+    The first holds what is to be averaged: the gradient, the loss and the unroll's scalars. Each
+    is a pair `(value, 1)`, or `(0, 0)` if it is left out, so that the pairs add up to the numerator
+    and the denominator of a mean. The second holds what is only counted. Counts are floats here,
+    so that all the sums fit in one exchange between the devices.
     """
     counts = {"diverged": outcome.diverged, "episodes_ended": outcome.episodes_ended}
-    means = {"grad": grad, "loss": jnp.mean(outcome.loss)}
-    if len(outcome.loss) == 2:
-        means["loss_difference"] = jnp.abs(outcome.loss[0] - outcome.loss[1])
-    if reserved := set(outcome.scalars) & {*counts, *means, "weight", "grad_norm", "best_loss"}:
-        raise ValueError(f"An unroll cannot report {min(reserved)!r}: lopt reports that itself.")
+    averaged = {"grad": grad, "loss": jnp.mean(outcome.loss)}
+    is_antithetic_pair = len(outcome.loss) == 2
+    if is_antithetic_pair:
+        averaged["loss_difference"] = jnp.abs(outcome.loss[0] - outcome.loss[1])
+
+    reserved_names = {*counts, *averaged, "weight", "grad_norm", "best_loss"}
+    clashes = set(outcome.scalars) & reserved_names
+    if clashes:
+        raise ValueError(f"An unroll cannot report {min(clashes)!r}: lopt reports that itself.")
+    averaged |= outcome.scalars
+
     usable = outcome.usable & all_finite((grad, outcome.loss))
     counts["diverged"] |= ~usable
 
-    def weigh(value: Array) -> tuple[Array, Array]:
-        counted = usable & all_finite(value)
-        return jnp.where(counted, value, 0), counted.astype(grad.dtype)
+    def with_count(value: Array) -> tuple[Array, Array]:
+        is_counted = usable & all_finite(value)
+        return jnp.where(is_counted, value, 0), is_counted.astype(grad.dtype)
 
     return (
-        {name: weigh(value) for name, value in (means | outcome.scalars).items()},
+        {name: with_count(value) for name, value in averaged.items()},
         {name: count.astype(grad.dtype) for name, count in counts.items()},
     )

@@ -52,14 +52,20 @@ def score_final_losses(
     next window as `last`.
     """
     assert outcome.trace is not None
+    num_not_finite = jnp.sum(~jnp.isfinite(outcome.trace.losses), axis=1)
+    is_finite_so_far = jnp.cumsum(num_not_finite) == 0
+    ends = outcome.trace.ends & is_finite_so_far
     # An episode that diverges ends with the window, whatever its length was to be.
-    is_finite_so_far = jnp.cumsum(jnp.sum(~jnp.isfinite(outcome.trace.losses), axis=1)) == 0
-    ends = (outcome.trace.ends & is_finite_so_far).at[-1].max(outcome.diverged) & outcome.usable
-    # A mean over steps is then the mean final loss, over the mean length of an episode.
+    ends = ends.at[-1].max(outcome.diverged)
+    ends &= outcome.usable
+
+    # One step in `mean_length` ends an episode. So with this factor, the mean of the scores over
+    # the steps is the mean of the final losses over the episodes.
     keys = jr.split(side_key(key, "lengths"), _NUM_LENGTHS)
     mean_length = jnp.mean(jax.vmap(bound.draw_length)(keys).astype(losses.dtype))
     scores = jnp.where(ends[:, None], mean_length * losses, 0)
 
+    # Until the first episode has ended, the latest loss is reported in place of a final one.
     last_end = len(ends) - 1 - jnp.argmax(ends[::-1])
     final = jnp.where(jnp.any(ends), losses[last_end], last.final)
     has_final = last.has_final | jnp.any(ends)

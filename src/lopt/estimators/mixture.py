@@ -14,7 +14,6 @@ runs it for each of a few *slots*, which the group's chosen members fill.
 """
 
 import dataclasses
-import functools
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, final
@@ -34,10 +33,10 @@ from lopt.estimators.estimate import Estimate
 from lopt.estimators.estimator import AbstractEstimator, Estimators, name_estimators
 from lopt.parallel.host_reads import raising_read_errors
 
-# Ends the name of the metric that says whether a member ran. It also tells which metrics are its.
+# `MEMBER/was_run` says whether a member ran. `without_members` finds the members by this suffix.
 _WAS_RUN = "/was_run"
-# A member's arrays are copied into its slot at every step, so one with more than this stays apart.
-_MOST_GROUPED_BYTES = 2**26
+# A member's arrays are copied into its slot at every step, so a larger one gets its own group.
+_MAX_GROUPED_BYTES = 2**26
 
 
 class MixtureState(eqx.Module):
@@ -46,7 +45,8 @@ class MixtureState(eqx.Module):
     **Attributes:**
 
     - `members`: Each member's state.
-    - `sizes`: For `balance`, each member's decaying sum of its gradients' norms, and their count.
+    - `sizes`: For `balance`, two numbers for each member: a decaying sum of its gradients' norms,
+        and a decaying count of them. Their ratio is its average norm.
     - `seed`: Folded into every call's key, as an `AbstractProblemEstimator`'s is.
     """
 
@@ -98,10 +98,12 @@ class Mixture(AbstractEstimator):
     ):
         check_count("per_step", per_step)
         named = name_estimators(estimators)
-        self.names, self.estimators, self.balance = tuple(named), tuple(named.values()), balance
+        self.names = tuple(named)
+        self.estimators = tuple(named.values())
+        self.balance = balance
         shares = _as_shares(weights, named)
         self.shares = tuple(shares.tolist())
-        self.chances = tuple(_chances(shares, per_step).tolist())
+        self.chances = tuple(_inclusion_probabilities(shares, per_step).tolist())
 
     @property
     def num_tasks(self) -> int:
@@ -110,8 +112,12 @@ class Mixture(AbstractEstimator):
 
     @property
     def calls_per_episode(self) -> int:
-        members = zip(self.estimators, self.chances, strict=True)
-        return max(math.ceil(x.calls_per_episode / chance) for x, chance in members if chance)
+        # A member advances only when it is chosen, so its episodes last longer by 1 / chance.
+        return max(
+            math.ceil(member.calls_per_episode / chance)
+            for member, chance in zip(self.estimators, self.chances, strict=True)
+            if chance > 0
+        )
 
     def init(self, meta: PyTree, key: PRNGKeyArray, trainable: PyTree = None) -> MixtureState:
         seed_key, *keys = jr.split(key, 1 + len(self.estimators))
@@ -133,85 +139,107 @@ class Mixture(AbstractEstimator):
         key = jr.fold_in(as_threefry(key), state.seed + outer_step.astype(jnp.uint32))
         keys = jr.split(key, 1 + len(self.estimators))
         is_chosen = _draw_members(jnp.array(self.chances, jnp.float32), keys[-1])
-        weighted, metrics, after = [], {}, {}
+
+        weighted_estimates, metrics = [], {}
+        next_states = {}  # Each member's next state and sizes, by its index.
         for group in _find_groups(self.estimators, state.members):
             indices = np.array(group)
-            chosen = is_chosen[indices]
+            was_run = is_chosen[indices]
             # Rounding can choose one member more than the chances add up to.
             num_slots = min(len(group), round(sum(self.chances)) + 1)
-            [occupants] = jnp.nonzero(chosen, size=num_slots, fill_value=len(group))
-            slots = jnp.cumsum(chosen.astype(jnp.int32)) - 1
-            estimates, states = self._run_slots(
-                group, occupants, meta, state, outer_step, keys[indices]
+            # The chosen members fill the slots in order. Both arrays go by positions in `group`.
+            [member_of_slot] = jnp.nonzero(was_run, size=num_slots, fill_value=len(group))
+            slot_of_member = jnp.cumsum(was_run.astype(jnp.int32)) - 1
+
+            estimates, slot_states = self._run_slots(
+                group, member_of_slot, meta, state, outer_step, keys[indices]
             )
-            weighted += self._weigh(group, occupants, estimates)
-            reports = _member_metrics(estimates.metrics, chosen, slots)
-            for place, index in enumerate(group):
-                metrics |= {f"{self.names[index]}/{k}": x[place] for k, x in reports.items()}
-                before = state.members[index], state.sizes[index]
-                take = functools.partial(_take, states, slots[place])
-                after[index] = lax.cond(chosen[place], take, lambda before=before: before)
-        mean = Estimate.combine(weighted)
-        members, sizes = zip(*(after[index] for index in sorted(after)), strict=True)
+            weighted_estimates += self._weigh(group, member_of_slot, estimates)
+
+            group_metrics = _member_metrics(estimates.metrics, was_run, slot_of_member)
+            for position, index in enumerate(group):
+                for name, values in group_metrics.items():
+                    metrics[f"{self.names[index]}/{name}"] = values[position]
+                old_state = state.members[index], state.sizes[index]
+                next_states[index] = _take_if_run(
+                    slot_states, slot_of_member[position], was_run[position], old_state
+                )
+
+        mean = Estimate.combine(weighted_estimates)
         estimate = dataclasses.replace(
             mean, metrics=mean.metrics | metrics, calls_per_episode=self.calls_per_episode
         )
+        in_order = [next_states[index] for index in sorted(next_states)]
+        members, sizes = zip(*in_order, strict=True)
         return estimate, MixtureState(members, sizes, state.seed)
 
     def _run_slots(
         self,
         group: list[int],
-        occupants: Int[Array, " slots"],
+        member_of_slot: Int[Array, " slots"],
         meta: PyTree,
         state: MixtureState,
         outer_step: Int[Array, ""],
         keys: Key[Array, " members"],
     ) -> tuple[Estimate, PyTree]:
-        """The estimate, and the next state and sizes, of each slot's occupant; stacked.
+        """Runs the member in each slot, and stacks their estimates and their next states and sizes.
 
-        An occupant is a place in `group`. One past its end leaves the slot with zeros.
+        `member_of_slot` holds positions in `group`. An empty slot has `len(group)`, and its results
+        are zeros.
         """
         inputs = [(self.estimators[i], state.members[i], state.sizes[i]) for i in group]
-        arrays = [eqx.filter(each, eqx.is_array) for each in inputs]
-        branches = [lambda each=each: each for each in arrays]
+        # The members differ only in their arrays. So a `switch` picks one member's arrays, and the
+        # first member supplies the rest.
+        member_arrays = [eqx.filter(member_inputs, eqx.is_array) for member_inputs in inputs]
+        branches = [lambda arrays=arrays: arrays for arrays in member_arrays]
 
-        def run(place: Array) -> tuple[Estimate, PyTree]:
-            member, before, sizes = eqx.combine(lax.switch(place, branches), inputs[0])
-            estimate, after = member.estimate(meta, before, outer_step, keys[place])
+        def run(position: Array) -> tuple[Estimate, PyTree]:
+            member, member_state, sizes = eqx.combine(lax.switch(position, branches), inputs[0])
+            estimate, member_state = member.estimate(meta, member_state, outer_step, keys[position])
             metrics = summarise(estimate)
             if self.balance:
                 estimate, sizes = balance(estimate, sizes)
-            return Estimate(estimate.grad, estimate.loss, estimate.weight, metrics), (after, sizes)
+            estimate = Estimate(estimate.grad, estimate.loss, estimate.weight, metrics)
+            return estimate, (member_state, sizes)
 
-        def skip(place: Array) -> tuple[Estimate, PyTree]:
-            return jax.tree.map(jnp.zeros_like, jax.eval_shape(run, place))
+        def skip(position: Array) -> tuple[Estimate, PyTree]:
+            return jax.tree.map(jnp.zeros_like, jax.eval_shape(run, position))
 
-        return lax.map(lambda place: lax.cond(place < len(group), run, skip, place), occupants)
+        def run_if_filled(position: Array) -> tuple[Estimate, PyTree]:
+            return lax.cond(position < len(group), run, skip, position)
+
+        return lax.map(run_if_filled, member_of_slot)
 
     def _weigh(
-        self, group: list[int], occupants: Int[Array, " slots"], estimates: Estimate
+        self, group: list[int], member_of_slot: Int[Array, " slots"], estimates: Estimate
     ) -> list[Estimate]:
-        """Each slot's estimate, with its weight in the mixture's. That of an empty one is 0."""
+        """Unstacks the slots' estimates, and weights each by wᵢ / πᵢ. An empty slot gets 0."""
         coefficients = [self.shares[i] / max(self.chances[i], 1e-30) for i in group]
-        coefficients = jnp.array([*coefficients, 0], jnp.float32)[occupants]
-        # The part of the member's problems that counted, or all if their number is unknown.
-        size = self.estimators[group[0]].num_tasks or jnp.maximum(estimates.weight, 1e-9)
-        weights = self.num_tasks * coefficients * (estimates.weight / size)
-        own = without_members(estimates.metrics)
-        own = {name: x for name, x in own.items() if name not in ("loss", "grad_norm", "weight")}
-        stacked = Estimate(estimates.grad, estimates.loss, weights, own)
-        return [_take(stacked, slot) for slot in range(len(occupants))]
+        coefficients = jnp.array([*coefficients, 0], jnp.float32)[member_of_slot]
+        # The weight is scaled by the fraction of the member's problems that counted. If their
+        # number is unknown, that fraction is 1 unless none counted.
+        num_problems = self.estimators[group[0]].num_tasks or jnp.maximum(estimates.weight, 1e-9)
+        weights = self.num_tasks * coefficients * (estimates.weight / num_problems)
+        # `summarise` added these three, which are not to be averaged as metrics.
+        metrics = {
+            name: values
+            for name, values in without_members(estimates.metrics).items()
+            if name not in ("loss", "grad_norm", "weight")
+        }
+        stacked = Estimate(estimates.grad, estimates.loss, weights, metrics)
+        return [_take(stacked, slot) for slot in range(len(member_of_slot))]
 
 
 def _find_groups(members: Sequence[AbstractEstimator], states: Sequence[PyTree]) -> list[list[int]]:
-    """The members' indices, with those together that would be traced to the same program."""
+    """Groups the indices of the members that would be traced to the same program."""
     groups: dict[Any, list[int]] = {}
     for index, (member, state) in enumerate(zip(members, states, strict=True)):
         leaves, structure = jax.tree.flatten((member, state))
         kinds = tuple(jax.typeof(x) if eqx.is_array(x) else (type(x), x) for x in leaves)
         arrays = filter(eqx.is_array, jax.tree.leaves(member))
-        is_large = sum(x.size * x.dtype.itemsize for x in arrays) > _MOST_GROUPED_BYTES
-        groups.setdefault(index if is_large else (structure, kinds), []).append(index)
+        is_large = sum(x.size * x.dtype.itemsize for x in arrays) > _MAX_GROUPED_BYTES
+        group_key = index if is_large else (structure, kinds)
+        groups.setdefault(group_key, []).append(index)
     return list(groups.values())
 
 
@@ -219,17 +247,28 @@ def _take(stacked: PyTree, index: Any) -> PyTree:
     return jax.tree.map(lambda x: x[index], stacked)
 
 
+def _take_if_run(slot_states: PyTree, slot: Array, was_run: Array, old_state: PyTree) -> PyTree:
+    """A member's next state: the one in its slot if it was run, and otherwise its old one."""
+    return lax.cond(was_run, lambda: _take(slot_states, slot), lambda: old_state)
+
+
 def _member_metrics(
-    of_slots: dict[str, Array], is_chosen: Bool[Array, " members"], slots: Int[Array, " members"]
+    slot_metrics: dict[str, Array],
+    is_chosen: Bool[Array, " members"],
+    slot_of_member: Int[Array, " members"],
 ) -> dict[str, Array]:
-    """The metrics of a group's members. One that did not run has NaN for means, and counts of 0."""
+    """Turns metrics that are stacked by slot into metrics that are stacked by member.
 
-    def of_members(name: str, values: Array) -> Array:
-        idle = jnp.nan if eqx.is_inexact_array(values) and name != "weight" else 0
+    A member that did not run gets NaN for its means, and 0 for its counts and its weight.
+    """
+
+    def by_member(name: str, values: Array) -> Array:
+        is_mean = eqx.is_inexact_array(values) and name != "weight"
+        idle_value = jnp.nan if is_mean else 0
         was_run = jnp.expand_dims(is_chosen, range(1, values.ndim))
-        return jnp.where(was_run, values[slots], jnp.asarray(idle, values.dtype))
+        return jnp.where(was_run, values[slot_of_member], jnp.asarray(idle_value, values.dtype))
 
-    metrics = {name: of_members(name, values) for name, values in of_slots.items()}
+    metrics = {name: by_member(name, values) for name, values in slot_metrics.items()}
     return metrics | {_WAS_RUN.removeprefix("/"): is_chosen.astype(jnp.int32)}
 
 
@@ -243,13 +282,14 @@ def balance(estimate: Estimate, sizes: Float[Array, "2"]) -> tuple[Estimate, Flo
     """Divides a gradient by the moving average of its norm, and returns the next `sizes`.
 
     A better optimizer halves the loss of a regression but takes 2% off a language model's. Left as
-    they are, the regressions would decide everything. No result is longer than 3, so one outlier
-    cannot either.
+    they are, the regressions' gradients would decide everything. The result's norm is capped at 3,
+    so that one outlier cannot do so either.
     """
     norm = global_norm(estimate.grad).astype(jnp.float32)
     is_usable = (estimate.weight > 0) & all_finite(norm)
     sizes = jnp.where(is_usable, 0.9 * sizes + jnp.stack([norm, jnp.ones_like(norm)]), sizes)
-    divisor = jnp.maximum(sizes[0] / jnp.maximum(sizes[1], 1), norm / 3) + 1e-12
+    average_norm = sizes[0] / jnp.maximum(sizes[1], 1)
+    divisor = jnp.maximum(average_norm, norm / 3) + 1e-12
     grad = jax.tree.map(lambda leaf: leaf / divisor.astype(leaf.dtype), estimate.grad)
     return dataclasses.replace(estimate, grad=grad), sizes
 
@@ -267,24 +307,32 @@ def innermost(names: Iterable[str], estimators: Iterable[Any]) -> dict[str, Any]
 
 
 def without_members(metrics: Mapping[str, Any], *, only_idle: bool = False) -> dict[str, Any]:
-    """`metrics` without those of any mixture's members, or without those of the ones not run."""
-    flags = (name for name in metrics if name.endswith(_WAS_RUN))
-    members = {flag.removesuffix(_WAS_RUN) for flag in flags if not (only_idle and metrics[flag])}
+    """Drops the metrics of any mixture's members. With `only_idle`, those that ran keep theirs."""
+    dropped_members = set()
+    for name in metrics:
+        if name.endswith(_WAS_RUN):
+            is_kept = only_idle and metrics[name]
+            if not is_kept:
+                dropped_members.add(name.removesuffix(_WAS_RUN))
+    if not dropped_members:
+        return dict(metrics)
 
-    def is_a_members(name: str) -> bool:
-        return any(name[:end] in members for end, mark in enumerate(name) if mark == "/")
+    def is_dropped(name: str) -> bool:
+        prefixes = (name[:end] for end, character in enumerate(name) if character == "/")
+        return any(prefix in dropped_members for prefix in prefixes)
 
-    return {name: x for name, x in metrics.items() if not (members and is_a_members(name))}
+    return {name: value for name, value in metrics.items() if not is_dropped(name)}
 
 
 def _as_shares(weights: Any, members: Mapping[str, AbstractEstimator]) -> np.ndarray:
-    """`weights`, checked, in the members' order, and adding up to 1."""
+    """Checks `weights`, puts them in the members' order, and scales them to add up to 1."""
     if weights is None:
         weights = [member.num_tasks or 1 for member in members.values()]
     if isinstance(weights, Mapping):
         for name in weights:
             check_choice("weights", name, members)
-        if missing := [name for name in members if name not in weights]:
+        missing = [name for name in members if name not in weights]
+        if missing:
             raise ValueError(f"`weights` has no entry for {missing[0]!r}.")
         weights = [weights[name] for name in members]
     if np.shape(weights) != (len(members),):
@@ -298,15 +346,22 @@ def _as_shares(weights: Any, members: Mapping[str, AbstractEstimator]) -> np.nda
     return np.asarray(weights, float) / np.sum(np.asarray(weights, float))
 
 
-def _chances(shares: np.ndarray, per_step: int) -> np.ndarray:
-    """Chances that add up to `per_step`. Those below 1 are proportional to `shares`."""
+def _inclusion_probabilities(shares: np.ndarray, per_step: int) -> np.ndarray:
+    """Each member's chance πᵢ of being run. They add up to `per_step`, or are all 0 or 1.
+
+    The chances are proportional to `shares`, except that none may exceed 1. Any that do are set
+    to 1, and the runs that remain are divided again among the other members.
+    """
     is_certain = np.zeros(len(shares), bool)
-    while (rest := shares[~is_certain].sum()) > 0:
-        chances = np.where(is_certain, 1, shares * (per_step - is_certain.sum()) / rest)
+    while True:
+        remaining_share = shares[~is_certain].sum()
+        if not remaining_share > 0:
+            return is_certain.astype(float)
+        remaining_runs = per_step - is_certain.sum()
+        chances = np.where(is_certain, 1, shares * remaining_runs / remaining_share)
         if chances.max() <= 1:
             return chances
         is_certain = chances >= 1
-    return is_certain.astype(float)
 
 
 def _draw_members(chances: Float[Array, " members"], key: PRNGKeyArray) -> Bool[Array, " members"]:

@@ -5,8 +5,9 @@ under θ + ε and one under θ - ε. The particles keep their own states from wi
 difference Dₜ between their losses at step t holds the effect of all the noise since the episode
 began. Crediting Dₜ to all of that noise is what removes the bias of truncation.
 
-If σ follows a schedule, each ε is divided by the σ² that it was drawn with. To keep its state in
-the units of ε, an estimator does that by a *credit* ε σ₀² / σ², where σ₀ is the first σ.
+If σ follows a schedule, each ε must be divided by the σ² that it was drawn with. The estimators do
+that in two parts, so that their state stays in the units of ε: they rescale ε to ε σ₀² / σ², where
+σ₀ is the first σ, and divide by σ₀² at the end. With a constant σ, the rescaling changes nothing.
 
 `windows.py` runs the particles, and `estimator.py` averages over the problems.
 """
@@ -78,24 +79,30 @@ class PES(AbstractWindowEstimator):
         check_noise(self.sigma, self.divergence_loss)
 
     def init_problem(self, bound: BoundUnroll) -> PyTree:
-        # The episode under way, and the summed credits of the noise of its earlier windows.
-        return self.blank_episode(bound, 2), jnp.zeros_like(bound.weights)
+        # The episode under way, and the sum of the rescaled noise of its earlier windows.
+        return self.blank_episode(bound, num_particles=2), jnp.zeros_like(bound.weights)
 
     def estimate_problem(
         self, bound: BoundUnroll, state: PyTree, key: PRNGKeyArray
     ) -> tuple[Float[Array, " size"], ProblemOutcome, PyTree]:
         episode, earlier_noise = state
-        noise_key, key = jr.split(key)
-        sigma, first_sigma = bound.sigma(self.sigma), bound.sigma(self.sigma, 0)
+        noise_key, window_key = jr.split(key)
+        sigma = bound.sigma(self.sigma)
+        first_sigma = bound.sigma(self.sigma, outer_step=0)
+
+        # Run one window under θ + ε and θ - ε. `steps.differences` then holds each step's Dₜ.
         noise = bound.noise(sigma, noise_key)
-        steps, episode = self.advance(bound, bound.pair(noise), episode, key)
-        noise *= (first_sigma / sigma) ** 2
+        steps, episode = self.advance(bound, bound.pair(noise), episode, window_key)
+
         # ξₜ is this window's noise, plus the earlier noise at the steps of the episode that was
         # already under way. An episode that began in this window has seen none of that.
-        continued = steps.restarts == 0
-        grad = noise * jnp.mean(steps.differences)
-        grad += earlier_noise * jnp.mean(jnp.where(continued, steps.differences, 0))
-        noise_so_far = noise + jnp.where(continued[-1], earlier_noise, 0)
+        rescaled_noise = noise * (first_sigma / sigma) ** 2
+        is_continued = steps.restarts == 0
+        grad = rescaled_noise * jnp.mean(steps.differences)
+        grad += earlier_noise * jnp.mean(jnp.where(is_continued, steps.differences, 0))
+
+        # The next window inherits the ξₜ of this one's last step.
+        noise_so_far = rescaled_noise + jnp.where(is_continued[-1], earlier_noise, 0)
         return grad / (2 * first_sigma**2), steps.outcome, (episode, noise_so_far)
 
 
@@ -139,39 +146,52 @@ class NRES(AbstractWindowEstimator):
 
     def init_problem(self, bound: BoundUnroll) -> PyTree:
         # The episode under way; and, if σ follows a schedule, the outer step at which it began.
-        episode = self.blank_episode(bound, 2)
-        return (episode, jnp.zeros((), jnp.int32)) if bound.has_schedule(self.sigma) else episode
+        episode = self.blank_episode(bound, num_particles=2)
+        if bound.has_schedule(self.sigma):
+            return episode, jnp.zeros((), jnp.int32)
+        return episode
 
     def estimate_problem(
         self, bound: BoundUnroll, state: PyTree, key: PRNGKeyArray
     ) -> tuple[Float[Array, " size"], ProblemOutcome, PyTree]:
-        under_way, began = (state, None) if isinstance(state, Episode) else state
-        sigma_now, first_sigma = bound.sigma(self.sigma), bound.sigma(self.sigma, 0)
-        sigma_then = None if began is None else bound.sigma(self.sigma, began)
+        if isinstance(state, Episode):
+            old_episode, began_at = state, None
+        else:
+            old_episode, began_at = state
+        current_sigma = bound.sigma(self.sigma)
+        first_sigma = bound.sigma(self.sigma, outer_step=0)
+        old_sigma = None if began_at is None else bound.sigma(self.sigma, outer_step=began_at)
 
-        def sigma(seed: Array) -> Any:
+        def sigma_of(seed: Array) -> Any:
             """An episode keeps the σ that it began with, or its noise would not be one draw."""
-            if sigma_then is None:
-                return sigma_now
-            return jnp.where(jnp.all(seed == under_way.seed), sigma_then, sigma_now)
+            if old_sigma is None:
+                return current_sigma
+            return jnp.where(jnp.all(seed == old_episode.seed), old_sigma, current_sigma)
 
-        def noise(seed: Array) -> Array:
-            return bound.noise(sigma(seed), as_key(seed))
+        def noise_of(seed: Array) -> Array:
+            """An episode's ε, which is drawn again from its seed so that it need not be kept."""
+            return bound.noise(sigma_of(seed), as_key(seed))
 
         steps, episode = self.advance(
-            bound, lambda seed: bound.pair(noise(seed)), under_way, key, per_episode=True
+            bound, lambda seed: bound.pair(noise_of(seed)), old_episode, key, per_episode=True
         )
 
-        # The noise is drawn again from each episode's seed, so that it need not be kept.
         def add_episode(index: Array, grad: Array) -> Array:
-            within = steps.restarts == index
-            difference = jnp.mean(jnp.where(within, steps.differences, 0))
-            seed = steps.seeds[jnp.argmax(within)]
-            return grad + difference * (noise(seed) * (first_sigma / sigma(seed)) ** 2)
+            """Adds the terms εₜ Dₜ / W of the episode that follows restart number `index`."""
+            in_episode = steps.restarts == index
+            difference = jnp.mean(jnp.where(in_episode, steps.differences, 0))
+            seed = steps.seeds[jnp.argmax(in_episode)]
+            rescaled_noise = noise_of(seed) * (first_sigma / sigma_of(seed)) ** 2
+            return grad + difference * rescaled_noise
 
-        first, last = steps.restarts[0], steps.restarts[-1]
-        grad = lax.fori_loop(first, last + 1, add_episode, jnp.zeros_like(bound.weights))
-        after = (
-            episode if began is None else (episode, jnp.where(last > 0, bound.outer_step, began))
+        first_index, last_index = steps.restarts[0], steps.restarts[-1]
+        grad = lax.fori_loop(
+            first_index, last_index + 1, add_episode, jnp.zeros_like(bound.weights)
         )
-        return grad / (2 * first_sigma**2), steps.outcome, after
+
+        if began_at is None:
+            next_state = episode
+        else:
+            has_restarted = last_index > 0
+            next_state = episode, jnp.where(has_restarted, bound.outer_step, began_at)
+        return grad / (2 * first_sigma**2), steps.outcome, next_state

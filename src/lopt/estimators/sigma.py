@@ -25,7 +25,8 @@ Sigma = float | Float[Array, ""] | Callable[..., Any] | Mapping[str, Any] | eqx.
 def check_sigma(sigma: Any, name: str = "sigma") -> None:
     """Refuses numbers that are not positive. Names and schedules are checked as they are used."""
     if isinstance(sigma, Mapping | tuple | list):
-        for key, value in sigma.items() if isinstance(sigma, Mapping) else enumerate(sigma):
+        items = sigma.items() if isinstance(sigma, Mapping) else enumerate(sigma)
+        for key, value in items:
             check_sigma(value, f"{name}.{key}")
     elif eqx.is_array(sigma):
         if not isinstance(sigma, Tracer):
@@ -50,8 +51,10 @@ def sigma_at(sigma: Sigma, meta: PyTree, weights: PyTree, outer_step: Int[Array,
         name: _evaluate(value, outer_step) if callable(value) else value
         for name, value in _by_name(sigma, meta).items()
     }
-    if list(values) == [""] and jnp.ndim(values[""]) == 0:
+    is_one_scalar = list(values) == [""] and jnp.ndim(values[""]) == 0
+    if is_one_scalar:
         return values[""]
+    # This is called only to refuse a name that matches no part of `meta`.
     match_paths(leaf_paths(meta), values, lambda name: describe_unknown_part("sigma", name, meta))
 
     def for_leaf(path: tuple[Any, ...], weight: Array) -> Array:
@@ -91,7 +94,10 @@ def describe_unknown_part(setting: str, name: str, meta: PyTree) -> str:
 
 
 def _evaluate(schedule: Callable[..., Any], outer_step: Int[Array, ""]) -> Array:
-    """A schedule's value. At 0 every estimate would be NaN, and would pass for divergence."""
+    """A schedule's value, which is checked at run time to be above zero.
+
+    With a σ of 0 every estimate would be NaN, and that would be mistaken for divergence.
+    """
     with jax.numpy_dtype_promotion("standard"):
         value = jnp.asarray(schedule(outer_step))
     message = "The schedule of `sigma` has reached a value that is not above zero. End it higher."

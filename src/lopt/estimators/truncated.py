@@ -45,7 +45,7 @@ class TruncatedES(AbstractWindowEstimator):
         check_noise(self.sigma, self.divergence_loss)
 
     def init_problem(self, bound: BoundUnroll) -> Episode:
-        return self.blank_episode(bound, 1)
+        return self.blank_episode(bound, num_particles=1)
 
     def estimate_problem(
         self, bound: BoundUnroll, state: Episode, key: PRNGKeyArray
@@ -53,7 +53,10 @@ class TruncatedES(AbstractWindowEstimator):
         noise_key, key = jr.split(key)
         sigma = bound.sigma(self.sigma)
         noise = bound.noise(sigma, noise_key)
-        steps, episode = self.advance(bound, bound.pair(noise), _with_particles(state, [0, 0]), key)
+        particle_weights = bound.pair(noise)
+        # The state keeps only the plus particle, from which both particles start the window.
+        episode = _with_particles(state, [0, 0])
+        steps, episode = self.advance(bound, particle_weights, episode, key)
         grad = noise * jnp.mean(steps.differences) / (2 * sigma**2)
         return grad, steps.outcome, _with_particles(episode, [0])
 
@@ -94,7 +97,7 @@ class TruncatedBackprop(AbstractWindowEstimator):
         check_remat(self.remat)
 
     def init_problem(self, bound: BoundUnroll) -> Episode:
-        return self.blank_episode(bound, 1)
+        return self.blank_episode(bound, num_particles=1)
 
     def estimate_problem(
         self, bound: BoundUnroll, state: Episode, key: PRNGKeyArray

@@ -2,6 +2,9 @@
 
 An episode may end anywhere in a window, and several may end in one. The restart takes no step of
 its own: it happens just before the next step, under that step's weights.
+
+The `lax.scan` in `AbstractWindowEstimator.advance` is the inner loop of meta-training. Each of its
+steps calls the unroll's `step` for every particle, through `BoundUnroll.step`.
 """
 
 import math
@@ -50,8 +53,8 @@ class WindowSteps(NamedTuple):
 
     **Attributes:**
 
-    - `losses`: Each particle's loss, after any `divergence_loss`. If the meta-loss is `"final"`,
-        they are scores whose mean has the gradient of the final loss.
+    - `losses`: Each particle's loss, or `divergence_loss` once it has diverged. If the meta-loss is
+        `"final"`, they are instead scores whose mean has the gradient of the final loss.
     - `restarts`: How many episodes have begun in this window, up to and including the step. It is
         0 at the steps of the episode that was already under way.
     - `seeds`: The `seed` of the step's episode.
@@ -102,7 +105,8 @@ class AbstractWindowEstimator(AbstractProblemEstimator):
         The episode to keep in the problem's state, and to pass to the first `advance`.
         """
         zero = jnp.zeros((), jnp.int32)
-        episode = Episode(bound.blank(num_particles), zero, zero, jnp.zeros(2, jnp.uint32))
+        particles = bound.blank(num_particles)
+        episode = Episode(particles, step=zero, end=zero, seed=jnp.zeros(2, jnp.uint32))
         if self.meta_loss == "final":
             losses = jnp.zeros(num_particles, bound.weights.dtype)
             episode = episode._replace(final_losses=FinalLosses(losses, jnp.asarray(False)))
@@ -138,52 +142,77 @@ class AbstractWindowEstimator(AbstractProblemEstimator):
         """
 
         def weights_of(episode_weights: PyTree) -> PyTree:
+            """The particles' weights: the episode's own, or those of the whole window."""
             return episode_weights if per_episode else particle_weights
 
-        def restart(carry: _Carry, key: PRNGKeyArray) -> _Carry:
-            """Starts a new episode, if this problem's is over."""
+        def step_particles(weights_and_particles: PyTree, key: PRNGKeyArray) -> PyTree:
+            weights, particles = weights_and_particles
+            return bound.step(weights, particles, key)
+
+        # The final losses are updated once, after the loop, so they stay out of its carry.
+        final_losses = episode.final_losses
+        episode_weights = particle_weights(episode.seed) if per_episode else None
+        carry = _Carry(episode._replace(final_losses=None), episode_weights)
+        step_keys = jr.split(key, self.window)
+        # `reader.step` computes `step_particles`, and `reader.feed` runs the loop over `step_keys`.
+        # If the data is on the host, they fetch the batches of many steps at once.
+        example_inputs = weights_of(episode_weights), episode.particles
+        reader = ReadAhead(step_particles, example_inputs, step_keys, bound.unroll)
+
+        def restart_if_over(carry: _Carry, key: PRNGKeyArray) -> _Carry:
+            """Starts a new episode, and keeps it only if this problem's episode is over."""
+            # The second key is unused, but dropping it would change the results of every seed.
             length_key, _, seed_key, start_key = jr.split(side_key(key, "restart"), 4)
             length = bound.draw_length(length_key)
             end = self._end_of_episode(bound, length, is_first=carry.episode.end == 0)
             seed = jr.bits(seed_key, (2,), jnp.uint32)
             episode_weights = particle_weights(seed) if per_episode else None
             particles = bound.start(weights_of(episode_weights), length, start_key)
-            fresh = _Carry(Episode(particles, jnp.zeros_like(end), end, seed), episode_weights)
-            return select(carry.episode.step == carry.episode.end, fresh, carry)
-
-        def step(carry: _Carry, key_and_batches: PyTree) -> tuple[_Carry, PyTree]:
-            key, batches = key_and_batches
+            new_episode = Episode(particles, step=jnp.zeros_like(end), end=end, seed=seed)
             is_over = carry.episode.step == carry.episode.end
-            carry = lax.cond(any_in_block(is_over), restart, lambda carry, _: carry, carry, key)
-            episode, weights = carry.episode, weights_of(carry.episode_weights)
+            return select(is_over, _Carry(new_episode, episode_weights), carry)
+
+        def step(carry: _Carry, key_and_batches: PyTree) -> tuple[_Carry, _StepRecord]:
+            """Takes one inner step, after a restart if the episode is over."""
+            key, batches = key_and_batches
+            # The problems of a block are vectorised, so they take one branch together. Most steps
+            # restart none of them, and skip the cost of starting an episode.
+            is_over = carry.episode.step == carry.episode.end
+            carry = lax.cond(
+                any_in_block(is_over), restart_if_over, lambda carry, _: carry, carry, key
+            )
+
+            episode = carry.episode
+            weights = weights_of(carry.episode_weights)
             particles, losses, scalars = reader.step((weights, episode.particles), key, batches)
             stepped = episode._replace(particles=particles, step=episode.step + 1)
+
             problem = bound.drawn_problem(particles) if self.trace else None
-            trace = losses, episode.step, stepped.step == episode.end, problem
-            return carry._replace(episode=stepped), (trace, is_over, episode.seed, scalars)
+            record = _StepRecord(
+                losses=losses,
+                step=episode.step,
+                is_last=stepped.step == episode.end,
+                problem=problem,
+                is_first=is_over,
+                seed=episode.seed,
+                scalars=scalars,
+            )
+            return carry._replace(episode=stepped), record
 
         def run_steps(carry: _Carry, keys_and_batches: PyTree) -> tuple[_Carry, PyTree]:
             """This is meta-training's inner loop."""
             return lax.scan(rematerialise(step, remat), carry, keys_and_batches)
 
-        final_losses = episode.final_losses
-        episode_weights = particle_weights(episode.seed) if per_episode else None
-        carry = _Carry(episode._replace(final_losses=None), episode_weights)
-        # `reader.step` is `bound.step`, but data on the host is fetched for many steps at once.
-        reader = ReadAhead(
-            lambda state, key: bound.step(state[0], state[1], key),
-            (weights_of(episode_weights), episode.particles),
-            jr.split(key, self.window),
-            bound.unroll,
-        )
-        (episode, _), (trace, began, seeds, scalars) = reader.feed(run_steps, carry)
+        carry, records = reader.feed(run_steps, carry)
+        episode = carry.episode
 
-        steps = _score_window(Trace(*trace), began, seeds, scalars, self.divergence_loss)
+        steps = _summarise_window(records, self.divergence_loss)
         if final_losses is not None:
             scores, outcome, final_losses = score_final_losses(
                 bound, steps.losses, steps.outcome, final_losses, key
             )
             steps = steps._replace(losses=scores, outcome=outcome)
+        # An episode that diverged is marked as over, so that the next window restarts it.
         end = jnp.where(steps.outcome.diverged, episode.step, episode.end)
         return steps, episode._replace(end=end, final_losses=final_losses)
 
@@ -193,8 +222,8 @@ class AbstractWindowEstimator(AbstractProblemEstimator):
         """The step at which an episode stops. `stagger` cuts each problem's first one short."""
         if not self.stagger or bound.unroll.schedule.max_length is None:
             return length
-        cut = 1 + (bound.phase * length.astype(jnp.float32)).astype(jnp.int32)
-        return jnp.where(is_first, jnp.minimum(cut, length), length)
+        staggered_end = 1 + (bound.phase * length.astype(jnp.float32)).astype(jnp.int32)
+        return jnp.where(is_first, jnp.minimum(staggered_end, length), length)
 
 
 class _Carry(NamedTuple):
@@ -204,30 +233,47 @@ class _Carry(NamedTuple):
     episode_weights: PyTree
 
 
-def _score_window(
-    trace: Trace,
-    began: Bool[Array, " steps"],
-    seeds: UInt32[Array, "steps 2"],
-    scalars: dict[str, Float[Array, "steps particles"]],
-    divergence_loss: float | None,
-) -> WindowSteps:
-    """Sums up a window, and replaces each particle's losses from its first non-finite one on.
+class _StepRecord(NamedTuple):
+    """What the inner loop outputs at each step. `lax.scan` stacks these over the window.
 
-    They become `divergence_loss`. Without one they become 0, and the problem is marked unusable.
-    `began` says at which steps an episode started.
+    `step`, `is_first` and `is_last` give the step's place in its episode, and `problem` and `seed`
+    are that episode's. `losses` and `scalars` have a value for each particle.
     """
-    has_diverged = jnp.cumsum((~jnp.isfinite(trace.losses)).astype(jnp.int32), axis=0) > 0
+
+    losses: Array
+    step: Array
+    is_last: Array
+    problem: PyTree
+    is_first: Array
+    seed: Array
+    scalars: dict[str, Array]
+
+
+def _summarise_window(records: _StepRecord, divergence_loss: float | None) -> WindowSteps:
+    """Turns a window's stacked records into its `WindowSteps`, and deals with divergence.
+
+    From its first non-finite loss on, a particle's losses become `divergence_loss`. If that is
+    `None` they become 0, and the problem is marked unusable.
+    """
+    trace = Trace(records.losses, records.step, records.is_last, records.problem)
+    is_not_finite = ~jnp.isfinite(trace.losses)
+    has_diverged = jnp.cumsum(is_not_finite.astype(jnp.int32), axis=0) > 0
     diverged = jnp.any(has_diverged)
     penalty = 0.0 if divergence_loss is None else divergence_loss
     losses = jnp.where(has_diverged, penalty, trace.losses)
-    # The rest of the window is charged to the episode that diverged, whose noise is to blame.
-    began &= ~jnp.pad(jnp.any(has_diverged, axis=1), (1, 0))[:-1]
+
+    # Restarts after a divergence are not counted. So the rest of the window's penalty goes to the
+    # episode that diverged, whose noise caused it.
+    any_has_diverged = jnp.any(has_diverged, axis=1)
+    diverged_earlier = jnp.pad(any_has_diverged, (1, 0))[:-1]
+    is_restart = records.is_first & ~diverged_earlier
     outcome = ProblemOutcome(
         loss=jnp.mean(losses, axis=0),
         usable=~diverged | (divergence_loss is not None),
         diverged=diverged,
         episodes_ended=jnp.sum(trace.ends),
-        scalars=jax.tree.map(jnp.mean, scalars),
+        scalars=jax.tree.map(jnp.mean, records.scalars),
         trace=trace,
     )
-    return WindowSteps(losses, jnp.cumsum(began.astype(jnp.int32)), seeds, outcome)
+    restarts = jnp.cumsum(is_restart.astype(jnp.int32))
+    return WindowSteps(losses, restarts, records.seed, outcome)

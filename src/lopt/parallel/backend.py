@@ -13,8 +13,8 @@ from jaxtyping import Array
 from lopt._internal.checks import check_count
 from lopt._internal.memory import host_memory
 
-# The longest side for which PyTorch, too, takes cuBLAS's batched QR.
-_LARGEST_BATCHED = 256
+# Larger matrices are factorised one at a time. PyTorch has this limit for cuBLAS's batched QR too.
+_MAX_BATCHED_SIDE = 256
 
 
 def use_cpu_cores(count: int | None = None) -> None:
@@ -63,8 +63,10 @@ def unbatched(factorise: Callable[..., Any]) -> Callable[..., Any]:
     """
 
     def call(*arrays: Array) -> Any:
-        is_large = max((side for x in arrays for side in x.shape), default=0) > _LARGEST_BATCHED
-        return (sequential_vmap(factorise) if on_cpu() or is_large else factorise)(*arrays)
+        longest_side = max((side for x in arrays for side in x.shape), default=0)
+        if on_cpu() or longest_side > _MAX_BATCHED_SIDE:
+            return sequential_vmap(factorise)(*arrays)
+        return factorise(*arrays)
 
     return call
 
@@ -80,11 +82,14 @@ def divide_among_devices(factorise: Callable[[Array], Array], matrices: Array) -
 
     The compiler cannot split a factorisation, and would have every device repeat them all.
     """
-    mesh, count = jax.typeof(matrices).sharding.mesh, len(matrices)
-    if (num_devices := count_devices(matrices)) == 1:
+    num_devices = count_devices(matrices)
+    if num_devices == 1:
         return factorise(matrices)
-    size, spec = matrices.shape[-1], jax.sharding.PartitionSpec(mesh.auto_axes)
-    filling = jnp.tile(jnp.eye(size, dtype=matrices.dtype), (-count % num_devices, 1, 1))
+    mesh = jax.typeof(matrices).sharding.mesh
+    spec = jax.sharding.PartitionSpec(mesh.auto_axes)
+    # Identity matrices pad the batch to a multiple of the number of devices.
+    count, size = len(matrices), matrices.shape[-1]
+    padding = jnp.tile(jnp.eye(size, dtype=matrices.dtype), (-count % num_devices, 1, 1))
     divided = jax.shard_map(
         factorise,
         mesh=mesh,
@@ -93,7 +98,7 @@ def divide_among_devices(factorise: Callable[[Array], Array], matrices: Array) -
         axis_names=set(mesh.auto_axes),
         check_vma=False,
     )
-    return divided(jnp.concatenate([matrices, filling]))[:count]
+    return divided(jnp.concatenate([matrices, padding]))[:count]
 
 
 def problems_at_once(num_problems: int, state_bytes: int | None, most: int | None = None) -> int:
@@ -104,14 +109,19 @@ def problems_at_once(num_problems: int, state_bytes: int | None, most: int | Non
     one problem's size, if it is known. A block also pays for any `cond` that one of its problems
     takes: with all in one block, meta-training K-FAC on a CPU takes three times as long.
     """
-    fit = max(1, 2**14 // state_bytes) if state_bytes else 1
-    fit = min(num_problems, fit if on_cpu() else most or num_problems)
-    return next(size for size in range(fit, 0, -1) if num_problems % size == 0)
+    if on_cpu():
+        limit = max(1, 2**14 // state_bytes) if state_bytes else 1
+    else:
+        limit = most or num_problems
+    limit = min(num_problems, limit)
+    # The blocks must all have one size, so it is the largest divisor within the limit.
+    return next(size for size in range(limit, 0, -1) if num_problems % size == 0)
 
 
 def device_capacity(device: Any) -> int:
     """The bytes that `device` can hold. A host's CPU devices share them."""
-    return (device.memory_stats() or {}).get("bytes_limit") or host_memory()
+    statistics = device.memory_stats() or {}
+    return statistics.get("bytes_limit") or host_memory()
 
 
 def tile_size(width: int) -> int:
@@ -120,4 +130,5 @@ def tile_size(width: int) -> int:
     A CPU's tiles are big enough to share among threads, and small enough to stay in its cache.
     Without them, `MLPOptimizer` takes three times as long to update two million parameters.
     """
-    return max(1, (2**18 if on_cpu() else 2**26) // max(width, 32))
+    activations_per_tile = 2**18 if on_cpu() else 2**26
+    return max(1, activations_per_tile // max(width, 32))

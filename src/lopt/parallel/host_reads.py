@@ -67,22 +67,27 @@ def is_reader(node: Any) -> bool:
 
 @dataclass(frozen=True)
 class _Callback:
-    """One kind of read. Equal ones compare equal, so that JAX can reuse what it has compiled."""
+    """The function that `pure_callback` calls to read one kind of batch from one reader.
+
+    It is compared by value, unlike a closure, so that JAX can reuse what it has compiled.
+    """
 
     reader: AbstractHostReader
     draw: Any
     shapes: tuple[jax.ShapeDtypeStruct, ...]
 
     def __call__(self, seeds: Any) -> list[np.ndarray]:
-        waiting = list(_held_errors.values())
+        error_lists = list(_held_errors.values())
+        # If every call under way already has an error to raise, this batch would be thrown away.
+        # It is not read then, since a source that has failed may be slow to fail again.
+        all_have_failed = bool(error_lists) and all(error_lists)
         try:
-            # Once the result is sure to be thrown away, a source that fails slowly is left alone.
-            if not (waiting and all(waiting)):
+            if not all_have_failed:
                 return jax.tree.leaves(self.reader.read_batches(np.asarray(seeds), self.draw))
         except Exception as error:
-            if not waiting:
+            if not error_lists:
                 raise
-            for errors in waiting:
+            for errors in error_lists:
                 errors.append(error)
         return [np.zeros((*seeds.shape[:-1], *like.shape), like.dtype) for like in self.shapes]
 
@@ -95,15 +100,16 @@ def raising_read_errors(run_program: _Function) -> _Function:
 
     @functools.wraps(run_program, updated=())
     def run(*arguments: Any, **keywords: Any) -> Any:
-        call = object()
-        errors = _held_errors[call] = []
+        call_id = object()
+        errors: list[Exception] = []
+        _held_errors[call_id] = errors
         try:
             result = run_program(*arguments, **keywords)
             if _traced_readers:
                 leaves = jax.tree.leaves(result)
                 jax.block_until_ready([x for x in leaves if not isinstance(x, Tracer)])
         finally:
-            del _held_errors[call]
+            del _held_errors[call_id]
         if errors:
             raise errors[0]
         return result

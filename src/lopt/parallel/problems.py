@@ -2,9 +2,11 @@
 
 The mesh has one axis. Problems are cut along it and everything else is copied to each device, so
 the devices exchange nothing but one sum. Within a device, the problems of a *block* are vectorised
-and the blocks run in turn; `backend.problems_at_once` chooses their size.
+and the blocks run in turn; `backend.problems_at_once` chooses their size. `map_problems` is the
+entry point.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -49,14 +51,16 @@ def sharded_by_problem(mesh: Mesh, num_problems: int) -> NamedSharding:
 
 
 def place(array: Any, sharding: jax.sharding.Sharding) -> Array:
-    """Lays out an array that every process holds whole."""
+    """Gives an array a sharding, inside or outside `jit`. Every process must hold all of it."""
     if isinstance(array, Tracer):
         return lax.with_sharding_constraint(array, sharding)
-    local = sharding.is_fully_addressable and getattr(array, "is_fully_addressable", True)
-    if local or getattr(array, "sharding", None) == sharding:
+    # A NumPy array has neither of the attributes that are read here.
+    is_local = sharding.is_fully_addressable and getattr(array, "is_fully_addressable", True)
+    if is_local or getattr(array, "sharding", None) == sharding:
         return jax.device_put(array, sharding)
     # Across processes `device_put` compares the values, and so rejects NaN.
-    return jax.make_array_from_callback(array.shape, sharding, np.asarray(array).__getitem__)
+    on_host = np.asarray(array)
+    return jax.make_array_from_callback(array.shape, sharding, lambda index: on_host[index])
 
 
 def replicate(tree: PyTree, mesh: Mesh) -> PyTree:
@@ -67,7 +71,10 @@ def replicate(tree: PyTree, mesh: Mesh) -> PyTree:
 
 
 def split_on_every_device(key: PRNGKeyArray, count: int) -> Key[Array, " count"]:
-    """A key for each problem. Left to itself, XLA shares out this work and exchanges the parts."""
+    """Splits `key` into `count` keys, all of which every device computes for itself.
+
+    Without the constraint, XLA would have each device compute some, and then exchange them.
+    """
     keys = jax.random.split(key, count)
     return lax.with_sharding_constraint(keys, PartitionSpec()) if _count_devices() > 1 else keys
 
@@ -96,46 +103,57 @@ def map_problems(
     - `prepare`: Called on each device, with that device's copy of `shared`.
     - `shared`: Everything that the problems have in common.
     - `problems`: Arrays with the problems on their leading axis.
-    - `vectorise`: False if the problems are larger than their arrays suggest.
-    - `most_at_once`: How many of them an accelerator has the memory for, if not for all.
+    - `vectorise`: False if a problem takes more memory than its arrays in `problems` suggest. A CPU
+        then runs them one at a time.
+    - `most_at_once`: The most problems that an accelerator has the memory for. By default, all.
 
     **Returns:**
 
     The sum of the summands, which is all that the devices exchange, and the stacked results.
     """
-    count, devices = len(jax.tree.leaves(problems)[0]), _count_devices()
-    arrays, rest = eqx.partition(shared, eqx.is_array)
+    num_problems = len(jax.tree.leaves(problems)[0])
+    num_devices = _count_devices()
+    # Only arrays can be arguments of `shard_map`.
+    shared_arrays, shared_static = eqx.partition(shared, eqx.is_array)
 
-    def on_device(arrays: PyTree, problems: PyTree, is_real: Array) -> tuple[PyTree, PyTree]:
-        run, unravels = prepare(eqx.combine(arrays, rest)), []
+    def on_device(shared_arrays: PyTree, problems: PyTree, is_real: Array) -> tuple[PyTree, PyTree]:
+        """Runs one device's share of the problems. `is_real` is false for those that pad it."""
+        run = prepare(eqx.combine(shared_arrays, shared_static))
+        # A traced function can return only arrays, so `unravel` is handed out through this list.
+        unravels = []
 
-        # As one vector, the summands take few kernels, and one exchange for the devices to wait at.
-        def run_and_pack(problem: PyTree) -> tuple[Array, PyTree]:
+        # As one vector, the summands take few kernels to add, and one exchange between devices.
+        def run_and_ravel(problem: PyTree) -> tuple[Array, PyTree]:
             summand, result = run(problem)
             vector, unravel = ravel_pytree(summand)
             unravels.append(unravel)
             return vector, result
 
-        vectors, results = adapt_to_cpu(_map_blocks)(
-            run_and_pack, problems, vectorise, most_at_once
-        )
+        map_blocks = adapt_to_cpu(_map_blocks)
+        vectors, results = map_blocks(run_and_ravel, problems, vectorise, most_at_once)
         total = jnp.sum(vectors, axis=0, where=is_real[:, None])
-        total = lax.psum(total, DEVICE_AXIS) if devices > 1 and total.size else total
-        return unravels[0](total), results
+        if num_devices > 1 and total.size > 0:
+            total = lax.psum(total, DEVICE_AXIS)
+        unravel = unravels[0]
+        return unravel(total), results
 
-    if devices == 1:
-        return on_device(arrays, problems, jnp.ones(count, bool))
+    if num_devices == 1:
+        return on_device(shared_arrays, problems, jnp.ones(num_problems, bool))
 
-    # Devices that do not divide the problems fill up with copies, which count for nothing.
-    indices = np.arange(-(-count // devices) * devices)
-    if len(indices) > count:
-        problems = jax.tree.map(lambda x: x[indices % count], problems)
-    whole, cut = PartitionSpec(), PartitionSpec(DEVICE_AXIS)
+    # Every device must get as many problems, so they are padded with copies that are not counted.
+    num_padded = math.ceil(num_problems / num_devices) * num_devices
+    indices = np.arange(num_padded)
+    if num_padded > num_problems:
+        problems = jax.tree.map(lambda x: x[indices % num_problems], problems)
+    is_real = jnp.asarray(indices < num_problems)
+
+    whole, split = PartitionSpec(), PartitionSpec(DEVICE_AXIS)
     # With `check_vma`, a user's `scan` over a constant carry would raise.
-    totals, results = jax.shard_map(
-        on_device, in_specs=(whole, cut, cut), out_specs=(whole, cut), check_vma=False
-    )(arrays, problems, jnp.asarray(indices < count))
-    return totals, jax.tree.map(lambda x: x[:count], results)
+    on_all_devices = jax.shard_map(
+        on_device, in_specs=(whole, split, split), out_specs=(whole, split), check_vma=False
+    )
+    totals, results = on_all_devices(shared_arrays, problems, is_real)
+    return totals, jax.tree.map(lambda x: x[:num_problems], results)
 
 
 def _count_devices() -> int:
@@ -144,20 +162,27 @@ def _count_devices() -> int:
 
 
 def _map_blocks(
-    run: Callable[[PyTree], PyTree], problems: PyTree, vectorise: bool, most: int | None
+    run: Callable[[PyTree], PyTree], problems: PyTree, vectorise: bool, most_at_once: int | None
 ) -> PyTree:
     """Applies `run` to each of one device's problems, a block at a time."""
     leaves = jax.tree.leaves(problems)
-    count = len(leaves[0])
-    size = backend.problems_at_once(
-        count, sum(x.size * x.dtype.itemsize for x in leaves) // count if vectorise else None, most
-    )
-    if size == 1:
-        # An axis that no array has: `any_in_block` finds its name, and nothing is vectorised.
-        def alone(problem: PyTree) -> PyTree:
-            return jax.vmap(lambda: run(problem), (), None, _BLOCK_AXIS, axis_size=1)()
+    num_problems = len(leaves[0])
+    bytes_per_problem = None
+    if vectorise:
+        bytes_per_problem = sum(x.size * x.dtype.itemsize for x in leaves) // num_problems
+    block_size = backend.problems_at_once(num_problems, bytes_per_problem, most_at_once)
 
-        return lax.map(alone, problems)
-    blocks = jax.tree.map(lambda x: x.reshape(count // size, size, *x.shape[1:]), problems)
+    if block_size == 1:
+        # This `vmap` maps over no array. It only defines the axis name that `any_in_block` needs.
+        def run_alone(problem: PyTree) -> PyTree:
+            with_block_axis = jax.vmap(
+                lambda: run(problem), in_axes=(), out_axes=None, axis_name=_BLOCK_AXIS, axis_size=1
+            )
+            return with_block_axis()
+
+        return lax.map(run_alone, problems)
+
+    num_blocks = num_problems // block_size
+    blocks = jax.tree.map(lambda x: x.reshape(num_blocks, block_size, *x.shape[1:]), problems)
     outputs = lax.map(jax.vmap(run, axis_name=_BLOCK_AXIS), blocks)
-    return jax.tree.map(lambda x: x.reshape(count, *x.shape[2:]), outputs)
+    return jax.tree.map(lambda x: x.reshape(num_problems, *x.shape[2:]), outputs)

@@ -17,7 +17,8 @@ from lopt._internal.jaxprs import Equation
 from lopt.parallel.host_reads import is_reader
 
 # The most that is read ahead for one problem.
-_MOST_BYTES, _MOST_STEPS = 2**23, 128
+_MAX_CHUNK_BYTES = 2**23
+_MAX_CHUNK_STEPS = 128
 
 
 class ReadAhead:
@@ -35,13 +36,18 @@ class ReadAhead:
     """
 
     def __init__(self, step: Callable[..., PyTree], state: PyTree, xs: Array, owner: PyTree):
-        self._step, self._xs, self._reads = step, xs, []
+        self._step = step
+        self._xs = xs
+        self._reads = []  # The equations that read from the host, and can do so before the loop.
         if not any(map(is_reader, jax.tree.leaves(owner, is_reader))):
             return
         self._traced, shapes = jax.make_jaxpr(step, return_shape=True)(state, xs[0])
         self._structure = jax.tree.structure(shapes)
         jaxpr = self._traced.jaxpr
-        known, self._stateless = {*jaxpr.constvars, jaxpr.invars[-1]}, []
+
+        # Find the equations that depend only on constants and on `x`, which is the last input.
+        known = {*jaxpr.constvars, jaxpr.invars[-1]}
+        self._stateless = []
         for equation in jaxpr.eqns:
             if known.issuperset(jaxprs.input_variables(equation)) and _can_be_batched(equation):
                 known.update(equation.outvars)
@@ -53,9 +59,11 @@ class ReadAhead:
         """Computes `step(state, x)`, with the `batches` that `feed` gave for this `x`."""
         if not self._reads:
             return self._step(state, x)
-        jaxpr, already_read = self._traced.jaxpr, set(map(id, self._reads))
+        jaxpr = self._traced.jaxpr
+        already_read = {id(equation) for equation in self._reads}
         variables = [*jaxpr.invars, *self._read_variables]
-        given = dict(zip(variables, [*jax.tree.leaves(state), x, *batches], strict=True))
+        values = [*jax.tree.leaves(state), x, *batches]
+        given = dict(zip(variables, values, strict=True))
         rest = [equation for equation in jaxpr.eqns if id(equation) not in already_read]
         return self._structure.unflatten(jaxprs.evaluate(self._traced, rest, given, jaxpr.outvars))
 
@@ -81,13 +89,16 @@ class ReadAhead:
             batches = read(xs) if is_needed is None else lax.cond(is_needed(xs[0]), read, zeros, xs)
             return scan(carry, (xs, batches))
 
-        xs, length = self._xs, self._chunk_length()
-        end = len(xs) // length * length
-        carry, outputs = lax.scan(run_chunk, carry, xs[:end].reshape(end // length, length))
+        # The whole chunks run in a scan of their own. Any steps left over make one shorter chunk.
+        xs = self._xs
+        length = self._chunk_length()
+        num_chunks = len(xs) // length
+        end = num_chunks * length
+        carry, outputs = lax.scan(run_chunk, carry, xs[:end].reshape(num_chunks, length))
         outputs = jax.tree.map(lambda y: y.reshape(end, *y.shape[2:]), outputs)
         if end < len(xs):
-            carry, last = run_chunk(carry, xs[end:])
-            outputs = jax.tree.map(lambda *parts: jnp.concatenate(parts), outputs, last)
+            carry, last_outputs = run_chunk(carry, xs[end:])
+            outputs = jax.tree.map(lambda *parts: jnp.concatenate(parts), outputs, last_outputs)
         return carry, outputs
 
     def _chunk_length(self) -> int:
@@ -97,13 +108,19 @@ class ReadAhead:
         compile the step a second time.
         """
         shapes = [variable.aval for variable in self._read_variables]
-        size = sum(math.prod(shape.shape) * shape.dtype.itemsize for shape in shapes)
-        most = max(1, min(len(self._xs), _MOST_STEPS, _MOST_BYTES // max(size, 1)))
-        return next((n for n in range(most, most // 8, -1) if len(self._xs) % n == 0), most)
+        bytes_per_step = sum(math.prod(shape.shape) * shape.dtype.itemsize for shape in shapes)
+        num_steps = len(self._xs)
+        steps_that_fit = _MAX_CHUNK_BYTES // max(bytes_per_step, 1)
+        longest = max(1, min(num_steps, _MAX_CHUNK_STEPS, steps_that_fit))
+        for length in range(longest, longest // 8, -1):
+            if num_steps % length == 0:
+                return length
+        return longest
 
     def _read(self, x: Array) -> list[Array]:
         """Makes one step's reads, with only the operations that lead to them."""
-        wanted, needed = set(self._read_variables), []
+        wanted = set(self._read_variables)
+        needed = []
         for equation in reversed(self._stateless):
             if not wanted.isdisjoint(equation.outvars):
                 wanted.update(jaxprs.input_variables(equation))

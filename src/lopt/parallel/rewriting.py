@@ -34,7 +34,9 @@ def adapt_to_cpu(function: Callable[..., Any], only: str | None = None) -> Calla
     """
 
     def find(equation: Equation) -> Callable[..., Any] | None:
-        return _replacement(equation) if only in (None, equation.primitive.name) else None
+        if only is not None and equation.primitive.name != only:
+            return None
+        return _replacement(equation)
 
     @functools.wraps(function, updated=())
     def adapted(*arguments: Any, **keywords: Any) -> Any:
@@ -46,21 +48,22 @@ def adapt_to_cpu(function: Callable[..., Any], only: str | None = None) -> Calla
 
 
 def _replacement(equation: Equation) -> Callable[..., Any] | None:
-    name, params, shapes = equation.primitive.name, equation.params, jaxprs.input_shapes(equation)
+    """The jitted function that takes an equation's place on a CPU, or `None` to keep it."""
+    name, params = equation.primitive.name, equation.params
+    shapes = jaxprs.input_shapes(equation)
     if name in _LAPACK_PRIMITIVES and max(shape.ndim for shape in shapes) > 2:
         return jax.jit(functools.partial(_one_matrix_at_a_time, equation))
     if name == "conv_general_dilated" and params["dimension_numbers"] != _channels_last(shapes[0]):
         return jax.jit(functools.partial(_convolve_with_channels_last, equation))
     if name in ("random_bits", "random_split", "random_fold_in"):
-        if (
-            str(shapes[0].dtype) != "key<fry>"
-            or not jax.config.values["jax_threefry_partitionable"]
-        ):
+        is_threefry = str(shapes[0].dtype) == "key<fry>"
+        if not (is_threefry and jax.config.values["jax_threefry_partitionable"]):
             return None
         if name == "random_fold_in":
             return _fold_in
         if math.prod(params["shape"]) < 2**32 and params.get("bit_width", 32) == 32:
-            return lambda keys: (_bits if name == "random_bits" else _split)(keys, params["shape"])
+            draw = _bits if name == "random_bits" else _split
+            return lambda keys: draw(keys, params["shape"])
     return None
 
 
@@ -80,8 +83,10 @@ def _one_matrix_at_a_time(equation: Equation, *operands: Any) -> Any:
 def _channels_last(images: Any) -> lax.ConvDimensionNumbers:
     """The layout NHWC for the images and the result, and HWIO for the kernel, in any rank."""
     last = images.ndim - 1
-    layout = 0, last, *range(1, last)
-    return lax.ConvDimensionNumbers(layout, (last, last - 1, *range(last - 1)), layout)
+    # These list the batch, feature and spatial axes; and the kernel's output, input and window.
+    image_axes = (0, last, *range(1, last))
+    kernel_axes = (last, last - 1, *range(last - 1))
+    return lax.ConvDimensionNumbers(image_axes, kernel_axes, image_axes)
 
 
 def _convolve_with_channels_last(equation: Equation, images: Any, kernel: Any) -> Any:
@@ -90,10 +95,15 @@ def _convolve_with_channels_last(equation: Equation, images: Any, kernel: Any) -
     XLA makes this change itself, but not within a loop or a branch. The convolutions of a backward
     pass never have that layout, and without this a small ResNet meta-trains nine times as slowly.
     """
-    (batch, features, *space), (outputs, inputs, *window), result = equation.params[
-        "dimension_numbers"
-    ]
+    image_axes, kernel_axes, result_axes = equation.params["dimension_numbers"]
     params = equation.params | {"dimension_numbers": _channels_last(images)}
-    operands = images.transpose(batch, *space, features), kernel.transpose(*window, inputs, outputs)
-    convolved = equation.primitive.bind(*operands, **params)
-    return convolved.transpose(np.argsort([result[0], *result[2:], result[1]]).tolist())
+
+    batch, features, *space = image_axes
+    images = images.transpose(batch, *space, features)
+    outputs, inputs, *window = kernel_axes
+    kernel = kernel.transpose(*window, inputs, outputs)
+    convolved = equation.primitive.bind(images, kernel, **params)
+
+    # The inverse permutation takes the result from channels-last to the layout that was asked for.
+    batch, features, *space = result_axes
+    return convolved.transpose(np.argsort([batch, *space, features]).tolist())

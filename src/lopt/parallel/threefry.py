@@ -23,8 +23,8 @@ from lopt._internal.trees import as_key
 
 _ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)
 _PARITY = np.uint32(0x1BD11BDA)
-# XLA compiles kernels that are alike only once. So a small draw is cut from one of these sizes.
-_USUAL_COUNTS = 8, 64, 512, 4096
+# XLA compiles identical kernels only once. So a small draw is rounded up to one of these sizes.
+_PADDED_COUNTS = 8, 64, 512, 4096
 
 
 def bits(keys: Key[Array, "..."], shape: tuple[int, ...]) -> UInt32[Array, "..."]:
@@ -44,31 +44,40 @@ def fold_in(keys: Key[Array, "..."], data: UInt32[Array, "..."]) -> Key[Array, "
 
 
 def _draw(keys: Array, first: ArrayLike, shape: tuple[int, ...], *, as_pairs: bool) -> Array:
-    """Each key's hashes of the numbers from `first` on: both words, or their exclusive or."""
+    """Hashes consecutive counters under each key, from `first` on, to fill `shape`.
+
+    A hash has two words. With `as_pairs` both are kept, on a last axis, as the data of a new key.
+    Otherwise the result is their exclusive or.
+    """
     count = math.prod(shape)
-    usual = next((x for x in _USUAL_COUNTS if x >= count and keys.size == 1), count)
-    data, first = jr.key_data(keys).reshape(-1, 2), jnp.broadcast_to(first, keys.shape).ravel()
-    hashes = _kernel(data, first, usual, as_pairs)[:, :count]
+    padded_count = count
+    if keys.size == 1:
+        padded_count = next((size for size in _PADDED_COUNTS if size >= count), count)
+    data = jr.key_data(keys).reshape(-1, 2)
+    first = jnp.broadcast_to(first, keys.shape).ravel()
+    hashes = _kernel(data, first, padded_count, as_pairs)[:, :count]
     return hashes.reshape(keys.shape + shape + hashes.shape[2:])
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
 def _kernel(data: Array, first: Array, count: int, as_pairs: bool) -> Array:
-    """The hashes, in a branch that is always taken.
+    """Computes `count` hashes for each key, inside a `cond` whose branch is always taken.
 
-    XLA would otherwise copy a hash into every kernel that reads it, and it drops a plain barrier
-    before it fuses kernels. A chain of splits would then compile many times over.
+    The `cond` stops XLA from copying the hash into every kernel that reads it, which would compile
+    a chain of splits many times over. A plain barrier would not do: XLA drops it before fusing.
     """
     shape = (len(data), count, 2) if as_pairs else (len(data), count)
 
     def compute() -> Array:
-        words = (lax.broadcast_in_dim(x, shape, [0]) for x in (data[:, 0], data[:, 1], first))
-        *key, counters = words
-        x, y = _hash(key, counters + lax.broadcasted_iota(np.uint32, shape, 1))
+        per_key = data[:, 0], data[:, 1], first
+        key_0, key_1, first_counter = (lax.broadcast_in_dim(x, shape, [0]) for x in per_key)
+        counters = first_counter + lax.broadcasted_iota(np.uint32, shape, 1)
+        x, y = _hash([key_0, key_1], counters)
+        if not as_pairs:
+            return x ^ y
         # A kernel has one output, so each word of a pair is picked from a hash of its own.
-        return (
-            lax.select(lax.broadcasted_iota(np.uint32, shape, 2) == 0, x, y) if as_pairs else x ^ y
-        )
+        is_first_word = lax.broadcasted_iota(np.uint32, shape, 2) == 0
+        return lax.select(is_first_word, x, y)
 
     always = lax.optimization_barrier(np.True_)
     return lax.cond(always, compute, lambda: jnp.zeros(shape, np.uint32))

@@ -28,7 +28,7 @@ class FitterState(eqx.Module):
 
     `task` holds the arrays that a family drew, and `descent` those of the model and of its and the
     optimizer's states. The first `num_model_arrays` are the model's and its state's, and
-    `Fitter.model` puts them together.
+    `Fitter.model` puts them together. The first `num_weight_arrays` are the model's alone.
     """
 
     meta: AbstractOptimizer
@@ -74,17 +74,20 @@ class Fitter(AbstractTrainer):
 
     def init(self, meta: AbstractOptimizer, key: PRNGKeyArray) -> FitterState:
         """Draws the model, and makes the optimizer's state."""
-        return self._init(*replicate((meta, jr.bits(key, (2,), jnp.uint32)), self.mesh))
+        seed = jr.bits(key, (2,), jnp.uint32)
+        meta, seed = replicate((meta, seed), self.mesh)
+        return self._init(meta, seed)
 
     @eqx.filter_jit
     def step(self, state: FitterState) -> tuple[FitterState, dict[str, Array]]:
         """Makes one update. The metric `weight` is 1, or 0 if the loss was not finite."""
         task, before, layout = self._unpack(state)
-        key = jr.fold_in(_keys(state.key)[2], state.step)
-        after, (loss, _, aux, _) = descent.step(state.meta, task, before, key)
-        is_finite = all_finite(loss)
-        metrics = descent.reports(state.meta, after, aux) | {
-            "loss": loss,
+        _, _, steps_key = _keys(state.key)
+        key = jr.fold_in(steps_key, state.step)
+        after, report = descent.step(state.meta, task, before, key)
+        is_finite = all_finite(report.loss)
+        metrics = descent.reports(state.meta, after, report.metrics) | {
+            "loss": report.loss,
             "weight": is_finite.astype(jnp.float32),
             "diverged": (~is_finite).astype(jnp.int32),
         }
@@ -94,10 +97,10 @@ class Fitter(AbstractTrainer):
     @eqx.filter_jit
     def model(self, state: FitterState) -> PyTree:
         """The model as trained so far: alone, or with its state in a pair if it has one."""
-        trained = self._unpack(state)[1]
-        return (
-            trained.model if trained.model_state is None else (trained.model, trained.model_state)
-        )
+        _, trained, _ = self._unpack(state)
+        if trained.model_state is None:
+            return trained.model
+        return trained.model, trained.model_state
 
     @eqx.filter_jit
     def _init(self, meta: AbstractOptimizer, seed: Array) -> FitterState:
@@ -106,12 +109,20 @@ class Fitter(AbstractTrainer):
         first, layout = self._start(meta, task, seed)
         step = jnp.zeros((), jnp.int32)
 
-        def count(*parts: PyTree) -> int:
+        def count_packed(*parts: PyTree) -> int:
+            """How many of the first packed arrays belong to `parts`, the state's first fields."""
             num_leaves = len(jax.tree.leaves(parts))
             return len(list(takewhile(lambda index: index < num_leaves, layout.slots)))
 
-        counts = count(first.model, first.model_state), count(first.model)
-        state = FitterState(meta, task_layout.pack(task), layout.pack(first), step, seed, *counts)
+        state = FitterState(
+            meta=meta,
+            task=task_layout.pack(task),
+            descent=layout.pack(first),
+            step=step,
+            key=seed,
+            num_model_arrays=count_packed(first.model, first.model_state),
+            num_weight_arrays=count_packed(first.model),
+        )
         return self._keep_on_mesh(state)
 
     def _unpack(self, state: FitterState) -> tuple[AbstractTask, descent.DescentState, CarryLayout]:
@@ -120,18 +131,24 @@ class Fitter(AbstractTrainer):
         A layout is valid only in the trace that made it, so the task and the model are drawn again
         here. Only their layouts are used, and the compiler drops the draws.
         """
-        task = self._draw_task(state.key)[1].unpack(state.task)
-        layout = self._start(state.meta, task, state.key)[1]
-        return task, layout.unpack(state.descent)._replace(step=state.step), layout
+        _, task_layout = self._draw_task(state.key)
+        task = task_layout.unpack(state.task)
+        _, layout = self._start(state.meta, task, state.key)
+        in_training = layout.unpack(state.descent)._replace(step=state.step)
+        return task, in_training, layout
 
     def _draw_task(self, seed: Array) -> tuple[AbstractTask, CarryLayout]:
-        task = self.task.sample(_keys(seed)[0])
+        """The run's task, and its layout."""
+        task_key, _, _ = _keys(seed)
+        task = self.task.sample(task_key)
         return task, CarryLayout.of(task, array_ids(self.task))
 
     def _start(
         self, meta: AbstractOptimizer, task: AbstractTask, seed: Array
     ) -> tuple[descent.DescentState, CarryLayout]:
-        first = descent.start(meta, task, self.num_steps, _keys(seed)[1])
+        """The model and the optimizer's state before the first step, and their layout."""
+        _, model_key, _ = _keys(seed)
+        first = descent.start(meta, task, self.num_steps, model_key)
         return first, descent.find_layout(meta, task, first)
 
     def _keep_on_mesh(self, state: FitterState) -> FitterState:

@@ -21,8 +21,8 @@ from lopt.estimators.bound_unroll import global_norm, partition_meta, trainable_
 from lopt.estimators.estimate import Estimate
 from lopt.training.outer_optimizer import can_go_back, default_outer_optimizer
 
-# One object for all learners, since another would be traced anew.
-_DEFAULT = default_outer_optimizer()
+# All learners share this object. An equal one has other functions, and would be traced again.
+_DEFAULT_OUTER_OPTIMIZER = default_outer_optimizer()
 
 
 @final
@@ -71,7 +71,8 @@ class Learner(AbstractPicklable):
         trainable: PyTree = None,
         l2: float = 0.0,
     ):
-        outer_optimizer = _DEFAULT if outer_optimizer is None else outer_optimizer
+        if outer_optimizer is None:
+            outer_optimizer = _DEFAULT_OUTER_OPTIMIZER
         if not isinstance(outer_optimizer, optax.GradientTransformation):
             raise ValueError(
                 "`outer_optimizer` must be an optax optimizer, such as `optax.adam(1e-3)`, "
@@ -115,7 +116,8 @@ class Learner(AbstractPicklable):
 
         The next `LearnerState`.
         """
-        return self.update_with_gradient(state, estimates)[0]
+        state, _ = self.update_with_gradient(state, estimates)
+        return state
 
     @eqx.filter_jit
     def update_with_gradient(
@@ -135,9 +137,11 @@ class Learner(AbstractPicklable):
         weights, frozen = partition_meta(state.meta, trainable_mask(state.meta, self.trainable))
         grad = _trained_part(estimate.grad, weights)
         if self.l2:
+            # The gradient of l2 · |w| is l2 / |w| · w.
             norm = global_norm(weights)
-            pull = jnp.where(norm > 0, self.l2 / norm, 0)
-            grad = jax.tree.map(lambda g, w: g + pull.astype(w.dtype) * w, grad, weights)
+            decay = jnp.where(norm > 0, self.l2 / norm, 0)
+            grad = jax.tree.map(lambda g, w: g + decay.astype(w.dtype) * w, grad, weights)
+
         # A finite gradient whose square overflows would leave Adam's moments infinite for good.
         is_usable = (estimate.weight > 0) & all_finite(global_norm(grad))
         grad = select(is_usable, grad, optax.tree.zeros_like(grad))
@@ -150,7 +154,9 @@ class Learner(AbstractPicklable):
             calls_per_episode=estimate.calls_per_episode,
         )
         updated = optax.apply_updates(weights, updates)
-        # Any other optimizer would take the zeros for a gradient.
+
+        # Without a usable estimate, the default optimizer still steps, since it may go back to good
+        # weights. Any other optimizer would take the zeros for a gradient, so its step is skipped.
         is_taken = (is_usable | can_go_back(outer_state)) & all_finite(updated)
         weights, outer_state = select(
             is_taken, (updated, outer_state), (weights, state.outer_state)

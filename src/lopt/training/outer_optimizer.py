@@ -24,20 +24,32 @@ from jaxtyping import Array, ArrayLike, Float, Int, PyTree
 from lopt._internal.checks import check_positive
 from lopt._internal.trees import select
 from lopt.estimators.bound_unroll import ravel_weights
-from lopt.training.step_control import Leaves, StepControl
+from lopt.training.step_control import LeafSegments, StepControl
 
-_RATE, _WARM_UP, _DECAY_STEPS = 0.045, 20, 100
-_MEAN_DECAY, _SQUARE_DECAY = 0.5, 0.99
-# A gradient's norm is cut to this many times the running mean of the norms.
-_SPIKE = 2.0
-# The share of `meta` that is the average of Adam's iterates, and how that favours the recent ones.
-_AVERAGED_SHARE, _RECENCY = 0.7, 5
+# The learning rate rises linearly over the warm-up, and falls as 1 / √(1 + t / `_DECAY_STEPS`).
+_LEARNING_RATE = 0.045
+_WARM_UP_STEPS = 20
+_DECAY_STEPS = 100
+# Adam's β₁ and β₂.
+_MEAN_DECAY = 0.5
+_SQUARE_DECAY = 0.99
+# A gradient's norm is clipped to this many times the running mean of the norms.
+_CLIP_FACTOR = 2.0
+# `meta` is a blend of Adam's iterate and the average of its iterates. This is the average's share.
+_AVERAGED_SHARE = 0.7
+# That average weights iterate t by about t to this power, so it favours the recent ones.
+_AVERAGING_POWER = 5
 
 
 class OuterState(NamedTuple):
-    """The moments are of gradients in units of `usual_norm`.
+    """The default outer optimizer's state. Each vector has an entry for every weight.
 
-    `lead` is how far Adam's own iterate lies ahead of the average of its iterates.
+    - `num_updates`: The number of ordinary steps taken.
+    - `usual_norm`: The running mean of the gradients' clipped norms. Gradients are divided by it.
+    - `mean`: The running mean of those gradients, which is Adam's first moment.
+    - `square`: The running mean of the square of `mean`, which stands for Adam's second moment.
+    - `lead`: Adam's own iterate, less the average of its iterates.
+    - `control`: The state of `step_control.py`.
     """
 
     num_updates: Int[Array, ""]
@@ -82,10 +94,15 @@ def default_outer_optimizer(
         check_positive("step_scale", number)
 
     def init(params: PyTree) -> OuterState:
-        vector = ravel_weights(params)[0]
-        vectors = (jnp.zeros_like(vector) for _ in range(3))
-        counters = jnp.zeros((), jnp.int32), jnp.zeros((), vector.dtype)
-        return OuterState(*counters, *vectors, control=StepControl.start(params))
+        vector, _ = ravel_weights(params)
+        return OuterState(
+            num_updates=jnp.zeros((), jnp.int32),
+            usual_norm=jnp.zeros((), vector.dtype),
+            mean=jnp.zeros_like(vector),
+            square=jnp.zeros_like(vector),
+            lead=jnp.zeros_like(vector),
+            control=StepControl.start(params),
+        )
 
     def update(
         updates: PyTree,
@@ -97,16 +114,24 @@ def default_outer_optimizer(
         calls_per_episode: int = 1,
         **_: Any,
     ) -> tuple[PyTree, PyTree]:
-        """`value` is NaN if nothing was estimated, and `diverged` is a share of the problems."""
+        """Takes an ordinary step, or none, or a step back to the last good weights.
+
+        `value` is the loss, or NaN if nothing was estimated. `diverged` is the fraction of the
+        problems that diverged.
+        """
         if params is None:
             raise ValueError("The `update` of `default_outer_optimizer` needs `params`.")
         grad, unravel = ravel_weights(updates)
-        seen = jnp.stack([jnp.asarray(x, grad.dtype) for x in (value, diverged)])
-        has_collapsed, watch = state.control.watch.observe(seen, calls_per_episode)
+        observed = jnp.stack([jnp.asarray(x, grad.dtype) for x in (value, diverged)])
+        has_collapsed, watch = state.control.watch.observe(observed, calls_per_episode)
         state = state._replace(control=state.control._replace(watch=watch))
-        stepped = _step(grad, state, Leaves(params), step_scale, calls_per_episode)
-        result = select(jnp.isfinite(seen[0]), stepped, (jnp.zeros_like(grad), state))
-        step, state = select(has_collapsed, _go_back(state), result)
+
+        # Each alternative is a pair of a step and the state after it.
+        stepped = _step(grad, state, LeafSegments(params), step_scale, calls_per_episode)
+        has_estimate = jnp.isfinite(observed[0])
+        skipped = jnp.zeros_like(grad), state
+        stepped_or_skipped = select(has_estimate, stepped, skipped)
+        step, state = select(has_collapsed, _go_back(state), stepped_or_skipped)
         return unravel(step), state
 
     return optax.GradientTransformationExtraArgs(init, update)
@@ -119,47 +144,53 @@ def can_go_back(outer_state: PyTree) -> bool:
 
 
 def _step(
-    grad: Array, state: OuterState, leaves: Leaves, step_scale: Any, calls_per_episode: int
+    grad: Array, state: OuterState, leaves: LeafSegments, step_scale: Any, calls_per_episode: int
 ) -> tuple[Array, OuterState]:
     """An ordinary step of the weights, and the state after it."""
     t = state.num_updates.astype(grad.dtype) + 1
-    grad, usual_norm = _in_usual_units(grad, state.usual_norm, t)
+    grad, usual_norm = _clip_and_normalise(grad, state.usual_norm, t)
     mean = _running_mean(state.mean, grad, _MEAN_DECAY, t)
     square = _running_mean(state.square, mean**2, _SQUARE_DECAY, t)
     root = jnp.sqrt(square) + 1e-8
 
     control = state.control.adapt(leaves, grad / root, usual_norm, t)
-    rate = step_scale * _RATE * jnp.minimum(t / _WARM_UP, 1) / jnp.sqrt(1 + t / _DECAY_STEPS)
-    adams_step = (
-        -rate * leaves.spread(control.scales * jnp.exp(control.log_factors())) * mean / root
-    )
+    base_rate = step_scale * _LEARNING_RATE
+    rate = base_rate * jnp.minimum(t / _WARM_UP_STEPS, 1) / jnp.sqrt(1 + t / _DECAY_STEPS)
+    signed_rates = -rate * leaves.spread(control.scales * jnp.exp(control.log_factors()))
+    adam_step = signed_rates * mean / root
 
-    # The average would otherwise go on catching up at the old speed, however short the steps
-    # became.
-    slowing = jnp.exp(jnp.minimum(control.log_factors() - state.control.log_factors(), 0))
-    lead = leaves.spread(slowing) * state.lead + adams_step
-    catching_up = (_RECENCY + 1) / (_RECENCY + t) * lead
-    step = (1 - _AVERAGED_SHARE) * adams_step + _AVERAGED_SHARE * catching_up
+    # When a leaf's steps shrink, its lead shrinks by the same factor. The average would otherwise
+    # go on catching up at the old speed, however short the steps became.
+    shrinkage = jnp.exp(jnp.minimum(control.log_factors() - state.control.log_factors(), 0))
+    lead = leaves.spread(shrinkage) * state.lead + adam_step
+    average_step = (_AVERAGING_POWER + 1) / (_AVERAGING_POWER + t) * lead
+    step = (1 - _AVERAGED_SHARE) * adam_step + _AVERAGED_SHARE * average_step
+
     control = control.after_step(step, calls_per_episode)
-    moments = usual_norm, mean, square, lead - catching_up
-    return step, OuterState(state.num_updates + 1, *moments, control)
+    lead -= average_step
+    return step, OuterState(state.num_updates + 1, usual_norm, mean, square, lead, control)
 
 
 def _go_back(state: OuterState) -> tuple[Array, OuterState]:
-    """The step to the last good weights, and a state that is at rest there."""
-    zeros, control = jnp.zeros_like(state.mean), state.control.after_going_back()
+    """The step back to the last good weights, and a state that has no momentum left."""
+    zeros = jnp.zeros_like(state.mean)
+    control = state.control.after_going_back()
     return -state.control.travelled, state._replace(mean=zeros, lead=zeros, control=control)
 
 
 def _running_mean(mean: Array, latest: Array, decay: float, t: Array) -> Array:
-    """Takes in the value number `t`, with Adam's correction for the zeros that it starts from."""
+    """Updates an exponential moving average with its `t`th value, with Adam's bias correction."""
     return mean + (1 - decay) / (1 - decay**t) * (latest - mean)
 
 
-def _in_usual_units(grad: Array, usual_norm: Array, t: Array) -> tuple[Array, Array]:
-    """The gradient, with any spike cut, over the new running mean of the norms; and that mean."""
+def _clip_and_normalise(grad: Array, usual_norm: Array, t: Array) -> tuple[Array, Array]:
+    """Clips a gradient's norm, and divides the gradient by the running mean of the clipped norms.
+
+    It returns that gradient, and the running mean, which now includes this norm.
+    """
     norm = jnp.linalg.norm(grad)
-    cut = jnp.where(usual_norm > 0, jnp.minimum(norm, _SPIKE * usual_norm), norm)
-    usual_norm += jnp.maximum(0.1, 1 / t) * (cut - usual_norm)
-    scaled = jnp.where(jnp.minimum(norm, usual_norm) > 0, grad / norm * (cut / usual_norm), 0)
-    return scaled, usual_norm
+    clipped_norm = jnp.where(usual_norm > 0, jnp.minimum(norm, _CLIP_FACTOR * usual_norm), norm)
+    usual_norm += jnp.maximum(0.1, 1 / t) * (clipped_norm - usual_norm)
+    can_divide = jnp.minimum(norm, usual_norm) > 0
+    normalised = jnp.where(can_divide, grad / norm * (clipped_norm / usual_norm), 0)
+    return normalised, usual_norm

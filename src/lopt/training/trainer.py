@@ -3,6 +3,18 @@
 The `Trainer` decides where arrays lie on the devices and which key each estimator gets. Its
 `Learner` makes the update. All that changes is in the `TrainerState`, so a run that is restored
 from one goes on exactly as it would have.
+
+With `PES` as the estimator, a step goes through these functions, from the outside in:
+
+1. `Trainer._step` asks each estimator for an estimate of the meta-gradient.
+2. `_estimate`, in `estimators/estimator.py`, gives each inner problem a key, and averages the
+   gradients that come back.
+3. `map_problems`, in `parallel/problems.py`, spreads the problems over the devices.
+4. `PES.estimate_problem`, in `estimators/pes.py`, perturbs the weights for one problem, and turns
+   the losses under them into a gradient.
+5. `advance`, in `estimators/windows.py`, gets those losses from a `lax.scan` over inner steps.
+
+`Trainer._step` then hands the estimates to the `Learner`, in `learner.py`.
 """
 
 from collections.abc import Callable, Sequence
@@ -119,7 +131,9 @@ class Trainer(AbstractTrainer):
 
         A `TrainerState` at step 0.
         """
-        return self._init(*replicate((meta, jr.key_data(as_threefry(key))), self.mesh))
+        seed = jr.key_data(as_threefry(key))
+        meta, seed = replicate((meta, seed), self.mesh)
+        return self._init(meta, seed)
 
     @raising_read_errors
     @eqx.filter_jit
@@ -136,7 +150,8 @@ class Trainer(AbstractTrainer):
         metrics are there for the whole step, and as `NAME/loss` and so on for each estimator, with
         its `NAME/best_loss` so far. Estimators given in a list are named by their index.
         """
-        return self._step(state)[:2]
+        state, metrics, _ = self._step(state)
+        return state, metrics
 
     @raising_read_errors
     @eqx.filter_jit
@@ -152,15 +167,20 @@ class Trainer(AbstractTrainer):
         **Returns:**
 
         The next state, the metrics, and what the outer optimizer was given: the estimates' weighted
-        mean, plus the pull of `l2`. That is shaped like `meta`, with `None` for the leaves that are
-        not trained. It is zero if the step was skipped because nothing finite was estimated.
+        mean, plus the gradient of the `l2` penalty. That is shaped like `meta`, with `None` for the
+        leaves that are not trained. It is zero if the step was skipped because nothing finite was
+        estimated.
         """
         return self._step(state)
 
     def _step(self, state: TrainerState) -> tuple[TrainerState, dict[str, Array], PyTree]:
+        """Estimates the meta-gradient and updates `meta`. It runs inside its caller's `jit`."""
         state = self._lay_out(state, lax.with_sharding_constraint)
+
+        # The run's key never changes. Each step's keys are derived from it and the step's number.
+        step_key = jr.fold_in(as_key(state.key), state.step)
+        keys = jr.split(step_key, len(self.estimators))
         estimates, estimator_states = [], []
-        keys = jr.split(jr.fold_in(as_key(state.key), state.step), len(self.estimators))
         with use_mesh(self.mesh):
             for index, estimator in enumerate(self.estimators):
                 estimate, estimator_state = estimator.estimate(
@@ -168,21 +188,30 @@ class Trainer(AbstractTrainer):
                 )
                 estimates.append(estimate)
                 estimator_states.append(estimator_state)
-        learned, gradient = self.learner.update_with_gradient(
-            LearnerState(state.meta, state.outer_state, state.step), estimates
-        )
+
+        learner_state = LearnerState(state.meta, state.outer_state, state.step)
+        learner_state, gradient = self.learner.update_with_gradient(learner_state, estimates)
 
         losses = jnp.stack([estimate.loss.astype(jnp.float32) for estimate in estimates])
-        best = jnp.fmin(state.best_losses, losses)
+        # `fmin` ignores NaN, which is the loss of an estimator whose problems all diverged.
+        best_losses = jnp.fmin(state.best_losses, losses)
+        metrics = self._collect_metrics(estimates, best_losses)
+
+        state = self._make_state(learner_state, estimator_states, best_losses, state.key)
+        metrics, gradient = lax.with_sharding_constraint((metrics, gradient), replicated(self.mesh))
+        return state, metrics, gradient
+
+    def _collect_metrics(self, estimates: list[Estimate], best_losses: Array) -> dict[str, Array]:
+        """The metrics of the combined estimate, and each estimator's own as `NAME/metric`."""
         metrics = without_members(summarise(Estimate.combine(estimates)))
         for index, name in enumerate(self.names):
-            its_metrics = summarise(estimates[index]) | {"best_loss": best[index]}
-            its_metrics = {f"{name}/{metric}": value for metric, value in its_metrics.items()}
-            if taken := its_metrics.keys() & metrics.keys():
-                raise ValueError(f"Two metrics are called {min(taken)!r}. Rename {name!r}.")
-            metrics |= its_metrics
-        state = self._assemble(learned, estimator_states, best, state.key)
-        return state, *lax.with_sharding_constraint((metrics, gradient), replicated(self.mesh))
+            own_metrics = summarise(estimates[index]) | {"best_loss": best_losses[index]}
+            prefixed = {f"{name}/{metric}": value for metric, value in own_metrics.items()}
+            clashes = prefixed.keys() & metrics.keys()
+            if clashes:
+                raise ValueError(f"Two metrics are called {min(clashes)!r}. Rename {name!r}.")
+            metrics |= prefixed
+        return metrics
 
     def shard(self, state: TrainerState) -> TrainerState:
         """Lays out a state, such as one just loaded from disk, over this trainer's mesh.
@@ -199,34 +228,51 @@ class Trainer(AbstractTrainer):
 
     @eqx.filter_jit
     def _init(self, meta: PyTree, seed: Array) -> TrainerState:
+        # The first seed becomes the state's key, and each of the others starts one estimator.
         seeds = jr.bits(as_key(seed), (1 + len(self.estimators), 2), jnp.uint32)
-        learned = self.learner.init(meta)
-        estimator_states = tuple(
-            estimator.init(learned.meta, as_key(seeds[1 + index]), trainable=self.learner.trainable)
+        learner_state = self.learner.init(meta)
+        trainable = self.learner.trainable
+        estimator_states = [
+            estimator.init(learner_state.meta, as_key(seeds[1 + index]), trainable=trainable)
             for index, estimator in enumerate(self.estimators)
-        )
-        best = jnp.full(len(self.estimators), jnp.inf, jnp.float32)
-        return self._assemble(learned, estimator_states, best, seeds[0])
+        ]
+        best_losses = jnp.full(len(self.estimators), jnp.inf, jnp.float32)
+        return self._make_state(learner_state, estimator_states, best_losses, seeds[0])
 
-    def _assemble(
-        self, learned: LearnerState, states: Sequence[PyTree], best: Array, seed: Array
+    def _make_state(
+        self,
+        learner_state: LearnerState,
+        estimator_states: Sequence[PyTree],
+        best_losses: Array,
+        seed: Array,
     ) -> TrainerState:
-        """Puts the learner's state and the estimators' `states` together, laid out on the mesh."""
-        meta, outer_state, step = learned.meta, learned.outer_state, learned.step
-        state = TrainerState(meta, outer_state, tuple(states), best, step, seed)
+        """Puts a `TrainerState` together from its parts, laid out on the mesh."""
+        state = TrainerState(
+            meta=learner_state.meta,
+            outer_state=learner_state.outer_state,
+            estimator_states=tuple(estimator_states),
+            best_losses=best_losses,
+            step=learner_state.step,
+            key=seed,
+        )
         return self._lay_out(state, lax.with_sharding_constraint)
 
     def _lay_out(
         self, state: TrainerState, put: Callable[[Array, Sharding], Array]
     ) -> TrainerState:
-        """Applies `put` to each array, with the sharding that the array is to have."""
+        """Shards the problems' states over the devices, and replicates every other array.
+
+        `put(array, sharding)` gives one array its sharding: `lax.with_sharding_constraint` inside
+        `jit`, or `place` outside it.
+        """
+
+        def shard_by_problem(array: PyTree) -> PyTree:
+            return put(array, sharded_by_problem(self.mesh, len(array)))
 
         def lay_out(node: PyTree) -> PyTree:
             if isinstance(node, ProblemsState):
-                rows = jax.tree.map(
-                    lambda x: put(x, sharded_by_problem(self.mesh, len(x))), node.problems
-                )
-                return ProblemsState(rows, lay_out(node.seed), node.mask)
+                problems = jax.tree.map(shard_by_problem, node.problems)
+                return ProblemsState(problems, lay_out(node.seed), node.mask)
             return put(node, replicated(self.mesh)) if eqx.is_array(node) else node
 
         return jax.tree.map(lay_out, state, is_leaf=lambda node: isinstance(node, ProblemsState))

@@ -77,22 +77,26 @@ def gradient_variance(
     check_count("burn_in", burn_in, minimum=0)
     trainer = Trainer(estimator, optax.set_to_zero(), trainable=trainable)
 
-    runs, diverged, gradient = [], [], None
+    runs, diverged = [], []
+    gradient = None
     for run_key in jr.split(key, num_seeds):
-        state, grads = trainer.init(meta, run_key), []
+        state = trainer.init(meta, run_key)
+        grads = []
         for call in range(burn_in + num_calls):
             state, metrics, gradient = trainer.step_with_gradient(state)
             if call >= burn_in:
                 diverged.append(float(metrics.get("diverged", 0)))
                 if metrics["weight"] > 0 and np.isfinite(metrics["grad_norm"]):
-                    grads.append(np.asarray(ravel_weights(gradient)[0], np.float64))
+                    vector, _ = ravel_weights(gradient)
+                    grads.append(np.asarray(vector, np.float64))
         if not grads:
             raise ValueError(f"All {num_calls} calls of a run diverged at this `meta`.")
         runs.append(np.stack(grads))
 
     all_grads = np.concatenate(runs)
     mean = all_grads.mean(axis=0)
-    squared_error = np.var([run.mean(axis=0) for run in runs], axis=0, ddof=1).sum() / num_seeds
+    run_means = [run.mean(axis=0) for run in runs]
+    squared_error = np.var(run_means, axis=0, ddof=1).sum() / num_seeds
     # The spread about the measured mean leaves out that mean's own error.
     variance = float(all_grads.var(axis=0).sum() + squared_error)
     signal = max(0.0, float(mean @ mean - squared_error))

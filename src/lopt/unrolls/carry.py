@@ -67,8 +67,9 @@ class CarryLayout:
         leaves = tuple(leaf for _, leaf in paths_and_leaves)
         slots: dict[int, _CarriedArray] = {}
         while True:
+            is_first_round = not slots
             given = [
-                _stand_in(slots[index]) if index in slots else _copy_if_mutable(leaf, shared)
+                _unknown_value(slots[index]) if index in slots else _copy_if_mutable(leaf, shared)
                 for index, leaf in enumerate(leaves)
             ]
             after, new_structure = jax.tree.flatten(step(structure.unflatten(given)))
@@ -82,7 +83,7 @@ class CarryLayout:
             varying = dict(slots)
             for index, (name, old, new) in enumerate(zip(names, leaves, after, strict=True)):
                 if index in slots or not _is_fixed(name, old, given[index], new, shared):
-                    varying[index] = _find_slot(name, old, new, slots.get(index), not slots)
+                    varying[index] = _find_slot(name, old, new, slots.get(index), is_first_round)
             # Another round can only find that a constant varies, or that a weak dtype must widen.
             undecided = (
                 jax.typeof(leaf).weak_type if index in varying else eqx.is_array_like(leaf)
@@ -119,11 +120,12 @@ def array_ids(tree: PyTree) -> set[int]:
 
 
 def _as_leaf(slot: _CarriedArray, array: Array) -> Array:
+    """The leaf that a packed array stands for: itself, or the typed key whose data it is."""
     return jr.wrap_key_data(array, impl=slot.key_impl) if slot.key_impl else array
 
 
-def _stand_in(slot: _CarriedArray) -> Array:
-    """A traced value that is no other leaf's."""
+def _unknown_value(slot: _CarriedArray) -> Array:
+    """A new tracer of the slot's shape and dtype, which cannot be mistaken for any other leaf."""
     return _as_leaf(slot, jax.lax.optimization_barrier(jnp.zeros(slot.shape, slot.dtype)))
 
 
@@ -140,9 +142,11 @@ def _is_fixed(name: str, old: Any, given: Any, new: Any, shared: Collection[int]
     to the next. A change to what is neither an array nor a number is refused.
     """
     if eqx.is_array(old):
-        if given is not old and isinstance(new, np.ndarray):
+        was_copied = given is not old
+        if was_copied and isinstance(new, np.ndarray):
             return _same_value(old, new)
-        return new is old and (id(old) in shared or not isinstance(old, Tracer))
+        is_same_in_every_episode = id(old) in shared or not isinstance(old, Tracer)
+        return new is old and is_same_in_every_episode
     if eqx.is_array_like(old):
         return not eqx.is_array(new) and old == new
     if not _same_value(old, new):
@@ -163,15 +167,16 @@ def _find_slot(
         data = jr.key_data(new)
         return _CarriedArray(data.shape, data.dtype, jr.key_impl(new))
     before, after = jax.typeof(old), jax.typeof(new)
+    earlier_dtypes = [] if known is None else [known.dtype]
     with jax.numpy_dtype_promotion("standard"):
-        widest = jnp.result_type(old, new, *([known.dtype] if known else []))
+        widest = jnp.result_type(old, new, *earlier_dtypes)
     # A Python number has no dtype of its own, and takes that of what is put in its place. Once it
     # is carried it has one, and may widen other leaves, which are rounded back to theirs.
     dtype = widest if before.weak_type else before.dtype
     fits = before.weak_type or before.dtype == after.dtype
     if not fits and not is_first_round:
-        fits = after.weak_type or _dtype_kind(before.dtype) == _dtype_kind(after.dtype)
-        fits = fits and _dtype_kind(widest) == _dtype_kind(dtype)
+        keeps_kind = after.weak_type or _dtype_kind(before.dtype) == _dtype_kind(after.dtype)
+        fits = keeps_kind and _dtype_kind(widest) == _dtype_kind(dtype)
     if before.shape != after.shape or not fits:
         raise ValueError(
             f"A step must keep the shapes and dtypes of its state, but `{name}` went from "
@@ -191,7 +196,8 @@ def _same_structure(old: Any, new: Any) -> bool:
         return True
     if old.node_data() is None or new.node_data() is None:
         return False
-    (old_type, old_static), (new_type, new_static) = old.node_data(), new.node_data()
+    old_type, old_static = old.node_data()
+    new_type, new_static = new.node_data()
     return (
         (old_type is not new_type or _same_value(old_static, new_static))
         and len(old.children()) == len(new.children())
@@ -209,7 +215,8 @@ def _same_value(old: Any, new: Any) -> bool:
         return np.array_equal(old, new, equal_nan=old.dtype.kind in "fc")
     if isinstance(old, tuple | list):
         return len(old) == len(new) and all(map(_same_value, old, new))
-    if isinstance(old, FunctionType | functools.partial) or type(old).__eq__ is object.__eq__:
+    compares_by_identity = type(old).__eq__ is object.__eq__
+    if isinstance(old, FunctionType | functools.partial) or compares_by_identity:
         return _same_value(_defining_parts(old), _defining_parts(new))
     return bool(old == new)
 

@@ -22,7 +22,7 @@ from lopt.unrolls.unroll import Scalars
 
 
 class _Ties(eqx.Module):
-    """Keeps a model's ties out of the leaves of a state."""
+    """Holds a model's ties in a static field, so that they are not leaves of a `DescentState`."""
 
     places: models.Ties = eqx.field(static=True)
 
@@ -67,7 +67,8 @@ def start(
     """Draws a model, and makes its state and the optimizer's."""
     model_key, batch_key, optimizer_key = jr.split(key, 3)
     model = models.expose_arrays(task.init(model_key))
-    ties, model_state = _Ties(models.find_ties(model)), task.init_state(model)
+    ties = _Ties(models.find_ties(model))
+    model_state = task.init_state(model)
     model = eqx.nn.delete_init_state(model)
     params, rest = models.partition(model, ties.places)
     if not jax.tree.leaves(params):
@@ -87,7 +88,8 @@ def step(
 ) -> tuple[DescentState, StepReport]:
     """Makes one update. Returns the next state, and what went into it."""
     loss_key, optimizer_key = jr.split(side_key(key, "step"))
-    batch, ties = task.batch(key, "train"), state.ties
+    batch = task.batch(key, "train")
+    ties = state.ties
     params, rest = state.partition()
 
     def forward(params: PyTree) -> tuple[Array, tuple[PyTree, PyTree, Scalars]]:
@@ -104,7 +106,7 @@ def step(
         return loss, (models.read_changes(state.model, model), model_state, aux)
 
     (loss, (changes, model_state, aux)), grads = jax.value_and_grad(forward, has_aux=True)(params)
-    # For a complex parameter JAX gives the conjugate of the direction uphill, which optax expects.
+    # For a complex parameter, optax expects the direction of ascent, and JAX gives its conjugate.
     grads = jax.tree.map(jnp.conj, grads)
     inputs = {
         "loss": loss,
@@ -114,7 +116,10 @@ def step(
     }
     inputs |= _curvature_inputs(task, rest, ties, state.model_state)
     updates, optimizer_state = optimizer.update(grads, state.optimizer_state, params, **inputs)
-    params, rest = models.partition(models.write_changes(state.model, changes), ties.places)
+
+    # The next model keeps what the forward pass changed in place, such as NNX's batch statistics.
+    changed_model = models.write_changes(state.model, changes)
+    params, rest = models.partition(changed_model, ties.places)
     model = models.combine(eqx.apply_updates(params, updates), rest, ties.places)
     after = DescentState(model, model_state, optimizer_state, state.step + 1, ties)
     return after, StepReport(loss, grads, aux, updates)
@@ -153,13 +158,18 @@ def find_layout(
     optimizer: AbstractOptimizer, task: AbstractTask, state: DescentState
 ) -> CarryLayout:
     """Which leaves of `state` a loop over `step` has to carry. An impure step is refused."""
-    layouts, shared = [], array_ids((optimizer, task, models.constant_arrays(state.model)))
+    shared = array_ids((optimizer, task, models.constant_arrays(state.model)))
+    layouts = []
 
     def next_state(state: DescentState) -> DescentState:
-        return step(optimizer, task, state, jr.key(0))[0]
+        state, _ = step(optimizer, task, state, jr.key(0))
+        return state
+
+    def trace_layout() -> None:
+        layouts.append(CarryLayout.of(state, shared, next_state))
 
     name = f"{type(task).__name__}, or the optimizer that trains it,"
-    check_pure(name, lambda: layouts.append(CarryLayout.of(state, shared, next_state)))
+    check_pure(name, trace_layout)
     return layouts[0]
 
 
@@ -171,7 +181,7 @@ def _as_real(loss: Array, aux: Scalars) -> tuple[Array, Scalars]:
 def _curvature_inputs(
     task: AbstractTask, rest: PyTree, ties: _Ties, state: PyTree
 ) -> dict[str, Any]:
-    """What a task with `predict` tells an optimizer that models its curvature."""
+    """The keywords `predict` and `l2`, for an optimizer such as K-FAC, if the task has them."""
     if not task.has_predict():
         return {}
     # A pytree and not a closure, so that an optimizer may keep it in its state.

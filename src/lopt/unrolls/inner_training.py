@@ -67,7 +67,10 @@ class InnerTraining(AbstractUnroll):
                 f"`metric` is {metric!r}, but nothing says which way is better. Pass "
                 "`maximise=True` if more of it is, or else `maximise=False`."
             )
-        self.tasks, self.schedule, self.split, self.metric = tasks, schedule, split, metric
+        self.tasks = tasks
+        self.schedule = schedule
+        self.split = split
+        self.metric = metric
         self.maximise = bool(maximise)
 
     def __check_init__(self) -> None:
@@ -92,7 +95,8 @@ class InnerTraining(AbstractUnroll):
         self, meta: PyTree, problem: AbstractTask, state: DescentState, key: PRNGKeyArray
     ) -> tuple[DescentState, Float[Array, ""], Scalars]:
         key, score_key = (key, key) if self.split is None else jr.split(key)
-        state, (loss, _, aux, _) = descent.step(meta, problem, state, key)
+        state, report = descent.step(meta, problem, state, key)
+        loss, aux = report.loss, report.metrics
         is_finite = jnp.isfinite(loss)
         if self.split is not None:
             loss, aux = descent.score(problem, state, self.split, score_key)
@@ -112,6 +116,8 @@ class InnerTraining(AbstractUnroll):
 
     def _try_a_step(self) -> None:
         """Takes one step, so that tracing it at construction refuses a `metric` the task lacks."""
-        key, optimizer = jr.key(0), FromOptax(optax.identity())
+        key = jr.key(0)
+        optimizer = FromOptax(optax.identity())
         task = self.sample(key)
-        self.step(optimizer, task, self.init(optimizer, task, None, key), key)
+        state = self.init(optimizer, task, None, key)
+        self.step(optimizer, task, state, key)

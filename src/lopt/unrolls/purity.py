@@ -33,7 +33,7 @@ def check_pure(name: str, function: Callable[[], object]) -> None:
         def arrays() -> list[Any]:
             return [leaf for leaf in jax.tree.leaves(function()) if _is_numeric(leaf)]
 
-        # A function that JAX has not seen, or it would answer from its cache.
+        # `arrays` is a new function on each call, or JAX would return its cached trace.
         return jaxprs.contents(jax.make_jaxpr(arrays)())
 
     if not all(_same_item(*pair) for pair in zip_longest(trace(), trace())):
@@ -46,9 +46,10 @@ def check_pure(name: str, function: Callable[[], object]) -> None:
 
 
 def _is_numeric(leaf: Any) -> bool:
-    return isinstance(leaf, jax.Array | float) or (
-        eqx.is_array(leaf) and leaf.dtype.kind in "biufc"
-    )
+    if isinstance(leaf, jax.Array | float):
+        return True
+    # A NumPy array may also hold strings or objects, which JAX cannot trace.
+    return eqx.is_array(leaf) and leaf.dtype.kind in "biufc"
 
 
 def _same_item(first: Any, second: Any) -> bool:
