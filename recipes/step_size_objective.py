@@ -12,7 +12,7 @@ from step_size_tasks import TASKS
 import lopt
 from lopt._pretrained import constants
 from lopt._pretrained.control import INPUTS
-from lopt.features.matrix_stacks import read_parameters
+from lopt.features.matrix_stacks import layouts_by_index
 from lopt.unrolls import descent
 
 _DIVERGED = 6.0
@@ -112,7 +112,7 @@ def estimator(
 
 def _inputs_at_zero(name, task):
     """A task says nothing of these inputs' weights, and would only add noise to them."""
-    readings = read_parameters(eqx.filter_eval_shape(_first_weights, task), {}).values()
+    readings = layouts_by_index(eqx.filter_eval_shape(_first_weights, task), {}).values()
     has_table = any(reading.is_table for _, reading in readings)
     of_trained = [] if name.startswith("trained") else ["trained", "doubtful", "trained_inflation"]
     return of_trained + ([] if has_table else ["table", "sparsity"])

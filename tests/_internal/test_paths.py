@@ -5,7 +5,7 @@ import pytest
 
 from lopt._internal.paths import match_path
 from lopt.estimators.sigma import sigma_at
-from lopt.features.axes import read_leaves
+from lopt.features.axes import leaf_layouts
 
 
 @pytest.mark.parametrize(
@@ -36,6 +36,6 @@ def test_the_most_specific_pattern_counts_however_it_is_spelt():
 def test_sigma_and_axes_agree(pattern):
     tree = {"net": [jnp.zeros((2, 3)), jnp.zeros((2, 3))]}
     sigmas = sigma_at({pattern: 2.0, "*": 1.0}, tree, tree, jnp.int32(0))
-    layouts = read_leaves(tree, {pattern: "sr", "*": "rc"})
+    layouts = leaf_layouts(tree, {pattern: "sr", "*": "rc"})
     assert [float(x[0, 0]) for x in sigmas["net"]] == [1, 2]
     assert [layout.letters for layout in layouts.values()] == ["rc", "sr"]

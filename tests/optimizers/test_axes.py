@@ -8,7 +8,7 @@ import jax.random as jr
 import pytest
 from flax import nnx
 
-from lopt.features.axes import read_leaves, read_matrices
+from lopt.features.axes import leaf_layouts, matrix_shapes
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
@@ -16,7 +16,7 @@ pytestmark = pytest.mark.usefixtures("standard_promotion")
 def matrices(make):
     """The stack shapes that are not vectors."""
     params = eqx.filter(eqx.filter_eval_shape(make), lambda x: isinstance(x, jax.ShapeDtypeStruct))
-    return sorted(shape for shape in read_matrices(params) if min(shape[1:]) > 1)
+    return sorted(shape for shape in matrix_shapes(params) if min(shape[1:]) > 1)
 
 
 def linen(module, *shape):
@@ -106,5 +106,5 @@ def test_a_layer_is_read_as_its_inputs_by_its_outputs(case):
     ids=["Equinox", "Linen", "NNX"],
 )
 def test_an_embedding_is_a_table(make):
-    (layout,) = read_leaves(eqx.filter_eval_shape(make)).values()
+    (layout,) = leaf_layouts(eqx.filter_eval_shape(make)).values()
     assert layout.is_table and layout.stack_shape == (1, 9, 4)

@@ -16,20 +16,20 @@ from lopt._pretrained.jax_step import Tensors, take_step
 from lopt._pretrained.moments import summarise
 from lopt.features.matrix_stacks import (
     StackPlan,
+    layouts_by_index,
     on_automatic_axes,
-    read_parameters,
     warn_of_guesses,
 )
 from lopt.features.tensor_layout import check_axes
-from lopt.features.tensors import OTHER_PARAMETERS, as_real_tensors, as_updates
+from lopt.features.tensors import STATE_MISMATCH_MESSAGE, as_real_tensors, as_updates
 from lopt.optimizers.optimizer import (
     AbstractOptimizer,
     ScalarSetting,
     array_settings,
+    broadcast_mask,
     check_steps_left,
     read_setting,
     require_num_steps,
-    spread_mask,
     static_setting,
 )
 
@@ -122,7 +122,7 @@ class AutoSoap(AbstractOptimizer):
         schedule = rate_schedule.start(jnp)
         if num_steps is not None:
             schedule = rate_schedule.with_length(jnp, schedule, require_num_steps(self, num_steps))
-        warn_of_guesses(dict(read_parameters(params, dict(self.axes)).values()))
+        warn_of_guesses(dict(layouts_by_index(params, dict(self.axes)).values()))
         momentum = {i: jnp.zeros_like(x) for i, x in as_real_tensors(params, params).items()}
         records = {
             i: jnp.stack([momentum[i]] * stack.copies, -1)
@@ -168,7 +168,7 @@ class AutoSoap(AbstractOptimizer):
     def state_by_path(self, state: AutoSoapState, params: PyTree) -> dict[str, PyTree]:
         """Each tensor's `Progress`, whose arrays have an entry for each of its matrices."""
         records = _by_index(state.records, params)
-        paths = read_parameters(params, dict(self.axes))
+        paths = layouts_by_index(params, dict(self.axes))
         found = {}
         for stack in self._stacks(params):
             for index in stack.indices:
@@ -185,7 +185,7 @@ class AutoSoap(AbstractOptimizer):
         """
         stacks = {index: stack for stack in self._stacks(params) for index in stack.indices}
         rows = []
-        for index, (path, tensor_layout) in read_parameters(params, dict(self.axes)).items():
+        for index, (path, tensor_layout) in layouts_by_index(params, dict(self.axes)).items():
             size = math.prod(tensor_layout.shape) * (1 + stacks[index].copies)
             rows.append((path or "(the array)", tensor_layout, stacks[index].layout, size))
         return summarise(rows)
@@ -206,9 +206,9 @@ class AutoSoap(AbstractOptimizer):
             momentum=_by_index(state.momentum, params),
             records=_by_index(state.records, params),
         )
-        shapes = {i: (*x.plan.reading.shape, x.copies) for x in stacks for i in x.indices}
+        shapes = {i: (*x.plan.tensor_layout.shape, x.copies) for x in stacks for i in x.indices}
         if shapes != {i: x.shape for i, x in tensors.records.items()}:
-            raise ValueError(OTHER_PARAMETERS)
+            raise ValueError(STATE_MISMATCH_MESSAGE)
 
         fine_tune = jnp.float32(-1 if self.fine_tune is None else self.fine_tune)
         decays = self._weight_decays(params, stacks)
@@ -231,12 +231,12 @@ class AutoSoap(AbstractOptimizer):
         """The `weight_decay` of each matrix, which is zero where `mask` says so."""
         if self.weight_decay == 0:
             return 0.0
-        flags = _by_index(spread_mask(self.mask, params), params)
+        flags = _by_index(broadcast_mask(self.mask, params), params)
 
         def for_part(plan: StackPlan) -> Array:
-            is_matrix = "c" in plan.reading.letters
+            is_matrix = "c" in plan.tensor_layout.letters
             own = [is_matrix if self.mask is None else flags[index] for index in plan.indices]
-            return jnp.tile(jnp.array(own, jnp.float32), plan.reading.stack_shape[0])
+            return jnp.tile(jnp.array(own, jnp.float32), plan.tensor_layout.stack_shape[0])
 
         each = [for_part(part) for stack in stacks for part in stack.parts]
         return read_setting(self, "weight_decay") * jnp.concatenate(each)
@@ -250,7 +250,7 @@ def _by_index(tree: PyTree, params: PyTree) -> dict[int, Any]:
     """The leaves of a tree like `params`, by the indices that `as_real_tensors` gives them."""
     leaves = jax.tree.leaves(tree, _is_none)
     if len(leaves) != len(jax.tree.leaves(params, _is_none)):
-        raise ValueError(OTHER_PARAMETERS)
+        raise ValueError(STATE_MISMATCH_MESSAGE)
     return {index: leaf for index, leaf in enumerate(leaves) if leaf is not None}
 
 

@@ -46,7 +46,7 @@ class Stack(NamedTuple):
     @property
     def num_matrices(self) -> int:
         """How many matrices it has."""
-        return len(self.indices) * self.plan.reading.stack_shape[0]
+        return len(self.indices) * self.plan.tensor_layout.stack_shape[0]
 
     @property
     def copies(self) -> int:
@@ -64,7 +64,7 @@ def plan_stacks(params: PyTree, axes: Mapping[str, str], max_side: int) -> list[
 
     def make_stacks(plan: StackPlan, half: Any) -> Iterator[Stack]:
         leaf = tensors[plan.indices[0]]
-        layout = choose_layout(plan.reading, max_side)
+        layout = choose_layout(plan.tensor_layout, max_side)
         leaf_bytes = leaf.nbytes + 4 * leaf.size * (1 + Stack(plan, [], layout, half).copies)
         count = len(plan.indices)
         num_stacks = math.ceil(count * leaf_bytes / room)
@@ -77,7 +77,9 @@ def plan_stacks(params: PyTree, axes: Mapping[str, str], max_side: int) -> list[
 
 def _divide(plan: StackPlan, size: int) -> list[StackPlan]:
     indices = plan.indices
-    return [StackPlan(plan.reading, indices[i : i + size]) for i in range(0, len(indices), size)]
+    return [
+        StackPlan(plan.tensor_layout, indices[i : i + size]) for i in range(0, len(indices), size)
+    ]
 
 
 def _leaves_at_once(plan: StackPlan, num_devices: int) -> int:
@@ -87,8 +89,8 @@ def _leaves_at_once(plan: StackPlan, num_devices: int) -> int:
     device a matrix to factorise.
     """
     count = len(plan.indices)
-    matrices_per_leaf = plan.reading.stack_shape[0]
-    entries_per_leaf = math.prod(plan.reading.shape)
+    matrices_per_leaf = plan.tensor_layout.stack_shape[0]
+    entries_per_leaf = math.prod(plan.tensor_layout.shape)
     limit = constants.LARGEST_STACK if backend.on_cpu() else constants.LARGEST_STACK_ON_ACCELERATOR
     divisors = [size for size in range(1, count + 1) if count % size == 0]
     least = next((size for size in divisors if size * matrices_per_leaf >= num_devices), count)

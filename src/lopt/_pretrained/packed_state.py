@@ -31,16 +31,16 @@ class Record(NamedTuple):
 
 def join(plan: StackPlan, tensors: Mapping[int, Array], size: int | None = None) -> Packed:
     """The first `size` numbers of each record, in the order of `plan.join`."""
-    count = plan.reading.stack_shape[0]
-    order = [*plan.reading.axis_order, -1]
+    count = plan.tensor_layout.stack_shape[0]
+    order = [*plan.tensor_layout.axis_order, -1]
     parts = [tensors[i].transpose(order).reshape(count, 1, -1)[..., :size] for i in plan.indices]
     return jnp.concatenate(parts, 1).reshape(count * len(parts), -1)
 
 
 def split(plan: StackPlan, packed: Packed) -> dict[int, Array]:
     """Undoes `join`."""
-    order = [*plan.reading.axis_order, len(plan.reading.shape)]
-    record_shape = (*plan.reading.shape, -1)
+    order = [*plan.tensor_layout.axis_order, len(plan.tensor_layout.shape)]
+    record_shape = (*plan.tensor_layout.shape, -1)
     shape = [record_shape[axis] for axis in order]
     inverse = np.argsort(order).tolist()
     parts = jnp.unstack(packed.reshape(-1, len(plan.indices), packed.shape[1]), axis=1)

@@ -294,12 +294,12 @@ def balance(estimate: Estimate, sizes: Float[Array, "2"]) -> tuple[Estimate, Flo
     return dataclasses.replace(estimate, grad=grad), sizes
 
 
-def innermost(names: Iterable[str], estimators: Iterable[Any]) -> dict[str, Any]:
+def flatten_mixtures(names: Iterable[str], estimators: Iterable[Any]) -> dict[str, Any]:
     """Estimators by name, with each mixture replaced by its members, as `MIXTURE/MEMBER`."""
     found = {}
     for name, estimator in zip(names, estimators, strict=True):
         if isinstance(estimator, Mixture):
-            members = innermost(estimator.names, estimator.estimators)
+            members = flatten_mixtures(estimator.names, estimator.estimators)
             found |= {f"{name}/{member}": value for member, value in members.items()}
         else:
             found[name] = estimator

@@ -17,7 +17,7 @@ import optax
 import optax.contrib
 from jaxtyping import Array, PyTree
 
-from lopt.features.axes import read_matrices
+from lopt.features.axes import matrix_shapes
 from lopt.features.roles import TensorRole, tensor_roles
 from lopt.kfac.algorithm import KFAC
 from lopt.optimizers.optax_bridge import AnyOptimizer
@@ -130,7 +130,7 @@ def _clipped(setting: Setting, *rest: optax.GradientTransformation) -> optax.Gra
 
 def _is_matrix(params: PyTree) -> PyTree:
     """The mask for weight decay, which is true for matrices and false for biases and gains."""
-    flags = [min(rows, columns) > 1 for _, rows, columns in read_matrices(params)]
+    flags = [min(rows, columns) > 1 for _, rows, columns in matrix_shapes(params)]
     return jax.tree.unflatten(jax.tree.structure(params), flags)
 
 
@@ -163,7 +163,7 @@ def _muon(setting: Setting, num_steps: int) -> AnyOptimizer:
 def muon_direction(b2: Any, is_for_adam: Callable[[TensorRole], bool]) -> Any:
     """Optax's Muon as a direction, which the caller must still scale by a negative rate.
 
-    Each parameter is first reshaped to the matrices that `read_matrices` finds in it. Vectors, and
+    Each parameter is first reshaped to the matrices that `matrix_shapes` finds in it. Vectors, and
     the tensors that `is_for_adam` picks, get Nesterov Adam instead.
     """
     # Matching Adam's size of update lets one rate serve the matrices and the other parameters.
@@ -176,7 +176,7 @@ def muon_direction(b2: Any, is_for_adam: Callable[[TensorRole], bool]) -> Any:
         leaves, structure = jax.tree.flatten(tree)
         roles = structure.flatten_up_to(tensor_roles(tree))
         reshaped = []
-        for leaf, shape, role in zip(leaves, read_matrices(tree), roles, strict=True):
+        for leaf, shape, role in zip(leaves, matrix_shapes(tree), roles, strict=True):
             count, rows, columns = shape
             if min(rows, columns) <= 1 or is_for_adam(role):
                 reshaped.append(leaf.ravel())

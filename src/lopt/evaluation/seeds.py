@@ -229,7 +229,7 @@ def _run(
     with use_mesh(runner.mesh):
         shared = runner, make, argument, is_scored
         keys = runner._seed_keys(key)
-        _, fields = map_problems(prepare, shared, keys, vectorise=False, most_at_once=at_once)
+        _, fields = map_problems(prepare, shared, keys, vectorise=False, max_block_size=at_once)
         return Curves(*fields)
 
 

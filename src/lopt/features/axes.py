@@ -2,7 +2,7 @@
 
 A shape does not say which axis is which. Equinox puts a convolution's window last and Flax puts it
 first; `(4, 32, 32)` may be four layers, a 1-D convolution or an attention projection; and `(4, 32)`
-may be a matrix or four stacked biases. So `read_leaves` goes by, in this order:
+may be a matrix or four stacked biases. So `leaf_layouts` goes by, in this order:
 
 1. the user's `axes`;
 2. the leaf's parent, which is the layer or dictionary that it is in, and its name there;
@@ -31,7 +31,7 @@ class _Node(NamedTuple):
     parent: "_Node | None"
 
 
-def read_leaves(params: PyTree, axes: Mapping[str, str] | None = None) -> dict[str, TensorLayout]:
+def leaf_layouts(params: PyTree, axes: Mapping[str, str] | None = None) -> dict[str, TensorLayout]:
     """The layout of each leaf of `params`, in order and by path. Every leaf must have a shape."""
     paths = leaf_paths(params)
     layouts = dict(zip(paths, _read_tree(_Node(params, "", None)), strict=True))
@@ -57,11 +57,11 @@ def read_leaves(params: PyTree, axes: Mapping[str, str] | None = None) -> dict[s
     return layouts
 
 
-def read_matrices(params: PyTree) -> list[StackShape]:
+def matrix_shapes(params: PyTree) -> list[StackShape]:
     """What to reshape each leaf of `params` to, in order. A stack of vectors becomes one row."""
     return [
         layout.stack_shape if "c" in layout.letters else (1, 1, math.prod(layout.shape))
-        for layout in read_leaves(params).values()
+        for layout in leaf_layouts(params).values()
     ]
 
 

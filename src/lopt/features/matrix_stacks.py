@@ -21,9 +21,9 @@ from jax.core import Tracer
 from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array, Float, PyTree
 
-from lopt.features.axes import read_leaves
+from lopt.features.axes import leaf_layouts
 from lopt.features.tensor_layout import TensorLayout, group_alike
-from lopt.features.tensors import OTHER_PARAMETERS, as_real_tensors, as_updates, real_shapes
+from lopt.features.tensors import STATE_MISMATCH_MESSAGE, as_real_tensors, as_updates, real_shapes
 
 Stack = Float[Array, "count rows columns"]
 Update = TypeVar("Update", bound=Callable[..., Any])
@@ -36,7 +36,7 @@ class StackPlan(NamedTuple):
     leaves of the parameters, as `real_shapes` counts them.
     """
 
-    reading: TensorLayout
+    tensor_layout: TensorLayout
     indices: list[int]
 
     def join(self, tensors: Mapping[int, Array]) -> Stack:
@@ -45,20 +45,20 @@ class StackPlan(NamedTuple):
         A tensor's own stacking axes vary slowest along the stack's first axis, so that a tensor
         that is sharded along them stays sharded.
         """
-        count, rows, columns = self.reading.stack_shape
-        order = self.reading.axis_order
+        count, rows, columns = self.tensor_layout.stack_shape
+        order = self.tensor_layout.axis_order
         parts = [tensors[i].transpose(order).reshape(count, 1, rows, columns) for i in self.indices]
         return jnp.concatenate(parts, 1).reshape(-1, rows, columns)
 
     def mean_squares(self, tensors: Mapping[int, Array]) -> Float[Array, " count"]:
         """The mean square of each matrix that `join` would give, without the copying."""
-        axes = [axis for axis, letter in enumerate(self.reading.letters) if letter != "s"]
+        axes = [axis for axis, letter in enumerate(self.tensor_layout.letters) if letter != "s"]
         return jnp.stack([jnp.mean(jnp.square(tensors[i]), axes) for i in self.indices], -1).ravel()
 
     def split(self, stack: Stack) -> dict[int, Array]:
         """Undoes `join`."""
-        order = self.reading.axis_order
-        shape = [self.reading.shape[axis] for axis in order]
+        order = self.tensor_layout.axis_order
+        shape = [self.tensor_layout.shape[axis] for axis in order]
         inverse = np.argsort(order).tolist()
         parts = jnp.unstack(stack.reshape(-1, len(self.indices), *stack.shape[1:]), axis=1)
         return {
@@ -66,17 +66,19 @@ class StackPlan(NamedTuple):
         }
 
 
-def read_parameters(params: PyTree, axes: Mapping[str, str]) -> dict[int, tuple[str, TensorLayout]]:
+def layouts_by_index(
+    params: PyTree, axes: Mapping[str, str]
+) -> dict[int, tuple[str, TensorLayout]]:
     """The path and the layout of each tensor to train, by its index."""
     indices, shapes = real_shapes(params)
-    return dict(zip(indices, read_leaves(shapes, axes).items(), strict=True))
+    return dict(zip(indices, leaf_layouts(shapes, axes).items(), strict=True))
 
 
 def plan_stacks(
     params: PyTree, axes: Mapping[str, str], also_by: Callable[[int], Hashable] = lambda _: None
 ) -> list[StackPlan]:
     """Sorts the tensors to train into stacks, by their layouts and by `also_by(their index)`."""
-    layouts = {index: layout for index, (_, layout) in read_parameters(params, axes).items()}
+    layouts = {index: layout for index, (_, layout) in layouts_by_index(params, axes).items()}
     kinds = {i: (x.shape, x.letters, x.is_table, also_by(i)) for i, x in layouts.items()}
     return [StackPlan(layouts[group[0]], group) for group in group_alike(kinds.items())]
 
@@ -88,18 +90,18 @@ def init_stacks(
 
     It warns of the leaves whose layout may be wrong in a way that matters.
     """
-    layouts_by_path = dict(read_parameters(params, axes).values())
+    layouts_by_path = dict(layouts_by_index(params, axes).values())
     warn_of_guesses(layouts_by_path)
     tensors = as_real_tensors(params, params)
 
     def init_stack(plan: StackPlan) -> PyTree:
-        count = len(plan.indices) * plan.reading.stack_shape[0]
+        count = len(plan.indices) * plan.tensor_layout.stack_shape[0]
 
         def repeat(leaf: Array) -> Array:
             return jnp.broadcast_to(leaf, (count, *leaf.shape))
 
         def make() -> PyTree:
-            return jax.tree.map(repeat, rule(plan.reading))
+            return jax.tree.map(repeat, rule(plan.tensor_layout))
 
         sharding = _known_sharding(tensors[plan.indices[0]])
         if sharding is None:
@@ -126,13 +128,13 @@ def update_stacks(
     """
     plans = plan_stacks(params, axes)
     if len(states) != len(plans):
-        raise ValueError(OTHER_PARAMETERS)
+        raise ValueError(STATE_MISMATCH_MESSAGE)
 
     tensors = as_real_tensors(params, params)
     trees = [as_real_tensors(tree, params) for tree in (grads, *others)]
     updates, next_states = {}, []
     for plan, state in zip(plans, states, strict=True):
-        update_stack = jax.vmap(functools.partial(rule, plan.reading))
+        update_stack = jax.vmap(functools.partial(rule, plan.tensor_layout))
         # An accelerator rounds a product's inputs by default, which would blur small eigenvalues.
         with jax.default_matmul_precision("highest"):
             stack, state = update_stack(state, plan.mean_squares(tensors), *map(plan.join, trees))
@@ -150,7 +152,7 @@ def stacks_by_path(
         for place, index in enumerate(plan.indices):
             own_matrices = operator.itemgetter(slice(place, None, len(plan.indices)))
             found[index] = jax.tree.map(own_matrices, state)
-    return {path: found[index] for index, (path, _) in read_parameters(params, axes).items()}
+    return {path: found[index] for index, (path, _) in layouts_by_index(params, axes).items()}
 
 
 def warn_of_guesses(layouts: Mapping[str, TensorLayout]) -> None:
@@ -194,7 +196,7 @@ def _state_sharding(
     """
     holds_matrices = len(shape) > 2
     mesh_axes: list[list[str]] = [[] for _ in shape]
-    for letter, entry in zip(plan.reading.letters, sharding.spec, strict=False):
+    for letter, entry in zip(plan.tensor_layout.letters, sharding.spec, strict=False):
         if letter != "s" and not holds_matrices:
             continue
         axis = {"s": 0, "r": -2, "c": -1}[letter]

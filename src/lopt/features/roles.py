@@ -16,7 +16,7 @@ from jaxtyping import ArrayLike, Bool, Float, PyTree
 
 from lopt._internal.checks import check_choice
 from lopt._internal.paths import match_paths
-from lopt.features.axes import read_leaves
+from lopt.features.axes import leaf_layouts
 from lopt.features.tensor_layout import TensorLayout
 from lopt.features.tensors import real_shapes
 
@@ -75,7 +75,7 @@ def tensor_roles(params: PyTree, roles: Mapping[str, RoleName] | None = None) ->
     """
     _, shapes = real_shapes(params)
     roles = roles or {}
-    layouts = read_leaves(shapes)
+    layouts = leaf_layouts(shapes)
     for name in roles.values():
         check_choice("roles", name, get_args(RoleName))
     listing = f"The tensors are: {', '.join(layouts)}."

@@ -33,7 +33,7 @@ _SETTINGS_ARE_NOT_TRAINED = (
     "A Python float in an Equinox module is a setting, and gets no state. To train it, make it an "
     "array before `init`."
 )
-OTHER_PARAMETERS = f"The state was made for other parameters. {_SETTINGS_ARE_NOT_TRAINED}"
+STATE_MISMATCH_MESSAGE = f"The state was made for other parameters. {_SETTINGS_ARE_NOT_TRAINED}"
 
 
 def init_tensors(rule: Callable[[Tensor], PyTree], params: PyTree) -> list[PyTree]:
@@ -100,7 +100,7 @@ def update_tensors(
 
     groups = _stack_indices(params)
     if len(states) != len(groups):
-        raise ValueError(OTHER_PARAMETERS)
+        raise ValueError(STATE_MISMATCH_MESSAGE)
     stacks: list[Sequence[PyTree]] = [stack(grads, params), states, stack(params, params)]
     if roles is not None:
         _, structure = _flatten_tensors(params)

@@ -227,7 +227,7 @@ def check_steps_left(steps_left: Any) -> None:
         raise ValueError(f"`steps_left` must be one number, got the shape {jnp.shape(steps_left)}.")
 
 
-def spread_mask(mask: Any, params: PyTree) -> PyTree:
+def broadcast_mask(mask: Any, params: PyTree) -> PyTree:
     """A boolean for each leaf of `params`, from a `mask` such as `optax.adamw` takes."""
     # An Equinox model of booleans can be called, but is a mask all the same.
     if callable(mask) and all(map(callable, jax.tree.leaves(mask))):

@@ -94,7 +94,7 @@ def map_problems(
     problems: PyTree,
     *,
     vectorise: bool = True,
-    most_at_once: int | None = None,
+    max_block_size: int | None = None,
 ) -> tuple[PyTree, PyTree]:
     """Computes `summand, result = prepare(shared)(problem)` for every problem.
 
@@ -105,7 +105,7 @@ def map_problems(
     - `problems`: Arrays with the problems on their leading axis.
     - `vectorise`: False if a problem takes more memory than its arrays in `problems` suggest. A CPU
         then runs them one at a time.
-    - `most_at_once`: The most problems that an accelerator has the memory for. By default, all.
+    - `max_block_size`: The most problems that an accelerator has the memory for. By default, all.
 
     **Returns:**
 
@@ -130,7 +130,7 @@ def map_problems(
             return vector, result
 
         map_blocks = adapt_to_cpu(_map_blocks)
-        vectors, results = map_blocks(run_and_ravel, problems, vectorise, most_at_once)
+        vectors, results = map_blocks(run_and_ravel, problems, vectorise, max_block_size)
         total = jnp.sum(vectors, axis=0, where=is_real[:, None])
         if num_devices > 1 and total.size > 0:
             total = lax.psum(total, DEVICE_AXIS)
@@ -162,7 +162,7 @@ def _count_devices() -> int:
 
 
 def _map_blocks(
-    run: Callable[[PyTree], PyTree], problems: PyTree, vectorise: bool, most_at_once: int | None
+    run: Callable[[PyTree], PyTree], problems: PyTree, vectorise: bool, max_block_size: int | None
 ) -> PyTree:
     """Applies `run` to each of one device's problems, a block at a time."""
     leaves = jax.tree.leaves(problems)
@@ -170,7 +170,7 @@ def _map_blocks(
     bytes_per_problem = None
     if vectorise:
         bytes_per_problem = sum(x.size * x.dtype.itemsize for x in leaves) // num_problems
-    block_size = backend.problems_at_once(num_problems, bytes_per_problem, most_at_once)
+    block_size = backend.problems_at_once(num_problems, bytes_per_problem, max_block_size)
 
     if block_size == 1:
         # This `vmap` maps over no array. It only defines the axis name that `any_in_block` needs.

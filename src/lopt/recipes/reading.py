@@ -143,10 +143,11 @@ def read_grid(recipe: Recipe, grid: Sequence[str] | Mapping[str, Any]) -> dict[s
         found[key] = [_as_toml(key, value) for value in values]
         recipe.with_overrides([f"{key}={found[key][0]}"])  # Raises if the key cannot be set.
         # Any other unknown key is refused when it is built, but this would only define a new name.
-        definitions = list(recipe.table.get("define", ()))
-        if parts[0] == "define" and len(parts) > 1 and parts[1] not in [*definitions, "*"]:
-            hint = suggest(parts[1], definitions)
-            raise recipe.error(("define",), f"It has no {parts[1]!r} to sweep. {hint}")
+        if parts[0] == "define" and len(parts) > 1:
+            definitions = list(recipe.table.get("define", ()))
+            if parts[1] not in [*definitions, "*"]:
+                hint = suggest(parts[1], definitions)
+                raise recipe.error(("define",), f"It has no {parts[1]!r} to sweep. {hint}")
     return found
 
 

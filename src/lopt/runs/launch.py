@@ -18,7 +18,7 @@ from jaxtyping import PyTree
 
 from lopt._internal.cache import compilation_cache
 from lopt._internal.checks import check_count
-from lopt.estimators.mixture import innermost
+from lopt.estimators.mixture import flatten_mixtures
 from lopt.evaluation.results import Comparison
 from lopt.evaluation.validation import Validation
 from lopt.optimizers.optimizer import AbstractOptimizer
@@ -290,7 +290,7 @@ def _warn_of_uneven_sharding(plan: RunPlan) -> None:
     devices = plan.trainer.mesh.size
     if not hosts.is_multihost():
         return
-    for estimator in innermost(estimators, estimators.values()).values():
+    for estimator in flatten_mixtures(estimators, estimators.values()).values():
         count = estimator.num_tasks or 0
         if count % devices:
             _logger.warning(

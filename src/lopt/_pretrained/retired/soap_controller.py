@@ -33,8 +33,8 @@ from lopt._pretrained.retired.soap_rule import (
 from lopt._pretrained.retired.soap_schedule import RateSchedule, start_schedule
 from lopt.features.matrix_stacks import (
     init_stacks,
+    layouts_by_index,
     on_automatic_axes,
-    read_parameters,
     stacks_by_path,
     update_stacks,
 )
@@ -43,9 +43,9 @@ from lopt.optimizers.optimizer import (
     AbstractOptimizer,
     ScalarSetting,
     array_settings,
+    broadcast_mask,
     read_setting,
     require_num_steps,
-    spread_mask,
     static_setting,
 )
 from lopt.optimizers.soap.eigenbases import Matrix, Scalar
@@ -191,7 +191,7 @@ class SoapController(AbstractOptimizer):
         """
         lines = [("Leaf", "Shape", "Axes", "Read as", "State", "Why")]
         parameters = kept = 0
-        for path, layout in read_parameters(params, dict(self.axes)).values():
+        for path, layout in layouts_by_index(params, dict(self.axes)).values():
             state = jax.tree.leaves(eqx.filter_eval_shape(_init_matrix, layout))
             size = layout.stack_shape[0] * sum(leaf.size for leaf in state)
             reason = layout.reason + (", a guess" if layout.may_mix_layers else "")
@@ -230,6 +230,6 @@ def _apply_mask(mask: Any, params: PyTree) -> PyTree:
     arrays = eqx.filter(params, eqx.is_inexact_array)
     return jax.tree.map(
         lambda decays, x: None if x is None else jnp.where(decays, x, 0),
-        spread_mask(mask, params),
+        broadcast_mask(mask, params),
         arrays,
     )
