@@ -11,7 +11,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from lopt._internal.atomic import write_atomically
 from lopt._internal.checks import UserError, check_choice
@@ -114,7 +114,7 @@ class ComparisonRecord:
         write_atomically(path, json.dumps(data, allow_nan=False).encode() + b"\n")
 
     @classmethod
-    def load(cls, path: Path) -> Self:
+    def load(cls, path: Path) -> "ComparisonRecord":
         """Reads what `write_json` wrote."""
         try:
             data = json.loads(path.read_bytes())

@@ -1,7 +1,6 @@
 """What a run needs of the thing that it steps: a `Trainer` meta-trains, and a `Fitter` fits."""
 
 import abc
-from typing import Self
 
 import equinox as eqx
 from jax.sharding import Mesh
@@ -49,6 +48,6 @@ class AbstractTrainer(AbstractPicklable):
         """The length that its optimizer is told to plan for, or `None` if that is told none."""
         return None
 
-    def with_planned_steps(self, num_steps: int) -> Self:
+    def with_planned_steps(self, num_steps: int) -> "AbstractTrainer":
         """The same trainer, planning for another length."""
         return self
