@@ -1,5 +1,6 @@
 """Stock models get proper blocks, train with the manual's settings, and keep their checkpoints."""
 
+import importlib.util
 import re
 
 import equinox as eqx
@@ -17,6 +18,11 @@ from tests.kfac.stock import MODELS
 from tests.test_docs import ROOT
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
+
+if importlib.util.find_spec("flax"):  # The newest JAX is tested without it.
+    from tests.kfac import stock_flax
+
+    MODELS = MODELS | stock_flax.MODELS
 
 
 def strict_layers(make):
@@ -39,7 +45,7 @@ def test_every_matrix_is_kronecker_factored_and_every_norm_is_diagonal(name):
 
 
 def test_the_gates_of_a_fused_linen_lstm_share_two_blocks():
-    import flax.linen as nn
+    nn = pytest.importorskip("flax.linen")
 
     def make(key):
         cell, x = nn.RNN(nn.OptimizedLSTMCell(3)), jnp.ones((2, 4, 5))

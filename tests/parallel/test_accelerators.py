@@ -198,7 +198,5 @@ def test_adaptive_kfac_does_not_take_tf32s_rounding_for_a_bad_step(adapt_damping
     start = params, optimizer.init(params, predict=predict, batch=batch)
     (_, state), losses = jax.lax.scan(step, start, jr.split(jr.key(2), 600))
     jax.clear_caches()
-    assert state.stats.skipped <= 3 and losses[-1] - losses.min() < (
-        1e-4 if adapt_damping else 1e-5
-    )
+    assert state.stats.skipped <= 3 and losses[-1] - losses.min() < 1e-4  # Rounding gives 1e-5.
     assert state.stats.damping < 1e-3

@@ -7,7 +7,6 @@ import jax.random as jr
 import numpy as np
 import optax
 import pytest
-from flax import linen
 
 import lopt
 from lopt.tasks import GPT, CharGRU, CharTransformer, ConvNet, ImageMLP, MuP
@@ -81,7 +80,7 @@ def sizes(task, optimizer):
         trained = jax.lax.scan(step, (params, optimizer.init(params)), jr.split(key, 3))[0][0]
         before, after = look(params), look(trained)
         found = before[0], jax.tree.map(jnp.subtract, after, before)
-        return jnp.stack([jnp.sqrt(jnp.mean(x**2)) for x in jax.tree.leaves(found)])
+        return jnp.stack([jnp.sqrt(jnp.mean(leaf**2)) for leaf in jax.tree.leaves(found)])
 
     return np.mean([measure(jr.key(seed)) for seed in range(3)], axis=0)
 
@@ -175,6 +174,8 @@ def test_the_layers_are_read_from_the_computation():
 
 
 def test_flaxs_attention_is_divided_by_the_size_of_a_head():
+    linen = pytest.importorskip("flax.linen")
+
     class Attends(linen.Module):
         @linen.compact
         def __call__(self, x):

@@ -22,21 +22,25 @@ def parts(z, axis=0):
     return jnp.stack([z.real, z.imag], axis)
 
 
-def dense_layers():
+def as_complex(x):
+    return x.astype(complex)
+
+
+def dense_layers(cast=as_complex):
     """A bias, a scale and a shift; an imaginary bias; a weight that is also used on real rows."""
 
     def apply(p, x):
-        hidden = jnp.tanh((x @ p[0] + p[1]) / 4) * p[2] + p[3]
-        return parts(hidden @ p[4] + 1j * p[5] + (hidden @ p[6]) * (hidden.real @ p[6]))
+        hidden = jnp.tanh((x @ p[0] + cast(p[1])) / 4) * p[2] + p[3]
+        return parts(hidden @ p[4] + 1j * cast(p[5]) + (hidden @ p[6]) * (hidden.real @ p[6]))
 
     params = [normal(4, 3), *normal(3, 3), normal(3, 2), normal(2), normal(3, 2, seed=1)]
     return Case(params, apply, signal(3, 4), "KbDDKbK")
 
 
-def convolution():
+def convolution(cast=as_complex):
     def apply(p, x):
         kernel = p[0].astype(complex)
-        return parts(1j**0.3 * (lax.conv(x[None], kernel, (1,), "SAME")[0] + p[1][:, None]))
+        return parts(1j**0.3 * (lax.conv(x[None], kernel, (1,), "SAME")[0] + cast(p[1])[:, None]))
 
     return Case([normal(3, 2, 2), normal(3)], apply, signal(3, 2, 4), "Kb")
 
@@ -48,12 +52,12 @@ def recurrence():
     return Case([normal(2, 2), normal(2)], apply, signal(3, 4, 2), "KD")
 
 
-def phases():
+def phases(cast=as_complex):
     """Complex multiples of an embedding, a matrix, a scale, and the bias of a real product."""
 
     def apply(p, x):
-        z = ((1 + 2j) * p[0])[x] @ (p[1] / (2 - 1j)) * (1j * p[2])
-        return parts(z * (z.real @ p[3] + 1j * p[4]))
+        z = ((1 + 2j) * cast(p[0]))[x] @ (p[1] / (2 - 1j)) * (1j * cast(p[2]))
+        return parts(z * (cast(z.real @ p[3]) + 1j * cast(p[4])))
 
     params = [normal(5, 3), normal(3, 2), normal(2), normal(2, 2), normal(2, seed=1)]
     return Case(params, apply, tokens(3, 2, size=5), "KKDKD")
@@ -64,9 +68,15 @@ def test_each_leaf_gets_its_block_and_the_signals_match_its_gradients(make):
     check_blocks_and_signals(make())
 
 
+@pytest.mark.parametrize("make", [dense_layers, convolution, phases])
+def test_without_casts_the_signals_still_match(make):
+    """From JAX 0.12.2, a real and a complex array are combined part by part, in coarser blocks."""
+    check_blocks_and_signals(make(cast=lambda x: x), any_blocks=jax.__version_info__ >= (0, 12, 2))
+
+
 def test_the_factors_are_those_of_the_real_and_imaginary_parts():
     def predict(p, x, key):
-        return lopt.Normal(parts(x @ p[0] + p[1], 1))
+        return lopt.Normal(parts(x @ p[0] + as_complex(p[1]), 1))
 
     x = signal(5, 3)
     a = np.block([[x.real, np.ones((5, 1))], [x.imag, np.zeros((5, 1))]])

@@ -43,11 +43,11 @@ def test_each_leaf_gets_its_block_and_the_signals_match_its_gradients(make):
     check_blocks_and_signals(make())
 
 
-def check_blocks_and_signals(case):
+def check_blocks_and_signals(case, any_blocks=False):
     """Σ g aᵀ is the weight's cotangent, and the squares are those of the examples' gradients."""
     batch = x, v = case.batch
     layers, diagonals = layers_of(case), layers_of(case, blocks="diagonal")
-    assert block_letters(layers) == case.blocks
+    assert any_blocks or block_letters(layers) == case.blocks
     hash(layers)
 
     @eqx.filter_jit

@@ -99,6 +99,12 @@ def causal_attention():
     return layer, lambda f, x, mask: f(x, x, x, mask=np.tri(len(x), dtype=bool))
 
 
+def softmax_with_its_own_derivative():
+    """As `causal_attention`, with the form of softmax that is the default from JAX 0.12.2."""
+    layer, apply = causal_attention()
+    return layer, jax.softmax_custom_jvp(True)(apply)
+
+
 def additive_key_mask():
     """The padded keys and values reach no output at all."""
 
@@ -175,6 +181,7 @@ def on_sequences(apply):
         [
             tokenwise,
             causal_attention,
+            softmax_with_its_own_derivative,
             additive_key_mask,
             masked_convolution,
             masked_recurrence,

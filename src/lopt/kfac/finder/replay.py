@@ -36,6 +36,7 @@ _ELEMENTWISE = {
     *("and", "ge", "gt", "le", "lt", "not", "or", "select_n"),
     *("broadcast_in_dim", "convert_element_type", "pvary"),
 }
+_SOFTMAX = {"exp", "reduce_sum", "div"}
 
 
 def replay(
@@ -182,6 +183,11 @@ class LeakyEvaluator:
         if len(sources) > 1 and node.name == "div" and node.outputs[0].is_float:
             return node.bind([operands[0], _leak(operands[1], operands[1])])
         outputs = node.bind(operands)
+        if node.name == "custom_jvp_call" and node.primitives() >= _SOFTMAX:
+            # Its own derivative hides the quotient, so each output leaks in proportion to itself.
+            logits = [x for x in varying if x.shape == outputs[0].shape and x.dtype != bool]
+            if logits:
+                return [outputs[0] * _leak(1, logits[0]), *outputs[1:]]
         if len(sources) > 1 or len(outputs) != 1 or not node.primitives() <= _ELEMENTWISE:
             return outputs
         output = outputs[0]
