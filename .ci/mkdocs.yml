@@ -35,32 +35,30 @@ markdown_extensions:
   - pymdownx.superfences
 nav:
   - Start here: index.md
+  - Meta-training:
+      - Meta-training: estimators.md
+      - Learned optimizers: optimizers.md
+      - Tasks: tasks.md
+      - Data: data.md
+      - Examples: examples.md
+  - Experiments:
+      - Recipes: recipes.md
+      - Comparing: comparing.md
+      - Running and resuming: long-runs.md
+      - Sweeps: sweeps.md
+      - Devices and hosts: devices.md
   - Training a model:
       - The pretrained optimizer: pretrained.md
       - In PyTorch: pytorch.md
-      - Celo2, Celo and VeLO: published.md
       - K-FAC: kfac.md
-      - Laplace and influence: curvature.md
-      - Variational Monte Carlo: helium.md
-  - Meta-training:
-      - Meta-training: estimators.md
-      - Examples: examples.md
-      - Learned optimizers: optimizers.md
-      - Tuning an optax optimizer: hyperparameters.md
-      - Transfer over width: width.md
-      - Tasks: tasks.md
-      - Data: data.md
-  - Experiments:
-      - Running recipes: recipes.md
-      - Sweeps: sweeps.md
-      - Comparing: comparing.md
-      - Stopping and resuming: long-runs.md
-      - Devices and hosts: devices.md
+      - Error bars and influence: curvature.md
   - Results:
+      - Performance: performance.md
       - The pretrained optimizer: pretrained-results.md
       - K-FAC: kfac-results.md
-      - Performance: performance.md
   - Reference:
+      - Commands: commands.md
+      - Errors and their cures: errors.md
       - API reference: reference.md
       - File formats: formats.md
       - Coming from other libraries: migrating.md

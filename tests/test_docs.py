@@ -1,5 +1,6 @@
 """The manual's examples run, and its links lead somewhere."""
 
+import ast
 import importlib.util
 import json
 import re
@@ -18,6 +19,7 @@ from lopt.cli import app
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+EXAMPLES = sorted(ROOT.glob("docs/examples/*.py"))
 
 
 def blocks(page, language):
@@ -41,17 +43,54 @@ def pages_with(language):
     return pytest.mark.parametrize("page", pages, ids=lambda page: page.name)
 
 
+def run_script(script, folder, monkeypatch):
+    monkeypatch.setenv("LOPT_TYPECHECK", "1")
+    done = subprocess.run(
+        [sys.executable, script], cwd=folder, capture_output=True, text=True, timeout=400
+    )
+    assert done.returncode == 0, done.stderr
+
+
 @pytest.mark.slow
 @pages_with("python")
 def test_the_python_of_a_page_runs_as_one_script(page, tmp_path, monkeypatch):
     if page.name == "pytorch.md":
         pytest.importorskip("transformers")
-    monkeypatch.setenv("LOPT_TYPECHECK", "1")
     (script := tmp_path / "page.py").write_text(write_files(page, tmp_path), "utf-8")
-    done = subprocess.run(
-        [sys.executable, script], cwd=tmp_path, capture_output=True, text=True, timeout=400
-    )
-    assert done.returncode == 0, done.stderr
+    run_script(script, tmp_path, monkeypatch)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("script", EXAMPLES, ids=lambda script: script.name)
+def test_the_example_runs(script, tmp_path, monkeypatch):
+    run_script(script, tmp_path, monkeypatch)
+
+
+def test_the_page_of_examples_lists_them_all():
+    listed = re.findall(r"\(examples/(.*?)\)", (ROOT / "docs/examples.md").read_text("utf-8"))
+    assert sorted(listed) == [script.name for script in EXAMPLES]
+
+
+def test_the_page_of_commands_gives_each_flag_to_the_commands_that_take_it():
+    commands = dict(typer.main.get_command(app).commands)
+    commands |= commands.pop("recipe").commands
+    taken = {(x, name) for name, it in commands.items() for p in it.params for x in p.opts}
+    rows = re.findall(r"^\| (`--.*?) \| (.*?) \|", (ROOT / "docs/commands.md").read_text(), re.M)
+    listed = {
+        (flag, name)
+        for flags, names in rows
+        for flag in re.findall(r"--[\w-]+", flags)
+        for name in names.split(", ")
+    }
+    assert listed == {(flag, name) for flag, name in taken if flag.startswith("--")}
+
+
+def test_the_page_of_errors_quotes_messages_of_the_source():
+    files = Path(lopt.__file__).parent.rglob("*.py")
+    trees = [ast.parse(file.read_text("utf-8")) for file in files]
+    texts = [str(x.value) for tree in trees for x in ast.walk(tree) if isinstance(x, ast.Constant)]
+    quotes = re.findall(r'^\| "(.*?)" \|', (ROOT / "docs/errors.md").read_text("utf-8"), re.M)
+    assert quotes and [x for x in quotes if not any(x in text for text in texts)] == []
 
 
 @pytest.mark.slow

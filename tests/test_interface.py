@@ -1,6 +1,5 @@
 """All of the public interface is documented, and the source is laid out as its manual says."""
 
-import ast
 import collections
 import dataclasses
 import importlib.metadata
@@ -66,20 +65,3 @@ def test_no_two_source_files_share_a_name():
     files = Path(lopt.__file__).parent.rglob("*.py")
     counts = collections.Counter(file.name for file in files if "bundled" not in file.parts)
     assert [name for name, count in counts.items() if count > 1] == ["__init__.py"]
-
-
-def test_the_calls_in_the_docstrings_examples_fit_the_signatures():
-    """The examples are fragments, whose variables are the reader's, so they cannot be run."""
-    exports, checked = find_exports(), 0
-    for value in exports.values():
-        for example in re.findall(r"```python\n(.*?)```", inspect.getdoc(value), re.S):
-            for call in ast.walk(ast.parse(example)):
-                name = ast.unparse(call.func) if isinstance(call, ast.Call) else ""
-                if re.fullmatch(r"lopt(\.\w+)+", name):
-                    target = exports[name]
-                    if inspect.isclass(target):
-                        target, call.args = target.__init__, ["self", *call.args]
-                    keywords = {keyword.arg: None for keyword in call.keywords}
-                    inspect.signature(target).bind(*call.args, **keywords)
-                    checked += 1
-    assert checked > 50

@@ -4,7 +4,7 @@ import os as _os
 
 import lazy_loader as _lazy_loader
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 # After a call of LAPACK, OpenBLAS's threads spin against XLA's, which slows a small step of K-FAC
 # by a third. This lets them sleep at once. OpenBLAS reads it when it is loaded, at JAX's first such

@@ -14,13 +14,12 @@ from numpy.testing import assert_allclose
 import lopt
 from tests.devices import first_devices
 from tests.estimators.support import Linear, exact_gradient, flat, linear, linear_meta, run
-from tests.test_docs import ROOT, write_files
+from tests.test_docs import ROOT
 
 
 @pytest.fixture(scope="module")
-def generalised_pes(tmp_path_factory):
-    write_files(ROOT / "docs/estimators.md", folder := tmp_path_factory.mktemp("manual"))
-    cls = runpy.run_path(str(folder / "generalised_pes.py"))["GeneralisedPES"]
+def generalised_pes():
+    cls = runpy.run_path(str(ROOT / "docs/examples/generalised_pes.py"))["GeneralisedPES"]
     return functools.partial(cls, window=2, reuse=3)
 
 

@@ -72,6 +72,17 @@ class AutoSoap(AbstractOptimizer):
     updates, state = optimizer.update(grads, state, params)
     ```
 
+    Pass `steps_left` at every step of a compiled loop, and count it down. It counts updates, also
+    inside `optax.MultiSteps`.
+
+    In a trained model, the trained tensors take far shorter steps than new ones, and shorter still
+    once the model starts to learn its examples by heart. A new head's steps lie between the two.
+    Adapters, such as LoRA's, are trained as a small new model is.
+
+    The state is in float32. For bfloat16 and float16 parameters it also keeps the remainder that
+    rounding leaves, so that small steps add up. On a mesh, the devices divide the factorisations
+    among them.
+
     **Arguments:**
 
     - `step_scale`: Multiplies every update.
@@ -181,7 +192,8 @@ class AutoSoap(AbstractOptimizer):
 
         **Arguments:**
 
-        - `params`: The parameters, or their shapes from `jax.eval_shape`.
+        - `params`: The parameters, or their shapes from `jax.eval_shape`. For a Flax NNX model,
+            pass `nnx.state(model, nnx.Param)`.
         """
         stacks = {index: stack for stack in self._stacks(params) for index in stack.indices}
         rows = []

@@ -30,6 +30,10 @@ def pretrained(name: str = NEWEST, **settings: Any) -> Any:
     optimizer = lopt.to_optax(lopt.pretrained(), num_steps=10_000)
     ```
 
+    An optimizer that you specialise keeps the settings that it was meta-trained with. To choose
+    those in a recipe, write `meta = { type = "pretrained", weight_decay = 0.01 }`, and leave out
+    `--init`.
+
     **Arguments:**
 
     - `name`: By default the newest version, which is `"v3"`. Name it if you store its state, which

@@ -35,6 +35,11 @@ def from_arrays(
     data = lopt.datasets.from_arrays(x, y, valid=0.2, test=0, standardise=True)
     ```
 
+    Pixels are not scaled, and images need their channels first. NaN, infinity and masked entries
+    are refused. Inputs and real targets become float32, unless JAX's 64-bit mode is on. A column
+    that would lose its differences that way, such as a day of timestamps, is refused unless
+    `standardise` is true.
+
     **Arguments:**
 
     - `x`: The inputs, one per row. They become floating-point numbers.

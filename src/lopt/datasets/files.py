@@ -67,6 +67,33 @@ def from_file(
     data = lopt.datasets.from_file("flowers.csv", target="species", ignore=["id"])
     ```
 
+    These forms of CSV file need no option:
+
+    - Commas, semicolons, tabs, pipes or spaces; quoted cells; Excel's `sep=` line.
+    - Decimal commas, and grouped digits such as `1.200,25`.
+    - UTF-8, Windows-1252, and UTF-16 or UTF-32 with a byte-order mark. Any other code page needs
+      `encoding`.
+    - A header or none; a title or `#` comments above it; blank rows; a repeated header; a header in
+      a comment, as `np.savetxt` writes it; a trailing delimiter.
+    - The row names that pandas and R write, which are never inputs. They count in a column's
+      number, except for pandas' unnamed index.
+
+    Names match whatever their case and padding. Every input must be a number: an empty cell, a
+    category, a date or an amount such as `$12` is refused, by its line and column. A file that
+    could be read in two ways is refused too, with the option that settles it:
+
+    | Doubt | Option |
+    |---|---|
+    | `1,234`, where no other number shows the decimal mark | `decimal` |
+    | A first line of numbers that counts up, or has whole numbers above fractions | `header` |
+    | A title or a `#` line that could be a header or a row | `skip_lines`, or `header=False` |
+    | A short header over row names without quotes | `skip_lines=1, ignore=[0]` |
+    | Labels that look like slips (`cat` beside `Cat`, `NA`) or amounts | `kind="classes"` |
+
+    Any other header of numbers is read as data unless `header` is true. A last row that is named
+    `Total` is refused, unless that is its label and `kind` says so. Nothing is unpickled, so an
+    array of Python objects is refused as well.
+
     **Arguments:**
 
     - `path`: The file.

@@ -119,10 +119,30 @@ def load(
     task = lopt.tasks.ImageMLP(data)
     ```
 
+    | Name | Input | Targets | Train / valid / test |
+    |---|---|---|---|
+    | `digits` | 1, 8, 8 | 10 classes | 1,437 / 180 / 180 |
+    | `breast-cancer` | 30 | 2 classes | 455 / 57 / 57 |
+    | `wine` | 13 | 3 classes | 142 / 18 / 18 |
+    | `diabetes` | 10 | a value | 354 / 44 / 44 |
+    | `two-moons` | 2 | 2 classes | 1,600 / 200 / 200 |
+    | `python-docs` | a character | the next | 80% / 10% / 10% |
+    | `fashion-mnist`, `mnist` | 1, 28, 28 | 10 classes | 54,000 / 6,000 / 10,000 |
+    | `cifar10` | 3, 32, 32 | 10 classes | 45,000 / 5,000 / 10,000 |
+
+    The three tables and `two-moons` are standardised. `python-docs` is the text of Python's
+    `help()`, so it differs between versions of Python. The last three keep their published test
+    set, and hold out the last tenth of the rest for validation.
+
+    If `LOPT_DATA_MIRROR` is set, a download comes from `$LOPT_DATA_MIRROR/NAME/FILE`. In a
+    `folder`, the files go under their published names, packed or not; CIFAR-10's is the binary
+    version. Their format is checked, but not their checksum. Images that are resized to 16 by 16 or
+    less are kept in the cache.
+
     **Arguments:**
 
-    - `name`: One of those three, or `"digits"`, `"two-moons"`, `"breast-cancer"`, `"wine"`,
-        `"diabetes"` or `"python-docs"`.
+    - `name`: `"fashion-mnist"`, `"mnist"`, `"cifar10"`, `"digits"`, `"two-moons"`,
+        `"breast-cancer"`, `"wine"`, `"diabetes"` or `"python-docs"`.
     - `size`: Resizes images to `size` by `size`, by averaging over areas.
     - `folder`: The one place to look for the files, instead of those above.
 

@@ -67,6 +67,15 @@ def from_source(
     data = lopt.datasets.from_source(images, target=labels)
     ```
 
+    To crop or flip at random, do so in the task's `batch`, from its key. A bad row, or an error
+    from the source, stops the run when it is read.
+
+    A run does not resume on data that has changed. If reading all of the data for a checksum takes
+    over three seconds, the run goes by its length and a sample, and misses a change that lies
+    wholly outside the sample. For an array or a file of over 256 MiB, the sample is 1,024 evenly
+    spaced stretches of 16 KiB. For a source that is not an array, it is 2,048 rows, or at most 64
+    MiB.
+
     **Arguments:**
 
     - `source`: Anything with `len(source)` and `source[index]`, such as a memmap, or a data set of

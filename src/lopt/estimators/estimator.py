@@ -100,6 +100,9 @@ class AbstractEstimator(eqx.Module):
     an estimator, start from `AbstractWindowEstimator` or `AbstractEpisodeEstimator`, which do most
     of the work. Subclass this one to wrap another estimator, or if there is no unroll.
 
+    If episodes differ in length, an estimator with a window weighs every step alike, and one that
+    runs whole episodes weighs every episode alike.
+
     **Attributes:**
 
     - `unroll`: What it estimates the gradient of. A recipe's comparison takes its tasks from this.

@@ -72,6 +72,11 @@ class Mixture(AbstractEstimator):
     trainer = lopt.Trainer({"all": lopt.Mixture(members, per_step=4)}, optax.adam(3e-3))
     ```
 
+    Every member keeps its state in memory. A member's episodes wait while others run, so `meta`
+    moves further within one of them than it otherwise would. Members whose data is on the host, or
+    is over 64 MB, are each compiled by themselves. With `balance`, the result is no longer the
+    gradient of the plain mean loss.
+
     **Arguments:**
 
     - `estimators`: The members: a list, or a dictionary whose keys name them in the metrics.

@@ -63,6 +63,37 @@ def compare(
     comparison.save("report.html")
     ```
 
+    | Baseline | Tuned besides the rate |
+    |---|---|
+    | `sgd`, with momentum 0.9 | clipping, the decay's length, an L2 penalty |
+    | `adam` | clipping, the decay's length, `b2` |
+    | `adamw`, `muon`, `soap`, `prodigy` | those, and weight decay |
+    | `schedule-free`, which has no decay | clipping, `b2`, weight decay |
+    | `kfac`, for tasks with `predict` | the decay's length, and a damping from 0.001 to 1 |
+
+    - The rates are half a decade apart, from 1e-4 to 10; for `sgd` from 1e-5, and for `prodigy`
+      from 0.1. If the best is at an edge, the search goes on for up to six decades.
+    - The rate warms up over a twentieth of the run, and then falls linearly to zero, over all of
+      the rest or over its last 30%. The gradient's norm is cut to 1, or is not cut. `b2` is 0.999
+      or 0.95, and for `soap` also 0.98.
+    - Weight decay is tried only for held-out loss: 0, and decades from 0.01 to 10, or for `sgd`
+      from 1e-4 to 0.1. It spares biases and gains, except in `prodigy` and `schedule-free`.
+    - `muon` takes stacked layers apart. It gives embeddings, the output layer, biases and norms to
+      Nesterov Adam at the same rate, with `consistent_rms=0.2`.
+    - `schedule-free` is scored on held-out data by its average, but its training losses are those
+      of the points where it takes gradients.
+    - `kfac` has momentum 0.9, a norm constraint of 0.01 and no burn-in. The task's `l2` is added to
+      its damping; under `Rescaled(per_tensor=True)`, that is the tensors' geometric mean.
+
+    The search tries every rate, and then changes one other setting at a time, following the rate to
+    its best for each value. That makes about 25 runs for training loss and as many for held-out
+    loss, from one compilation. A setting at which any seed diverges cannot win.
+
+    For a speed-up, log steps are interpolated in log loss. So one outside 0.5 to 2 is an
+    extrapolation, and it is clipped to between 0.1 and 10. A loss that the baseline does not
+    approach with more steps scores 10. The loss is held out if the task has a validation split, and
+    is otherwise the final training loss.
+
     **Arguments:**
 
     - `optimizers`: A learned optimizer or one of optax's, or several by name. They are not tuned.
@@ -71,13 +102,14 @@ def compare(
     - `baselines`: Any of `"sgd"`, `"adam"`, `"adamw"`, `"muon"`, `"soap"`, `"schedule-free"`,
         `"prodigy"` and `"kfac"`, and any `Baseline`s of your own.
     - `measure`: What the optimizers are judged by: the training loss over the whole run (`"mean"`)
-        or over its last tenth (`"final"`), or the final model's held-out loss (`"valid"`).
+        or over its last tenth (`"final"`), or the final model's held-out loss (`"valid"`). The best
+        setting for one is seldom the best for another.
     - `rates`: The rates for all the built-in baselines, in place of their own.
     - `refine`: How many rounds of closer search follow the grid, as for `tune`.
     - `reference`: The baseline whose final loss is the target. By default, the lowest.
     - `speed_up`: Whether to measure how many times as many steps the best baseline needs. That
         baseline is then tuned again for half and for twice the steps.
-    - `seed`: Chooses the seeds.
+    - `seed`: Chooses the seeds. A recipe's own `seed` does not, so that runs stay comparable.
     - `progress`: Whether to say, on standard error, what is being run.
 
     **Returns:**

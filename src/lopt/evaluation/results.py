@@ -25,6 +25,14 @@ class Comparison(ComparisonRecord):
     frame = pandas.DataFrame(comparison.rows())
     ```
 
+    "Steps to target" is the first step from which the smoothed loss stays at or below the target.
+    The smoothing is a mean over the seeds, and over the last tenth of the steps so far. "Time to
+    target" multiplies that by the time of one step on one device, without compiling.
+
+    A seed has diverged if its loss was ever not finite, or ends over ten times the largest first
+    loss. An optimizer's losses are then those of its other seeds, it is never marked best, and it
+    reaches no target.
+
     **Attributes:**
 
     - `num_steps`, `num_seeds`, `seed`, `measure`: As they were given to `compare`.

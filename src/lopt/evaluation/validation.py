@@ -34,6 +34,9 @@ class Validation:
     validation = lopt.Validation(score=lambda meta, key: (meta["rate"] - 0.1) ** 2, every=100)
     ```
 
+    The comparison that ends a run is of the last optimizer. To compare the best one, give
+    `best.eqx` to `lopt evaluate`.
+
     **Arguments:**
 
     - `tasks`: A task or a family, a list of them, or a dictionary that names them.

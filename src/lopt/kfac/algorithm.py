@@ -91,6 +91,54 @@ class KFAC(AbstractOptimizer):
     model = eqx.apply_updates(model, updates)
     ```
 
+    **Blocks.** Each parameter's block depends on how the model uses it.
+
+    | A parameter that is used as | Gets |
+    |---|---|
+    | a matrix or a convolution's kernel, with its bias | a Kronecker block |
+    | an embedding, even one that is tied to the head | the same, with a diagonal input side |
+    | several weights, by indexing, slicing or splitting | a block for each part |
+    | a part of one concatenated weight | one block for all the parts |
+    | a scale or a shift, such as a norm's or a class token | a diagonal block |
+    | anything else | the generic block, which is a noisy diagonal |
+
+    The last row covers a use inside `cond` or `while`, in a scan's carry, or in slices that overlap
+    or depend on the data. BatchNorm couples a batch's examples, so the curvature of the layers
+    under it is less exact. Activations may be complex, but parameters, outputs and targets must be
+    real: store a complex number as two real ones. Cast a parameter with `astype(complex)` before
+    you add it to a complex array or multiply it by a complex number. Otherwise JAX 0.12.2 splits
+    the operation in two, and it gets a coarser block.
+
+    **Padding.** Whatever has a `weight` of zero in the likelihood is absent from the loss. Its
+    targets may be NaN, but its inputs must be finite. Those inputs are left out of a layer's
+    covariance, unless they can affect a real output, as they can through unmasked attention. A mask
+    inside the model does not mark padding. A padded batch costs one more pass forwards and
+    backwards. The loss is a mean over all B examples, so if only n are real, `weight=mask * B / n`
+    gives exactly the step of the unpadded batch.
+
+    **Safeguards.** A batch that is not finite changes nothing. Four more rules deal with batches
+    that are finite but misleading, and leave an ordinary step as it is. Even so, with almost no
+    damping the steps can be far too long, and the adaptive settings do best on batches of several
+    hundred.
+
+    - A batch's Kronecker factor is cut to 20 times the size of that factor's average.
+    - A step that is over 5 times as long as the last is cut to twice the last. With `burn_in=0`,
+      only a `norm_constraint` protects the first step.
+    - An adaptive step that lowers its batch's loss by less than a quarter of the prediction is
+      divided by three, up to seven times, and then dropped. This costs a forward pass.
+    - From step 10 on, an adaptive damping rises if a step promises to remove over 5% of the loss
+      although the last step did not help on this batch.
+
+    **Periods.** By default the curvature is estimated on each of the first ten steps, and from step
+    80 on at one step in eight, in no fixed cycle. It is inverted at every fifth step, from step 40
+    at every tenth, and from step 120 at every twentieth. As the period lengthens, `curvature_ema`
+    is raised to the power √period. Give shorter periods if the data or the loss changes abruptly in
+    mid-run.
+
+    **Memory and precision.** K-FAC respects `jax.checkpoint`, but must keep every layer's inputs
+    and the gradients of its outputs. On a CPU a checkpoint saves memory only if the layers are in a
+    `scan`. K-FAC's own products are at full precision on any device.
+
     **Arguments:**
 
     - `rate`, `momentum`: A number; a schedule, which is any function of the step; `"adaptive"`, to
@@ -116,8 +164,8 @@ class KFAC(AbstractOptimizer):
         split. It is `()` if each device trains a model of its own. A sharded batch under `jit`
         needs none.
     - `blocks`: Overrides the choice of blocks. `"kronecker"`, `"diagonal"`, `"generic"` or an
-        `AbstractBlock`, for all leaves or in a mapping from leaf paths (which may hold `*`) and
-        kinds of layer.
+        `AbstractBlock`, for all leaves or in a mapping from leaf paths (which may hold `*`) and the
+        kinds of layer that `lopt.kfac.Layer` lists.
     - `max_factor_size`: A Kronecker factor with more rows than this keeps only its diagonal.
     - `strict`: Whether to raise an error where a leaf would fall back to the generic block.
     - `sharing`: How a Kronecker block treats a weight that is shared over positions or patches:

@@ -112,6 +112,13 @@ class KFACController(AbstractOptimizer):
     updates, state = kfac.update(grads, state, model, predict=predict, batch=batch, key=key)
     ```
 
+    Its first three calls only gather curvature, and return zeros. A step moves the parameters by
+    only a small share of their length, so a model that starts at zero, far from its solution, needs
+    a few hundred steps. K-FAC's statistics are in `state.kfac.stats`.
+
+    Two rules are written by hand. In runs of over 600 steps, the steps shrink as the square root of
+    the run's length. And an outlier during the burn-in is discounted.
+
     **Arguments:**
 
     - `step_scale`: Multiplies the rate, and the length that the bounds allow.

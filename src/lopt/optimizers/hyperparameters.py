@@ -55,6 +55,13 @@ class Hyperparameters(AbstractOptimizer):
     adamw = optax.adamw(**meta.values(num_steps=1000))
     ```
 
+    Each value is kept as a logarithm, or as a logit if it has two bounds. So it cannot leave its
+    range, and a `sigma` of 0.5 tries values about 1.6 times as large and as small.
+
+    To tune a chain, give a function of your own, such as `lambda clip, rate: optax.chain(...)`, and
+    load its result with `like=`. Parts of a model that have values of their own each get their own
+    optimizer, as under `optax.partition`, so a norm is taken over one part.
+
     **Arguments:**
 
     - `optimizer`: A function that makes an optax optimizer from keywords, such as `optax.adamw`.

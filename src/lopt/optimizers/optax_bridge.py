@@ -110,6 +110,11 @@ def to_optax(
     params = optax.apply_updates(params, updates)
     ```
 
+    For a complex parameter, pass the conjugate of what `jax.grad` gives, as for optax.
+    `optax.inject_hyperparams` can schedule an optimizer's `rate`, `step_scale`, `exp_scale` and
+    `weight_decay`, if sizes such as `width` are listed in its `static_args`. `flax.serialization`
+    saves the state, if Flax was imported before `init` was called.
+
     **Arguments:**
 
     - `optimizer`: Any `AbstractOptimizer`.

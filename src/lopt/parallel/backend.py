@@ -1,4 +1,7 @@
-"""The choices that depend on the hardware. None of them changes a result beyond rounding."""
+"""The choices that depend on the hardware. None of them changes a result beyond rounding.
+
+XLA's flags that shorten compiling make each step slower, so lopt does not set them.
+"""
 
 import math
 import os

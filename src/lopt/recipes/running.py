@@ -36,9 +36,14 @@ def run_recipe(
     device of each CPU core; to do the same, call `lopt.use_cpu_cores()` first.
 
     ```python
-    result = lopt.run_recipe("quickstart", overrides={"meta.width": 8}, folder="runs/narrow")
+    result = lopt.run_recipe("rosenbrock", steps=20, folder="runs/valley")
     print(result.comparison)
     ```
+
+    If a `[fit]` run is resumed with other `steps`, an optimizer that plans for the run's length
+    plans for the new one from that step on. One that does not keep `num_steps` unchanged in its
+    state keeps its old plan, with a warning. Set `fit.num_steps` to fix the plan whatever `steps`
+    is.
 
     **Arguments:**
 

@@ -56,10 +56,19 @@ def sweep_recipe(
     share one compiled program.
 
     ```python
-    grid = {"trainer.estimators.digits.sigma": [0.003, 0.01, 0.03]}
-    results = lopt.sweep_recipe("quickstart", grid, seeds=3, steps=200, folder="runs/sigmas")
+    grid = {"trainer.estimators.chain.sigma": [0.01, 0.1]}
+    results = lopt.sweep_recipe("influence-balancing", grid, seeds=2, steps=50, folder="runs/noise")
     print(results)
     ```
+
+    Any float that a module accepts as an array is shared in that way, but only between runs that
+    follow each other. So put such keys last in the grid. Baselines are tuned once for runs that
+    have the same tasks. To keep its memory flat, a process empties JAX's caches after every ten
+    different programs.
+
+    Workers are sent the recipe's Python files as those were when the sweep started, and a run fails
+    if a data file has been written to since then. Resuming checks one run of each point that has
+    begun, which takes a compilation for each different program.
 
     **Arguments:**
 

@@ -3,6 +3,9 @@
 Every process runs the same loop. Process 0, the leader, alone prints and touches the run's folder.
 An exchange waits for every process, so all must make the same exchanges in the same order. With one
 process, nothing here touches the network.
+
+Under Slurm, `--signal=TERM@120 --requeue` with `--resume --detect-cluster` should save a checkpoint
+before the time limit, and carry on afterwards. That has not been tried.
 """
 
 import json

@@ -107,6 +107,23 @@ def run(
     optimizer, losses = result.meta, result.metrics["loss"]
     ```
 
+    A run goes wrong, and raises a `ValueError`, in three cases.
+
+    - Its last loss is over a quarter above its lowest, and has lost a tenth of the progress. This
+      is confirmed by running both sets of weights on the same problems.
+    - Every problem diverges for 100 steps in a row.
+    - Its meta-gradient is exactly zero on all of its first 100 steps.
+
+    To resume, the settings, the first weights, and checksums of the data and of the compiled
+    programs' text must match the folder's. The first step is replayed too, and must come out the
+    same to within one or two percent. A program's text changes with the libraries' versions and the
+    devices, so an edit that is made together with such a change is noticed only if it shows in the
+    settings or the first step. The same holds for Python code that a step calls back. Large data on
+    the host is checked by a sample, as `from_source` describes.
+
+    Before a resumed run replaces a result, it keeps a copy under a name with the step, such as
+    `optimizer-step-2000.eqx`. Those copies are never removed.
+
     **Arguments:**
 
     - `trainer`: Any `Trainer`.

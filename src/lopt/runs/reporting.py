@@ -15,7 +15,7 @@ def report(folders: str | Path | Sequence[str | Path], out: str | Path | None = 
     """Writes one self-contained HTML page about one or several runs, as `lopt report` does.
 
     ```python
-    page = lopt.report(["runs/narrow", "runs/wide"], out="widths.html")
+    page = lopt.report(["runs/a", "runs/b"], out="both.html")
     ```
 
     **Arguments:**

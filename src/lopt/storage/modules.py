@@ -40,6 +40,8 @@ def save(path: str | Path, module: PyTree, *, notes: Mapping[str, Any] | None = 
     lopt.save("optimizer.eqx", optimizer, notes={"trained on": "digits"})
     ```
 
+    It refuses to replace a JSON file that is not one of lopt's.
+
     **Arguments:**
 
     - `path`: Such as `"optimizer.eqx"`, whose manifest is `optimizer.json`.

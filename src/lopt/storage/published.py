@@ -30,6 +30,30 @@ _Tree = dict[str, Any]
 def load_published(name: str, path: str | Path, **settings: ScalarSetting) -> AbstractOptimizer:
     """Loads a published learned optimizer from its authors' own file. It never unpickles.
 
+    The weights belong to their authors, and are not part of lopt. Of learned_optimization's
+    checkpoints, only VeLO's can be read.
+
+    | Name | Paper | On Hugging Face's hub |
+    |---|---|---|
+    | `"celo2"` | arXiv 2602.19142 | `amoudgl/celo2` |
+    | `"celo"` | arXiv 2501.12670 | `amoudgl/celo` |
+    | `"velo"` | arXiv 2211.09760 | `amoudgl/velo-4000`, or the smaller `amoudgl/velo-s` |
+
+    Where a paper and its authors' code differ, lopt follows the code in amoudgl/celo, since the
+    weights were trained with it. Its one departure is to leave a loss or a gradient that is not
+    finite out of the averages.
+
+    - All three were trained on Haiku's layout of weights, which Flax shares. The weights of
+      Equinox's layers are rearranged to match. Lay out any other matrix as inputs by outputs.
+    - Celo and VeLO make a tensor's step proportional to its values, so a tensor that starts at zero
+      moves slowly at first.
+    - `celo2-base` is another rule, and is refused. Its file looks just like Celo2's, so it is known
+      only by its path. Leave it in the folder that it was downloaded to.
+
+    Loading has been checked on the file in Celo's repository, and on a copy of Celo2's weights that
+    was converted from PyLO's, but not on the hub's own files. VeLO has been checked only with
+    random weights, in its authors' format.
+
     **Arguments:**
 
     - `name`: `"celo2"`, `"celo"` or `"velo"`. The last two need `num_steps` and each step's loss.

@@ -27,8 +27,11 @@ def read_runs(folders: str | Path | Sequence[str | Path]) -> list[dict[str, Any]
 
     ```python
     frame = pandas.DataFrame(lopt.read_runs(["runs/a", "runs/b"]))
-    print(frame.groupby("meta.width")["recent_loss"].mean())
+    print(frame[["run", "seed", "recent_loss"]])
     ```
+
+    ES measures `recent_loss` on perturbed weights, so that figure flatters a small `sigma`. Rank
+    runs by their comparison's or their validation's scores.
 
     **Arguments:**
 

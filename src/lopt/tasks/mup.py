@@ -77,6 +77,20 @@ class MuP(AbstractWrapper):
     model = task.unwrap(task.init(jr.key(0)))  # As the wrapped task's own code takes it.
     ```
 
+    It traces the model to find which weights come first and last, and refuses a parameter that it
+    cannot read. The optimizer holds each weight divided by its multiplier. With a fan-in of n and a
+    fan-out of m:
+
+    | Weight of | First RMS | Multiplier | Gradient, times |
+    |---|---|---|---|
+    | an embedding | 1 | 1 | m / 32 |
+    | the first layer | 1 / √n | 1 | m / 32 |
+    | a hidden layer | 1 / √n | 32 / n | m / 32 |
+    | the last layer | √32 / n | 32 / n | 1 |
+
+    Muon and SOAP scale with width in their own way, so give them the plain task. Backpropagation
+    through training stays exact.
+
     **Arguments:**
 
     - `task`: A task whose model has dense layers, convolutions, embeddings, norms and attention.

@@ -74,6 +74,11 @@ class AbstractTask(AbstractTaskFamily):
             return jnp.mean((jax.vmap(model)(x) - y) ** 2)
     ```
 
+    Keep data in a field: an array in a global variable becomes a constant of the compiled program.
+    Build a model that has state with `eqx.nn.make_with_state(Model)(...)[0]`, so that every draw
+    has the same structure. If `init` returns a Flax NNX module and the task defines `forward`, that
+    method must itself switch the model between training and inference.
+
     **Attributes:**
 
     - `l2`: If the loss has a term (η/2)‖θ‖², declare a field or a property `l2` that holds η. K-FAC

@@ -25,6 +25,24 @@ from lopt.torch.step import looks_trained, take_step
 class Pretrained(Optimizer):
     """`lopt.pretrained()` as a PyTorch optimizer. It has no rate to tune, and needs no scheduler.
 
+    Closures, hooks, `add_param_group` and `GradScaler` work as with any optimizer. A parameter
+    whose gradient is `None` does not move, a sparse gradient is made dense, and complex parameters
+    are refused. `load_state_dict` matches parameters by name where both sides have names, and
+    `weights_only=True` reads a saved state.
+
+    The state is in float32, with the remainder of rounding for half-precision parameters. The
+    optimizer's own products ignore autocast and TF32, and under `torch.compile` its step runs
+    uncompiled. On an accelerator, parameters of one shape are updated together.
+
+    When the state is sharded, each matrix is gathered on one rank, which computes its step. So a
+    rank needs room for the largest parameter about eight times over, in float32. Prefer
+    `process_group` to `ZeroRedundancyOptimizer`, under which each rank judges the model by its own
+    part alone.
+
+    It runs the same rule as the JAX version, and the tests hold the two within 1e-4 of each other
+    over 30 steps. If a gradient has low rank, its eigenvectors are not unique, and their steps may
+    differ.
+
     **Arguments:**
 
     - `params`: A module, its parameters with names or without, or groups of those. A group may set

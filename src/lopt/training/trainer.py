@@ -87,6 +87,19 @@ class Trainer(AbstractTrainer):
     optimizer = state.meta
     ```
 
+    | Metric | Meaning |
+    |---|---|
+    | `loss` | The mean loss per step, after the task's `normalise`. |
+    | `grad_norm` | The norm of the estimate, before clipping. |
+    | `loss_difference` | The mean difference within a pair. Near zero, `sigma` is too small. |
+    | `weight`, `diverged`, `episodes_ended` | How many problems counted, diverged and ended. |
+    | `task/...`, `optimizer/...` | What the task's `forward` and the optimizer's `metrics` say. |
+
+    `meta` is trained in float32 or float64, and a leaf in half precision is refused. On a CPU,
+    batched LAPACK calls, such as a vmapped `solve`, can deadlock XLA's threads. So those in tasks,
+    unrolls and optimizers are run one matrix at a time. Code that you compile yourself is not
+    protected in this way.
+
     **Arguments:**
 
     - `estimators`: One, a list, or a dictionary whose keys name them in the metrics.

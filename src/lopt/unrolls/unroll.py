@@ -68,6 +68,9 @@ class AbstractUnroll(eqx.Module):
             state = meta["factor"] * state
             return state, (state - 0.5) ** 2
     ```
+
+    `meta` may hold complex arrays, but the loss must be real. Text and functions in the state must
+    not change.
     """
 
     schedule: eqx.AbstractVar[AbstractTruncationSchedule]

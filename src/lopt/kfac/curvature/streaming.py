@@ -56,6 +56,18 @@ def estimate(
     newton_step = curvature.solve(grads, 0.01)
     ```
 
+    The result approximates the Gauss-Newton matrix, with no prior or weight decay. An example whose
+    weights are all zero is padding, and does not count in the mean.
+
+    The input factors are summed and decomposed in float64, so inputs in any units need no scaling.
+    If float32 cannot hold the inverse at some damping, as for raw timestamps, `solve`, `sample` and
+    `log_det` refuse it.
+
+    In an exact mode, EKFAC is never further from the true block than K-FAC is. A layer whose rows
+    cannot be told apart by example, such as an embedding of `arange(length)`, keeps K-FAC's
+    eigenvalues. For a Laplace approximation of `only` a part of the model, take the prior's size
+    and norm, and every `vdot`, over that part alone.
+
     **Arguments:**
 
     - `model`: Any pytree. The curvature is in its floating-point arrays.

@@ -36,6 +36,10 @@ class Celo2(AbstractOptimizer):
 
     Vectors and embeddings follow Adam, with decays 0.9 and 0.95 and no bias correction.
 
+    Any array with `embed` in its path counts as an embedding. The authors meta-trained with an
+    `adam_scale` of 20; try 1 as well. For a warm-up and a decay, chain `optax.scale_by_schedule`
+    after this optimizer.
+
     **Arguments:**
 
     - `rate`: The step's size. It is constant, and must be tuned.
