@@ -144,4 +144,6 @@ def test_a_saved_optimizer_makes_the_update_that_it_made(path):
 @pytest.mark.heavy
 def test_checkpoints_of_every_kind_keep_their_leaves():
     recorded = json.loads((FIXTURES / f"v{VERSIONS[-1]}" / "checkpoints.json").read_text())
-    assert checkpoint_leaves() == recorded and set(BUILT_INS) < set(recorded)
+    found = checkpoint_leaves()  # A kind that is new has no record until the next fixture.
+    assert {name: found.get(name) for name in recorded} == recorded
+    assert set(BUILT_INS) < set(recorded)

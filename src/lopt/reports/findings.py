@@ -261,8 +261,8 @@ def _probability_within(t: float, degrees_of_freedom: int) -> float:
 
 def _training_columns(task: TaskResults) -> list[TableColumn]:
     return [
-        TableColumn("Mean loss", _loss_cells(task.results, "mean_loss")),
-        TableColumn("Final loss", _loss_cells(task.results, "final_loss")),
+        TableColumn("Mean loss", _significance_cells(task.results, "mean_loss")),
+        TableColumn("Final loss", _significance_cells(task.results, "final_loss")),
     ]
 
 
@@ -270,7 +270,9 @@ def _held_out_columns(task: TaskResults) -> list[TableColumn]:
     """The loss on each held-out split, and the metrics on the last of them."""
     keys = {key for result in task.results for key in result.held_out_figures()}
     losses = [key for key in ("valid_loss", "test_loss") if key in keys]
-    columns = [TableColumn(_LOSSES[x].capitalize(), _loss_cells(task.results, x)) for x in losses]
+    columns = [
+        TableColumn(_LOSSES[x].capitalize(), _significance_cells(task.results, x)) for x in losses
+    ]
     last_loss = losses[-1]
     prefix = last_loss.removesuffix("loss")  # "valid_" or "test_".
     split = _LOSSES[last_loss].split()[0].capitalize()  # "Validation" or "Test".
@@ -281,7 +283,7 @@ def _held_out_columns(task: TaskResults) -> list[TableColumn]:
     return columns
 
 
-def _loss_cells(results: Sequence[OptimizerResult], key: str) -> list[TableCell]:
+def _significance_cells(results: Sequence[OptimizerResult], key: str) -> list[TableCell]:
     """A cell for each optimizer. One is marked as the best if it is below all others."""
 
     def is_best(result: OptimizerResult) -> bool:

@@ -104,6 +104,10 @@ class AbstractBlock(eqx.Module):
 
     kfac = lopt.KFAC(rate=0.01, momentum=0.9, damping=1e-4, blocks={"scale": RootDiagonal()})
     ```
+
+    `KFAC`'s `sharing` and `max_factor_size` do not reach a block that is passed as an instance, and
+    `lopt.load` needs `like` for a `KFAC` that holds one. Of the blocks that read `"rows"`, only
+    `Kronecker` fits a tied embedding.
     """
 
     reads: eqx.AbstractClassVar[Literal["rows", "squares", "gradient"]]
@@ -317,6 +321,7 @@ def gram_factor(rows: Float[Array, "stack rows n"], max_size: int) -> _Factor:
 
 
 def factor_diagonal(factor: _Factor) -> Float[Array, "stack n"]:
+    """Each matrix's diagonal, from either form of a factor."""
     if not isinstance(factor, Symmetric):
         return factor
     return jnp.concatenate([jnp.diagonal(strip, 0, 1, 2) for strip in factor.strips], 1)

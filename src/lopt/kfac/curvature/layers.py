@@ -101,12 +101,19 @@ def plan_layers(
     return _Planner(model, choices, Kronecker(max_size, sharing=sharing), strict).layers()
 
 
+def _named_blocks(kronecker: Kronecker) -> dict[str, AbstractBlock]:
+    """The blocks that `blocks` may name. `kronecker` has the optimizer's settings for them."""
+    return {"kronecker": kronecker, "diagonal": Diagonal(), "generic": Generic()}
+
+
 class _Planner:
     """Holds what the steps of `plan_layers` share."""
 
-    def __init__(self, model: TracedModel, choices: BlockChoices, matrix: Kronecker, strict: bool):
+    def __init__(
+        self, model: TracedModel, choices: BlockChoices, kronecker: Kronecker, strict: bool
+    ):
         self.model, self.strict = model, strict
-        self.named = {"kronecker": matrix, "diagonal": Diagonal(), "generic": Generic()}
+        self.named = _named_blocks(kronecker)
         self.blocks = {
             key: self.named[choice] if isinstance(choice, str) else choice
             for key, choice in _as_mapping(choices).items()
@@ -241,7 +248,7 @@ def check_choices(choices: BlockChoices) -> None:
     """Raises a `ValueError` unless every choice is a block or the name of one."""
     for pattern, choice in _as_mapping(choices).items():
         if not isinstance(choice, AbstractBlock):
-            check_choice(f"blocks[{pattern!r}]", choice, ("kronecker", "diagonal", "generic"))
+            check_choice(f"blocks[{pattern!r}]", choice, tuple(_named_blocks(Kronecker())))
 
 
 def tabulate_layers(layers: Sequence[Layer]) -> str:

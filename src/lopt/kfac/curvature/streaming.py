@@ -80,8 +80,9 @@ def estimate(
     - `correct_eigenvalues`: Whether to use EKFAC. It goes through `batches` a second time.
     - `only`: A path such as `"layers[2]"`, or several, in which `*` matches anything. The rest of
         the model is then held fixed.
-    - `blocks`, `max_factor_size`, `strict`, `sharing`: As for `KFAC`, among the built-in blocks.
-        A generic block is the diagonal, and takes a backward pass for each example.
+    - `blocks`, `max_factor_size`, `strict`, `sharing`: As for `KFAC`, but only with `Kronecker`,
+        `Diagonal` and `Generic` blocks. A generic block is the diagonal, and takes a backward pass
+        for each example.
     - `training`: Whether to accept a model that draws random numbers, as dropout does, or that
         mixes a batch's examples, as BatchNorm does while it trains.
 
@@ -206,7 +207,9 @@ def _stream(
         try:
             found, measured, size, faults = _measure(job, batch, jr.fold_in(key, index), spectra)
         except Exception as error:
-            error.add_note(f"It came from item {index} of `batches`. Pass one batch as `[batch]`.")
+            error.add_note(
+                f"It came from item {index} of `batches`. For a lone batch, pass `[batch]`."
+            )
             raise
         if faults.couples_examples:
             raise ValueError(
@@ -246,7 +249,9 @@ def _measure(
     for layer in layers:
         if not isinstance(layer.block, Kronecker | Diagonal | Generic):
             name = type(layer.block).__name__
-            raise ValueError(f"A `Curvature` has only the built-in blocks, and no {name}.")
+            raise ValueError(
+                f"A `Curvature` takes only Kronecker, Diagonal and Generic blocks, not {name}."
+            )
     if not job.training and model.is_random():
         raise ValueError(f"`predict` draws random numbers, as dropout does. {inference.ADVICE}")
     is_independent_and_exact = not job.training and "exact" in job.mode
