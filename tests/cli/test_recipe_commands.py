@@ -100,3 +100,7 @@ def test_importing_everything_starts_no_backend_and_no_heavy_library():
         "assert before.items() <= jax.config.values.items(); use_cpu_cores(3)"
     )
     assert "lopt.training.trainer" in modules and not {"matplotlib", "sklearn"} & set(modules)
+
+
+def test_the_version_is_printed(command):
+    assert command("--version") == f"{lopt.__version__}\n"

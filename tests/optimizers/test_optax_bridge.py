@@ -177,3 +177,16 @@ def test_a_round_trip_loses_no_keyword():
     assert optimizer.init(PARAMS, num_steps=7, key="k") == {"num_steps": 7, "key": "k"}
     given = {"loss": 2.0, "loss_fn": sum, "batch": "next"}
     assert optimizer.update(PARAMS, None, PARAMS, **given)[1].items() >= given.items()
+
+
+def test_an_optimizer_of_ones_own_that_needs_the_length_says_where_to_give_it():
+    class Planned(lopt.AbstractOptimizer):
+        def init(self, params, *, num_steps):
+            return num_steps
+
+        def update(self, grads, state, params):
+            return grads, state
+
+    assert lopt.to_optax(Planned(), num_steps=7).init(jnp.ones(2)) == 7
+    with pytest.raises(ValueError, match=r"Planned needs `num_steps`.*to_optax"):
+        lopt.to_optax(Planned()).init(jnp.ones(2))

@@ -132,7 +132,7 @@ def test_a_changed_built_in_or_a_namesake_needs_a_template(tmp_path):
     swapped = eqx.tree_at(lambda x: x.mlp.activation, mlp(), relu)
     for module in (swapped, LearnableSGD(jnp.ones(())), lopt.KFAC(rate=relu)):
         lopt.save(tmp_path / "a.eqx", module)
-        with pytest.raises(UserError, match="like=module"):
+        with pytest.raises(UserError, match="needs a template"):
             lopt.load(tmp_path / "a.eqx")
         assert eqx.tree_equal(lopt.load(tmp_path / "a.eqx", like=module), module)
 
@@ -255,3 +255,9 @@ def test_a_manifest_that_was_cut_short_is_replaced(tmp_path):
     manifest.write_bytes(manifest.read_bytes()[:60])
     lopt.save(tmp_path / "model.eqx", mlp())
     lopt.load(tmp_path / "model.eqx")
+
+
+def test_a_class_is_refused_as_a_template(tmp_path):
+    lopt.save(tmp_path / "optimizer.eqx", lopt.LearnableSGD())
+    with pytest.raises(UserError, match=r"an instance, such as `LearnableSGD\(...\)`"):
+        lopt.load(tmp_path / "optimizer.eqx", like=lopt.LearnableSGD)

@@ -43,6 +43,21 @@ _DevicesOption = Annotated[
 ]
 
 
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        typer.echo(lopt.__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def common_options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print lopt's version.")
+    ] = False,
+) -> None:
+    pass
+
+
 @recipes.command("list")
 def list_recipes() -> None:
     """List the bundled recipes."""

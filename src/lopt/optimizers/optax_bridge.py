@@ -9,6 +9,7 @@ Flax cannot save the Equinox modules that lopt's states are made of until it is 
 """
 
 import difflib
+import inspect
 import sys
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -24,7 +25,7 @@ from jaxtyping import Array, Int, PyTree
 
 from lopt._internal.checks import check_count, suggest
 from lopt._internal.trees import as_arrays
-from lopt.optimizers.optimizer import AbstractOptimizer, keywords_of
+from lopt.optimizers.optimizer import AbstractOptimizer, keywords_of, require
 
 AnyOptimizer = AbstractOptimizer | optax.GradientTransformation
 
@@ -166,7 +167,11 @@ class _OptaxMethods:
     init_extra: dict[str, Any]
 
     def init(self, params: PyTree, **extra: Any) -> PyTree:
-        state = self.optimizer.init(as_arrays(params), **(extra | self.init_extra))
+        extra |= self.init_extra
+        num_steps = inspect.signature(self.optimizer.init).parameters.get("num_steps")
+        if num_steps is not None and num_steps.default is num_steps.empty:
+            require(self.optimizer, "num_steps", extra.get("num_steps"))
+        state = self.optimizer.init(as_arrays(params), **extra)
         _register_with_flax(state)
         return state
 

@@ -102,7 +102,8 @@ def tuning_svg(comparison: ComparisonRecord, task: TaskResults) -> bytes:
         axes.set(xscale="log", xlabel="Rate", title="Tuning")
         measure = "Validation" if comparison.measure == "valid" else comparison.measure.capitalize()
         axes.set_ylabel(f"{measure} loss")
-        _label_log_axis(axes.xaxis, (1.0,))
+        lowest, highest = axes.get_xlim()
+        _label_log_axis(axes.xaxis, (1.0, 2.0, 5.0) if highest < 120 * lowest else (1.0,))
         _fit_y_axis(axes, np.array(scores))
 
     return _render(draw, (3.9, 3.8))

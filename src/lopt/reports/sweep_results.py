@@ -85,7 +85,8 @@ class SweepResults:
         kind = "loss" if "fit" in self._recipe else "meta-loss"
         notes = [
             "Figures are means over the seeds that finished, with standard errors. The "
-            f"{kind} is averaged over the last tenth of a run."
+            f"{kind} is averaged over the last tenth of a run. The lowest mean is marked, even if "
+            "its lead is within those errors."
         ]
         if any(name.startswith("evaluation/") for name in self._scores):
             notes.append("A task's loss is that of training it afresh with the run's result.")

@@ -85,6 +85,8 @@ def load(path: str | Path, like: PyTree = None) -> Any:
 
     The saved module: the template, with the arrays of the file in place of its own.
     """
+    if isinstance(like, type):
+        raise UserError(f"`like` must be an instance, such as `{like.__name__}(...)`, not a class.")
     path = leaves_path(path)
     data, manifest = read_pair(path)
     if like is None:
@@ -107,13 +109,13 @@ def load(path: str | Path, like: PyTree = None) -> Any:
 
 def _build_template(path: Path, manifest: Manifest | None) -> PyTree:
     """The built-in optimizer that a manifest describes, with shapes in place of its arrays."""
-    advice = "Give a template: `lopt.load(path, like=module)`."
+    advice = "Build one in the same way, with any weights, and pass it as `like`."
     if manifest is None:
         raise UserError(f"{path} has no {manifest_path(path).name} to say what it holds. {advice}")
     if manifest.arguments is None:
         raise UserError(
-            f"{path} holds a {manifest.class_name}, which is not a built-in optimizer as its "
-            f"constructor makes it. {advice}"
+            f"{path} holds a module of class {manifest.class_name}. That is not a built-in "
+            f"optimizer, or is one that was modified, so it needs a template. {advice}"
         )
     try:
         depth = manifest.arguments.get("depth")
