@@ -74,7 +74,7 @@ def test_a_task_and_an_optimizer_of_the_users_train_from_a_recipe(write, tmp_pat
     losses = [json.loads(line)["loss"] for line in lines]
     assert sum(losses[-20:]) < 0.8 * sum(losses[:20])
     assert "SGDWithDecay" in output and "Adam" in output
-    with pytest.raises(ValueError, match="like="):
+    with pytest.raises(ValueError, match="needs a template"):
         lopt.load(tmp_path / "run/optimizer.eqx")
 
 
