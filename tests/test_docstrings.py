@@ -71,7 +71,7 @@ def write_the_files_that_it_reads(example, variables):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", EXAMPLES)
+@pytest.mark.parametrize("name", sorted(EXAMPLES))
 def test_the_example_runs(name, standard_promotion, variables, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write_the_files_that_it_reads(EXAMPLES[name], variables)
