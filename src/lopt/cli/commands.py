@@ -43,10 +43,11 @@ _DevicesOption = Annotated[
 ]
 
 
-def _print_version(is_asked: bool) -> None:
+def _print_version(is_asked: bool) -> bool:
     if is_asked:
         typer.echo(lopt.__version__)
         raise typer.Exit
+    return is_asked  # Typer takes this as the flag's value.
 
 
 @app.callback()
