@@ -1,13 +1,7 @@
 """The maximal update parametrisation (μP), in which one step size suits a network of any width.
 
-Three things are scaled with a layer's fan-in n and fan-out m, relative to a width of 32:
-
-| Weight of | First RMS | Multiplier | Gradient, times |
-|---|---|---|---|
-| an embedding | 1 | 1 | m / 32 |
-| the first layer | 1 / √n | 1 | m / 32 |
-| a hidden layer | 1 / √n | 32 / n | m / 32 |
-| the last layer | √32 / n | 32 / n | 1 |
+Three things are scaled with a layer's fan-in and fan-out, relative to a width of 32: its first
+weights, its multiplier and its gradient. `MuP`'s docstring has the table.
 
 The optimizer holds each weight divided by its multiplier, and is handed the gradient in the weight
 itself, scaled so that it does not shrink with the width. Any optimizer that treats the entries
