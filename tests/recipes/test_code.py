@@ -143,6 +143,22 @@ def test_each_recipe_has_its_own_helpers_as_they_are_now(tmp_path, write):
     assert [rate("a", 1.0), rate("b", 2.0), rate("a", 3.0)] == pytest.approx([1, 2, 3])
 
 
+@pytest.mark.parametrize("folder", ["site-packages", "dist-packages"])
+def test_an_error_gives_the_line_of_ones_own_code_wherever_a_library_is_installed(
+    tmp_path, write, monkeypatch, folder
+):
+    (installed := tmp_path / "elsewhere" / folder).mkdir(parents=True)
+    library = folder.replace("-", "_")
+    (installed / f"{library}.py").write_text(
+        "import statistics\nfail = lambda: statistics.mean([])"
+    )
+    monkeypatch.syspath_prepend(installed)
+    file = write('type = "LearnableSGD"\nrate = 0.1', 'type = "own.py:make"')
+    (file.parent / "own.py").write_text(f"import {library}\n\nmake = lambda: {library}.fail()")
+    with pytest.raises(ValueError, match=r"own\.py, line 3\)"):
+        lopt.check_recipe(file)
+
+
 @pytest.mark.parametrize("part", ["a.", '"a b" . '])
 def test_a_key_of_very_many_parts_is_refused_unparsed(write, part):
     with pytest.raises(ValueError, match=r"mine\.toml is nested too deeply"):

@@ -307,15 +307,20 @@ def _check_weights_fit(make: Callable[[], Any], table: dict[str, Any]) -> None:
 
 def _describe_error(error: Exception) -> str:
     """The error's message, with the line of the user's own code that it came from, if any."""
-    libraries = (str(Path(__file__).parents[1]), *sysconfig.get_paths().values(), "<")
-    frames = traceback.extract_tb(error.__traceback__)
-    frames = [frame for frame in frames if not frame.filename.startswith(libraries)]
+    frames = [x for x in traceback.extract_tb(error.__traceback__) if not _is_library(x.filename)]
     message = str(error).strip()
     if not isinstance(error, ValueError | OSError) or not message:
         message = f"{type(error).__name__}: {message}"
     if not frames:
         return message
     return f"{message} (at {frames[-1].filename}, line {frames[-1].lineno})"
+
+
+def _is_library(file: str) -> bool:
+    """Whether a file is lopt's, Python's, or of a package that is installed anywhere."""
+    path, folders = Path(file), (Path(__file__).parents[1], sysconfig.get_path("stdlib"))
+    is_installed = not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
+    return is_installed or file.startswith("<") or any(map(path.is_relative_to, folders))
 
 
 def _find_callable(name: str, code: UserCode) -> Callable[..., Any]:
