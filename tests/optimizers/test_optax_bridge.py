@@ -188,5 +188,6 @@ def test_an_optimizer_of_ones_own_that_needs_the_length_says_where_to_give_it():
             return grads, state
 
     assert lopt.to_optax(Planned(), num_steps=7).init(jnp.ones(2)) == 7
+    assert lopt.to_optax(Planned()).init(jnp.ones(2), num_steps=None) is None
     with pytest.raises(ValueError, match=r"Planned needs `num_steps`.*to_optax"):
         lopt.to_optax(Planned()).init(jnp.ones(2))

@@ -169,8 +169,9 @@ class _OptaxMethods:
     def init(self, params: PyTree, **extra: Any) -> PyTree:
         extra |= self.init_extra
         num_steps = inspect.signature(self.optimizer.init).parameters.get("num_steps")
-        if num_steps is not None and num_steps.default is num_steps.empty:
-            require(self.optimizer, "num_steps", extra.get("num_steps"))
+        is_required = num_steps is not None and num_steps.default is num_steps.empty
+        if is_required and "num_steps" not in extra:
+            require(self.optimizer, "num_steps", None)
         state = self.optimizer.init(as_arrays(params), **extra)
         _register_with_flax(state)
         return state
