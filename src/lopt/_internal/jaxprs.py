@@ -43,7 +43,7 @@ def constants(program: ClosedJaxpr) -> Iterator[Any]:
     yield from _own_constants(program)
     for equation in walk(program.eqns):
         yield from _literals(equation.invars)
-        for parameter in _parameters(equation):
+        for parameter in _unnested(equation.params.values()):
             if isinstance(parameter, ClosedJaxpr):
                 yield from _own_constants(parameter)
 
@@ -56,7 +56,7 @@ def contents(program: ClosedJaxpr) -> Iterator[Any]:
     yield from constants(program)
     for equation in walk(program.eqns):
         yield equation.primitive.name
-        yield from (value for value in _parameters(equation) if isinstance(value, int | float))
+        yield from (x for x in _unnested(equation.params.values()) if isinstance(x, int | float))
 
 
 def evaluate(
@@ -148,12 +148,10 @@ def _literals(atoms: Iterable[Any]) -> list[Any]:
     return [atom.val for atom in atoms if isinstance(atom, core.Literal)]
 
 
-def _parameters(equation: Equation) -> list[Any]:
-    """The values of an equation's parameters, with the items of any tuple in the tuple's place."""
-
-    def flatten(value: Any) -> list[Any]:
+def _unnested(values: Iterable[Any]) -> Iterator[Any]:
+    """Yields `values`, with the items of any tuple or list in its place."""
+    for value in values:
         if isinstance(value, tuple | list):
-            return [leaf for item in value for leaf in flatten(item)]
-        return [value]
-
-    return flatten(list(equation.params.values()))
+            yield from _unnested(value)
+        else:
+            yield value
