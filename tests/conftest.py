@@ -21,8 +21,8 @@ CHEAP_FLAGS = [
 if jax.__version_info__ < (0, 11):
     CHEAP_FLAGS.append("--xla_cpu_use_fusion_emitters=false")
 os.environ["XLA_FLAGS"] = " ".join([*CHEAP_FLAGS, os.environ.get("XLA_FLAGS", "")])
-# LAPACK's spare threads spin after each small call, and take the other worker's core.
-os.environ["OPENBLAS_NUM_THREADS"] = "1"
+# LAPACK's and PyTorch's spare threads spin after each small call, and take the other worker's core.
+os.environ["OPENBLAS_NUM_THREADS"] = os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 # The workers share an accelerator, so none may reserve most of its memory.
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
